@@ -18,21 +18,21 @@ from dsink.version import __version__
 
 if TYPE_CHECKING:
     from dsink.analysis.kernels import Kernel
-    from dsink.api.estimation import estimate
+    from dsink.api.distance import distance, transport_plan
+    from dsink.api.estimate import estimate
     from dsink.api.extension import extend
     from dsink.api.forecast import Estimate
-    from dsink.api.graph import Neighbors
+    from dsink.api.inputs import read
     from dsink.api.job import Job, cancel
-    from dsink.api.matrix import pairwise, resume, submit
     from dsink.api.neighbors import neighbors, submit_neighbors
-    from dsink.api.pair import distance, transport_plan
-    from dsink.api.reading import read
-    from dsink.api.result import Result
-    from dsink.api.stores import open, status
+    from dsink.api.pairwise import pairwise, resume, submit
+    from dsink.api.results.matrix import Result
+    from dsink.api.results.neighbors import Neighbors
+    from dsink.api.store import open, status
     from dsink.api.verification import verify
     from dsink.costs import Features, Grid, Points
-    from dsink.runtime.audit import Verification
-    from dsink.storage.ledger import Status
+    from dsink.runtime.verify import Verification
+    from dsink.storage.progress import Status
 
 # Loaded on first use: Dask, Zarr and Numba take seconds to import.
 _HOMES = {
@@ -41,24 +41,24 @@ _HOMES = {
     "Grid": "costs",
     "Kernel": "analysis.kernels",
     "Job": "api.job",
-    "Neighbors": "api.graph",
+    "Neighbors": "api.results.neighbors",
     "Points": "costs",
-    "Result": "api.result",
-    "Status": "storage.ledger",
-    "Verification": "runtime.audit",
+    "Result": "api.results.matrix",
+    "Status": "storage.progress",
+    "Verification": "runtime.verify",
     "cancel": "api.job",
-    "distance": "api.pair",
-    "estimate": "api.estimation",
+    "distance": "api.distance",
+    "estimate": "api.estimate",
     "extend": "api.extension",
     "neighbors": "api.neighbors",
-    "open": "api.stores",
-    "pairwise": "api.matrix",
-    "read": "api.reading",
-    "resume": "api.matrix",
-    "status": "api.stores",
-    "submit": "api.matrix",
+    "open": "api.store",
+    "pairwise": "api.pairwise",
+    "read": "api.inputs",
+    "resume": "api.pairwise",
+    "status": "api.store",
+    "submit": "api.pairwise",
     "submit_neighbors": "api.neighbors",
-    "transport_plan": "api.pair",
+    "transport_plan": "api.distance",
     "verify": "api.verification",
 }
 

@@ -1,5 +1,8 @@
 """The errors and the warning that dsink raises."""
 
+import inspect
+import warnings
+
 
 class DsinkError(Exception):
     """The base of every error that dsink raises on purpose."""
@@ -37,10 +40,11 @@ class DsinkWarning(UserWarning):
     """Something about a job that changes how its result should be read."""
 
 
-def format_bytes(size: float) -> str:
-    """A size as error messages give it."""
-    for unit in ("bytes", "kB", "MB", "GB", "TB"):
-        if size < 1000:
-            return f"{size:.3g} {unit}"
-        size /= 1000
-    return f"{size:,.1f} PB"
+def warn(message: str) -> None:
+    """Give a DsinkWarning that points at the line which called dsink, however deep in dsink it arises."""
+    frame = inspect.currentframe()
+    stacklevel = 1
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in ("dsink", "contextlib"):
+        frame = frame.f_back
+        stacklevel += 1
+    warnings.warn(message, DsinkWarning, stacklevel=stacklevel)

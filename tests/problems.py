@@ -7,9 +7,9 @@ from scipy import sparse
 from scipy.spatial.distance import cdist
 
 from dsink.costs import Cost, Matrix
-from dsink.histograms import Histograms
-from dsink.problem.measure import Measure
 from dsink.problem.settings import Settings
+from dsink.problem.spec import DistanceSpec
+from dsink.samples.histograms import Histograms
 from dsink.solvers import Solver
 from dsink.solvers.goal import Pairs
 from tests import reference
@@ -71,19 +71,19 @@ def draw(seed, count=2, lams=(0.1, 10_000)):
     )
 
 
-def weights(rows, measure=None):
+def weights(rows, spec=None):
     blocks = Histograms.of(rows, "x").blocks()
-    return sparse.vstack([measure.rows(block) if measure else block.weights for block in blocks], "csr")
+    return sparse.vstack([spec.rows(block) if spec else block.weights for block in blocks], "csr")
 
 
 def make_solver(cost, *, solver=None, **settings):
     cost = cost if isinstance(cost, Cost) else Matrix(cost)
-    return Solver(Measure.of(cost, Settings(**settings)), **(solver or {}))
+    return Solver(DistanceSpec.of(cost, Settings(**settings)), **(solver or {}))
 
 
 def solve_all(solver, rows, others=None):
     """Every ordered pair's value and flag."""
-    sources, targets = weights(rows, solver.measure), weights(rows if others is None else others, solver.measure)
+    sources, targets = weights(rows, solver.spec), weights(rows if others is None else others, solver.spec)
     wanted = np.ones((sources.shape[0], targets.shape[0]), bool)
     solved = solver.solve(sources, targets, wanted)
     return solved.values.reshape(wanted.shape), solved.flags.reshape(wanted.shape)
@@ -93,8 +93,8 @@ def solve_by_rung(solver, rung, rows, others, **goal):
     """Every pair's value from one rung of the ladder, or NaN where that gives up. `goal` overrides the solver's."""
     source, target = np.indices((len(rows), len(others))).reshape(2, -1)
     pairs = Pairs(weights(rows), weights(others), source, target, np.zeros(len(source)))
-    found = rung(pairs, solver.geometry, solver._goal()._replace(**goal), solver.measure.settings.dtype, lambda: None)
-    return found.reshape(len(rows), -1) * solver.measure.reg
+    found = rung(pairs, solver.geometry, solver._goal()._replace(**goal), solver.spec.settings.dtype, lambda: None)
+    return found.reshape(len(rows), -1) * solver.spec.reg
 
 
 def true_value(a, b, cost, reg, value="sinkhorn"):

@@ -109,7 +109,7 @@ class DaskProcesses(ExitStack):
 
 HOOK = """
 import os, time
-from dsink.runtime.workshop import Workshop
+from dsink.runtime.worker.context import Workshop
 Workshop.plain = getattr(Workshop, 'plain', Workshop.solve)  # Dask imports a preload twice
 def hooked(self, tile, **options):
     {}

@@ -9,10 +9,11 @@ import pytest
 import zarr
 from distributed import Client, LocalCluster
 
-from dsink import arrays, histograms
+from dsink import arrays
+from dsink.api.inputs import build_problem
 from dsink.api.options import MatrixRequest
-from dsink.api.problems import build_problem
 from dsink.readers import lazy
+from dsink.samples import histograms
 from dsink.storage.files import files_at
 from dsink.storage.manifest import Manifest
 from dsink.storage.store import claim

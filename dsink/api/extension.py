@@ -1,12 +1,10 @@
 """Adding rows to a finished matrix."""
 
-import warnings
-
+from dsink.api.inputs import collection
 from dsink.api.options import ExtendRequest, takes
-from dsink.api.problems import collection
-from dsink.api.result import Result
-from dsink.api.running import running
-from dsink.errors import DsinkWarning, InputError
+from dsink.api.results.matrix import Result
+from dsink.api.run import running
+from dsink.errors import InputError, warn
 from dsink.problem.matrix import require_pair_memory
 from dsink.storage.extension import add_rows, fingerprint
 from dsink.storage.files import files_at
@@ -28,13 +26,13 @@ def extend(request: ExtendRequest) -> Result:
         )
     with running(request) as runner, lease(files) as token:
         store = Store.open(files)
-        rows, measure = store.inputs.ground().place(collection(request.new, "new", request.ids)), store.inputs.measure()
-        require_pair_memory(measure, rows, rows)
-        measure.require_totals(rows)
+        rows, spec = store.inputs.ground().place(collection(request.new, "new", request.ids)), store.inputs.spec()
+        require_pair_memory(spec, rows, rows)
+        spec.require_totals(rows)
         if fingerprint(rows) in store.manifest.extensions:
-            warnings.warn(f"these rows are already in {files.url}, and are not added again", DsinkWarning, stacklevel=3)
+            warn(f"these rows are already in {files.url}, and are not added again")
         else:
             if rows.ids is not None and "x_ids" not in store.manifest.hashes:
-                warnings.warn(f"{files.url} numbers its rows, so the new ids are not kept", DsinkWarning, stacklevel=3)
+                warn(f"{files.url} numbers its rows, so the new ids are not kept")
             store = add_rows(store, rows)
         return Result(runner.finish(store, token))

@@ -1,13 +1,11 @@
 """The one warning that a job gives of what is unusual in its values."""
 
-import warnings
-
-from dsink.errors import DsinkWarning
+from dsink.errors import warn
 from dsink.problem.flags import Flag
-from dsink.storage.ledger import Status
+from dsink.storage.progress import Status
 
 
-def warn_of_findings(status: Status, stacklevel: int) -> None:
+def warn_of_findings(status: Status) -> None:
     notes = []
     if status.pairs_failed:
         counts = (
@@ -24,4 +22,4 @@ def warn_of_findings(status: Status, stacklevel: int) -> None:
             "not positive definite; they are kept"
         )
     if notes:
-        warnings.warn(". ".join(notes), DsinkWarning, stacklevel=stacklevel)
+        warn(". ".join(notes))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from dsink.errors import format_bytes
+from rich import filesize
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,9 @@ class Estimate:
     def __str__(self) -> str:
         lines = [
             f"pairs   {self.pairs:,} in {self.tiles:,} tiles, for a {self.shape[0]:,} x {self.shape[1]:,} matrix",
-            f"disk    {format_bytes(self.disk_bytes)}",
-            f"memory  {format_bytes(self.memory_bytes)} to solve, {format_bytes(self.matrix_bytes)} to load the matrix",
+            f"disk    {filesize.decimal(self.disk_bytes)}",
+            f"memory  {filesize.decimal(self.memory_bytes)} to solve, "
+            f"{filesize.decimal(self.matrix_bytes)} to load the matrix",
             f"time    {duration(self.seconds)} on {self.workers:,} worker{'s' * (self.workers != 1)}",
         ]
         if self.choices:

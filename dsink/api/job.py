@@ -4,15 +4,15 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from dsink.api import stores
+from dsink.api import store as stores
 from dsink.api.findings import warn_of_findings
 from dsink.api.options import Execution, Place
 from dsink.api.progress import showing_progress
 from dsink.errors import BusyError, JobError
 from dsink.storage.files import files_at
 from dsink.storage.lease import EXPIRY_SECONDS, ask_to_stop, lease, live_holder
-from dsink.storage.ledger import Status
 from dsink.storage.manifest import read_manifest
+from dsink.storage.progress import Status
 from dsink.storage.store import Store
 
 CANCEL_SECONDS = EXPIRY_SECONDS + 15  # long enough for the lease of a driver that has died to end
@@ -63,7 +63,7 @@ class Job:
                 f"the job in {self.path} is {status.state}, with {status.tiles_done:,} of {status.tiles_total:,} "
                 f"tiles: {cause}"
             )
-        warn_of_findings(status, stacklevel=3)
+        warn_of_findings(status)
         return stores.open(self.path)
 
     def cancel(self) -> Status:
@@ -80,14 +80,14 @@ class Job:
             time.sleep(0.2)
         if self.status().state in ("incomplete", "failed") and read_manifest(files):  # no driver was there to say so
             with suppress(BusyError), lease(files):
-                ledger = Store.open(files).ledger()
+                ledger = Store.open(files).tile_progress()
                 ledger.activity.state = "cancelled"
                 ledger.save()
         return self.status()
 
     def resume(self, **options: Any) -> "Job":
         """Start a stopped job again in the background. The options are those of `dsink.resume`."""
-        from dsink.api.running import running  # following a job needs neither Dask nor the solvers
+        from dsink.api.run import running  # following a job needs neither Dask nor the solvers
 
         Store.open(self._files)
         with running(Execution(**options)) as runner, lease(self._files) as token:

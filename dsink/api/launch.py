@@ -6,11 +6,11 @@ import weakref
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
+from dsink.api.inputs import build_problem
 from dsink.api.job import Job
 from dsink.api.options import MatrixRequest, Place
-from dsink.api.problems import build_problem
-from dsink.api.running import Runner, running
-from dsink.api.stored import StoredResult
+from dsink.api.results.base import StoredResult
+from dsink.api.run import Runner, running
 from dsink.errors import InputError
 from dsink.problem.settings import DEFAULT_MAX_ITER
 from dsink.storage.files import files_at

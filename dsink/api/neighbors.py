@@ -1,9 +1,9 @@
 """Searching for nearest neighbours."""
 
-from dsink.api.graph import Neighbors
 from dsink.api.job import Job
 from dsink.api.launch import compute, launch
 from dsink.api.options import NeighborsRequest, takes
+from dsink.api.results.neighbors import Neighbors
 
 
 @takes(NeighborsRequest)

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 if TYPE_CHECKING:
-    from dsink.storage.ledger import Status
+    from dsink.storage.progress import Status
 
 QUIET_SECONDS = 3.0  # a job that ends sooner shows nothing unless asked
 

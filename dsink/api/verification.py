@@ -3,7 +3,7 @@
 from dsink.api.options import Place
 from dsink.errors import BusyError, StoreError
 from dsink.problem.settings import positive_count
-from dsink.runtime.audit import Verification, audit
+from dsink.runtime.verify import Verification, audit
 from dsink.storage.files import files_at
 from dsink.storage.lease import lease, live_holder
 from dsink.storage.store import Store

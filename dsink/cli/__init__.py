@@ -9,7 +9,7 @@ from cyclopts import App, CycloptsError, Parameter
 
 from dsink.cli import demo, doctor, estimate, growth, jobs, outputs, stores
 from dsink.cli.exits import BAD_INPUT, FAILED, INTERRUPTED
-from dsink.cli.jobfile import apply_job_file
+from dsink.cli.jobfile_flags import apply_job_file
 from dsink.errors import DsinkError, DsinkWarning, InputError
 from dsink.version import __version__
 

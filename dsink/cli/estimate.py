@@ -9,9 +9,9 @@ from cyclopts import Parameter
 
 import dsink
 from dsink.api.options import Execution, Storing, as_keywords
-from dsink.api.sources import Sources
 from dsink.cli.exits import DONE
 from dsink.cli.jobs import ExecutionFlags, OutFlag, SettingFlags, SourceFlags, StoringFlags
+from dsink.cli.sources import Sources
 from dsink.errors import InputError
 from dsink.problem.settings import Settings
 

@@ -6,8 +6,8 @@ from cyclopts import Parameter
 
 import dsink
 from dsink.api.options import Execution, SearchSettings, Storing, as_keywords
-from dsink.api.sources import Sources
 from dsink.cli.jobs import ExecutionFlags, OutFlag, SourceFlags, StoringFlags, conclude, leave, shown
+from dsink.cli.sources import Sources
 from dsink.errors import InputError
 
 COST_FLAGS = ("against", "cost", "grid", "spacing", "points", "features", "features_from", "metric")

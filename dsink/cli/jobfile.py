@@ -1,42 +1,48 @@
-"""Lets a job file stand for a command's input or store, and for the flags that are not given."""
+"""Job files: TOML whose keys are the command line's flags."""
 
+import os
+import tomllib
+from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
-from cyclopts import ArgumentCollection, Token
-
+from dsink.api.options import Execution, Storing
+from dsink.cli.sources import Sources
 from dsink.errors import InputError
+from dsink.problem.clusters import described_cluster
+from dsink.problem.settings import Settings
+from dsink.problem.tables import FileName, checked_table
 
-PLACES = {"input": "input", "store": "out"}  # a command's first argument, and the key that gives it
-PLACEMENT = {"cluster", "workers"}  # a flag for either sets aside the file's choice of both
-
-
-def apply_job_file(app: Any, commands: tuple[str, ...], arguments: ArgumentCollection) -> None:
-    by_name = {argument.field_info.name: argument for argument in arguments if not argument.children}
-    first = next((name for name in PLACES if name in by_name and by_name[name].tokens), None)
-    if first is None:
-        return
-    from dsink.api.jobfile import is_job_file, read_job
-
-    name = by_name[first].tokens[0].value
-    if not is_job_file(name):
-        return
-    job = read_job(name)
-    if PLACES[first] not in job:
-        raise InputError(f"{name} has no out; give the store instead of the job file")
-    if first == "input" and "k" in job and "k" not in by_name:
-        raise InputError(f"{name} gives k, so it is a neighbour search; start it with `dsink neighbors`")
-    by_name[first].tokens.clear()
-    given = {key for key, argument in by_name.items() if argument.tokens}
-    if given & PLACEMENT:
-        given |= PLACEMENT
-    # Of a command on a store, only the flags that say how to run come from the file.
-    from_file = job if first == "input" else {"store": job["out"]} | _execution(job)
-    for key, value in from_file.items():
-        if key in by_name and key not in given:
-            by_name[key].append(Token(keyword=key, source=name, implicit_value=value))
+BUNDLES = (Sources, Settings, Storing, Execution)
+KEYS: dict[str, Any] = {
+    "input": FileName,
+    "out": FileName,
+    "k": int,
+    **{field.name: field.type for bundle in BUNDLES for field in fields(bundle)},
+    "cluster": str | dict,
+}
 
 
-def _execution(job: dict[str, Any]) -> dict[str, Any]:
-    from dsink.api.options import Execution, as_keywords
+def is_job_file(name: str) -> bool:
+    return name.lower().endswith(".toml") and not os.path.isdir(name)
 
-    return {key: job[key] for key in as_keywords(Execution()) if key in job}
+
+def read_job(name: str) -> dict[str, Any]:
+    """The keys that a job file gives, with their paths made absolute."""
+    path = Path(name).expanduser().absolute()
+    try:
+        table = tomllib.loads(path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"cannot read the job file {name}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{name} is not UTF-8 text; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{name} is not valid TOML: {error}. Text and paths go in straight quotes") from None
+    job = checked_table(table, KEYS, name, str(path.parent))
+    if "input" not in job:
+        raise InputError(f'{name} names no collection; add a line such as input = "images.npy"')
+    if isinstance(cluster := job.get("cluster"), dict):
+        if strays := [key for key in cluster if key.replace("-", "_") in KEYS.keys() - {"workers"}]:
+            raise InputError(f"{', '.join(strays)} is below [cluster] in {name}; move it above that line")
+        job["cluster"] = described_cluster(cluster, f"[cluster] of {name}", str(path.parent))
+    return job

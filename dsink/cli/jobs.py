@@ -7,8 +7,8 @@ from cyclopts import Parameter
 
 import dsink
 from dsink.api.options import Execution, Storing, as_keywords
-from dsink.api.sources import Sources
 from dsink.cli.exits import DONE, FLAGGED
+from dsink.cli.sources import Sources
 from dsink.problem.settings import Settings
 
 SourceFlags = Annotated[Sources, Parameter(name="*", group="Inputs and cost")]

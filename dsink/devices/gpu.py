@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dsink.devices.base import Array, Device, Made
+from dsink.errors import InputError
 
-TURNS = 2  # threads that may use a card at once: one prepares its tile while the other's kernels run
+THREADS_PER_GPU = 2  # threads that may use a card at once: one prepares its tile while the other's kernels run
 MOST_BATCH = 16 * 2**30  # a larger batch saves no more launches
 USUAL_BATCH = 256 * 2**20  # tried even if less seems free, since another allocator's pool looks like used memory
 LEAST_BATCH = 2**16
@@ -51,11 +52,11 @@ def load_cupy() -> Any:
 
 
 @cache
-def visible_cards() -> tuple["Card", ...]:
+def visible_cards() -> tuple["CudaDevice", ...]:
     """This process's cards, of which there is at least one. None is given a CUDA context yet."""
     cupy = load_cupy()
     try:
-        cards = tuple(Card(cupy, index) for index in range(cupy.cuda.runtime.getDeviceCount()))
+        cards = tuple(CudaDevice(cupy, index) for index in range(cupy.cuda.runtime.getDeviceCount()))
     except RuntimeError as error:
         cause = str(error)
     else:
@@ -68,7 +69,17 @@ def visible_cards() -> tuple["Card", ...]:
     )
 
 
-class Card:
+def cards_for(wanted: str) -> tuple["CudaDevice", ...]:
+    """The cards that `auto`, `cpu` or `gpu` may use in this process."""
+    try:
+        return () if wanted == "cpu" else visible_cards()
+    except NoGpuError as error:
+        if wanted == "gpu":
+            raise InputError(f"device is 'gpu', but {error}. Or use device 'cpu'") from None
+        return ()
+
+
+class CudaDevice:
     """All that the threads of a process share about one GPU."""
 
     def __init__(self, cupy: Any, index: int) -> None:
@@ -85,7 +96,7 @@ class Card:
         self.limits = Limits(*(runtime.deviceGetAttribute(attribute, index) for attribute in attributes))
         self.batch_bytes = USUAL_BATCH
         self._ceiling = MOST_BATCH
-        self._turns, self._thread = threading.Semaphore(TURNS), threading.local()
+        self._turns, self._thread = threading.Semaphore(THREADS_PER_GPU), threading.local()
         self._kept: dict[int, dict[Hashable, Any]] = {}
         self._kernels: dict[Hashable, Any] = {}
 
@@ -107,7 +118,7 @@ class Card:
     def _persist(self, work: Callable[[], Made]) -> Made:
         """Each time that memory runs out, free all that can be freed and try again with half the batch."""
         while True:
-            tried = self.batch_bytes = min(self._ceiling, max(self._free_bytes() // (2 * TURNS), USUAL_BATCH))
+            tried = self.batch_bytes = min(self._ceiling, max(self._free_bytes() // (2 * THREADS_PER_GPU), USUAL_BATCH))
             try:
                 made = work()
             except (MemoryError, RuntimeError) as error:
@@ -159,11 +170,11 @@ class Card:
 
 @dataclass(frozen=True, kw_only=True)
 class Gpu(Device):
-    card: Card
+    card: CudaDevice
     passes_per_read: int = 4
 
     @classmethod
-    def on(cls, card: Card, kernels: frozenset[str] = frozenset()) -> "Gpu":
+    def on(cls, card: CudaDevice, kernels: frozenset[str] = frozenset()) -> "Gpu":
         return cls(name=f"gpu {card.index}: {card.model}", card=card, kernels=kernels)
 
     @property

@@ -8,9 +8,9 @@ from scipy import sparse
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
+from dsink.api.inputs import collection, read_cost
 from dsink.api.options import as_keywords
-from dsink.api.problems import collection, read_cost
-from dsink.problem.ground import COST
+from dsink.problem.labeled_cost import COST
 from dsink.problem.matrix import Problem
 from dsink.problem.settings import Settings
 from dsink.readers import Table
@@ -30,7 +30,7 @@ class TrainedRows(TransformerMixin, BaseEstimator):
         self._ground = ground if ground.owner == COST else replace(ground, owner="the training rows")
         copy = sparse.vstack([block for _, block in rows.raw_blocks()], "csr")
         self._rows, self._ids = Table(copy, None, rows.bin_names), rows.ids
-        self.reg_, self.n_samples_fit_, self.n_features_in_ = problem.measure.settings.reg, len(rows), rows.bins
+        self.reg_, self.n_samples_fit_, self.n_features_in_ = problem.spec.settings.reg, len(rows), rows.bins
 
     def _frozen(self, x: Any = None) -> dict[str, Any]:
         """The arguments of a job from `x` to the training rows, or among those."""

@@ -8,9 +8,9 @@ import joblib
 import numpy as np
 
 from dsink.analysis.kernels import Kernel
-from dsink.api.matrix import pairwise
+from dsink.api.inputs import collection
 from dsink.api.options import DeviceName, Place
-from dsink.api.problems import collection
+from dsink.api.pairwise import pairwise
 from dsink.errors import BusyError
 from dsink.estimators.base import TrainedRows
 from dsink.problem.settings import Dtype, Value, one_of

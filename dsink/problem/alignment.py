@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from dsink.errors import InputError
-from dsink.histograms import Histograms, Placement
 from dsink.labels import is_positional, key, listed
+from dsink.samples.histograms import Histograms, Placement
 
 
 def align(rows: Histograms, names: Sequence[str] | None, owner: str) -> Histograms:

@@ -12,10 +12,10 @@ from dsink.readers.files import parsing, pick
 from dsink.readers.frames import from_frame, read_parquet
 from dsink.readers.hdf5 import read_hdf5, read_mat
 from dsink.readers.images import read_images
-from dsink.readers.layout import Hints
 from dsink.readers.market import matrices_in, read_mtx
 from dsink.readers.table import Table
-from dsink.readers.text import read_text
+from dsink.readers.text.layout import Hints
+from dsink.readers.text.table import read_text
 
 TEXT = (".csv", ".tsv", ".txt", ".tab", ".dat", ".vec")  # these and .mtx may be gzipped
 READERS: dict[str, Callable[[Path, str | None], Table]] = {

@@ -1,7 +1,6 @@
 """What the readers share: opening a file, naming its faults, and picking an array from a container."""
 
 import gzip
-import warnings
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from dsink.errors import DsinkWarning, InputError
+from dsink.errors import InputError, warn
 from dsink.labels import listed
 
 FAULTS: tuple[type[Exception], ...] = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
@@ -48,4 +47,4 @@ def refuse_name(path: Path, name: str | None) -> None:
 
 def note_left_out(source: object, what: str, names: Iterable[Any]) -> None:
     if names := [*names]:
-        warnings.warn(f"{source}: left out {what}: {listed(names)}", DsinkWarning, stacklevel=2)
+        warn(f"{source}: left out {what}: {listed(names)}")

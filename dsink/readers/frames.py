@@ -10,8 +10,8 @@ from dsink.errors import InputError
 from dsink.extras import optional
 from dsink.labels import as_text, is_positional
 from dsink.readers.files import note_left_out, parsing, refuse_name
-from dsink.readers.notation import ID_HEADING, Kind, count, is_padded
 from dsink.readers.table import Table
+from dsink.readers.text.notation import ID_HEADING, Kind, count, is_padded
 
 NUMERIC = ("integer", "floating", "mixed-integer-float", "decimal", "boolean")  # as pandas infers types
 

@@ -1,7 +1,6 @@
 """A folder of images, one histogram each. Brightness is mass."""
 
 import re
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dsink.errors import DsinkWarning, InputError
+from dsink.errors import InputError, warn
 from dsink.extras import optional
 from dsink.readers.files import note_left_out, parsing, refuse_name
 from dsink.readers.table import Table
@@ -47,7 +46,7 @@ class ImageStack:
             self.shape = (len(paths), image.height, image.width)
             channels = np.asarray(image.convert("RGB")) if image.mode[0] not in "1LIF" or image.mode == "LAB" else None
         if channels is not None and np.ptp(channels, axis=2).any():
-            warnings.warn(f"{paths[0]} is in colour; only brightness is compared", DsinkWarning, stacklevel=2)
+            warn(f"{paths[0]} is in colour; only brightness is compared")
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         return np.stack([self._brightness(path) for path in self.paths[rows]])

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import psutil
 from dask.system import CPU_COUNT
 from distributed import Client
+from rich import filesize
 
-from dsink.devices import Card, NoGpuError, visible_cards
-from dsink.errors import format_bytes
-from dsink.runtime.cluster import reach
-from dsink.runtime.roster import VERSION_QUERY, describe, version_fault
+from dsink.devices import CudaDevice, NoGpuError, visible_cards
+from dsink.runtime.clusters.connect import connect
+from dsink.runtime.driver.worker_pool import VERSION_QUERY, describe, version_fault
 from dsink.version import __version__
 
 PACKAGES = ("numpy", "scipy", "numba", "dask", "distributed", "zarr")
@@ -37,7 +37,7 @@ class Diagnosis(NamedTuple):
 def diagnose(every_card: bool = True) -> Diagnosis:
     """A worker uses only its first card, and a probe of the others would take memory from their own workers."""
     versions = {"dsink": __version__, "python": platform.python_version()} | {name: version(name) for name in PACKAGES}
-    cpu = f"{CPU_COUNT} cores ({platform.machine()}), {format_bytes(psutil.virtual_memory().total)}"
+    cpu = f"{CPU_COUNT} cores ({platform.machine()}), {filesize.decimal(psutil.virtual_memory().total)}"
     try:
         cards = visible_cards()
     except NoGpuError as error:
@@ -45,12 +45,12 @@ def diagnose(every_card: bool = True) -> Diagnosis:
     return Diagnosis(versions | cards[0].versions(), cpu, [*map(_report, cards if every_card else cards[:1])], None)
 
 
-def _report(card: Card) -> CardReport:
-    from dsink.solvers.probe import vet
+def _report(card: CudaDevice) -> CardReport:
+    from dsink.solvers.selftest import self_test
 
-    vetting = vet(card)
+    vetting = self_test(card)
     description = (
-        f"gpu {card.index}: {card.model}, compute capability {card.capability}, {format_bytes(card.memory)}, "
+        f"gpu {card.index}: {card.model}, compute capability {card.capability}, {filesize.decimal(card.memory)}, "
         f"{card.limits.block_shared // 1024} KiB of shared memory a block"
     )
     return CardReport(description, vetting.device is not None, vetting.faults, vetting.warnings)
@@ -58,7 +58,7 @@ def _report(card: Card) -> CardReport:
 
 def diagnose_cluster(cluster: Any) -> dict[str, Diagnosis | str]:
     """For each worker's address, its diagnosis or why it gave none."""
-    with reach(cluster, None, "auto") as client:
+    with connect(cluster, None, "auto") as client:
         assert isinstance(client, Client)
         faults = {worker: version_fault(found) for worker, found in _ask(client, client.nthreads(), *VERSION_QUERY)}
         answers = dict(_ask(client, [worker for worker, fault in faults.items() if not fault], diagnose, False))

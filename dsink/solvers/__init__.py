@@ -10,8 +10,8 @@ from scipy import sparse
 
 from dsink.devices import CPU, Device
 from dsink.problem.flags import Flag
-from dsink.problem.measure import Measure
 from dsink.problem.settings import DEFAULT_MAX_ITER
+from dsink.problem.spec import DistanceSpec
 from dsink.solvers.batched import solve_batched
 from dsink.solvers.choice import Path, fastest_path
 from dsink.solvers.cuda.pairs import solve_on_chip, suits_the_chip
@@ -40,18 +40,18 @@ class Solved(NamedTuple):
 class Solver:
     """Solves pairs of rows as `Measure.rows` gives them. It holds no state of theirs, so threads may share it."""
 
-    measure: Measure
+    spec: DistanceSpec
     device: Device = CPU
     max_iter: int = DEFAULT_MAX_ITER
     path: Path | None = None  # the first rung; chosen from the supports if None
     geometry: Geometry = field(init=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "geometry", Geometry(self.measure.cost, self.measure.reg))
+        object.__setattr__(self, "geometry", Geometry(self.spec.cost, self.spec.reg))
 
     @property
     def needs_own(self) -> bool:
-        return self.measure.settings.value == "divergence"
+        return self.spec.settings.value == "divergence"
 
     def own(self, rows: sparse.csr_array, pause: Callable[[], None] = lambda: None) -> Solved:
         """Each row's objective against itself, for the divergence. If unbalanced, less reg times its total squared."""
@@ -81,13 +81,13 @@ class Solver:
         flags = np.maximum(first.flags[source], second.flags[target])
         offset = (first.values[source] + second.values[target]) / 2
         known, values = flags == Flag.OK, np.full(pairs.size, np.nan)
-        pairs = pairs._replace(offset=offset / self.measure.reg).take(known)
+        pairs = pairs._replace(offset=offset / self.spec.reg).take(known)
         goal = goal._replace(absolute=(1 - OWN_SHARE) * goal.absolute)
         values[known], flags[known], path = self._climb(pairs, goal, pause)
         values -= offset
         # A divergence can be truly negative. Only what the self terms' own error can explain becomes 0.
-        noise = min(OWN_SHARE * ABSOLUTE, self.measure.settings.tol or np.inf) * self.measure.median
-        noise = noise * self.measure.mass(sources, targets)[source, target]
+        noise = min(OWN_SHARE * ABSOLUTE, self.spec.settings.tol or np.inf) * self.spec.median
+        noise = noise * self.spec.mass(sources, targets)[source, target]
         values[(values < 0) & (values > -noise)] = 0
         alike = sources.data[sources.indptr[source]] == targets.data[targets.indptr[target]]  # in their first bins
         alike = np.flatnonzero(alike & (flags == Flag.OK))
@@ -95,11 +95,11 @@ class Solver:
         return Solved(values, flags, path)
 
     def _goal(self) -> Goal:
-        cost, settings, reg = self.measure.cost, self.measure.settings, self.measure.reg
+        cost, settings, reg = self.spec.cost, self.spec.settings, self.spec.reg
         return Goal(
             transport=settings.value == "sinkhorn",
             relative=RELATIVE,
-            absolute=ABSOLUTE * self.measure.median / reg,
+            absolute=ABSOLUTE * self.spec.median / reg,
             marginal=min(settings.tol or np.inf, BLOCKED_ERROR if cost.has_infinite else np.inf),
             widest=cost.ceiling() * cost.bins / reg if cost.has_infinite else np.inf,  # the longest detour
             passes=self.max_iter,
@@ -110,8 +110,8 @@ class Solver:
         return self.device.run(partial(self._climb_once, pairs, goal, pause))
 
     def _climb_once(self, pairs: Pairs, goal: Goal, pause: Callable[[], None]) -> Solved:
-        if is_variant(self.measure.settings):
-            return Solved(*solve_variant(self.measure, pairs, self.geometry, goal, pause, self.device))
+        if is_variant(self.spec.settings):
+            return Solved(*solve_variant(self.spec, pairs, self.geometry, goal, pause, self.device))
         values, flags = np.full(pairs.size, np.nan), np.zeros(pairs.size, np.uint8)
         left = np.arange(pairs.size)
         path = self.path or self._choose_path(pairs)
@@ -125,13 +125,13 @@ class Solver:
                 values[left], flags[left] = solve_log_domain(pairs.take(left), self.geometry, goal, pause, self.device)
         if not goal.fixed:
             values = np.maximum(values, 0)  # the dual approaches from below, and no objective is negative
-        return Solved(values * self.measure.reg, flags, path)
+        return Solved(values * self.spec.reg, flags, path)
 
     def _rungs(self, path: Path, goal: Goal) -> Iterator[Callable[..., np.ndarray]]:
         """The solvers to try before the log domain, fastest first."""
         if path == "log":
             return
-        single = self.measure.settings.dtype == "float32" and goal.marginal > 2 * Precision.of("float32").rounding
+        single = self.spec.settings.dtype == "float32" and goal.marginal > 2 * Precision.of("float32").rounding
         for dtype in (np.float32, np.float64) if single else (np.float64,):
             if path == "fused" and self.device.is_host:
                 yield partial(solve_fused, dtype=dtype)
@@ -146,8 +146,8 @@ class Solver:
 
     def _choose_path(self, pairs: Pairs) -> Path:
         if not self.device.is_host:
-            return "fused" if suits_the_chip(pairs, self.device, self.measure.settings.dtype) else "batched"
-        return fastest_path(pairs, self.measure.cost)
+            return "fused" if suits_the_chip(pairs, self.device, self.spec.settings.dtype) else "batched"
+        return fastest_path(pairs, self.spec.cost)
 
 
 def _are_same(

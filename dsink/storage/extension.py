@@ -6,8 +6,8 @@ import msgspec
 import numpy as np
 
 from dsink.errors import InputError
-from dsink.histograms import Histograms, survey_blocks
 from dsink.problem.matrix import require_tile_count
+from dsink.samples.histograms import Histograms, survey_blocks
 from dsink.storage.inputs import AXES, Inputs, append_rows
 from dsink.storage.manifest import ROOT, encode_root, ids_digest
 from dsink.storage.store import Store, disk_bytes, require_room, writing
@@ -19,7 +19,7 @@ def fingerprint(rows: Histograms) -> str:
 
 def add_rows(store: Store, rows: Histograms) -> Store:
     """The store with `rows` after those of x, and the tiles that they touch unfinished. Needs the lease."""
-    old, files, status = store.manifest, store.files, store.ledger().status(running=False)
+    old, files, status = store.manifest, store.files, store.tile_progress().status(running=False)
     if status.state != "complete":
         raise InputError(f"{files.url} is not finished; run `dsink resume` on it before adding other rows")
     if "x_ids" in old.hashes and rows.ids is None:

@@ -13,10 +13,10 @@ from zarr.codecs import Crc32cCodec, ZstdCodec
 from dsink.arrays import BLOCK_ENTRIES
 from dsink.costs import restore_cost
 from dsink.errors import DamagedStoreError, InputError
-from dsink.histograms import Block, Histograms, survey_blocks
-from dsink.problem.ground import Ground
+from dsink.problem.labeled_cost import LabeledCost
 from dsink.problem.matrix import Problem
-from dsink.problem.measure import Measure
+from dsink.problem.spec import DistanceSpec
+from dsink.samples.histograms import Block, Histograms, survey_blocks
 from dsink.storage.files import Files
 from dsink.storage.manifest import Manifest, ids_digest
 
@@ -39,7 +39,7 @@ def write_inputs(root: zarr.Group, problem: Problem) -> None:
     if problem.x.kept is not None:
         _put(inputs, "kept_bins", problem.x.kept)
     cost = inputs.create_group("cost")
-    for name, array in problem.measure.cost.arrays().items():
+    for name, array in problem.spec.cost.arrays().items():
         _put(cost, name, array, compress=False)
 
 
@@ -140,16 +140,16 @@ class Inputs:
                 raise ValueError("a chunk is missing")
         return Block(weights, totals)
 
-    def measure(self) -> Measure:
+    def spec(self) -> DistanceSpec:
         with self._checking("the cost"):
             arrays = {name: array[...] for name, array in self._root["inputs/cost"].arrays()}
             cost = restore_cost(self.manifest.cost, arrays)
             _compare(cost.digest(), self.manifest.hashes["cost"])
-        return Measure(cost, self.manifest.median, self.manifest.settings)
+        return DistanceSpec(cost, self.manifest.median, self.manifest.settings)
 
-    def ground(self) -> Ground:
+    def ground(self) -> LabeledCost:
         """The job's cost and bins, on which to place new rows."""
-        cost = self.measure().cost
+        cost = self.spec().cost
         with self._checking("the bins"):
             group, names, kept = self._root["inputs"], None, None
             if digest := group.attrs.get("bin_names"):
@@ -157,7 +157,7 @@ class Inputs:
             if "kept_bins" in group and (np.diff(kept := group["kept_bins"][...]) <= 0).any():
                 raise ValueError("a chunk is missing")
             shape = group.attrs.get("bin_shape", [cost.bins if kept is None else int(kept[-1]) + 1])
-        return Ground(cost, tuple(shape), names, kept, "the store")
+        return LabeledCost(cost, tuple(shape), names, kept, "the store")
 
     def ids(self, side: str) -> np.ndarray:
         """The labels given for `x` or `y`, or else the positions."""

@@ -9,9 +9,9 @@ from typing import Any, Literal
 import msgspec
 
 from dsink.errors import DamagedStoreError, InputError
-from dsink.histograms import Histograms
 from dsink.problem.matrix import Problem
 from dsink.problem.settings import Settings
+from dsink.samples.histograms import Histograms
 from dsink.storage.files import Files
 from dsink.tiling import Tiling
 from dsink.version import __version__
@@ -39,8 +39,8 @@ class Manifest(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, problem: Problem, max_iter: int) -> "Manifest":
-        measure, tiling = problem.measure, problem.tiling
-        hashes = {"cost": measure.cost.digest(), **_hashes("x", problem.x), **_hashes("y", problem.y)}
+        spec, tiling = problem.spec, problem.tiling
+        hashes = {"cost": spec.cost.digest(), **_hashes("x", problem.x), **_hashes("y", problem.y)}
         return cls(
             format=FORMAT,
             kind="matrix" if problem.k is None else "neighbors",
@@ -49,10 +49,10 @@ class Manifest(msgspec.Struct, frozen=True):
             shape=tiling.shape,
             tile=tiling.size,
             mirrored=tiling.mirrored,
-            bins=measure.cost.bins,
-            settings=measure.settings,
-            median=measure.median,
-            cost=measure.cost.description(),
+            bins=spec.cost.bins,
+            settings=spec.settings,
+            median=spec.median,
+            cost=spec.cost.description(),
             hashes=hashes,
             max_iter=max_iter,
             k=problem.k,

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dsink.storage.tiles import Findings, Layout, Record, Tiles
+from dsink.storage.records import Layout, Record, Tiles, TileStats
 from dsink.tiling import Tile
 
 FAILURES = "work/failures"
@@ -42,7 +42,7 @@ class NeighborTiles(Tiles):
         for name, values in (("distances", contents.distances), ("indices", contents.indices), ("flags", flags)):
             checksums |= self._write_chunk(name, tile, values)
         checksums |= self._write_checked(f"{FAILURES}/{tile.row}", failures.astype("<i8").tobytes() or None)
-        findings = Findings.of(contents.distances, failures[:, 2], max_iter, contents.solved)
+        findings = TileStats.of(contents.distances, failures[:, 2], max_iter, contents.solved)
         return self._write_record(tile, checksums, findings, device, path)
 
     def failed(self, tile: Tile) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -8,17 +8,18 @@ from typing import Any
 
 import msgspec
 import zarr
+from rich import filesize
 from zarr.storage import WrapperStore
 
-from dsink.errors import DamagedStoreError, IncompleteError, InputError, StoreError, format_bytes
+from dsink.errors import DamagedStoreError, IncompleteError, InputError, StoreError
 from dsink.problem.matrix import Problem
 from dsink.storage.files import Files
 from dsink.storage.inputs import AXES, Inputs, write_inputs
 from dsink.storage.lease import lease
-from dsink.storage.ledger import SUMMARY, Ledger
 from dsink.storage.manifest import ROOT, Manifest, encode_root, read_manifest
 from dsink.storage.neighbors import FAILURES, NeighborTiles
-from dsink.storage.tiles import RECORDS, Tiles
+from dsink.storage.progress import SUMMARY, TileProgress
+from dsink.storage.records import RECORDS, Tiles
 
 INPUT_KEYS = ("inputs", *AXES.values())
 FILE_BYTES = 4096  # what a file system spends on a small file
@@ -50,8 +51,8 @@ class Store:
         self.files.write(ROOT, encode_root(manifest))
         return Store(self.files, manifest)
 
-    def ledger(self) -> Ledger:
-        return Ledger.cached(self.tiles).reconcile()
+    def tile_progress(self) -> TileProgress:
+        return TileProgress.cached(self.tiles).reconcile()
 
 
 def disk_bytes(manifest: Manifest) -> int:
@@ -65,15 +66,15 @@ def disk_bytes(manifest: Manifest) -> int:
 def input_bytes(problem: Problem) -> int:
     """The most that the copy of the inputs takes."""
     entries = sum(rows.survey.entries for rows in (problem.x, problem.y) if rows is not None)
-    return 12 * entries + sum(array.nbytes for array in problem.measure.cost.arrays().values())
+    return 12 * entries + sum(array.nbytes for array in problem.spec.cost.arrays().values())
 
 
 def require_room(files: Files, manifest: Manifest, needed: float, replacing: bool = False) -> None:
     # Sizing the present files walks all of them, so it is done only if it could matter.
     if needed > files.room(replacing=False) and needed > (room := files.room(replacing)):
         raise InputError(
-            f"the {manifest.shape[0]:,} x {manifest.shape[1]:,} matrix needs {format_bytes(needed)} more at "
-            f"{files.url}, and {format_bytes(room)} is free; make room, or use another disk"
+            f"the {manifest.shape[0]:,} x {manifest.shape[1]:,} matrix needs {filesize.decimal(int(needed))} more at "
+            f"{files.url}, and {filesize.decimal(int(room))} is free; make room, or use another disk"
         )
 
 

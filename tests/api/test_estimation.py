@@ -7,9 +7,9 @@ import pytest
 from scipy import sparse
 
 import dsink
-from dsink.api import estimation
+from dsink.api import estimate as estimation
 from dsink.cli import main
-from dsink.runtime import trial
+from dsink.runtime import estimation as trial
 from dsink.tiling import Tiling
 
 
@@ -56,11 +56,11 @@ def test_the_pace_tells_a_tiles_setting_up_from_its_pairs_and_from_compiling(mon
         clock[0] += took
         return took, 0.01 * (height + width), 0
 
-    monkeypatch.setattr(trial.Trial, "_strip", strip)
+    monkeypatch.setattr(trial.Benchmark, "_strip", strip)
     monkeypatch.setattr(trial, "Solver", lambda *_: None)
     monkeypatch.setattr(trial, "time", type("Clock", (), {"perf_counter": lambda: clock[0]}))
     rows = sparse.eye_array(128, format="csr")
-    pace = trial.Trial(rows, rows, Tiling((10_000, 10_000), 128, True), "cpu", 100, 1).pace(None, 3)
+    pace = trial.Benchmark(rows, rows, Tiling((10_000, 10_000), 128, True), "cpu", 100, 1).pace(None, 3)
     assert pace[:3] == pytest.approx((0.3, 1e-3, 0.01))
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dsink
-from dsink.problem import measure
+from dsink.problem import spec as spec
 from dsink.storage.files import files_at
 from dsink.storage.store import Store
 from dsink.tiling import Tile
@@ -81,7 +81,7 @@ def test_a_mass_that_float32_cannot_hold_is_refused(digits, store, factor):
 
 
 def test_without_pot_only_a_line_has_an_exact_distance(digits, store, monkeypatch):
-    monkeypatch.setattr(measure, "find_spec", lambda name: None)
+    monkeypatch.setattr(spec, "find_spec", lambda name: None)
     with pytest.raises(dsink.InputError, match="`exact` extra"):
         dsink.pairwise(digits[:2], value="emd", out=store)
     assert not store.exists()

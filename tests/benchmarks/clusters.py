@@ -19,7 +19,7 @@ import zarr
 from distributed import Client
 
 import dsink
-from dsink.runtime import backlog
+from dsink.runtime.driver import tile_queue as backlog
 from dsink.storage.files import files_at
 from dsink.storage.lease import live_holder
 from tests.processes import DIGITS, run, started

@@ -21,7 +21,7 @@ from scipy import ndimage
 
 import dsink
 from dsink.devices import cards_for
-from dsink.solvers.probe import SKIP
+from dsink.solvers.selftest import SKIP
 from tests import reference
 from tests.processes import DIGITS
 

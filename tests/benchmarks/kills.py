@@ -19,7 +19,7 @@ from tests.processes import DIGITS, chunks, records
 
 # Forking from a process that has done the imports puts the kills in dsink's own work.
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["dsink.api.matrix", "dsink.runtime.workshop"])
+PROCESSES.set_forkserver_preload(["dsink.api.pairwise", "dsink.runtime.worker.context"])
 
 
 def jobs(rows):

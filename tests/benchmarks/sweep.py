@@ -38,11 +38,11 @@ def judge(seed):
     """For each path, the verdict and the error as a share of what the promise allows."""
     (a, b), cost, lam, value, kind = draw(seed)
     solvers = {path: make_solver(cost, lam=lam, value=value, solver={"path": path}) for path in PATHS}
-    measure = solvers["log"].measure
+    spec = solvers["log"].spec
     infeasible = np.isinf(cost).any() and unmovable_mass(*reference.normalise([a, b]), cost) > 1e-9
     try:
         with np.errstate(all="ignore"):
-            true = None if infeasible else true_value(a, b, cost, measure.reg, value)
+            true = None if infeasible else true_value(a, b, cost, spec.reg, value)
     except (RuntimeError, ValueError):
         return dict.fromkeys((*PATHS, WARM), ("beyond the reference", 0.0))
     results = {path: [array.item() for array in solve_all(solver, [a], [b])] for path, solver in solvers.items()}
@@ -55,7 +55,7 @@ def judge(seed):
         elif flag:
             verdicts[path] = "flagged", 0.0
         else:
-            share = abs(found - true) / (1e-3 * abs(true) + 1e-4 * measure.median)
+            share = abs(found - true) / (1e-3 * abs(true) + 1e-4 * spec.median)
             verdicts[path] = "right" if share <= 1 else "WRONG", share
     return verdicts
 

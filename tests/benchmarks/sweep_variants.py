@@ -48,14 +48,14 @@ def judge(kind, seed, **solver):
     found, flag = (array.item() for array in solve_all(solver, [a], [b]))
     try:
         with np.errstate(all="ignore"):
-            true = truth(kind, a, b, cost, solver.measure.settings)
+            true = truth(kind, a, b, cost, solver.spec.settings)
     except (RuntimeError, ValueError):
         return "beyond the reference", 0.0
     if np.isinf(true):
         return "infeasible, flagged so" if flag == Flag.INFEASIBLE else "WRONG", 0.0
     if flag:
         return "WRONG" if flag == Flag.INFEASIBLE else "flagged", 0.0
-    share = abs(found - true) / (1e-3 * abs(true) + 1e-4 * solver.measure.median * (a.sum() + b.sum()) / 2)
+    share = abs(found - true) / (1e-3 * abs(true) + 1e-4 * solver.spec.median * (a.sum() + b.sum()) / 2)
     return "right" if share <= 1 else "WRONG", share
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import dsink
-from dsink.api.jobfile import KEYS, read_job
 from dsink.cli import app, main
+from dsink.cli.jobfile import KEYS, read_job
 from dsink.problem.clusters import Address, Local, Slurm
 from tests.processes import DIGITS
 from tests.services import ROOT
@@ -67,7 +67,7 @@ def test_the_keys_are_the_flags():
 
 
 def test_every_flag_that_names_a_file_is_relative_to_the_job_file(job, tmp_path):
-    from dsink.api.sources import Sources
+    from dsink.cli.sources import Sources
 
     described = [
         field.name

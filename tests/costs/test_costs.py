@@ -7,7 +7,7 @@ from dsink import Features, Grid, InputError, Points
 from dsink.costs import Matrix, points, restore_cost
 from dsink.costs.base import METRICS
 from dsink.costs.median import streamed_median
-from dsink.histograms import Histograms
+from dsink.samples.histograms import Histograms
 
 
 def assert_is(cost, matrix):

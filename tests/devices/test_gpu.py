@@ -37,12 +37,12 @@ assert cards_for("auto") == () and "cupy" not in sys.modules
 
 
 def test_each_missing_piece_is_named(monkeypatch):
+    with Machine(cards=0).installed(), pytest.raises(NoGpuError, match="CUDA_VISIBLE_DEVICES"):
+        gpu.visible_cards()
     monkeypatch.setattr(gpu, "ctypes", SimpleNamespace(CDLL=lambda _: None))
     monkeypatch.setitem(sys.modules, "cupy", None)
     with pytest.raises(NoGpuError, match=r"CuPy does not import .* cuda12 or cuda13"):
         gpu.load_cupy()
-    with Machine(cards=0).installed(), pytest.raises(NoGpuError, match="CUDA_VISIBLE_DEVICES"):
-        gpu.visible_cards()
 
 
 def test_batches_follow_the_free_memory(digits, expected, monkeypatch):

@@ -12,7 +12,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from dsink.devices import Card, Gpu, gpu
+from dsink.devices import CudaDevice, Gpu, gpu
 from dsink.solvers.cuda.launch import KERNELS
 from tests.emulation.arrays import DeviceArray, MixedError, compute, to_device
 from tests.emulation.kernels import RawModule
@@ -56,7 +56,7 @@ class Machine:
 
     def device(self, kernels=KERNELS, index=0):
         """A card as a solver takes it, with no probe."""
-        return Gpu.on(Card(self.cupy, index), frozenset(kernels))
+        return Gpu.on(CudaDevice(self.cupy, index), frozenset(kernels))
 
     @contextmanager
     def installed(self):

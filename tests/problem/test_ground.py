@@ -4,8 +4,8 @@ import pytest
 from scipy.spatial.distance import cdist
 
 import dsink
+from dsink.api.inputs import build_problem, collection
 from dsink.api.options import MatrixRequest
-from dsink.api.problems import build_problem, collection
 from dsink.storage.files import files_at
 from dsink.storage.store import Store
 
@@ -20,8 +20,8 @@ def independence(x, y, cost):
     """a' M b as the job would have it, which shows where every mass was placed."""
     problem = build_problem(MatrixRequest(x, y, cost=cost))
     first, second = (next(rows.blocks()).weights.toarray() for rows in (problem.x, problem.y or problem.x))
-    every = np.arange(problem.measure.cost.bins)
-    return first @ problem.measure.cost.block(every, every) @ second.T
+    every = np.arange(problem.spec.cost.bins)
+    return first @ problem.spec.cost.block(every, every) @ second.T
 
 
 def expected(x, y, matrix):

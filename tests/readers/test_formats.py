@@ -11,7 +11,7 @@ from PIL import Image
 from scipy import sparse
 
 import dsink
-from dsink.api.problems import collection
+from dsink.api.inputs import collection
 from dsink.cli import main
 from dsink.readers import read
 

@@ -13,7 +13,7 @@ import dsink
 from dsink.cli import main
 from dsink.devices import gpu
 from dsink.errors import DsinkWarning
-from dsink.runtime.cards import local_layout
+from dsink.runtime.clusters.gpus import local_layout
 from tests.emulation.machine import Machine, environment, needs_compiler
 from tests.problems import assert_promise
 from tests.processes import DIGITS, LOOPBACK, wait_until

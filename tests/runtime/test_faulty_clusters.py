@@ -10,9 +10,10 @@ import pytest
 from distributed import Client, LocalCluster, get_worker
 
 import dsink
-from dsink.runtime import driver, task
-from dsink.runtime.backlog import DEATHS, Backlog
-from dsink.runtime.workshop import Workshop
+from dsink.runtime.driver import loop as driver
+from dsink.runtime.driver.tile_queue import DEATHS, TileQueue
+from dsink.runtime.worker import task
+from dsink.runtime.worker.context import MatrixContext
 from dsink.tiling import Tile
 from tests.processes import LOOPBACK
 from tests.services import wait_until
@@ -33,14 +34,14 @@ def expected(images):
 @pytest.fixture
 def on_tile(monkeypatch):
     """Has each worker call a function with its name and the tile, before it solves one."""
-    solve = Workshop.solve
+    solve = MatrixContext.solve
 
     def install(hook):
         def hooked(self, tile, **options):
             hook(get_worker().name, tile)
             return solve(self, tile, **options)
 
-        monkeypatch.setattr(Workshop, "solve", hooked)
+        monkeypatch.setattr(MatrixContext, "solve", hooked)
 
     return install
 
@@ -156,7 +157,7 @@ def test_a_foreground_run_can_be_cancelled_from_outside(client, images, store, o
 
 
 def test_tasks_are_longer_on_a_large_cluster():
-    backlog = Backlog(np.ones((1000, 1000), bool))
+    backlog = TileQueue(np.ones((1000, 1000), bool))
     assert [len(backlog.take(5.0, slots)) for slots in (1, 200, 2000)] == [10, 20, 40]
 
 
@@ -164,7 +165,7 @@ def test_tasks_are_longer_on_a_large_cluster():
 def test_the_backlog_neither_loses_nor_repeats_a_tile(seed):
     rng = np.random.default_rng(seed)
     pending = rng.random((9, 7)) < 0.7
-    backlog, finished, deaths = Backlog(pending), [], Counter()
+    backlog, finished, deaths = TileQueue(pending), [], Counter()
     while backlog:
         queue = backlog.suspects or (None if backlog.ordinary else backlog.hazards)
         tiles = [queue.popleft()] if queue else backlog.take(rng.uniform(0, 5), 1)

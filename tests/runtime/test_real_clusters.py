@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import dsink
-from dsink.runtime import backlog
+from dsink.runtime.driver import tile_queue as backlog
 from dsink.storage.files import files_at
 from dsink.storage.lease import live_holder
 from tests.processes import records, run

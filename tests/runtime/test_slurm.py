@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import dsink
-from dsink.runtime import slurm as scaling
+from dsink.runtime.clusters import slurm as scaling
 from dsink.storage.files import files_at
 from dsink.storage.lease import live_holder
 from tests.processes import records, run

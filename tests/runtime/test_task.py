@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import dsink
-from dsink.runtime.backlog import Backlog
-from dsink.runtime.task import Order, solve_tiles
+from dsink.runtime.driver.tile_queue import TileQueue
+from dsink.runtime.worker.task import TaskSpec, solve_tiles
 from dsink.storage.files import files_at
 from dsink.storage.lease import lease
 from dsink.storage.store import Store
@@ -21,7 +21,7 @@ def test_a_task_that_runs_twice_solves_once(opened, store):
     expected = chunks(store)
     opened.tiles.discard(Tile(0, 1))
     with lease(opened.files) as token:
-        order = Order(str(store), opened.manifest.job_id, token, "cpu")
+        order = TaskSpec(str(store), opened.manifest.job_id, token, "cpu")
         reports = [solve_tiles(order, [Tile(0, 0), Tile(0, 1)]) for _ in range(2)]
     assert [(report.solved, len(report.finished)) for report in reports] == [(1, 2), (0, 2)]
     assert chunks(store) == expected
@@ -29,7 +29,7 @@ def test_a_task_that_runs_twice_solves_once(opened, store):
 
 def test_a_late_task_cannot_spoil_an_overwritten_store(opened, digits, client, store):
     with lease(opened.files) as token:
-        late = Order(str(store), opened.manifest.job_id, token, "cpu")
+        late = TaskSpec(str(store), opened.manifest.job_id, token, "cpu")
         solve_tiles(late, [Tile(0, 0)])  # the worker now has the old job's rows
     dsink.pairwise(digits[8:16], tile=4, out=store, overwrite=True, cluster=client)
     before = chunks(store), records(store)
@@ -38,7 +38,7 @@ def test_a_late_task_cannot_spoil_an_overwritten_store(opened, digits, client, s
 
 
 def test_tasks_grow_with_the_rate_and_shrink_near_the_end():
-    backlog = Backlog(np.ones((40, 40), bool))
+    backlog = TileQueue(np.ones((40, 40), bool))
     tasks = [backlog.take(rate=0, slots=2)]
     while backlog:
         tasks.append(backlog.take(rate=20, slots=2))

@@ -18,4 +18,4 @@ def rung_values(rung, device, dtype, cost, rows, others, **settings):
     pairs = Pairs(weights(rows), weights(others), source, target, np.zeros(len(source)))
     with np.errstate(all="ignore"):
         found = device.run(lambda: rung(pairs, solver.geometry, solver._goal(), dtype, lambda: None, device))
-    return found.reshape(len(rows), len(others)) * solver.measure.reg
+    return found.reshape(len(rows), len(others)) * solver.spec.reg

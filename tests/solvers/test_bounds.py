@@ -23,13 +23,13 @@ def test_no_bound_exceeds_its_value(seed, planes, monkeypatch):
     value = ("objective", "divergence")[seed % 2]
     exact = make_solver(cost, lam=lam, value=value, dtype="float64", tol=1e-11)
     found = bounds(make_solver(cost, lam=lam, value=value), rows)
-    assert not np.isnan(found).any() and not (found > solve_all(exact, rows)[0] + 1e-9 * exact.measure.median).any()
+    assert not np.isnan(found).any() and not (found > solve_all(exact, rows)[0] + 1e-9 * exact.spec.median).any()
 
 
 @pytest.mark.parametrize(("metric", "lam"), [("euclidean", 9), ("sqeuclidean", 2000)])
 def test_bounds_on_real_data_are_true_and_useful_on_any_device(digits, metric, lam, device):
     grid = Grid((8, 8), metric)
     solver = make_solver(grid, lam=lam, value="objective", solver={"device": device})
-    true = true_matrix(digits[:3], grid.block(np.arange(64), np.arange(64)), solver.measure.reg, "objective")
+    true = true_matrix(digits[:3], grid.block(np.arange(64), np.arange(64)), solver.spec.reg, "objective")
     found = bounds(solver, digits[:3])
     assert (found <= true).all() and (found.diagonal() > 0.98 * true.diagonal()).all()

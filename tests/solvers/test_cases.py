@@ -45,7 +45,7 @@ def test_float64_with_a_tight_tol_matches_the_reference(case, route):
 def test_float64_with_a_tight_tol_on_real_data(digits, route, value):
     solver = make_solver(Grid((8, 8)), lam=30, value=value, dtype="float64", tol=1e-9, solver=route)
     cost = Grid((8, 8)).block(np.arange(64), np.arange(64))
-    true = true_matrix(digits[:3], cost, solver.measure.reg, value)
+    true = true_matrix(digits[:3], cost, solver.spec.reg, value)
     np.testing.assert_allclose(solve_all(solver, digits[:3])[0], true, rtol=1e-7)
 
 
@@ -55,7 +55,7 @@ def test_real_data_converges_at_lam_1000(digits, route, metric):
     solver, cost = make_solver(grid, lam=1000, solver=route), grid.block(np.arange(64), np.arange(64))
     values, flags = solve_all(solver, digits[:6])
     assert not flags.any()
-    assert_promise(values[:1], true_matrix(digits[:1], cost, solver.measure.reg, others=digits[:6]), cost)
+    assert_promise(values[:1], true_matrix(digits[:1], cost, solver.spec.reg, others=digits[:6]), cost)
 
 
 def test_one_bin_rows_have_a_closed_form(route):

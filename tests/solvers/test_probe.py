@@ -5,7 +5,7 @@ import pytest
 
 from dsink.errors import InputError
 from dsink.solvers.cuda.launch import KERNELS
-from dsink.solvers.probe import SKIP, trusted_device, vet
+from dsink.solvers.selftest import SKIP, self_test, trusted_device
 from tests.emulation.machine import TURING_SHARED, Machine, needs_compiler
 
 pytestmark = needs_compiler
@@ -22,7 +22,7 @@ def test_a_sound_card_passes_and_is_probed_once():
 
 
 def test_a_kernel_that_does_not_build_is_set_aside():
-    vetting = vet(Machine(edit=lambda code: code.replace("Bin load_bin(", "Bin load_bin((")).device().card)
+    vetting = self_test(Machine(edit=lambda code: code.replace("Bin load_bin(", "Bin load_bin((")).device().card)
     assert vetting.device.kernels == {"pair"}
     (warning,) = vetting.warnings
     assert "'update' is set aside" in warning and "update.cu" in warning
@@ -31,7 +31,7 @@ def test_a_kernel_that_does_not_build_is_set_aside():
 def test_a_kernel_that_gives_up_on_every_pair_is_set_aside(monkeypatch):
     monkeypatch.setenv(SKIP, "update")
     monkeypatch.setattr("dsink.solvers.cuda.pairs.kernel_on", lambda *_: type("Idle", (), IDLE)())
-    vetting = vet(Machine().device().card)
+    vetting = self_test(Machine().device().card)
     assert vetting.device.kernels == set() and "update kernel" not in vetting.faults
     assert "such as nan for" in vetting.faults["pair kernel"]
 
@@ -55,7 +55,7 @@ def test_a_kernel_that_spoils_the_context_says_how_to_do_without_it():
         return code
 
     machine = Machine(edit=crash)
-    vetting = vet(machine.device().card)
+    vetting = self_test(machine.device().card)
     assert vetting.device is None and f"{SKIP}=update" in vetting.warnings[0]
 
 

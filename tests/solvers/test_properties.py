@@ -76,7 +76,7 @@ def test_a_grid_solved_by_axes_in_compiled_code(shape, metric, value, dtype):
     )
     solver = make_solver(grid, lam=6, value=value, dtype=dtype)
     found = solve_by_rung(solver, solve_by_axes, rows[:2], rows[1:])
-    assert_promise(found, true_matrix(rows[:2], cost, solver.measure.reg, value, rows[1:]), cost)
+    assert_promise(found, true_matrix(rows[:2], cost, solver.spec.reg, value, rows[1:]), cost)
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ import pytest
 import dsink
 from dsink.cli import main
 from dsink.storage.files import files_at
+from dsink.storage.records import Contents
 from dsink.storage.store import Store
-from dsink.storage.tiles import Contents
 from dsink.tiling import Tile
 from tests.processes import chunks, records
 

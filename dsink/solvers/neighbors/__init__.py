@@ -37,20 +37,20 @@ class Search(NamedTuple):
     def group_size(self) -> int:
         """How many candidates to give at a time."""
         geometry = self.solver.geometry
-        if self.solver.measure.settings.has_dual_bound and planes_for(geometry) is WholePlanes:
+        if self.solver.spec.settings.has_dual_bound and planes_for(geometry) is WholePlanes:
             return max(1, min(MOST_CANDIDATES, MOST_PLANE_ENTRIES // geometry.cost.bins))
         return MOST_CANDIDATES
 
     def group(self, start: int, rows: sparse.csr_array, as_targets: bool, pause: Callable[[], None]) -> Group:
         solver, planes = self.solver, None
-        if solver.measure.settings.has_dual_bound:
+        if solver.spec.settings.has_dual_bound:
             kind = planes_for(solver.geometry)
             planes = solver.device.run(lambda: kind(rows, solver.geometry, solver.device, as_targets))
         return Group(start, rows, solver.own(rows, pause) if solver.needs_own else None, planes)
 
     def bounds(self, queries: Group, candidates: Group, pause: Callable[[], None]) -> np.ndarray:
         """For each pair, a number that its true value is not below."""
-        measure, ours, theirs = self.solver.measure, queries.planes, candidates.planes
+        measure, ours, theirs = self.solver.spec, queries.planes, candidates.planes
         assert ours is not None and theirs is not None
         bounds = self.solver.device.run(lambda: np.maximum(ours.under(theirs, pause), theirs.under(ours, pause).T))
         bounds = bounds.astype(np.float64, copy=False)
@@ -101,7 +101,7 @@ class Search(NamedTuple):
         candidate: np.ndarray,
         pause: Callable[[], None],
     ) -> None:
-        measure, backward = self.solver.measure, np.zeros(len(query), bool)
+        measure, backward = self.solver.spec, np.zeros(len(query), bool)
         if self.itself and measure.settings.iterations and measure.cost.symmetric:
             backward = candidate + candidates.start < query + queries.start  # the lower row is the source
         for reverse in (False, True):

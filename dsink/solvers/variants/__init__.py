@@ -9,8 +9,8 @@ from functools import partial
 import numpy as np
 
 from dsink.devices import Device
-from dsink.problem.measure import Measure
 from dsink.problem.settings import Settings
+from dsink.problem.spec import DistanceSpec
 from dsink.solvers.geometry import Geometry
 from dsink.solvers.goal import Goal, Pairs
 from dsink.solvers.variants.bounded import Bounded
@@ -29,7 +29,7 @@ def is_variant(settings: Settings) -> bool:
 
 
 def solve_variant(
-    measure: Measure, pairs: Pairs, geometry: Geometry, goal: Goal, pause: Callable[[], None], device: Device
+    measure: DistanceSpec, pairs: Pairs, geometry: Geometry, goal: Goal, pause: Callable[[], None], device: Device
 ) -> tuple[np.ndarray, np.ndarray, str]:
     """The pairs' values in the cost's units, their flags, and the name of the path."""
     settings, flags = measure.settings, np.zeros(pairs.size, np.uint8)
@@ -58,6 +58,6 @@ def search_goal(settings: Settings, goal: Goal) -> Goal:
     return goal._replace(relative=share * goal.relative, absolute=share * goal.absolute)
 
 
-def penalty_of(measure: Measure) -> Penalty:
+def penalty_of(measure: DistanceSpec) -> Penalty:
     assert measure.settings.unbalanced is not None
     return Penalty(measure.settings.unbalanced / measure.reg, whole=measure.settings.value == "objective")

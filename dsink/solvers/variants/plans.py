@@ -5,7 +5,7 @@ from scipy.special import logsumexp
 
 from dsink.devices import CPU, Array, Device
 from dsink.problem.flags import Flag
-from dsink.problem.measure import Measure
+from dsink.problem.spec import DistanceSpec
 from dsink.solvers.geometry import Geometry
 from dsink.solvers.goal import Goal, tolerance
 from dsink.solvers.logdomain import MOST_ENTRIES
@@ -21,7 +21,7 @@ from dsink.solvers.variants.unbalanced import Elastic
 PLAN_TOL = 1e-9  # the marginal error, unless `tol` says otherwise. A value needs far less than a plan's entries do.
 
 
-def solve_plan(measure: Measure, a: Row, b: Row, geometry: Geometry, goal: Goal) -> tuple[np.ndarray, Flag]:
+def solve_plan(measure: DistanceSpec, a: Row, b: Row, geometry: Geometry, goal: Goal) -> tuple[np.ndarray, Flag]:
     """The plan, which means nothing unless the flag is OK."""
     settings = measure.settings
     if settings.value == "emd" and measure.line:
@@ -66,7 +66,7 @@ class Balanced(Search):
         return Verdict(value, accurate, xp.zeros_like(accurate), scale)
 
 
-def _in_order(a: Row, b: Row, measure: Measure) -> np.ndarray:
+def _in_order(a: Row, b: Row, measure: DistanceSpec) -> np.ndarray:
     assert measure.line
     places, rows = np.argsort(measure.line.order), []
     for masses, bins in a, b:

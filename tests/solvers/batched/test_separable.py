@@ -46,7 +46,7 @@ def test_values_keep_the_promise_where_the_kernel_underflows(seed, device, alway
     rows = random_rows(rng, rng.choice(["flat", "sparse", "peaked", "one-bin", "30 orders"]), 2, grid.bins)
     lam, value = [9, 60, 500][seed % 3], str(rng.choice(["sinkhorn", "objective", "divergence"]))
     solver = make_solver(grid, lam=lam, value=value, solver={"path": "batched", "device": device})
-    assert_promise(solve_all(solver, rows)[0], true_matrix(rows, whole(grid), solver.measure.reg, value), whole(grid))
+    assert_promise(solve_all(solver, rows)[0], true_matrix(rows, whole(grid), solver.spec.reg, value), whole(grid))
 
 
 def test_it_is_chosen_only_where_it_saves_work():

@@ -36,11 +36,11 @@ ELSEWHERE = {
 def test_it_matches_pot(name):
     on_line = name.startswith("line: ")
     solver = make_solver(ON_A_LINE[name[6:]] if on_line else ELSEWHERE[name], value="emd")
-    rng, cost = np.random.default_rng(2), solver.measure.cost.block(np.arange(24), np.arange(24))
+    rng, cost = np.random.default_rng(2), solver.spec.cost.block(np.arange(24), np.arange(24))
     rows = np.vstack([random_rows(rng, kind, 2, 24) for kind in ("flat", "sparse", "one-bin", "30 orders")])
     rows = reference.normalise(rows)
     values = solve_all(solver, rows)[0]
-    assert (solver.measure.line is not None) == on_line
+    assert (solver.spec.line is not None) == on_line
     assert values == pytest.approx(np.array([[ot.emd2(a, b, cost) for b in rows] for a in rows]), abs=1e-10)
     assert cost.diagonal().any() or not values.diagonal().any()
 

@@ -40,7 +40,7 @@ def test_a_batch_of_raw_counts_keeps_the_promise(digits, value, lam, device):
     assert not flags.any()
     assert value == "sinkhorn" or not values.diagonal().any()
     for i, j in (0, 1), (3, 2):
-        true = reference_variants.unbalanced_value(rows[i], rows[j], PIXELS, solver.measure.reg, 3.0, value)
+        true = reference_variants.unbalanced_value(rows[i], rows[j], PIXELS, solver.spec.reg, 3.0, value)
         assert values[i, j] == pytest.approx(true, rel=1e-3)
 
 

@@ -1,0 +1,1 @@
+"""One result class for each kind of store."""

@@ -1,0 +1,1 @@
+"""Tables saved as text."""

@@ -1,0 +1,53 @@
+"""Which card a worker solves on.
+
+dsink's own workers are threads of one process, and each is dealt a card. Any other worker takes the first that
+its process sees, which is how dask-cuda and Slurm give out theirs.
+"""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from weakref import WeakKeyDictionary
+
+from dask.system import CPU_COUNT
+from distributed import Worker, get_worker
+
+from dsink.devices import Device, cards_for
+from dsink.devices.gpu import THREADS_PER_GPU
+from dsink.errors import warn
+from dsink.problem.settings import Settings
+
+_dealt: WeakKeyDictionary[Worker, int] = WeakKeyDictionary()
+
+
+def device_for(settings: Settings, wanted: str) -> str:
+    """The exact distance has no GPU solver, so it takes every core even where there are cards."""
+    if settings.value != "emd":
+        return wanted
+    if wanted == "gpu":
+        warn("device is 'gpu', but emd is solved on the CPU")
+    return "cpu"
+
+
+def local_layout(workers: int | None, wanted: str) -> tuple[int, int]:
+    """The number of workers in dsink's own cluster, and of threads in each."""
+    cards = cards_for(wanted)
+    if cards:
+        from dsink.solvers.selftest import trusted_device
+
+        if not all(trusted_device(wanted, card.index)[0].is_host for card in cards):
+            return workers or len(cards), THREADS_PER_GPU
+    return workers or CPU_COUNT, 1
+
+
+def deal_cards(workers: Iterable[Worker]) -> None:
+    _dealt.update({worker: place for place, worker in enumerate(workers)})
+
+
+def worker_device(wanted: str) -> tuple[Device, tuple[str, ...]]:
+    """The device of the worker that calls this, probed on first use, and what the user must be told about it."""
+    from dsink.solvers.selftest import trusted_device
+
+    place = 0
+    with suppress(ValueError):  # there is no worker
+        place = _dealt.get(get_worker(), 0)
+    return trusted_device(wanted, place)

@@ -1,0 +1,1 @@
+"""Handing out a job's tiles to workers, until all are finished."""

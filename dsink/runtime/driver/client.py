@@ -1,0 +1,107 @@
+"""The driver's only contact with Dask. No call here waits for a worker, so a dead one cannot stall a job."""
+
+import asyncio
+import concurrent.futures
+import queue
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from distributed import Client, Future
+
+SILENCE_SECONDS = 120.0  # after which a scheduler that does not answer counts as gone
+PARTING_SECONDS = 2.0
+
+
+class SchedulerGoneError(Exception):
+    pass
+
+
+class Outcome(NamedTuple):
+    key: str
+    value: Any
+    error: BaseException | None
+
+
+class TaskClient:
+    def __init__(self, client: Client) -> None:
+        self.client = client
+        self._futures: dict[str, Future] = {}
+        self._ended: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
+        self._demand: list[Future] = []
+
+    def start(self, worker: str, function: Callable[..., Any], *arguments: Any, urgent: bool = False) -> str:
+        """Run a task on that worker alone. Returns the key that its outcome will have."""
+        self.require_scheduler()
+        key = f"dsink-{function.__name__}-{uuid.uuid4().hex}"
+        placing = {"workers": [worker], "priority": int(urgent), "fifo_timeout": "0 ms"}  # strictly in turn
+        future = self.client.submit(function, *arguments, key=key, **placing)
+        self._futures[key] = future
+
+        async def fetch() -> None:
+            try:
+                self._ended.put(Outcome(key, await self.client.gather(future, asynchronous=True), None))
+            except BaseException as error:  # noqa: BLE001 - the driver judges it, even a worker's SystemExit
+                self._ended.put(Outcome(key, None, error))
+
+        self.client.loop.add_callback(fetch)
+        return key
+
+    def drop(self, key: str) -> None:
+        """Withdraw a task, whose outcome is then never reported."""
+        self._futures.pop(key).release()
+
+    def next_outcome(self, seconds: float) -> Outcome | None:
+        with suppress(queue.Empty):
+            outcome = self._ended.get(timeout=seconds)
+            if outcome.key in self._futures:
+                self.drop(outcome.key)
+                return outcome
+        return None
+
+    def workers(self, active_only: bool) -> dict[str, int]:
+        """Each worker's threads. One that has paused, or is being retired, is not active."""
+        self.require_scheduler()
+
+        async def ask() -> dict[str, int]:
+            return await (self.client.scheduler.ncores_running if active_only else self.client.scheduler.ncores)()
+
+        answer = asyncio.run_coroutine_threadsafe(ask(), self.client.loop.asyncio_loop)
+        deadline = time.monotonic() + SILENCE_SECONDS
+        try:
+            while not concurrent.futures.wait([answer], 0.1).done and time.monotonic() < deadline:
+                self.require_scheduler()
+            return answer.result(0)
+        except (OSError, RuntimeError):
+            raise SchedulerGoneError from None
+        finally:
+            answer.cancel()
+
+    def require_scheduler(self) -> None:
+        if self.client.status != "running":
+            raise SchedulerGoneError
+
+    def show_demand(self, count: int) -> None:
+        """Keep `count` tasks on the scheduler that no worker can take.
+
+        An adaptive cluster sizes itself by the tasks that wait, and would otherwise see only the driver's window.
+        """
+        while len(self._demand) > count:
+            self._demand.pop().release()
+        if missing := count - len(self._demand):
+            self.require_scheduler()
+            keys = [f"dsink-demand-{uuid.uuid4().hex}" for _ in range(missing)]
+            self._demand += self.client.map(int, range(missing), key=keys, resources={"dsink-demand": 1})
+
+    def close(self, workers: list[str], farewell: Callable[..., None], *arguments: Any) -> None:
+        """Withdraw every task, and call `farewell` on those of the workers that answer soon."""
+        for key in [*self._futures]:
+            self.drop(key)
+        self.show_demand(0)
+        if workers and self.client.status == "running":
+            with suppress(OSError):
+                self.client.run(
+                    farewell, *arguments, workers=workers, on_error="ignore", callback_timeout=PARTING_SECONDS
+                )

@@ -1,0 +1,1 @@
+"""What a worker does with a tile: read the rows, solve, and write."""

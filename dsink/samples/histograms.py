@@ -1,0 +1,192 @@
+"""A collection of histograms: checked, normalised and handed on as sparse blocks of rows."""
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from dsink.arrays import BLOCK_ENTRIES, real_array, row_blocks
+from dsink.errors import InputError, warn
+from dsink.labels import as_text, listed
+
+
+class Block(NamedTuple):
+    """Consecutive rows that each sum to 1, and what each summed to as given."""
+
+    weights: sparse.csr_array
+    totals: np.ndarray
+
+
+class InputStats(NamedTuple):
+    """What one pass over a collection learns."""
+
+    digest: str
+    entries: int  # the number of bins with mass, over all rows
+    largest_support: int
+
+
+class Placement(NamedTuple):
+    """Where a collection's bins are among those of a job."""
+
+    places: np.ndarray  # for each bin as given; -1 if it has none
+    names: Sequence[str]  # of the job's bins
+    fault: str  # what to say of mass in a bin that has no place
+
+
+@dataclass(frozen=True, eq=False)
+class Histograms:
+    """One histogram for each index of `data`'s first axis. Rows are only ever read a block at a time."""
+
+    data: Any
+    name: str = "x"
+    ids: Sequence[str] | None = None
+    bin_names: Sequence[str] | None = None  # as given
+    if_negative: str | None = None  # what to advise about a negative mass
+    placement: Placement | None = field(default=None, repr=False)
+    kept: np.ndarray | None = field(default=None, repr=False)  # the bins that have a cost, if not all
+
+    @classmethod
+    def of(
+        cls,
+        data: Any,
+        name: str,
+        ids: Sequence[Any] | None = None,
+        bin_names: Sequence[Any] | None = None,
+        if_negative: str | None = None,
+    ) -> "Histograms":
+        """Check all that can be checked without reading the rows."""
+        data = real_array(data, name)
+        if len(data.shape) < 2:
+            raise InputError(
+                f"{name} has shape {data.shape}, but needs one histogram a row; for a single pair use dsink.distance"
+            )
+        if any(math.isnan(length) for length in data.shape):
+            raise InputError(f"{name} has chunks of unknown size; call .compute_chunk_sizes() on it first")
+        if 0 in data.shape:
+            raise InputError(f"{name} is empty: its shape is {data.shape}")
+        if sparse.issparse(data):
+            if data.ndim > 2:
+                raise InputError(f"{name} is sparse with {data.ndim} axes; reshape it to one histogram a row")
+            data = sparse.csr_array(data.astype(np.float64) if data.format != "csr" else data)
+        names = None if bin_names is None else as_text(bin_names)
+        return cls(data, name, None if ids is None else _checked_ids(ids, data.shape[0], name), names, if_negative)
+
+    def __len__(self) -> int:
+        return int(self.data.shape[0])
+
+    @property
+    def bin_shape(self) -> tuple[int, ...]:
+        return (len(self.placement.names),) if self.placement else tuple(map(int, self.data.shape[1:]))
+
+    @property
+    def bins(self) -> int:
+        """The number of bins, counting any that are left out for having no cost."""
+        return math.prod(self.bin_shape)
+
+    def describe_row(self, row: int) -> str:
+        label = "" if self.ids is None else f' ("{self.ids[row]}")'
+        return f"row {row}{label} of {self.name}"
+
+    def describe_bin(self, index: int) -> str:
+        return _describe_bin(index, self.placement.names if self.placement else self.bin_names)
+
+    def raw_blocks(self, step: int | None = None) -> Iterator[tuple[int, sparse.csr_array]]:
+        """For each `step` rows, the first one's index and their checked entries, placed but not scaled."""
+        width = math.prod(self.data.shape[1:])
+        per_row = self.data.nnz / len(self) if sparse.issparse(self.data) else width
+        step = step or max(1, int(BLOCK_ENTRIES / max(per_row, 1)))
+        for start, part in row_blocks(self.data, step):
+            if not sparse.issparse(part):
+                part = np.asarray(part, np.float64).reshape(-1, width)
+            block = sparse.csr_array(part).astype(np.float64)
+            block.sum_duplicates()
+            block.eliminate_zeros()
+            self._check(block, start)
+            if self.placement:
+                places = self.placement.places[block.indices]
+                self._refuse_entry(block, start, places < 0, self.placement.fault)
+                block = sparse.csr_array((block.data, places, block.indptr), (block.shape[0], self.bins))
+                block.sort_indices()
+            yield start, block
+
+    def blocks(self) -> Iterator[Block]:
+        """The normalised rows. Dense and sparse forms of the same data give the same bits."""
+        for start, block in self.raw_blocks():
+            if self.kept is not None:
+                self._refuse_entry(
+                    block,
+                    start,
+                    ~np.isin(block.indices, self.kept),
+                    "that bin has no cost, because it is empty in all the rows that Features measured; "
+                    "drop the bin, or give another cost",
+                    placed=True,
+                )
+                block = block[:, self.kept]
+                block.sort_indices()
+            with np.errstate(over="ignore"):
+                totals = np.add.reduceat(block.data, block.indptr[:-1])
+            if np.isinf(totals).any():
+                row = self.describe_row(start + int(np.isinf(totals).argmax()))
+                raise InputError(f"{row} sums to more than float64 can hold; scale it down")
+            block.data /= np.repeat(totals, np.diff(block.indptr))
+            block.eliminate_zeros()
+            yield Block(block, totals)
+
+    @cached_property
+    def survey(self) -> InputStats:
+        """Read every row once, which refuses any that is bad."""
+        return survey_blocks(self.blocks())
+
+    def _check(self, block: sparse.csr_array, start: int) -> None:
+        self._refuse_entry(block, start, ~np.isfinite(block.data), "replace it with a finite mass")
+        advice = self.if_negative or "masses cannot be negative, so use counts that are not centred"
+        self._refuse_entry(block, start, block.data < 0, advice)
+        empty = np.flatnonzero(np.diff(block.indptr) == 0)
+        if len(empty):
+            raise InputError(f"{self.describe_row(start + empty[0])} sums to zero; drop it or add counts")
+
+    def _refuse_entry(
+        self, block: sparse.csr_array, start: int, bad: np.ndarray, fix: str, placed: bool = False
+    ) -> None:
+        if bad.any():
+            entry = int(bad.argmax())
+            row = start + int(np.searchsorted(block.indptr, entry, side="right")) - 1
+            index = block.indices[entry]
+            place = self.describe_bin(index) if placed else _describe_bin(index, self.bin_names)
+            raise InputError(f"{self.describe_row(row)} has {block.data[entry]:g} in {place}; {fix}")
+
+
+def _describe_bin(index: int, names: Sequence[str] | None) -> str:
+    return f"bin {index}" + ("" if names is None else f' ("{names[index]}")')
+
+
+def survey_blocks(blocks: Iterator[Block]) -> InputStats:
+    # One hash for each array, so that the digest does not depend on where the blocks end.
+    hashes = [hashlib.sha256() for _ in range(4)]
+    entries = largest = 0
+    for weights, totals in blocks:
+        supports = np.diff(weights.indptr)
+        parts = supports.astype("<i8"), weights.indices.astype("<i8"), weights.data, totals
+        for digest, part in zip(hashes, parts, strict=True):
+            digest.update(part.tobytes())
+        entries += weights.nnz
+        largest = max(largest, int(supports.max()))
+    return InputStats(hashlib.sha256(b"".join(part.digest() for part in hashes)).hexdigest(), entries, largest)
+
+
+def _checked_ids(ids: Sequence[Any], rows: int, name: str) -> list[str]:
+    if isinstance(ids, str) or not hasattr(ids, "__iter__"):
+        raise InputError(f"the ids of {name} must be a sequence with one label a row, not {ids!r}")
+    labels = as_text(ids)
+    if len(labels) != rows:
+        raise InputError(f"{name} has {rows:,} rows but {len(labels):,} ids; give one id a row")
+    # Barcodes recur across batches, and classes serve as ids. No value depends on an id, so they are kept.
+    if repeated := [label for label, count in Counter(labels).items() if count > 1]:
+        warn(f"some ids name several rows of {name}: {listed(repeated)}")
+    return labels
