@@ -11,7 +11,6 @@ from distributed import Client, LocalCluster
 
 from dsink import arrays
 from dsink.api.inputs import build_problem
-from dsink.api.options import MatrixRequest
 from dsink.readers import lazy
 from dsink.samples import histograms
 from dsink.storage.files import files_at
@@ -21,7 +20,7 @@ from tests.processes import LOOPBACK
 
 
 def copy_into(store, source):
-    problem = build_problem(MatrixRequest(source))
+    problem = build_problem(source)
     with claim(files_at(store), problem, Manifest.of(problem, 100), False, False) as (opened, _):
         return opened.manifest.hashes["x"]
 

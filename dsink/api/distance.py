@@ -16,16 +16,14 @@ from dsink.problem.flags import Flag
 from dsink.problem.matrix import Problem
 from dsink.problem.settings import DEFAULT_MAX_ITER, Settings, positive_count
 from dsink.samples.histograms import Histograms
-from dsink.solvers import Solver
-from dsink.solvers.variants.plans import solve_plan
-from dsink.solvers.variants.rows import Row
+from dsink.solvers.values import Evaluator
 
 
 @takes(PairRequest)
 def distance(request: PairRequest) -> float:
     """The value that `pairwise` gives for one pair. Raises `ConvergenceError` where that would be flagged."""
-    solver, source, target = _prepare(request)
-    solved = solver.solve(source, target, np.ones((1, 1), bool))
+    evaluator, source, target = _prepare(request)
+    solved = evaluator.solve(source, target, np.array([0]), np.array([0]))
     _require_solved(Flag(solved.flags[0]), "value")
     return float(solved.values[0])
 
@@ -38,25 +36,24 @@ def transport_plan(request: PairRequest) -> np.ndarray:
     The plan's L1 marginal error is at most `tol`, which is 1e-9 unless given.
     `sinkhorn`, `objective` and `divergence` share one plan. Raises `ConvergenceError` if there is none.
     """
-    solver, source, target = _prepare(request)
-    bins = solver.spec.cost.bins
+    evaluator, source, target = _prepare(request)
+    bins = evaluator.spec.cost.bins
     require_memory(8 * bins**2, f"a {bins:,} x {bins:,} plan", "keep only the bins that a or b uses")
-    a, b = Row.of(source, 0), Row.of(target, 0)
-    on_supports, flag = solve_plan(solver.spec, a, b, solver.geometry, solver._goal())
+    on_supports, flag = evaluator.plan(source, target)
     _require_solved(flag, "plan")
     plan = np.zeros((bins, bins))
-    plan[np.ix_(a.bins, b.bins)] = on_supports
+    plan[np.ix_(source.indices, target.indices)] = on_supports
     return plan
 
 
-def _prepare(request: PairRequest) -> tuple[Solver, sparse.csr_array, sparse.csr_array]:
+def _prepare(request: PairRequest) -> tuple[Evaluator, sparse.csr_array, sparse.csr_array]:
     settings, max_iter = Settings.within(request), positive_count(request.max_iter, "max_iter")
     if isinstance(request.cost, Features):
         raise InputError("Features measures its cost across many rows, so it needs pairwise; give another cost")
     a, b = _single(request.a, "a"), _single(request.b, "b")
     problem = Problem.of(a, b, read_cost(request.cost), settings, None)
     source, target = (problem.spec.rows(next(side.blocks())) for side in (problem.x, problem.y) if side)
-    return Solver(problem.spec, max_iter=max_iter or DEFAULT_MAX_ITER), source, target
+    return Evaluator(problem.spec, max_iter=max_iter or DEFAULT_MAX_ITER), source, target
 
 
 def _require_solved(flag: Flag, what: str) -> None:

@@ -67,7 +67,17 @@ def estimate(request: EstimateRequest) -> Estimate:
     device = device_for(Settings.within(request), execution.device)
     with clusters.connect(execution.cluster, execution.workers, device) as cluster:
         slots, threads, call, notes = _workers(cluster, device)
-        problem, preparing = _timed(build_problem, request)
+        problem, preparing = _timed(
+            lambda: build_problem(
+                request.x,
+                request.y,
+                cost=request.cost,
+                ids=request.ids,
+                y_ids=request.y_ids,
+                settings=request,
+                tile=request.tile,
+            )
+        )
         sources, reading = _timed(_sample, problem.x, problem)
         targets, more = (sources, 0.0) if problem.y is None else _timed(_sample, problem.y, problem)
         max_iter, spec, tiling = execution.max_iter or DEFAULT_MAX_ITER, problem.spec, problem.tiling

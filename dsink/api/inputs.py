@@ -3,7 +3,7 @@
 from typing import Any
 
 from dsink import readers
-from dsink.api.options import MatrixRequest, NeighborsRequest, Place
+from dsink.api.options import Place
 from dsink.errors import InputError
 from dsink.problem.matrix import Problem
 from dsink.problem.settings import Settings, positive_count
@@ -37,16 +37,25 @@ def read(
     return table.transposed() if transpose else table
 
 
-def build_problem(request: MatrixRequest) -> Problem:
-    settings = Settings.within(request)
-    if request.y is None and request.y_ids is not None:
+def build_problem(
+    x: Any,
+    y: Any = None,
+    *,
+    cost: Any = None,
+    ids: Any = None,
+    y_ids: Any = None,
+    settings: Settings = Settings(),
+    tile: int | None = None,
+    k: int | None = None,
+) -> Problem:
+    """Read and check the inputs of `pairwise`, or with `k` those of `neighbors`."""
+    settings = Settings.within(settings)
+    if y is None and y_ids is not None:
         raise InputError("y_ids labels the rows of y, but there is no y; use ids")
-    k = None
-    if isinstance(request, NeighborsRequest):
-        k = positive_count(0 if request.k is None else request.k, "k")
-    x = collection(request.x, "x", request.ids)
-    y = None if request.y is None else collection(request.y, "y", request.y_ids)
-    return Problem.of(x, y, read_cost(request.cost), settings, request.tile, k)
+    k = positive_count(k, "k")
+    sources = collection(x, "x", ids)
+    targets = None if y is None else collection(y, "y", y_ids)
+    return Problem.of(sources, targets, read_cost(cost), settings, tile, k)
 
 
 def read_cost(given: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from dsink.api.inputs import build_problem
 from dsink.api.job import Job
-from dsink.api.options import MatrixRequest, Place
+from dsink.api.options import MatrixRequest, NeighborsRequest, Place
 from dsink.api.results.base import StoredResult
 from dsink.api.run import Runner, running
 from dsink.errors import InputError
@@ -46,6 +46,17 @@ def launch(request: MatrixRequest) -> Job:
 
 
 def _claim(request: MatrixRequest, place: Place, runner: Runner) -> AbstractContextManager[tuple[Store, str]]:
-    files, problem = files_at(place), build_problem(request)
+    files = files_at(place)
+    k = (request.k or 0) if isinstance(request, NeighborsRequest) else None
+    problem = build_problem(
+        request.x,
+        request.y,
+        cost=request.cost,
+        ids=request.ids,
+        y_ids=request.y_ids,
+        settings=request,
+        tile=request.tile,
+        k=k,
+    )
     manifest = Manifest.of(problem, runner.execution.max_iter or DEFAULT_MAX_ITER)
     return claim(files, problem, manifest, request.overwrite, tile_matters=request.tile is not None)

@@ -16,7 +16,7 @@ from dsink.devices import CPU
 from dsink.problem.spec import DistanceSpec
 from dsink.runtime.clusters.gpus import worker_device
 from dsink.runtime.worker.context import one_blas_thread
-from dsink.solvers import Solver
+from dsink.solvers.values import Evaluator
 from dsink.tiling import Tile, Tiling
 
 MOST_ROUNDS = 8
@@ -46,7 +46,7 @@ class Benchmark:
 
     def pace(self, spec: DistanceSpec, seconds: float) -> Timing:
         """Time strips as wide as a tile and ever taller, up to whole tiles, for about `seconds`."""
-        solver = Solver(spec, worker_device(self.device)[0], self.max_iter)
+        solver = Evaluator(spec, worker_device(self.device)[0], self.max_iter)
         full, width = self.tiling.tile_shape(Tile(0, 0))
         self._together(lambda _: self._strip(solver, 0, 1, min(width, 2)), range(1))  # builds what the solver keeps
         timings: dict[int, list[tuple[float, float, float]]] = {}
@@ -82,7 +82,7 @@ class Benchmark:
         per_row = own.sum() / (heights + width).sum()
         return Timing(shared, float(per_pair), float(per_row), float(flagged.sum() / heights.sum() / width), self._peak)
 
-    def _strip(self, solver: Solver, place: int, height: int, width: int) -> tuple[float, float, float]:
+    def _strip(self, solver: Evaluator, place: int, height: int, width: int) -> tuple[float, float, float]:
         """The seconds for a strip's pairs and for its self terms, and how many pairs were flagged."""
         draw = np.random.default_rng(place)
         sources, targets = (
@@ -90,26 +90,26 @@ class Benchmark:
             for rows, count in ((self.sources, height), (self.targets, width))
         )
         began = time.perf_counter()
-        own = (solver.own(sources), solver.own(targets)) if solver.needs_own else None
+        own = (solver.self_terms(sources), solver.self_terms(targets)) if solver.needs_self_terms else None
         middle = time.perf_counter()
-        flags = solver.solve(sources, targets, np.ones((height, width), bool), own=own).flags
+        flags = solver.solve(sources, targets, *_every_pair(height, width), self_terms=own).flags
         return time.perf_counter() - middle, middle - began, int(np.count_nonzero(flags))
 
     def values(self, spec: DistanceSpec, queries: int, candidates: int, seconds: float = np.inf) -> np.ndarray:
         """From the first sources to the last targets. With a time limit, NaN for the pairs not reached."""
         device = CPU if spec.settings.value == "emd" else worker_device(self.device)[0]
-        solver, deadline = Solver(spec, device, self.max_iter), np.inf
+        solver, deadline = Evaluator(spec, device, self.max_iter), np.inf
         sources, targets = self.sources[:queries], self.targets[-candidates:]
         if seconds == np.inf:
             with one_blas_thread():
-                return solver.solve(sources, targets, np.ones((queries, candidates), bool)).values.reshape(queries, -1)
+                return solver.solve(sources, targets, *_every_pair(queries, candidates)).values.reshape(queries, -1)
 
         def solve(place: int) -> float:
             nonlocal deadline
             if time.perf_counter() > deadline:
                 return np.nan
             i, j = divmod(place, candidates)
-            solved = solver.solve(sources[i : i + 1], targets[j : j + 1], np.ones((1, 1), bool))
+            solved = solver.solve(sources[i : i + 1], targets[j : j + 1], *_every_pair(1, 1))
             deadline = min(deadline, time.perf_counter() + seconds)  # from the first pair on, which imports POT
             return float(solved.values[0])
 
@@ -126,3 +126,8 @@ class Benchmark:
                         return [future.result() for future in futures]
             finally:
                 pool.shutdown(cancel_futures=True)
+
+
+def _every_pair(height: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """The source and the target of each pair in a block, row by row."""
+    return np.divmod(np.arange(height * width), width)

@@ -57,7 +57,7 @@ def test_the_pace_tells_a_tiles_setting_up_from_its_pairs_and_from_compiling(mon
         return took, 0.01 * (height + width), 0
 
     monkeypatch.setattr(trial.Benchmark, "_strip", strip)
-    monkeypatch.setattr(trial, "Solver", lambda *_: None)
+    monkeypatch.setattr(trial, "Evaluator", lambda *_: None)
     monkeypatch.setattr(trial, "time", type("Clock", (), {"perf_counter": lambda: clock[0]}))
     rows = sparse.eye_array(128, format="csr")
     pace = trial.Benchmark(rows, rows, Tiling((10_000, 10_000), 128, True), "cpu", 100, 1).pace(None, 3)

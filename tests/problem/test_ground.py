@@ -5,7 +5,6 @@ from scipy.spatial.distance import cdist
 
 import dsink
 from dsink.api.inputs import build_problem, collection
-from dsink.api.options import MatrixRequest
 from dsink.storage.files import files_at
 from dsink.storage.store import Store
 
@@ -18,7 +17,7 @@ COST = pd.DataFrame(cdist(POINTS, POINTS) + np.triu(np.ones((7, 7)), 1), POINTS.
 
 def independence(x, y, cost):
     """a' M b as the job would have it, which shows where every mass was placed."""
-    problem = build_problem(MatrixRequest(x, y, cost=cost))
+    problem = build_problem(x, y, cost=cost)
     first, second = (next(rows.blocks()).weights.toarray() for rows in (problem.x, problem.y or problem.x))
     every = np.arange(problem.spec.cost.bins)
     return first @ problem.spec.cost.block(every, every) @ second.T
