@@ -28,8 +28,7 @@ if TYPE_CHECKING:
     from dsink.api.pairwise import pairwise, resume, submit
     from dsink.api.results.matrix import Result
     from dsink.api.results.neighbors import Neighbors
-    from dsink.api.store import open, status
-    from dsink.api.verification import verify
+    from dsink.api.store import open, status, verify
     from dsink.costs import Features, Grid, Points
     from dsink.runtime.verify import Verification
     from dsink.storage.progress import Status
@@ -59,7 +58,7 @@ _HOMES = {
     "submit": "api.pairwise",
     "submit_neighbors": "api.neighbors",
     "transport_plan": "api.distance",
-    "verify": "api.verification",
+    "verify": "api.store",
 }
 
 __all__ = [

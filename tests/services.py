@@ -109,12 +109,12 @@ class DaskProcesses(ExitStack):
 
 HOOK = """
 import os, time
-from dsink.runtime.worker.context import Workshop
-Workshop.plain = getattr(Workshop, 'plain', Workshop.solve)  # Dask imports a preload twice
+from dsink.runtime.worker.matrix import MatrixContext
+MatrixContext.plain = getattr(MatrixContext, 'plain', MatrixContext.solve)  # Dask imports a preload twice
 def hooked(self, tile, **options):
     {}
     return self.plain(tile, **options)
-Workshop.solve = hooked
+MatrixContext.solve = hooked
 """
 
 

@@ -1,15 +1,21 @@
 """Looking at a store without solving."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dsink.api.options import Place
 from dsink.api.results.matrix import Result
 from dsink.api.results.neighbors import Neighbors
+from dsink.errors import BusyError, StoreError
+from dsink.problem.settings import positive_count
 from dsink.storage.files import files_at
-from dsink.storage.lease import live_holder
+from dsink.storage.lease import lease, live_holder
 from dsink.storage.manifest import read_manifest
 from dsink.storage.progress import Status, current_status
 from dsink.storage.store import Store
+from dsink.tiling import Tile
+
+if TYPE_CHECKING:
+    from dsink.runtime.verify import Verification
 
 
 def open(store: Place, *, partial: bool = False) -> Result | Any:
@@ -30,3 +36,28 @@ def status(store: Place) -> Status:
     if live_holder(files):
         return Status("running", 0, 0, 0, 0, 0)
     return Status("incomplete", 0, 0, 0, 0, 0, error="the run stopped while copying its inputs; repeat that run")
+
+
+def verify(store: Place, *, sample: int = 100) -> "Verification":
+    """Check the inputs and every finished tile against their checksums, and solve `sample` pairs again in float64.
+
+    Damaged tiles are marked as unfinished, so that `resume` repairs them. A sound store is only read.
+    """
+    from dsink.runtime.verify import audit  # Opening a store and following a job do not need the solvers.
+
+    files = files_at(store)
+    opened = Store.open(files)
+    if live_holder(files):
+        raise BusyError(f"{files.url} is being written; verify it when that run has ended")
+    found, ledger = audit(opened, sample and (positive_count(sample, "sample") or 0))
+    if found.damaged:
+        try:
+            with lease(files):
+                if Store.open(files).manifest != opened.manifest:
+                    raise BusyError(f"{files.url} changed while it was being verified; verify it again")
+                for tile in found.damaged:
+                    opened.tiles.discard(Tile(*tile))
+                ledger.reconcile().save()
+        except StoreError as error:
+            raise type(error)(f"{len(found.damaged):,} tiles are damaged, and could not be marked: {error}") from None
+    return found

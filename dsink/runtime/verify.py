@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dsink.errors import DamagedStoreError, IncompleteError
-from dsink.solvers import ABSOLUTE, RELATIVE, Solver
+from dsink.solvers.values import Evaluator
 from dsink.storage.progress import TileProgress
 from dsink.storage.store import Store
 from dsink.tiling import Tile
@@ -63,7 +63,7 @@ def _resolve_sample(store: Store, ledger: TileProgress, sample: int) -> dict[tup
     either_way = store.manifest.against_itself and spec.cost.symmetric
     settings = spec.settings
     tol = None if settings.iterations else min(settings.tol or CHECK_TOL, CHECK_TOL)
-    solver = Solver(replace(spec, settings=replace(settings, dtype="float64", tol=tol)))
+    evaluator = Evaluator(replace(spec, settings=replace(settings, dtype="float64", tol=tol)))
     finished, errors = np.argwhere(ledger.done), {}
     chosen = rng.permutation(finished)[:sample].tolist()
     for turn, tile in enumerate(Tile(*place) for place in chosen):
@@ -75,8 +75,8 @@ def _resolve_sample(store: Store, ledger: TileProgress, sample: int) -> dict[tup
             source, target = (
                 spec.rows(store.inputs.rows(side, slice(at, at + 1))) for side, at in (("x", i), ("y", j))
             )
-            (true,) = solver.solve(source, target, np.ones((1, 1), bool)).values
+            (true,) = evaluator.solve(source, target, np.zeros(1, np.intp), np.zeros(1, np.intp)).values
             if not np.isnan(true):
-                allowed = RELATIVE * abs(true) + ABSOLUTE * spec.median * spec.mass(source, target).item()
+                allowed = evaluator.allowed_error(true, source, target)
                 errors[row, column] = float(np.nan_to_num(abs(stored - true) / allowed, nan=np.inf))
     return errors

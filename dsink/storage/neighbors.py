@@ -15,6 +15,7 @@ class Found(NamedTuple):
     distances: np.ndarray  # NaN there
     failures: np.ndarray  # the row within the tile, the column and the flag of each pair that could not be solved
     solved: int
+    marginal_errors: np.ndarray  # For each row of `failures`, how far the pair was from converging, or NaN.
 
 
 class NeighborTiles(Tiles):

@@ -13,7 +13,7 @@ import dsink
 from dsink.runtime.driver import loop as driver
 from dsink.runtime.driver.tile_queue import DEATHS, TileQueue
 from dsink.runtime.worker import task
-from dsink.runtime.worker.context import MatrixContext
+from dsink.runtime.worker.matrix import MatrixContext
 from dsink.tiling import Tile
 from tests.processes import LOOPBACK
 from tests.services import wait_until

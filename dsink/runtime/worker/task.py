@@ -6,13 +6,13 @@ The scheduler and the driver import this module too, so the solvers are imported
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dsink.errors import StoreError
 from dsink.runtime.clusters.gpus import worker_device
 from dsink.storage.files import Files, files_at
 from dsink.storage.lease import holds
-from dsink.storage.records import Contents, Record, TileStats
+from dsink.storage.records import Record, TileStats
 from dsink.storage.store import Store
 from dsink.tiling import Tile
 
@@ -68,13 +68,13 @@ def check_worker(order: TaskSpec) -> None:
 
 
 def end_run(token: str) -> None:
-    from dsink.runtime.worker.context import forget
+    from dsink.runtime.worker.context import drop_contexts
 
-    forget(token)
+    drop_contexts(token)
 
 
 def solve_tiles(order: TaskSpec, tiles: list[Tile]) -> Report:
-    from dsink.runtime.worker.context import ContextKey, one_blas_thread, workshop_for
+    from dsink.runtime.worker.context import ContextKey, context_for, one_blas_thread
 
     files = files_at(order.url)
     fence, (device, warnings) = Fence(files, order.token), worker_device(order.device)
@@ -86,7 +86,7 @@ def solve_tiles(order: TaskSpec, tiles: list[Tile]) -> Report:
             raise StoreError(f"a worker sees another job's store at {order.url}")
         return store
 
-    def write(tile: Tile, contents: Contents, path: str) -> None:
+    def write(tile: Tile, contents: Any, path: str) -> None:
         fence.check()
         # A worker that was given up for lost may wake to find its tile finished by another.
         record = standing(tile) or store.tiles.write(tile, contents, device.name, path, store.manifest.max_iter)
@@ -100,8 +100,8 @@ def solve_tiles(order: TaskSpec, tiles: list[Tile]) -> Report:
     solved, began = 0, time.monotonic()
     # One tile is written while the next is solved.
     with suppress(EvictedError), one_blas_thread(), ThreadPoolExecutor(1, "dsink-writer") as writer:
-        workshop = workshop_for(ContextKey(order.url, order.token, device), open_store)
-        store, began = workshop.store, time.monotonic()
+        context = context_for(ContextKey(order.url, order.token, device), open_store)
+        store, began = context.store, time.monotonic()
         writing: Future[None] | None = None
         for tile in tiles:
             if solved and time.monotonic() - began > OVERRUN_SECONDS:
@@ -110,7 +110,8 @@ def solve_tiles(order: TaskSpec, tiles: list[Tile]) -> Report:
             if record and not record.findings.worth_retrying(store.manifest.max_iter):
                 finished[tile] = record.findings
                 continue
-            contents, path = workshop.solve(tile, retry=record is not None, pause=fence.check_if_due)
+            contents, solvers = context.solve(tile, retry=record is not None, check_cancelled=fence.check_if_due)
+            path = "+".join(sorted(name for name, stats in solvers.items() if stats.pairs))
             if writing:
                 writing.result()
             writing, solved = writer.submit(write, tile, contents, path), solved + 1
