@@ -1,4 +1,4 @@
-"""Whatever a user passes as an array, checked to hold real numbers."""
+"""Checking that what a user passes as an array holds real numbers, and reading it a block of rows at a time."""
 
 import math
 import mmap
@@ -10,9 +10,9 @@ from scipy import sparse
 
 from dsink.errors import InputError
 
-BLOCK_ENTRIES = 2**21  # how much of a large array is read at a time
-SPAN_BYTES = 2**27  # the most that is read at a time, where an array's chunks are larger than a block
-FROM_FILE = "dsink-file-"  # begins the name of a Dask array that reads a file which dsink opened
+BLOCK_ENTRIES = 2**21  # A large array is handed on in blocks of about this many entries.
+SPAN_BYTES = 2**27  # Where an array's chunks are larger than a block, at most this much is read at a time.
+FROM_FILE = "dsink-file-"  # This prefix marks a Dask array that reads a file which dsink opened.
 
 
 def real_array(values: Any, name: str) -> Any:
@@ -45,15 +45,18 @@ def computed(values: Any) -> Any:
     """
     if not hasattr(values, "compute"):
         return values
-    is_file = any(str(layer).startswith(FROM_FILE) for layer in getattr(getattr(values, "dask", None), "layers", ()))
-    return values.compute(scheduler="synchronous") if is_file else values.compute()
+    layers = getattr(getattr(values, "dask", None), "layers", ())
+    if any(str(layer).startswith(FROM_FILE) for layer in layers):
+        return values.compute(scheduler="synchronous")
+    return values.compute()
 
 
 def row_blocks(data: Any, step: int) -> Iterator[tuple[int, Any]]:
-    """Each `step` rows, in memory, after the first one's index. The memory used does not grow with their number."""
+    """Yield the first row's index and the values of each block of `step` rows, without loading the whole array."""
     chunk_rows = int(np.max((getattr(data, "chunks", None) or [1])[0]))
-    affordable = SPAN_BYTES // (step * math.prod(data.shape[1:]) * data.dtype.itemsize)
-    span = step * max(1, min(-(-chunk_rows // step), affordable))  # or a chunk is decoded again for every block
+    block_bytes = step * math.prod(data.shape[1:]) * data.dtype.itemsize
+    # Several blocks are read at once where they share a chunk, which would otherwise be decoded again for each.
+    span = step * max(1, min(math.ceil(chunk_rows / step), SPAN_BYTES // block_bytes))
     for first in range(0, data.shape[0], span):
         part = computed(data[first : first + span])
         for start in range(0, min(span, data.shape[0] - first), step):
@@ -62,8 +65,8 @@ def row_blocks(data: Any, step: int) -> Iterator[tuple[int, Any]]:
 
 
 def _release_pages(data: Any) -> None:
-    """The pages read from a mapped file count as the process's own, to Slurm's limits among others."""
-    if isinstance(data, np.memmap) and data.mode in ("r", "r+", "w+"):  # mode "c" keeps its changes in them
+    """Drop the pages read from a mapped file, which limits such as Slurm's count as this process's memory."""
+    if isinstance(data, np.memmap) and data.mode in ("r", "r+", "w+"):  # Mode "c" would lose its changes.
         while isinstance(data, np.ndarray):
             data = data.base
         if isinstance(data, mmap.mmap):

@@ -5,11 +5,13 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-FORMULA = re.compile(r"'*\s*[=+\-@]")  # what a spreadsheet would evaluate, after any marks that protect it
+# A spreadsheet evaluates a cell that begins like this, unless an apostrophe comes first.
+FORMULA = re.compile(r"'*\s*[=+\-@]")
 NEGATIVE_NUMBER = re.compile(r"-\d+(\.\d+)?")
 
 
 def as_text(labels: Iterable[Any]) -> list[str]:
+    """Labels of any type as strings."""
     return [label.decode() if isinstance(label, bytes) else str(label) for label in labels]
 
 
@@ -20,12 +22,12 @@ def row_labels(values: Any) -> list[str] | None:
 
 
 def key(name: str) -> str:
-    """What two names must share to be the same. Systems differ in how they store accents."""
+    """The form in which names are compared. It is normalised because systems differ in how they store accents."""
     return unicodedata.normalize("NFC", name.strip())
 
 
 def is_positional(names: Sequence[str]) -> bool:
-    """Whether these are the names that pandas gives to what has none."""
+    """Whether the names are 0, 1, 2, ..., which is how pandas labels an axis that has no names."""
     return all(name == str(place) for place, name in enumerate(names))
 
 
@@ -41,5 +43,6 @@ def to_cell(label: str) -> str:
 
 
 def from_cell(cell: str) -> str:
+    """The label in a cell, without any apostrophe that `to_cell` added."""
     cell = cell.strip()
     return cell[1:] if cell.startswith("'") and FORMULA.match(cell) else cell

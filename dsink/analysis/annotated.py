@@ -19,7 +19,8 @@ def h5ad_file(
     path: Path, ids: Sequence[Any], column_ids: Sequence[Any] = (), base: str | os.PathLike[str] | None = None
 ) -> Iterator[Any]:
     """An open .h5ad file with a cell for each id. With `base` it begins as a copy of that file."""
-    h5py, pandas = optional("h5py", "formats"), optional("pandas", "formats")
+    h5py = optional("h5py", "formats")
+    pandas = optional("pandas", "formats")
     if base is not None:
         _require_cells(Path(base).expanduser(), as_text(ids))
         shutil.copyfile(Path(base).expanduser(), path)
@@ -41,7 +42,7 @@ def put(file: Any, place: str, element: Any) -> None:
 
 
 def create_dense(file: Any, place: str, shape: tuple[int, int], dtype: np.dtype) -> Any:
-    """An array to fill piece by piece."""
+    """An empty array at `place`, which the caller fills a part at a time."""
     _refuse_taken(file, place)
     array = file.create_dataset(place, shape, dtype)
     array.attrs.update({"encoding-type": "array", "encoding-version": "0.2.0"})

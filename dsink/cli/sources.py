@@ -70,7 +70,8 @@ class Sources:
         given = [f"--{name}" for name in ("cost", "grid", "points", "features") if getattr(self, name)]
         if len(given) > 1:
             raise InputError(f"{' and '.join(given)} each give the cost; keep one")
-        x, y = self.collection(input), None if self.against is None else self.collection(self.against)
+        x = self.collection(input)
+        y = None if self.against is None else self.collection(self.against)
         return {"x": x, "y": y, "cost": self._cost(x.data.shape[1:])}
 
     def collection(self, path: str) -> "Table":

@@ -12,7 +12,7 @@ from dsink.samples.histograms import Histograms, Placement
 
 
 def align(rows: Histograms, names: Sequence[str] | None, owner: str) -> Histograms:
-    """`rows` on the bins `names`, which are those of `owner`. Unchanged if either side has no names.
+    """Reorder the bins of `rows` to follow `names`, the bins of `owner`. Unchanged if either side has no names.
 
     A bin that `rows` lacks is empty. One that `owner` lacks is refused once it is found to hold mass.
     """
@@ -28,8 +28,11 @@ def align(rows: Histograms, names: Sequence[str] | None, owner: str) -> Histogra
 
 def match(given: Sequence[str], wanted: Sequence[str], name: str, owner: str) -> np.ndarray | None:
     """Where each of `given` is in `wanted`, or -1. None if the bins are to be taken in the order given."""
-    keys, targets = [*map(key, given)], [*map(key, wanted)]
-    if keys == targets or (set(keys) != set(targets) and (is_positional(keys) or is_positional(targets))):
+    keys = [key(label) for label in given]
+    targets = [key(label) for label in wanted]
+    if keys == targets:
+        return None
+    if set(keys) != set(targets) and (is_positional(keys) or is_positional(targets)):
         return None
     shared = set(keys) & set(targets)
     if not shared:
@@ -48,9 +51,13 @@ def match(given: Sequence[str], wanted: Sequence[str], name: str, owner: str) ->
 
 
 def _near_miss(unknown: Sequence[str], names: Sequence[str]) -> str:
+    """A remark for a message, if an unknown name is nearly one of `names`."""
+
     def loosely(name: str) -> str:
         return "".join(filter(str.isalnum, key(name).casefold()))
 
     known = {loosely(name): name for name in names} if unknown else {}
     near = next((name for name in unknown if loosely(name) in known), None)
-    return "" if near is None else f' ("{near}" differs from "{known[loosely(near)]}" only in case or punctuation)'
+    if near is None:
+        return ""
+    return f' ("{near}" differs from "{known[loosely(near)]}" only in case or punctuation)'

@@ -1,4 +1,4 @@
-"""A cost together with the bins that it is for. Once made, it means the same for any rows that come later."""
+"""A cost together with the shape and the names of its bins, so that later rows can be placed on the same bins."""
 
 import math
 from collections.abc import Sequence
@@ -20,22 +20,37 @@ COST = "the cost"
 
 @dataclass(frozen=True, eq=False)
 class LabeledCost:
-    """Given as a job's cost, it freezes the cost, its median and the bins at those of the job that made it."""
+    """A cost and its bins. Given as the cost of another job, it fixes the cost, its median and the bins.
+
+    Attributes
+    ----------
+    shape
+        The shape of one histogram, before any bin is left out.
+    names
+        The bins' names, if they have any.
+    kept
+        The indices of the bins that have a cost, or None if all have.
+    owner
+        What messages call the source of the bins, such as "the cost" or "the store".
+    """
 
     cost: Cost
-    shape: tuple[int, ...]  # of one row, before any bin is left out
+    shape: tuple[int, ...]
     names: Sequence[str] | None
-    kept: np.ndarray | None = None  # the bins that have a cost, if not all
-    owner: str = COST  # whose bins these are, for messages
-    _measures: dict[Settings, DistanceSpec] = field(default_factory=dict, repr=False)
+    kept: np.ndarray | None = None
+    owner: str = COST
+    _specs: dict[Settings, DistanceSpec] = field(default_factory=dict, repr=False)
 
     @classmethod
     def of(cls, x: Histograms, y: Histograms | None, given: Any) -> "LabeledCost":
-        """A cost that names its bins is kept whole, so that its median does not depend on the collections."""
+        """The cost that the user gave for `x` and `y`, with its bins.
+
+        A cost that names its bins is kept whole, so that its median does not depend on the collections.
+        """
         if isinstance(given, LabeledCost):
             return given
         if isinstance(given, Features):
-            return cls._measured(x, y, given)
+            return cls._from_features(x, y, given)
         cost, names = _fixed_cost(given, x)
         if names is not None and x.bin_names is not None and match(x.bin_names, names, x.name, COST) is not None:
             return cls(cost, (cost.bins,), names)
@@ -45,7 +60,7 @@ class LabeledCost:
         return cls(cost, x.bin_shape, x.bin_names, owner=x.name)
 
     @classmethod
-    def _measured(cls, x: Histograms, y: Histograms | None, features: Features) -> "LabeledCost":
+    def _from_features(cls, x: Histograms, y: Histograms | None, features: Features) -> "LabeledCost":
         rows = y if features.source == "y" else x
         if rows is None:
             raise InputError("Features is to be measured on y (--against), but there is none")
@@ -62,7 +77,7 @@ class LabeledCost:
     def place(self, rows: Histograms) -> Histograms:
         """`rows` on these bins: by name where both have names, and otherwise by position."""
         rows = align(rows, self.names, self.owner)
-        if rows.bins != math.prod(self.shape) or _clash(rows.bin_shape, self.shape):
+        if rows.bins != math.prod(self.shape) or _layouts_differ(rows.bin_shape, self.shape):
             raise InputError(
                 f"the rows of {rows.name} have shape {rows.bin_shape}, and the bins of {self.owner} {self.shape}; "
                 "they must share their bins"
@@ -75,13 +90,14 @@ class LabeledCost:
         return rows if self.kept is None else replace(rows, kept=self.kept)
 
     def spec(self, settings: Settings) -> DistanceSpec:
-        """Remembered, because the median of many points takes seconds."""
-        if settings not in self._measures:
-            self._measures[settings] = DistanceSpec.of(self.cost, settings)
-        return self._measures[settings]
+        """The cost with `settings` resolved. It is cached, because the median of many points takes seconds."""
+        if settings not in self._specs:
+            self._specs[settings] = DistanceSpec.of(self.cost, settings)
+        return self._specs[settings]
 
 
 def _fixed_cost(given: Any, x: Histograms) -> tuple[Cost, Sequence[str] | None]:
+    """A cost that does not depend on the values in `x`, and the names of its bins."""
     if given is None and len(x.bin_shape) == 2:
         return Grid(x.bin_shape), None
     if given is None or isinstance(given, str | type):
@@ -94,7 +110,9 @@ def _fixed_cost(given: Any, x: Histograms) -> tuple[Cost, Sequence[str] | None]:
         return given, given.names
     if not hasattr(given, "column_names"):
         return Matrix(given), None
-    cost, rows, columns = Matrix(given.data), given.row_names, given.column_names
+    cost = Matrix(given.data)
+    rows = given.row_names
+    columns = given.column_names
     places = match(rows, columns, "the cost's rows", "its columns") if rows and columns else None
     if places is None:
         return cost, columns if not rows or is_positional(rows) else rows
@@ -105,22 +123,20 @@ def _fixed_cost(given: Any, x: Histograms) -> tuple[Cost, Sequence[str] | None]:
 
 def _require_fit(cost: Cost, x: Histograms) -> None:
     if cost.bins != x.bins:
-        fix = (
-            "give --transpose if the histograms are columns"
-            if cost.bins == len(x)
-            else "each row must be one histogram"
-        )
+        fix = "each row must be one histogram"
+        if cost.bins == len(x):
+            fix = "give --transpose if the histograms are columns"
         raise InputError(
             f"the cost is for {cost.bins:,} bins, but {x.name} has {len(x):,} rows of {x.bins:,} bins; {fix}"
         )
-    if isinstance(cost, Grid) and _clash(cost.shape, x.bin_shape):
+    if isinstance(cost, Grid) and _layouts_differ(cost.shape, x.bin_shape):
         raise InputError(
             f"the grid has shape {cost.shape}, but the rows of {x.name} have shape {x.bin_shape}; "
             "give that shape, or flatten the rows if the grid is right"
         )
 
 
-def _clash(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
-    """Whether two shapes of as many bins lay them out differently. A flat shape fits any other."""
+def _layouts_differ(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+    """Whether two shapes with the same number of bins have different axes. A flat shape fits any other."""
     axes = [[length for length in shape if length > 1] for shape in (first, second)]
     return min(map(len, axes)) > 1 and axes[0] != axes[1]

@@ -14,7 +14,7 @@ from dsink.readers.files import note_left_out, parsing, refuse_name
 from dsink.readers.table import Table
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".pgm", ".ppm", ".pbm")
-LITTER = ("thumbs.db", "desktop.ini")
+SYSTEM_FILES = ("thumbs.db", "desktop.ini")  # Windows leaves these in a folder of images.
 
 
 def read_images(folder: Path, name: str | None) -> Table:
@@ -22,31 +22,34 @@ def read_images(folder: Path, name: str | None) -> Table:
     refuse_name(folder, name)
     found = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
     files = sorted(
-        (path.as_posix() for path in found if not any(part.startswith(".") for part in path.parts)), key=_in_order
+        (path.as_posix() for path in found if not any(part.startswith(".") for part in path.parts)), key=_natural_order
     )
     ids = [file for file in files if file.lower().endswith(SUFFIXES)]
     if not ids:
         raise InputError(f"{folder} holds no images, matrix.mtx or Zarr array; name the file to read")
-    note_left_out(folder, "files that are not images", (f for f in files if not f.lower().endswith(SUFFIXES + LITTER)))
+    others = [file for file in files if not file.lower().endswith(SUFFIXES + SYSTEM_FILES)]
+    note_left_out(folder, "files that are not images", others)
     return Table(ImageStack([folder / file for file in ids]), ids)
 
 
-def _in_order(file: str) -> tuple[list[Any], str]:
+def _natural_order(file: str) -> tuple[list[Any], str]:
+    """A key that sorts the runs of digits in a name by their value."""
     return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d+)", file))], file
 
 
 class ImageStack:
     """An N x height x width array whose images are decoded as they are sliced."""
 
-    dtype, ndim = np.dtype(np.float32), 3
+    dtype = np.dtype(np.float32)
+    ndim = 3
 
     def __init__(self, paths: list[Path]) -> None:
         self.paths = paths
         with _opened(paths[0]) as image:
             self.shape = (len(paths), image.height, image.width)
-            channels = np.asarray(image.convert("RGB")) if image.mode[0] not in "1LIF" or image.mode == "LAB" else None
-        if channels is not None and np.ptp(channels, axis=2).any():
-            warn(f"{paths[0]} is in colour; only brightness is compared")
+            has_grey_mode = image.mode[0] in "1LIF" and image.mode != "LAB"
+            if not has_grey_mode and np.ptp(np.asarray(image.convert("RGB")), axis=2).any():
+                warn(f"{paths[0]} is in colour; only brightness is compared")
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         return np.stack([self._brightness(path) for path in self.paths[rows]])
@@ -61,7 +64,7 @@ class ImageStack:
                     f"{path} is {image.width} x {image.height} pixels, and {self.paths[0]} is {self.shape[2]} x "
                     f"{self.shape[1]}; resize the images to one size"
                 )
-            if image.mode[0] in "IF":  # more than 8 bits, which a conversion would clip
+            if image.mode[0] in "IF":  # These modes have more than 8 bits, which a conversion would clip.
                 return np.asarray(image, np.float32)
             colours = image.convert("RGBA")
             opacity = np.asarray(colours.getchannel("A"), np.float32) / 255
@@ -70,9 +73,10 @@ class ImageStack:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    """An image the way up that a viewer shows it."""
-    pillow, operations = optional("PIL.Image", "formats"), optional("PIL.ImageOps", "formats")
+    """An open image, rotated as its EXIF tag asks, which is how a viewer shows it."""
+    pillow = optional("PIL.Image", "formats")
+    operations = optional("PIL.ImageOps", "formats")
     with parsing(path, "an image", SyntaxError, pillow.DecompressionBombError), pillow.open(path) as image:
-        if getattr(image, "n_frames", 1) > 1 and image.format != "MPO":  # a camera's JPEG may carry a preview
+        if getattr(image, "n_frames", 1) > 1 and image.format != "MPO":  # A camera's JPEG may hold a preview.
             raise InputError(f"{path} has {image.n_frames} frames; save each as an image, or all as one .npy")
         yield operations.exif_transpose(image)

@@ -24,19 +24,19 @@ class Block(NamedTuple):
 
 
 class InputStats(NamedTuple):
-    """What one pass over a collection learns."""
+    """A collection's hash, its number of non-zero entries, and the most that any one row has."""
 
     digest: str
-    entries: int  # the number of bins with mass, over all rows
+    entries: int
     largest_support: int
 
 
 class Placement(NamedTuple):
     """Where a collection's bins are among those of a job."""
 
-    places: np.ndarray  # for each bin as given; -1 if it has none
-    names: Sequence[str]  # of the job's bins
-    fault: str  # what to say of mass in a bin that has no place
+    places: np.ndarray  # The job's index for each bin of the collection, or -1 if the job lacks that bin.
+    names: Sequence[str]  # The names of the job's bins.
+    advice: str  # The end of the error for mass in a bin that the job lacks.
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,10 +46,10 @@ class Histograms:
     data: Any
     name: str = "x"
     ids: Sequence[str] | None = None
-    bin_names: Sequence[str] | None = None  # as given
-    if_negative: str | None = None  # what to advise about a negative mass
+    bin_names: Sequence[str] | None = None  # In the order of `data`, before any placement.
+    if_negative: str | None = None  # The end of the error for a negative mass.
     placement: Placement | None = field(default=None, repr=False)
-    kept: np.ndarray | None = field(default=None, repr=False)  # the bins that have a cost, if not all
+    kept: np.ndarray | None = field(default=None, repr=False)  # The bins that have a cost, or None if all have.
 
     @classmethod
     def of(
@@ -97,7 +97,7 @@ class Histograms:
         return _describe_bin(index, self.placement.names if self.placement else self.bin_names)
 
     def raw_blocks(self, step: int | None = None) -> Iterator[tuple[int, sparse.csr_array]]:
-        """For each `step` rows, the first one's index and their checked entries, placed but not scaled."""
+        """Yield the first row's index and the checked masses of each `step` rows, on the job's bins and unscaled."""
         width = math.prod(self.data.shape[1:])
         per_row = self.data.nnz / len(self) if sparse.issparse(self.data) else width
         step = step or max(1, int(BLOCK_ENTRIES / max(per_row, 1)))
@@ -110,7 +110,7 @@ class Histograms:
             self._check(block, start)
             if self.placement:
                 places = self.placement.places[block.indices]
-                self._refuse_entry(block, start, places < 0, self.placement.fault)
+                self._refuse_entry(block, start, places < 0, self.placement.advice)
                 block = sparse.csr_array((block.data, places, block.indptr), (block.shape[0], self.bins))
                 block.sort_indices()
             yield start, block
@@ -140,7 +140,7 @@ class Histograms:
 
     @cached_property
     def survey(self) -> InputStats:
-        """Read every row once, which refuses any that is bad."""
+        """Found by reading every row once, which also refuses any row that is not a histogram."""
         return survey_blocks(self.blocks())
 
     def _check(self, block: sparse.csr_array, start: int) -> None:
@@ -154,6 +154,7 @@ class Histograms:
     def _refuse_entry(
         self, block: sparse.csr_array, start: int, bad: np.ndarray, fix: str, placed: bool = False
     ) -> None:
+        """Raise an error that names the first entry marked in `bad`. `placed` says that `block` has the job's bins."""
         if bad.any():
             entry = int(bad.argmax())
             row = start + int(np.searchsorted(block.indptr, entry, side="right")) - 1
@@ -167,9 +168,11 @@ def _describe_bin(index: int, names: Sequence[str] | None) -> str:
 
 
 def survey_blocks(blocks: Iterator[Block]) -> InputStats:
-    # One hash for each array, so that the digest does not depend on where the blocks end.
+    """The statistics of a whole collection, from its blocks in order."""
+    # Each array has its own hash, so that the digest does not depend on where the blocks end.
     hashes = [hashlib.sha256() for _ in range(4)]
-    entries = largest = 0
+    entries = 0
+    largest = 0
     for weights, totals in blocks:
         supports = np.diff(weights.indptr)
         parts = supports.astype("<i8"), weights.indices.astype("<i8"), weights.data, totals

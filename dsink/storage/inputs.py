@@ -25,6 +25,7 @@ AXES = {"x": "row", "y": "column"}
 
 
 def write_inputs(root: zarr.Group, problem: Problem) -> None:
+    """Copy the collections, their ids, the bins and the cost into a new store."""
     names = [*(problem.ground.names or ())]
     bins = {"bin_shape": [*problem.ground.shape], "bin_names": ids_digest(names) if names else None}
     inputs = root.create_group("inputs", attributes=bins)
@@ -46,8 +47,10 @@ def write_inputs(root: zarr.Group, problem: Problem) -> None:
 def _create(
     group: zarr.Group, name: str, shape: tuple[int, ...], dtype: Any, compress: bool = True, **options: Any
 ) -> Any:
-    per_row = int(np.prod(shape[1:]))
-    chunks = CHUNK_ENTRIES if len(shape) == 1 else min(shape[0], max(1, 8 * CHUNK_ENTRIES // per_row))
+    """A new array whose chunks hold whole rows and carry a checksum."""
+    chunks = CHUNK_ENTRIES
+    if len(shape) > 1:
+        chunks = min(shape[0], max(1, 8 * CHUNK_ENTRIES // int(np.prod(shape[1:]))))
     codecs: list[Any] = [ZstdCodec(level=1), Crc32cCodec()] if compress else [Crc32cCodec()]
     return group.create_array(
         name, shape=shape, chunks=(chunks, *shape[1:]), dtype=dtype, compressors=codecs, **options
@@ -66,36 +69,41 @@ def _write_rows(group: zarr.Group, rows: Histograms) -> None:
 
 
 def append_rows(group: Any, before: int, rows: Histograms) -> None:
-    """Put `rows` after the first `before` that a collection's group holds."""
-    arrays = {name: group[name] for name in ("indptr", "indices", "weights", "totals")}
-    indptr, totals = [arrays["indptr"][before : before + 1]], []
-    entries = int(indptr[0][0]) + rows.survey.entries
-    for array, length in zip(
-        arrays.values(), (before + len(rows) + 1, entries, entries, before + len(rows)), strict=True
-    ):
-        array.resize((length,))
+    """Write `rows` after the first `before` rows of a collection's group, which holds the arrays of a CSR matrix."""
+    indptr, indices, weights, totals = (group[name] for name in ("indptr", "indices", "weights", "totals"))
+    row_ends = [indptr[before : before + 1]]
+    row_totals = []
+    entries = int(row_ends[0][0]) + rows.survey.entries
+    indptr.resize((before + len(rows) + 1,))
+    indices.resize((entries,))
+    weights.resize((entries,))
+    totals.resize((before + len(rows),))
 
-    def copied() -> Iterator[Block]:
+    def write_blocks() -> Iterator[Block]:
+        """Write each block and pass it on, so that what was written can be hashed."""
         for block in rows.blocks():
-            start = int(indptr[-1][-1])
-            if start + block.weights.nnz > entries:
+            start = int(row_ends[-1][-1])
+            stop = start + block.weights.nnz
+            if stop > entries:
                 return
-            place = slice(start, start + block.weights.nnz)
-            arrays["indices"][place], arrays["weights"][place] = block.weights.indices, block.weights.data
-            indptr.append(start + block.weights.indptr[1:].astype(np.int64))
-            totals.append(block.totals)
+            indices[start:stop] = block.weights.indices
+            weights[start:stop] = block.weights.data
+            row_ends.append(start + block.weights.indptr[1:].astype(np.int64))
+            row_totals.append(block.totals)
             yield block
 
-    if survey_blocks(copied()) != rows.survey:
+    if survey_blocks(write_blocks()) != rows.survey:
         raise InputError(f"{rows.name} changed while it was being read; run again once it is stable")
-    arrays["indptr"][before:], arrays["totals"][before:] = np.concatenate(indptr), np.concatenate(totals)
+    indptr[before:] = np.concatenate(row_ends)
+    totals[before:] = np.concatenate(row_totals)
 
 
 class Inputs:
     """Reads what `write_inputs` wrote. Zarr reads a missing chunk as zeros, so all of it is checked."""
 
     def __init__(self, files: Files, manifest: Manifest) -> None:
-        self.files, self.manifest = files, manifest
+        self.files = files
+        self.manifest = manifest
         self._arrays: dict[str, Any] = {}
 
     @cached_property
@@ -109,6 +117,7 @@ class Inputs:
 
     @contextmanager
     def _checking(self, what: str) -> Iterator[None]:
+        """Report any fault in reading or checking `what` as damage to the store."""
         try:
             with self.files.reporting("read"):
                 yield
@@ -119,7 +128,11 @@ class Inputs:
             ) from None
 
     def _side(self, side: str) -> str:
+        """The name under which `side` is stored. A collection against itself is stored once, as x."""
         return "x" if self.manifest.against_itself else side
+
+    def _row_count(self, side: str) -> int:
+        return self.manifest.shape[0 if side == "x" else 1]
 
     def rows(self, side: str, which: slice) -> Block:
         """Consecutive rows of `x` or `y`."""
@@ -141,37 +154,42 @@ class Inputs:
         return Block(weights, totals)
 
     def spec(self) -> DistanceSpec:
+        """The job's cost and settings."""
         with self._checking("the cost"):
             arrays = {name: array[...] for name, array in self._root["inputs/cost"].arrays()}
             cost = restore_cost(self.manifest.cost, arrays)
-            _compare(cost.digest(), self.manifest.hashes["cost"])
+            _require_hash(cost.digest(), self.manifest.hashes["cost"])
         return DistanceSpec(cost, self.manifest.median, self.manifest.settings)
 
     def ground(self) -> LabeledCost:
         """The job's cost and bins, on which to place new rows."""
         cost = self.spec().cost
         with self._checking("the bins"):
-            group, names, kept = self._root["inputs"], None, None
+            group = self._root["inputs"]
+            names = None
             if digest := group.attrs.get("bin_names"):
-                _compare(ids_digest(names := group["bin_names"][...].tolist()), digest)
-            if "kept_bins" in group and (np.diff(kept := group["kept_bins"][...]) <= 0).any():
+                names = group["bin_names"][...].tolist()
+                _require_hash(ids_digest(names), digest)
+            kept = group["kept_bins"][...] if "kept_bins" in group else None
+            if kept is not None and (np.diff(kept) <= 0).any():
                 raise ValueError("a chunk is missing")
             shape = group.attrs.get("bin_shape", [cost.bins if kept is None else int(kept[-1]) + 1])
         return LabeledCost(cost, tuple(shape), names, kept, "the store")
 
     def ids(self, side: str) -> np.ndarray:
         """The labels given for `x` or `y`, or else the positions."""
+        count = self._row_count(side)
         digest = self.manifest.hashes.get(f"{self._side(side)}_ids")
         if digest is None:
-            return np.arange(self.manifest.shape[side == "y"])
+            return np.arange(count)
         with self._checking("the ids"):
-            labels = self._array(AXES[side])[: self.manifest.shape[side == "y"]].tolist()
-            _compare(ids_digest(labels), digest)
+            labels = self._array(AXES[side])[:count].tolist()
+            _require_hash(ids_digest(labels), digest)
         return np.array(labels, object)
 
     def blocks(self, side: str) -> Iterator[Block]:
         """Every row of `x` or `y`."""
-        count = self.manifest.shape[side == "y"]
+        count = self._row_count(side)
         with self._checking(side):
             step = max(1, BLOCK_ENTRIES * count // self._array(f"inputs/{side}/weights").shape[0])
         return (self.rows(side, slice(start, min(start + step, count))) for start in range(0, count, step))
@@ -184,9 +202,9 @@ class Inputs:
             if side in self.manifest.hashes:
                 digest = survey_blocks(self.blocks(side)).digest
                 with self._checking(side):
-                    _compare(digest, self.manifest.hashes[side])
+                    _require_hash(digest, self.manifest.hashes[side])
 
 
-def _compare(found: str, recorded: str) -> None:
+def _require_hash(found: str, recorded: str) -> None:
     if found != recorded:
         raise ValueError("its hash differs")
