@@ -7,6 +7,7 @@ from dsink.errors import InputError
 
 
 def optional(module: str, extra: str) -> Any:
+    """Import `module`, or raise an `InputError` that tells the user to install `extra`."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

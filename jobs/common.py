@@ -1,4 +1,4 @@
-"""What the reproductions share: downloads, results that survive a kill, and the way that they end."""
+"""What the reproductions share: downloads, results that survive a kill, and exit codes."""
 
 import hashlib
 import json
@@ -17,6 +17,8 @@ import dsink
 
 
 class Download(NamedTuple):
+    """A public data file, and the checksum that it must have."""
+
     url: str
     sha256: str
 
@@ -38,7 +40,7 @@ class Download(NamedTuple):
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """A kill leaves the file complete or absent."""
+    """Write a file so that a kill leaves it either complete or absent."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
     with partial.open("wb") as file:
@@ -49,7 +51,7 @@ def write_whole(path: Path, content: bytes) -> None:
 
 
 def read_arrays(path: Path, *choices: tuple[str, ...]) -> list[np.ndarray]:
-    """The first set of names that the .npz file has."""
+    """The arrays of the first of `choices` whose names are all in the .npz file."""
     try:
         with path.open("rb") as handle, np.lib.npyio.NpzFile(handle) as file:
             for names in choices:
@@ -65,13 +67,16 @@ class Folder:
     """A run's stores and results. Whatever is finished in it is not computed again."""
 
     def __init__(self, path: Path, **execution: Any) -> None:
-        self.path, self.execution = path, execution
+        self.path = path
+        self.execution = execution
 
     def matrix(self, name: str, x: Any, y: Any = None, **settings: Any) -> dsink.Result:
+        """`dsink.pairwise` into the store of this name, which it resumes if it exists."""
         (self.path / "stores").mkdir(parents=True, exist_ok=True)
         return dsink.pairwise(x, y, out=self.path / "stores" / f"{name}.zarr", **settings, **self.execution)
 
     def result(self, name: str, compute: Callable[[], Any]) -> Any:
+        """What `compute` returns, kept as JSON under this name so that it is called only once."""
         path = self.path / "results" / f"{name}.json"
         if not path.exists():
             print(f"computing {name}", file=sys.stderr)
@@ -86,7 +91,7 @@ class Folder:
 
 
 def table(header: Sequence[Any], rows: Iterable[Sequence[Any]]) -> str:
-    """In Markdown."""
+    """A Markdown table."""
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
 
 
@@ -98,7 +103,7 @@ def require_packages(*modules: str) -> None:
 
 
 def exit_code(run: Callable[[], None]) -> int:
-    """With the codes of the `dsink` command."""
+    """Call `run`, print any error as one line, and return the exit code that the `dsink` command would."""
     try:
         run()
     except (dsink.DsinkError, OSError) as error:

@@ -26,7 +26,7 @@ REG = 0.1
 
 
 def load(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    """log2(counts + 1) of the most variable genes, one cell a row, and each cell's line."""
+    """log2(counts + 1) of the most variable genes, one cell a row, and the cell line of each."""
     import pandas as pd
 
     if path.suffix.lower() == ".npz":
@@ -37,7 +37,8 @@ def load(path: Path) -> tuple[np.ndarray, np.ndarray]:
     else:
         try:
             frame = pd.read_csv(path, index_col=0)
-            levels, labels = frame.to_numpy(float).T, np.array([name.split("_")[-1] for name in frame.columns])
+            levels = frame.to_numpy(float).T
+            labels = np.array([name.split("_")[-1] for name in frame.columns])
         except (OSError, ValueError, EOFError) as error:
             raise dsink.InputError(f"{path} cannot be read as a comma-separated table of numbers: {error}") from None
     if not 1 < len(set(labels)) < len(labels):
@@ -45,7 +46,8 @@ def load(path: Path) -> tuple[np.ndarray, np.ndarray]:
             f"{path} has {len(labels):,} cells with {len(set(labels)):,} different labels, so there is nothing to "
             "cluster; a table needs commas, and one column a cell, named as in Cell_1_HCT"
         )
-    return levels[:, np.sort(np.argsort(levels.var(axis=0), kind="stable")[-GENES:])], labels
+    most_variable = np.argsort(levels.var(axis=0), kind="stable")[-GENES:]
+    return levels[:, np.sort(most_variable)], labels
 
 
 def scores(condensed: np.ndarray, labels: np.ndarray) -> list[str]:

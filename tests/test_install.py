@@ -14,6 +14,7 @@ def test_a_wheel_runs_the_demo_outside_the_checkout(tmp_path):
     subprocess.run([*install, "--target", tmp_path / "site", ROOT], check=True)
     shipped = {path.relative_to(tmp_path / "site") for path in (tmp_path / "site/dsink").rglob("*")}
     assert {path.relative_to(ROOT) for path in (ROOT / "dsink").rglob("*.cu*")} <= shipped
+    assert Path("dsink/__init__.pyi") in shipped  # `import dsink` reads it.
 
     script = "import dsink.cli, sys; print(dsink.__file__); sys.exit(dsink.cli.main(['demo']))"
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}

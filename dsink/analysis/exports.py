@@ -1,6 +1,8 @@
 """A matrix as the files that other tools read. Each is written a band of rows at a time."""
 
+import csv
 import gzip
+import io
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -10,21 +12,22 @@ from typing import IO, Any
 import numpy as np
 
 from dsink.analysis.annotated import create_dense, h5ad_file, put
-from dsink.analysis.matrices import Stored, above_diagonal, bands
-from dsink.analysis.outputs import staged, target
+from dsink.analysis.matrices import StoredMatrix, above_diagonal, bands
+from dsink.analysis.outputs import checked_path, staged
 from dsink.errors import InputError
 from dsink.extras import optional
 from dsink.labels import as_text, to_cell
 from dsink.version import __version__
 
-PARQUET_GROUP_ENTRIES = 2**22  # each group of rows repeats the metadata of every column, so small ones are joined
+# Each Parquet row group repeats the metadata of every column, so small bands are joined into groups of this size.
+PARQUET_GROUP_ENTRIES = 2**22
 
 
 @dataclass(frozen=True)
 class Export:
-    """`Result.export` describes the options."""
+    """A matrix and how to write it. `Result.export` describes the options."""
 
-    matrix: Stored
+    matrix: StoredMatrix
     tile: int
     against_itself: bool
     form: str
@@ -33,7 +36,8 @@ class Export:
     key: str
 
     def write(self, file: str | os.PathLike[str], overwrite: bool) -> list[Path]:
-        path = target(file, overwrite)
+        """Write the format that the file's ending names, and return every file written."""
+        path = checked_path(file, overwrite)
         ending = next((ending for ending in FORMATS if path.name.lower().endswith(ending)), None)
         if ending is None:
             raise InputError(f"dsink does not write {path.name}; end the name with one of {', '.join(FORMATS)}")
@@ -42,111 +46,149 @@ class Export:
             raise InputError(f"the form of a {ending} file is {' or '.join(forms)}, not {self.form!r}")
         if self.annotate is not None and (ending != ".h5ad" or not self.against_itself):
             raise InputError("annotate adds a collection's matrix against itself to an .h5ad file; leave it out here")
-        lists = {target(name, overwrite): ids for name, ids in self._id_lists(path)} if ending == ".npy" else {}
-        with staged(path) as partial:
-            writer(self, partial)
-        for name, ids in lists.items():
-            with staged(name) as partial, open_text(partial) as text:
-                text.writelines(f"{cell}\n" for cell in ("id", *text_cells(ids)))
-        return [path, *lists]
+        id_files = {}
+        if ending == ".npy":
+            id_files = {checked_path(name, overwrite): ids for name, ids in self._id_files(path).items()}
+        with staged(path) as temporary:
+            writer(self, temporary)
+        for name, ids in id_files.items():
+            with staged(name) as temporary, open_text(temporary) as text:
+                text.write("id\n")
+                csv_writer(text).writerows([cell] for cell in id_cells(ids))
+        return [path, *id_files]
 
     def bands(self) -> Iterator[tuple[slice, np.ndarray]]:
         return bands(self.matrix, self.tile, self.zero_diagonal)
 
-    def _id_lists(self, path: Path) -> Iterator[tuple[Path, np.ndarray]]:
-        """An .npy file has no room for ids, so they go beside it."""
-        sides = {"ids": self.matrix.row_ids} | ({} if self.against_itself else {"column_ids": self.matrix.column_ids})
-        return ((path.with_suffix(f".{side}.csv"), ids) for side, ids in sides.items() if ids.dtype == object)
+    def _id_files(self, path: Path) -> dict[Path, np.ndarray]:
+        """The files that hold the ids beside an .npy file, which has no room for them. Mere positions get none."""
+        sides = {"ids": self.matrix.row_ids}
+        if not self.against_itself:
+            sides["column_ids"] = self.matrix.column_ids
+        return {path.with_suffix(f".{side}.csv"): ids for side, ids in sides.items() if ids.dtype == object}
 
 
-def _npy(export: Export, path: Path) -> None:
-    matrix, (rows, _) = export.matrix, export.matrix.shape
-    condensed = export.form == "condensed"
-    shape = (rows * (rows - 1) // 2,) if condensed else matrix.shape
+def _write_npy(export: Export, path: Path) -> None:
+    matrix = export.matrix
+    shape: tuple[int, ...]
+    if export.form == "condensed":
+        count = matrix.shape[0]
+        shape = (count * (count - 1) // 2,)
+        parts = above_diagonal(matrix, export.tile)
+    else:
+        shape = matrix.shape
+        parts = (band for _, band in export.bands())
     with path.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, {"descr": matrix.dtype.str, "fortran_order": False, "shape": shape})
-        for part in above_diagonal(matrix, export.tile) if condensed else (band for _, band in export.bands()):
+        for part in parts:
             file.write(part.data)
 
 
 def open_text(path: Path) -> IO[str]:
-    # Without the byte-order mark, Excel garbles every id that is not ASCII.
+    """Open a file for UTF-8 text, with the byte-order mark without which Excel garbles ids that are not ASCII."""
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     return opener(path, "wt", encoding="utf-8-sig", newline="")
 
 
-def text_cells(ids: Iterable[Any]) -> list[str]:
-    return ['"' + to_cell(label).replace('"', '""') + '"' for label in as_text(ids)]
+def csv_writer(file: IO[str], separator: str = ",") -> Any:
+    """A writer that quotes all text, so that an id such as 007 is marked as text."""
+    return csv.writer(file, delimiter=separator, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
 
 
-def _text(export: Export, path: Path) -> None:
+def id_cells(ids: Iterable[Any]) -> list[str]:
+    """The ids as text that no spreadsheet evaluates."""
+    return [to_cell(label) for label in as_text(ids)]
+
+
+def _quoted(cell: str) -> str:
+    line = io.StringIO()
+    csv_writer(line).writerow([cell])
+    return line.getvalue().removesuffix("\n")
+
+
+def _write_text(export: Export, path: Path) -> None:
+    """Only the ids go through the csv module. One `%` format for a whole row of numbers is much faster."""
     separator = "\t" if path.name.lower().removesuffix(".gz").endswith(".tsv") else ","
-    rows, columns = text_cells(export.matrix.row_ids), text_cells(export.matrix.column_ids)
-    number = "%.9g" if export.matrix.dtype == np.float32 else "%.17g"  # enough to read the same bits back
-    numbers = separator.join([number] * len(columns))
+    rows = [_quoted(cell) for cell in id_cells(export.matrix.row_ids)]
+    columns = [_quoted(cell) for cell in id_cells(export.matrix.column_ids)]
+    header = ("row", "column", "distance") if export.form == "long" else ("id", *columns)
+    number_format = "%.9g" if export.matrix.dtype == np.float32 else "%.17g"  # Enough to read the same bits back.
+    row_format = separator.join([number_format] * len(columns))
     with open_text(path) as file:
-        file.write(separator.join(("row", "column", "distance") if export.form == "long" else ("id", *columns)) + "\n")
-        for place, band in export.bands():
-            for row, values in zip(rows[place], band, strict=True):
-                line = (numbers % tuple(values.tolist())).replace("nan", "NaN")
+        file.write(separator.join(header) + "\n")
+        for band_rows, band in export.bands():
+            for row, values in zip(rows[band_rows], band, strict=True):
+                numbers = (row_format % tuple(values.tolist())).replace("nan", "NaN")
                 if export.form == "long":
-                    pairs = zip(columns, line.split(separator), strict=True)
+                    pairs = zip(columns, numbers.split(separator), strict=True)
                     file.writelines(f"{row}{separator}{column}{separator}{value}\n" for column, value in pairs)
                 else:
-                    file.write(f"{row}{separator}{line}\n")
+                    file.write(f"{row}{separator}{numbers}\n")
 
 
-def _parquet(export: Export, path: Path) -> None:
+def _write_parquet(export: Export, path: Path) -> None:
     parquet = optional("pyarrow.parquet", "formats")
     tables = _long_tables(export) if export.form == "long" else _wide_tables(export)
     first = next(tables)
-    with parquet.ParquetWriter(
-        path, first.schema, use_dictionary=["row", "column"] if export.form == "long" else False
-    ) as writer:
+    repeated_columns = ["row", "column"] if export.form == "long" else False
+    with parquet.ParquetWriter(path, first.schema, use_dictionary=repeated_columns) as writer:
         writer.write_table(first)
         for table in tables:
             writer.write_table(table)
 
 
 def _long_tables(export: Export) -> Iterator[Any]:
+    """The row groups of a table with a line for each pair."""
     arrow = optional("pyarrow", "formats")
-    rows, columns = arrow.array(export.matrix.row_ids), arrow.array(export.matrix.column_ids)
-    for place, band in export.bands():
+    rows = arrow.array(export.matrix.row_ids)
+    columns = arrow.array(export.matrix.column_ids)
+    for band_rows, band in export.bands():
         for start in range(0, band.size, PARQUET_GROUP_ENTRIES):
             i, j = np.divmod(np.arange(start, min(start + PARQUET_GROUP_ENTRIES, band.size)), band.shape[1])
-            yield arrow.table({"row": rows.take(i + place.start), "column": columns.take(j), "distance": band[i, j]})
+            yield arrow.table(
+                {"row": rows.take(i + band_rows.start), "column": columns.take(j), "distance": band[i, j]}
+            )
 
 
 def _wide_tables(export: Export) -> Iterator[Any]:
-    arrow, pandas = optional("pyarrow", "formats"), optional("pandas", "formats")
-    rows, columns = export.matrix.row_ids, as_text(export.matrix.column_ids)
+    """The row groups of a table with a column for each of the matrix's columns."""
+    arrow = optional("pyarrow", "formats")
+    pandas = optional("pandas", "formats")
+    rows = export.matrix.row_ids
+    columns = as_text(export.matrix.column_ids)
     if len(set(columns)) < len(columns):
         raise InputError("some ids are repeated, and Parquet's columns need distinct names; use --form long")
     held: list[np.ndarray] = []
-    for place, band in export.bands():
+    for band_rows, band in export.bands():
         held.append(band)
-        if len(held) * band.size >= PARQUET_GROUP_ENTRIES or place.stop == len(rows):
-            values, held = np.concatenate(held), []
-            index = pandas.Index(rows[place.stop - len(values) : place.stop], name=None if "id" in columns else "id")
+        if len(held) * band.size >= PARQUET_GROUP_ENTRIES or band_rows.stop == len(rows):
+            values = np.concatenate(held)
+            held = []
+            index = pandas.Index(
+                rows[band_rows.stop - len(values) : band_rows.stop], name=None if "id" in columns else "id"
+            )
             yield arrow.Table.from_pandas(pandas.DataFrame(values, index, columns), preserve_index=True, nthreads=1)
 
 
-def _h5ad(export: Export, path: Path) -> None:
+def _write_h5ad(export: Export, path: Path) -> None:
     matrix = export.matrix
     if not export.key or "/" in export.key:
         raise InputError(f"key must be a name without a slash, not {export.key!r}")
     columns = () if export.against_itself else matrix.column_ids
     with h5ad_file(path, matrix.row_ids, columns, export.annotate) as file:  # type: ignore[arg-type]
         array = create_dense(file, f"obsp/{export.key}" if export.against_itself else "X", matrix.shape, matrix.dtype)
-        settings = {"value": matrix.value, "dsink": __version__} | ({} if matrix.reg is None else {"reg": matrix.reg})
+        settings: dict[str, Any] = {"value": matrix.value, "dsink": __version__}
+        if matrix.reg is not None:
+            settings["reg"] = matrix.reg
         put(file, f"uns/{export.key}", settings)
-        for place, band in export.bands():
-            array[place] = band
+        for band_rows, band in export.bands():
+            array[band_rows] = band
 
 
+# For each ending of a file's name, its writer and the forms that it can hold.
 FORMATS: dict[str, tuple[Callable[[Export, Path], None], tuple[str, ...]]] = {
-    ".npy": (_npy, ("matrix", "condensed")),
-    **dict.fromkeys((".csv", ".tsv", ".csv.gz", ".tsv.gz"), (_text, ("matrix", "long"))),
-    ".parquet": (_parquet, ("matrix", "long")),
-    ".h5ad": (_h5ad, ("matrix",)),
+    ".npy": (_write_npy, ("matrix", "condensed")),
+    **dict.fromkeys((".csv", ".tsv", ".csv.gz", ".tsv.gz"), (_write_text, ("matrix", "long"))),
+    ".parquet": (_write_parquet, ("matrix", "long")),
+    ".h5ad": (_write_h5ad, ("matrix",)),
 }

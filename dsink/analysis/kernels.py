@@ -1,4 +1,4 @@
-"""The paper's kernel, exp(-D / t), for support vector machines and other kernel methods."""
+"""The kernel exp(-D / t) of a matrix of distances D, for support vector machines and other kernel methods."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +12,14 @@ from dsink.errors import InputError
 from dsink.problem.settings import positive_number
 
 DEFAULT_QUANTILE = 0.5
-MARGIN = 1e-8  # the least eigenvalue of a repaired kernel, which leaves room for rounding
+MIN_EIGENVALUE = 1e-8  # The least eigenvalue of a repaired kernel. It is above 0 to leave room for rounding.
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """`exp(-D / t)`, with what was learnt from the training distances. Make one with `Kernel.fit`.
+    """The kernel `exp(-D / t)` of distances D, for support vector machines and other kernel methods.
+
+    Make one from the training distances with `Kernel.fit`.
 
     Attributes
     ----------
@@ -27,6 +29,24 @@ class Kernel:
         What `gram` adds to the diagonal, to make the training kernel positive definite.
     size
         The number of training rows.
+
+    Examples
+    --------
+    >>> import dsink
+    >>> training = [[0, 2], [2, 0]]
+    >>> kernel = dsink.Kernel.fit(training)
+    >>> kernel.t
+    2.0
+    >>> kernel.gram(training).round(2)
+    array([[1.  , 0.37],
+           [0.37, 1.  ]])
+    >>> kernel.apply([[0, 4]]).round(2)
+    array([[1.  , 0.14]])
+
+    References
+    ----------
+    Cuturi, M. (2013). Sinkhorn distances: Lightspeed computation of optimal transport. Advances in Neural
+    Information Processing Systems 26, 2292-2300. arXiv:1306.0895.
     """
 
     t: float
@@ -46,15 +66,26 @@ class Kernel:
         t
             The bandwidth.
         quantile
-            Sets t to this quantile of the distances between different rows. The paper tries 0.1, 0.2 and 0.5.
-            It is 0.5 if t is not given either.
+            Sets t to this quantile of the distances between different rows. Cuturi (2013) tries 0.1, 0.2 and
+            0.5. It is 0.5 if t is not given either.
         repair
             Whether to find the least diagonal term that makes the kernel positive definite. That takes
             time in the cube of the number of rows.
+
+        Returns
+        -------
+        Kernel
+            The kernel, whose `gram` trains a model and whose `apply` gives it new rows.
+
+        Raises
+        ------
+        InputError
+            The distances are not square, or a pair has no value, or the distance at the quantile is 0.
         """
         if t is not None and quantile is not None:
             raise InputError("t and quantile both set the bandwidth; give only one")
-        t, quantile = positive_number(t, "t"), positive_number(quantile, "quantile") or DEFAULT_QUANTILE
+        t = positive_number(t, "t")
+        quantile = positive_number(quantile, "quantile") or DEFAULT_QUANTILE
         if quantile > 1:
             raise InputError(f"quantile is {quantile:g}, but must be at most 1; the median is 0.5")
         matrix = _checked(distances, square=True)
@@ -62,17 +93,44 @@ class Kernel:
         if not repair:
             return plain
         (least,) = linalg.eigvalsh(plain.gram(matrix), subset_by_index=(0, 0), overwrite_a=True)
-        return cls(plain.t, max(MARGIN - float(least), 0.0), plain.size)
+        return cls(plain.t, max(MIN_EIGENVALUE - float(least), 0.0), plain.size)
 
     def gram(self, distances: Any) -> np.ndarray:
-        """The training kernel: symmetric, and with `shift` on its diagonal. It takes the distances given to `fit`."""
+        """The kernel among the training rows.
+
+        Parameters
+        ----------
+        distances
+            The distances that were given to `fit`.
+
+        Returns
+        -------
+        numpy.ndarray
+            A symmetric matrix, with `shift` added to its diagonal.
+        """
         kernel = self.apply(_checked(distances, square=True))
         kernel = (kernel + kernel.T) / 2
         kernel[np.diag_indices(self.size)] += self.shift
         return kernel
 
     def apply(self, distances: Any) -> np.ndarray:
-        """The kernel from new rows to the training rows, which are the columns of `distances`."""
+        """The kernel from new rows to the training rows.
+
+        Parameters
+        ----------
+        distances
+            A row for each new row and a column for each training row, as `pairwise(new, training)` gives.
+
+        Returns
+        -------
+        numpy.ndarray
+            `exp(-distances / t)`, with no shift.
+
+        Raises
+        ------
+        InputError
+            The columns are not as many as the training rows, or a pair has no value.
+        """
         matrix = _checked(distances, square=False)
         if matrix.shape[1] != self.size:
             raise InputError(
@@ -84,6 +142,7 @@ class Kernel:
 
 
 def _checked(distances: Any, square: bool) -> np.ndarray:
+    """The distances as a matrix of finite numbers that leaves room in memory for its kernel."""
     shape: tuple[int, ...] = getattr(distances, "shape", ())
     if len(shape) == 2:
         require_memory(32 * shape[0] * shape[1], f"a {shape[0]:,} x {shape[1]:,} kernel", "use fewer rows at once")

@@ -1,15 +1,15 @@
-"""What exports and plots need of a stored matrix, and the reading of it a band at a time."""
+"""What exports and plots need of a stored matrix, and reading it a band at a time. A band is some whole rows."""
 
 from collections.abc import Iterator
 from typing import Any, Protocol
 
 import numpy as np
 
-BAND_ENTRIES = 2**24
+MAX_BAND_ENTRIES = 2**24
 
 
-class Stored(Protocol):
-    """A `Result`."""
+class StoredMatrix(Protocol):
+    """The part of `dsink.Result` that this package uses. It cannot import that class, which is a layer above."""
 
     @property
     def shape(self) -> tuple[int, int]: ...
@@ -27,12 +27,12 @@ class Stored(Protocol):
 
 
 def band_height(width: int, tile: int) -> int:
-    """A row of tiles, so that each is read once, unless that would take too much memory."""
-    return max(1, min(tile, BAND_ENTRIES // width))
+    """The height of a tile, so that each tile is read once, unless that would take too much memory."""
+    return max(1, min(tile, MAX_BAND_ENTRIES // width))
 
 
-def bands(matrix: Stored, tile: int, zero_diagonal: bool = False) -> Iterator[tuple[slice, np.ndarray]]:
-    """Consecutive whole rows, and where they are."""
+def bands(matrix: StoredMatrix, tile: int, zero_diagonal: bool = False) -> Iterator[tuple[slice, np.ndarray]]:
+    """Each band from the top down, with the slice of rows that it holds."""
     height = band_height(matrix.shape[1], tile)
     for top in range(0, matrix.shape[0], height):
         band = matrix[top : top + height]
@@ -41,7 +41,7 @@ def bands(matrix: Stored, tile: int, zero_diagonal: bool = False) -> Iterator[tu
         yield slice(top, top + len(band)), band
 
 
-def above_diagonal(matrix: Stored, tile: int) -> Iterator[np.ndarray]:
+def above_diagonal(matrix: StoredMatrix, tile: int) -> Iterator[np.ndarray]:
     """SciPy's condensed form, in consecutive pieces."""
     height = band_height(matrix.shape[1], tile)
     for top in range(0, matrix.shape[0], height):

@@ -1,4 +1,4 @@
-"""Writing a user's file so that it is whole or absent, and replaces nothing unasked."""
+"""Writing a user's file so that it is either whole or absent, and replaces another only on request."""
 
 import os
 import tempfile
@@ -9,7 +9,8 @@ from pathlib import Path
 from dsink.errors import InputError, StoreError
 
 
-def target(file: str | os.PathLike[str], overwrite: bool) -> Path:
+def checked_path(file: str | os.PathLike[str], overwrite: bool) -> Path:
+    """The path to write. Raises `InputError` if it has no folder, or if it is taken and may not be overwritten."""
     path = Path(file).expanduser()
     if path.is_dir():
         raise InputError(f"{path} is a folder; give the name of the file to write")
@@ -22,7 +23,7 @@ def target(file: str | os.PathLike[str], overwrite: bool) -> Path:
 
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
-    """A path to write, which becomes `path` if the block ends well."""
+    """A temporary path to write. It is renamed to `path` if the block raises nothing, and is removed otherwise."""
     try:
         with tempfile.TemporaryDirectory(prefix=".dsink-", dir=path.parent) as folder:
             yield Path(folder, path.name)

@@ -8,91 +8,113 @@ import scipy
 from scipy import sparse
 from scipy.spatial.distance import cdist, squareform
 
-from dsink.analysis.matrices import Stored
+from dsink.analysis.matrices import StoredMatrix
 from dsink.tiling import Tile, Tiling
 
-LINKED_ROWS = 4096  # the most rows that are clustered directly
-LANDMARKS = 64
+MAX_CLUSTERED_ROWS = 4096  # A larger matrix is ordered by a sample of half as many rows.
+LANDMARKS = 64  # The number of random columns by whose values such a matrix's rows are compared.
+ROWS_PER_STEP = 2048  # How many rows are compared with the sample at once, which bounds the memory.
 
-Orders = tuple[np.ndarray, np.ndarray]
+Orders = tuple[np.ndarray, np.ndarray]  # The positions of the rows, and of the columns, in the order to draw them.
 
 
 class Overview(NamedTuple):
-    """For each block of pairs: the mean of its values, and the shares of it that have none."""
+    """For each pixel, which covers a block of pairs: their mean value, and the shares unfinished and flagged."""
 
     means: np.ndarray
     unfinished: np.ndarray
     flagged: np.ndarray
 
 
+class Pooling(NamedTuple):
+    """The pixels that a tile's rows or columns fall in, and the matrix that sums those of each pixel."""
+
+    pixels: np.ndarray
+    summing: sparse.csr_array
+
+
 def overview(
     read: Callable[[Tile], np.ndarray], tiling: Tiling, done: np.ndarray, orders: Orders, pixels: int
 ) -> Overview:
-    """Reads each tile in the mask `done` once, and holds one at a time."""
-    down, across = (_pixel_of_each(order, pixels) for order in orders)
-    shape = down.max() + 1, across.max() + 1
-    sums, seen, flagged = np.zeros((3, *shape))
-    groups = [
-        [_group(side[start : start + tiling.size]) for start in range(0, len(side), tiling.size)]
-        for side in (down, across)
-    ]
+    """Reduce a matrix to at most `pixels` a side. It reads each tile in the mask `done` once, one at a time."""
+    row_pixels = _pixel_of_each(orders[0], pixels)
+    column_pixels = _pixel_of_each(orders[1], pixels)
+    row_poolings = _poolings(row_pixels, tiling.size)
+    column_poolings = _poolings(column_pixels, tiling.size)
+    pairs = np.outer(np.bincount(row_pixels), np.bincount(column_pixels))
+    sums, finished, flagged = np.zeros((3, *pairs.shape))
+
+    def add(values: np.ndarray, rows: Pooling, columns: Pooling) -> None:
+        block = np.ix_(rows.pixels, columns.pixels)
+        finished[block] += np.outer(rows.summing.sum(axis=1), columns.summing.sum(axis=1))
+        is_flagged = np.isnan(values)
+        if is_flagged.any():
+            flagged[block] += rows.summing @ is_flagged @ columns.summing.T
+            values = np.where(is_flagged, 0, values)
+        sums[block] += rows.summing @ values @ columns.summing.T
+
     for row, column in np.argwhere(done).tolist():
         values = read(Tile(row, column))
-        gaps = np.isnan(values)
-        for i, j, flip in [(row, column, False)] + [(column, row, True)] * (tiling.mirrored and row != column):
-            (rows, left), (columns, right) = groups[0][i], groups[1][j]
-            place = np.ix_(rows, columns)
-            seen[place] += np.outer(left.sum(axis=1), right.sum(axis=1))
-            for total, part in ((sums, np.where(gaps, 0, values)), (flagged, gaps))[: 1 + gaps.any()]:
-                total[place] += left @ (part.T if flip else part) @ right.T
-    pairs = np.outer(np.bincount(down), np.bincount(across))
-    means = np.divide(sums, seen - flagged, out=np.full(shape, np.nan), where=seen > flagged)
-    return Overview(means, 1 - seen / pairs, flagged / pairs)
+        add(values, row_poolings[row], column_poolings[column])
+        if tiling.mirrored and row != column:
+            add(values.T, row_poolings[column], column_poolings[row])
+    means = np.divide(sums, finished - flagged, out=np.full(pairs.shape, np.nan), where=finished > flagged)
+    return Overview(means, 1 - finished / pairs, flagged / pairs)
 
 
 def _pixel_of_each(order: np.ndarray, pixels: int) -> np.ndarray:
     return np.argsort(order) * min(pixels, len(order)) // len(order)
 
 
-def _group(pixels: np.ndarray) -> tuple[np.ndarray, sparse.csr_array]:
-    """The pixels that some rows fall in, and the matrix that sums the rows of each."""
-    distinct, which = np.unique(pixels, return_inverse=True)
-    return distinct, sparse.csr_array((np.ones(len(pixels)), (which, np.arange(len(pixels)))))
+def _poolings(pixel_of_each: np.ndarray, tile_size: int) -> list[Pooling]:
+    """A pooling for each tile along one side of the matrix."""
+    poolings = []
+    for start in range(0, len(pixel_of_each), tile_size):
+        pixels, which = np.unique(pixel_of_each[start : start + tile_size], return_inverse=True)
+        summing = sparse.csr_array((np.ones(len(which)), (which, np.arange(len(which)))))
+        poolings.append(Pooling(pixels, summing))
+    return poolings
 
 
-def clustered_orders(matrix: Stored, against_itself: bool) -> Orders:
+def clustered_orders(matrix: StoredMatrix, against_itself: bool) -> Orders:
     """The leaves of a hierarchical clustering, for the rows and the columns."""
     rows, columns = matrix.shape
-    if against_itself and rows <= LINKED_ROWS:
-        distances = _filled(matrix[:, :])
+    if against_itself and rows <= MAX_CLUSTERED_ROWS:
+        distances = _without_nan(matrix[:, :])
         condensed = squareform(distances + distances.T, checks=False)
-        order = _leaves(condensed - condensed.min(initial=0), "average") if rows > 1 else np.arange(1)
+        condensed -= condensed.min(initial=0)  # A divergence can be negative, and a linkage must not be.
+        order = _leaves(condensed, "average") if rows > 1 else np.arange(1)
         return order, order
-    order = _by_profile(matrix[:, _spread(columns, LANDMARKS)])
-    return order, order if against_itself else _by_profile(matrix[_spread(rows, LANDMARKS)].T)
+    row_order = _order_by_landmarks(matrix[:, _random_positions(columns, LANDMARKS)])
+    if against_itself:
+        return row_order, row_order
+    return row_order, _order_by_landmarks(matrix[_random_positions(rows, LANDMARKS)].T)
 
 
-def _by_profile(profiles: np.ndarray) -> np.ndarray:
-    """Cluster a sample of the rows by their distances to landmarks, and put each other row beside its nearest."""
-    if len(profiles) < 2:
-        return np.arange(len(profiles))
-    profiles = _filled(profiles)
-    sample = profiles[_spread(len(profiles), LINKED_ROWS // 2)]
+def _order_by_landmarks(distances: np.ndarray) -> np.ndarray:
+    """Cluster a sample of the rows by their distances to the landmarks, and put each other row beside its nearest."""
+    if len(distances) < 2:
+        return np.arange(len(distances))
+    distances = _without_nan(distances)
+    sample = distances[_random_positions(len(distances), MAX_CLUSTERED_ROWS // 2)]
     sample = sample[_leaves(sample, "ward")]
-    nearest = [cdist(profiles[start : start + 2048], sample).argmin(axis=1) for start in range(0, len(profiles), 2048)]
+    nearest = [
+        cdist(distances[start : start + ROWS_PER_STEP], sample).argmin(axis=1)
+        for start in range(0, len(distances), ROWS_PER_STEP)
+    ]
     return np.argsort(np.concatenate(nearest), kind="stable")
 
 
 def _leaves(data: np.ndarray, method: str) -> np.ndarray:
-    hierarchy = scipy.cluster.hierarchy
+    hierarchy = scipy.cluster.hierarchy  # SciPy loads this on first use, which keeps opening a result quick.
     return hierarchy.leaves_list(hierarchy.linkage(data, method))
 
 
-def _spread(count: int, most: int) -> np.ndarray:
-    return np.sort(np.random.default_rng(0).choice(count, min(count, most), replace=False))
+def _random_positions(length: int, most: int) -> np.ndarray:
+    return np.sort(np.random.default_rng(0).choice(length, min(length, most), replace=False))
 
 
-def _filled(values: np.ndarray) -> np.ndarray:
-    """A pair with no value counts as an average one."""
+def _without_nan(values: np.ndarray) -> np.ndarray:
+    """The values, with their mean in place of each pair that has none."""
     known = np.isfinite(values)
     return np.where(known, values, values[known].mean() if known.any() else 0)

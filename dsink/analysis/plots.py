@@ -7,74 +7,99 @@ from typing import Any
 
 import numpy as np
 
-from dsink.analysis.matrices import Stored
+from dsink.analysis.matrices import StoredMatrix
 from dsink.analysis.outputs import staged
 from dsink.analysis.overview import Orders, Overview
 from dsink.errors import InputError
 from dsink.extras import optional
 
-PIXELS = 800  # the most blocks along a side; the axes have a little more than this many dots
-LABELLED_ROWS = 40
-UNFINISHED, FLAGGED = "#bdbdbd", "#e41a1c"
+PIXELS = 800  # The most blocks of pairs along a side. The axes are a little more than this many dots wide.
+MAX_LABELLED_ROWS = 40
+MAX_LABEL_CHARACTERS = 24
+UNFINISHED = "#bdbdbd"  # Grey.
+FLAGGED = "#e41a1c"  # Red.
 
 
 def new_figure() -> Any:
+    """An empty figure that a notebook can show, as it otherwise does only for those of pyplot."""
     figure = optional("matplotlib.figure", "plot").Figure((7.6, 6.6), dpi=160, layout="compressed")
-    figure._repr_png_ = functools.partial(_as_png, figure)  # a notebook shows a figure only once pyplot is in use
+    figure._repr_png_ = functools.partial(_as_png, figure)
     return figure
 
 
 def _as_png(figure: Any) -> bytes:
-    figure.savefig(image := io.BytesIO(), format="png", dpi=100)
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=100)
     return image.getvalue()
 
 
-def draw(figure: Any, matrix: Stored, view: Overview, orders: Orders, clustered: bool) -> None:
-    from matplotlib.colors import to_rgba
-    from matplotlib.patches import Patch
-
-    axes, (rows, columns) = figure.subplots(), matrix.shape
-    placed = {"extent": (-0.5, columns - 0.5, rows - 0.5, -0.5), "aspect": "auto", "interpolation": "nearest"}
-    known = view.means[np.isfinite(view.means)]
-    # A few outliers, or a zero diagonal, would otherwise use up the colours.
-    low, high = (
-        np.quantile(known, (0.005, 0.995) if known.size > LABELLED_ROWS**2 else (0, 1)) if known.size else (0, 1)
-    )
-    image = axes.imshow(view.means, cmap="viridis", vmin=low, vmax=high, **placed)
-    clipped = known.size and (known.min() < low or known.max() > high)
-    label = matrix.value + ("" if matrix.reg is None else f", reg = {matrix.reg:.3g}")
+def draw(figure: Any, matrix: StoredMatrix, view: Overview, orders: Orders, clustered: bool) -> None:
+    """Draw the overview of a matrix whose rows and columns are in `orders`."""
+    axes = figure.subplots()
+    rows, columns = matrix.shape
+    placement = {"extent": (-0.5, columns - 0.5, rows - 0.5, -0.5), "aspect": "auto", "interpolation": "nearest"}
+    low, high, clipped = _colour_range(view.means)
+    image = axes.imshow(view.means, cmap="viridis", vmin=low, vmax=high, **placement)
+    label = matrix.value if matrix.reg is None else f"{matrix.value}, reg = {matrix.reg:.3g}"
     figure.colorbar(image, label=label, extend="both" if clipped else "neither", shrink=0.8)
-    keys = []
-    for shares, opacity, colour, name in (
-        (view.unfinished, view.unfinished, UNFINISHED, "not solved yet"),
-        (view.flagged, view.flagged > 0, FLAGGED, "has a flagged pair"),
-    ):
-        if shares.any():
-            veil = np.broadcast_to(to_rgba(colour), (*shares.shape, 4)).copy()
-            veil[..., 3] = opacity
-            axes.imshow(veil, **placed)
-            keys.append(Patch(color=colour, label=name))
-    if keys:
-        figure.legend(handles=keys, loc="outside lower center", ncols=2, frameon=False)
-    for axis, name, ids, order in (
-        (axes.yaxis, "row", matrix.row_ids, orders[0]),
-        (axes.xaxis, "column", matrix.column_ids, orders[1]),
-    ):
-        axis.set_label_text(f"{name}s in clustered order" if clustered else name)
-        if len(ids) <= LABELLED_ROWS:
-            labels = [
-                text if len(text) <= 24 else text[:23] + "\N{HORIZONTAL ELLIPSIS}" for text in map(str, ids[order])
-            ]
-            axis.set_ticks(range(len(ids)), labels, parse_math=False, fontsize=8, rotation=90 * (name == "column"))
+
+    legend = []
+    if view.unfinished.any():
+        legend.append(_overlay(axes, view.unfinished, UNFINISHED, "not solved yet", placement))
+    if view.flagged.any():
+        legend.append(_overlay(axes, view.flagged > 0, FLAGGED, "has a flagged pair", placement))
+    if legend:
+        figure.legend(handles=legend, loc="outside lower center", ncols=2, frameon=False)
+
+    axes.set_ylabel("rows in clustered order" if clustered else "row")
+    axes.set_xlabel("columns in clustered order" if clustered else "column")
+    _label_ticks(axes.yaxis, matrix.row_ids[orders[0]], rotation=0)
+    _label_ticks(axes.xaxis, matrix.column_ids[orders[1]], rotation=90)
     reduced = "" if view.means.shape == matrix.shape else ", as the means of blocks"
     axes.set_title(f"{rows:,} \N{MULTIPLICATION SIGN} {columns:,} distances{reduced}")
 
 
+def _colour_range(means: np.ndarray) -> tuple[float, float, bool]:
+    """The values at the two ends of the colour bar, and whether any lies beyond them."""
+    known = means[np.isfinite(means)]
+    if known.size == 0:
+        return 0, 1, False
+    if known.size <= MAX_LABELLED_ROWS**2:
+        return known.min(), known.max(), False
+    # In a large picture a few outliers, or a zero diagonal, would use up the colours.
+    low, high = np.quantile(known, (0.005, 0.995))
+    return low, high, bool(known.min() < low or known.max() > high)
+
+
+def _overlay(axes: Any, opacity: np.ndarray, colour: str, label: str, placement: dict[str, Any]) -> Any:
+    """Cover each block with one colour at its own opacity, and return the entry for the legend."""
+    from matplotlib.colors import to_rgba
+    from matplotlib.patches import Patch
+
+    pixels = np.full((*opacity.shape, 4), to_rgba(colour))
+    pixels[..., 3] = opacity
+    axes.imshow(pixels, **placement)
+    return Patch(color=colour, label=label)
+
+
+def _label_ticks(axis: Any, ids: np.ndarray, rotation: int) -> None:
+    """Name each row or column, if they are few enough to read."""
+    if len(ids) > MAX_LABELLED_ROWS:
+        return
+    labels = [
+        text if len(text) <= MAX_LABEL_CHARACTERS else text[: MAX_LABEL_CHARACTERS - 1] + "\N{HORIZONTAL ELLIPSIS}"
+        for text in map(str, ids)
+    ]
+    axis.set_ticks(range(len(ids)), labels, parse_math=False, fontsize=8, rotation=rotation)
+
+
 def require_format(figure: Any, path: Path) -> None:
-    if path.suffix.lower().lstrip(".") not in {*figure.canvas.get_supported_filetypes()} - {"pgf"}:
+    """Refuse a file name whose ending Matplotlib cannot draw."""
+    endings = set(figure.canvas.get_supported_filetypes()) - {"pgf"}  # That one needs LaTeX.
+    if path.suffix.lower().lstrip(".") not in endings:
         raise InputError(f"dsink does not draw {path.name}; end the name with .png, .pdf or .svg")
 
 
 def save(figure: Any, path: Path) -> None:
-    with staged(path) as partial:
-        figure.savefig(partial)
+    with staged(path) as temporary:
+        figure.savefig(temporary)

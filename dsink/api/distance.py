@@ -1,4 +1,4 @@
-"""One pair, solved in this process."""
+"""One pair of histograms, solved in this process with no cluster and no store."""
 
 from typing import Any
 
@@ -6,7 +6,6 @@ import numpy as np
 from scipy import sparse
 
 from dsink.api.inputs import read_cost
-from dsink.api.options import PairRequest, takes
 from dsink.arrays import dense_array
 from dsink.costs import Features
 from dsink.devices import require_memory
@@ -14,29 +13,140 @@ from dsink.errors import ConvergenceError, InputError
 from dsink.labels import row_labels
 from dsink.problem.flags import Flag
 from dsink.problem.matrix import Problem
-from dsink.problem.settings import DEFAULT_MAX_ITER, Settings, positive_count
+from dsink.problem.settings import DEFAULT_MAX_ITER, Dtype, Settings, Value, positive_count
 from dsink.samples.histograms import Histograms
 from dsink.solvers.values import Evaluator
 
 
-@takes(PairRequest)
-def distance(request: PairRequest) -> float:
-    """The value that `pairwise` gives for one pair. Raises `ConvergenceError` where that would be flagged."""
-    evaluator, source, target = _prepare(request)
-    solved = evaluator.solve(source, target, np.array([0]), np.array([0]))
+def distance(
+    a: Any,
+    b: Any,
+    *,
+    value: Value = "sinkhorn",
+    reg: float | None = None,
+    lam: float | None = None,
+    alpha: float | None = None,
+    unbalanced: float | None = None,
+    tol: float | None = None,
+    iterations: int | None = None,
+    dtype: Dtype = "float32",
+    cost: Any = None,
+    max_iter: int | None = None,
+) -> float:
+    """The value that `pairwise` gives for one pair of histograms.
+
+    Parameters
+    ----------
+    a
+        The source histogram, on the cost's rows. It is scaled to sum 1, unless `unbalanced` is given.
+    b
+        The target histogram, on the cost's columns.
+    value, reg, lam, alpha, unbalanced, tol, iterations, dtype
+        What is computed, as for `pairwise`.
+    cost
+        A d x d array or its path, a `Grid` or `Points`. Two 2-D images need none.
+    max_iter
+        The most iterations that each solver spends on the pair; 10,000 unless given.
+
+    Returns
+    -------
+    float
+        The value, in the cost's units, and as accurate as those of `pairwise`.
+
+    Raises
+    ------
+    InputError
+        A histogram or an argument cannot be used.
+    ConvergenceError
+        `pairwise` would flag this pair. The message gives the reason.
+
+    Examples
+    --------
+    Half of the mass stays in the first bin, and half moves two bins along.
+
+    >>> import dsink
+    >>> round(dsink.distance([1, 0, 0], [1, 0, 1], cost=dsink.Grid(3)), 2)
+    1.0
+
+    References
+    ----------
+    Cuturi, M. (2013). Sinkhorn distances: Lightspeed computation of optimal transport. Advances in Neural
+    Information Processing Systems 26, 2292-2300. arXiv:1306.0895.
+    """
+    settings = Settings(
+        value=value, reg=reg, lam=lam, alpha=alpha, unbalanced=unbalanced, tol=tol, iterations=iterations, dtype=dtype
+    )
+    evaluator, source, target = _prepare(a, b, cost, settings, max_iter)
+    first_row = np.array([0])
+    solved = evaluator.solve(source, target, first_row, first_row)
     _require_solved(Flag(solved.flags[0]), "value")
     return float(solved.values[0])
 
 
-@takes(PairRequest)
-def transport_plan(request: PairRequest) -> np.ndarray:
-    """The plan behind `distance`, d x d and float64: entry [i, j] is the mass sent from bin i of a to bin j of b.
+def transport_plan(
+    a: Any,
+    b: Any,
+    *,
+    value: Value = "sinkhorn",
+    reg: float | None = None,
+    lam: float | None = None,
+    alpha: float | None = None,
+    unbalanced: float | None = None,
+    tol: float | None = None,
+    iterations: int | None = None,
+    dtype: Dtype = "float32",
+    cost: Any = None,
+    max_iter: int | None = None,
+) -> np.ndarray:
+    """The plan behind `distance`: how much mass goes from each bin of a to each bin of b.
 
-    Bins are numbered in C order, and named ones in the order of the cost's names, or else of a's.
-    The plan's L1 marginal error is at most `tol`, which is 1e-9 unless given.
-    `sinkhorn`, `objective` and `divergence` share one plan. Raises `ConvergenceError` if there is none.
+    Parameters
+    ----------
+    a
+        The source histogram, on the cost's rows. It is scaled to sum 1, unless `unbalanced` is given.
+    b
+        The target histogram, on the cost's columns.
+    value
+        As for `pairwise`. `"sinkhorn"`, `"objective"` and `"divergence"` share one plan.
+    reg, lam, alpha, unbalanced, iterations, dtype
+        What is computed, as for `pairwise`.
+    tol
+        The most that the plan's L1 marginal error may be; 1e-9 unless given.
+    cost
+        A d x d array or its path, a `Grid` or `Points`. Two 2-D images need none.
+    max_iter
+        The most iterations that each solver spends on the pair; 10,000 unless given.
+
+    Returns
+    -------
+    numpy.ndarray
+        A d x d array of float64, whose entry `[i, j]` is the mass sent from bin i of a to bin j of b. Bins are
+        numbered in C order, and named ones in the order of the cost's names, or else of a's.
+
+    Raises
+    ------
+    InputError
+        A histogram or an argument cannot be used, or the plan would not fit in memory.
+    ConvergenceError
+        The pair has no plan, or none was found. The message gives the reason.
+
+    Examples
+    --------
+    >>> import dsink
+    >>> dsink.transport_plan([1, 0, 0], [1, 0, 1], cost=dsink.Grid(3)).round(2)
+    array([[0.5, 0. , 0.5],
+           [0. , 0. , 0. ],
+           [0. , 0. , 0. ]])
+
+    References
+    ----------
+    Cuturi, M. (2013). Sinkhorn distances: Lightspeed computation of optimal transport. Advances in Neural
+    Information Processing Systems 26, 2292-2300. arXiv:1306.0895.
     """
-    evaluator, source, target = _prepare(request)
+    settings = Settings(
+        value=value, reg=reg, lam=lam, alpha=alpha, unbalanced=unbalanced, tol=tol, iterations=iterations, dtype=dtype
+    )
+    evaluator, source, target = _prepare(a, b, cost, settings, max_iter)
     bins = evaluator.spec.cost.bins
     require_memory(8 * bins**2, f"a {bins:,} x {bins:,} plan", "keep only the bins that a or b uses")
     on_supports, flag = evaluator.plan(source, target)
@@ -46,26 +156,31 @@ def transport_plan(request: PairRequest) -> np.ndarray:
     return plan
 
 
-def _prepare(request: PairRequest) -> tuple[Evaluator, sparse.csr_array, sparse.csr_array]:
-    settings, max_iter = Settings.within(request), positive_count(request.max_iter, "max_iter")
-    if isinstance(request.cost, Features):
+def _prepare(
+    a: Any, b: Any, cost: Any, settings: Settings, max_iter: int | None
+) -> tuple[Evaluator, sparse.csr_array, sparse.csr_array]:
+    """Check the arguments, and return what solves the pair, with a and b as the single rows that it takes."""
+    settings = Settings.within(settings)
+    max_iter = positive_count(max_iter, "max_iter") or DEFAULT_MAX_ITER
+    if isinstance(cost, Features):
         raise InputError("Features measures its cost across many rows, so it needs pairwise; give another cost")
-    a, b = _single(request.a, "a"), _single(request.b, "b")
-    problem = Problem.of(a, b, read_cost(request.cost), settings, None)
-    source, target = (problem.spec.rows(next(side.blocks())) for side in (problem.x, problem.y) if side)
-    return Evaluator(problem.spec, max_iter=max_iter or DEFAULT_MAX_ITER), source, target
+    problem = Problem.of(_collection_of_one(a, "a"), _collection_of_one(b, "b"), read_cost(cost), settings, None)
+    assert problem.y is not None
+    source = problem.spec.rows(next(problem.x.blocks()))
+    target = problem.spec.rows(next(problem.y.blocks()))
+    return Evaluator(problem.spec, max_iter=max_iter), source, target
 
 
 def _require_solved(flag: Flag, what: str) -> None:
-    if flag:
+    if flag != Flag.OK:
         raise ConvergenceError(f"the pair has no {what} ({flag.reason}): {flag.advice}")
 
 
-def _single(histogram: Any, name: str) -> Histograms:
+def _collection_of_one(histogram: Any, name: str) -> Histograms:
     values = dense_array(histogram, name)
-    if not values.ndim:
+    if values.ndim == 0:
         raise InputError(f"{name} must be a histogram, not the single number {values}")
-    is_row = sparse.issparse(histogram) and values.ndim == 2 and len(values) == 1
-    return Histograms.of(
-        values if is_row else values[None], name, None, row_labels(histogram) if values.ndim == 1 else None
-    )
+    bin_names = row_labels(histogram) if values.ndim == 1 else None
+    # A row cut from a sparse matrix keeps its two axes, and is not an image of height 1.
+    is_sparse_row = sparse.issparse(histogram) and values.ndim == 2 and len(values) == 1
+    return Histograms.of(values if is_sparse_row else values[None], name, None, bin_names)

@@ -1,22 +1,175 @@
 """Searching for nearest neighbours."""
 
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from dsink.api.inputs import build_problem
 from dsink.api.job import Job
-from dsink.api.launch import compute, launch
-from dsink.api.options import NeighborsRequest, takes
+from dsink.api.options import DeviceName, Execution, Place, Storing
 from dsink.api.results.neighbors import Neighbors
+from dsink.api.run import compute, launch
+from dsink.errors import InputError
+from dsink.problem.settings import Dtype, Settings, Value
 
 
-@takes(NeighborsRequest)
-def neighbors(request: NeighborsRequest) -> Neighbors:
+def neighbors(
+    x: Any,
+    y: Any = None,
+    *,
+    cost: Any = None,
+    ids: Sequence[Any] | None = None,
+    y_ids: Sequence[Any] | None = None,
+    out: Place | None = None,
+    value: Value = "divergence",
+    reg: float | None = None,
+    lam: float | None = None,
+    alpha: float | None = None,
+    unbalanced: float | None = None,
+    tol: float | None = None,
+    iterations: int | None = None,
+    dtype: Dtype = "float32",
+    overwrite: bool = False,
+    tile: int | None = None,
+    max_iter: int | None = None,
+    cluster: Any = None,
+    workers: int | None = None,
+    device: DeviceName = "auto",
+    progress: bool | None = None,
+    k: int,
+) -> Neighbors:
     """The k nearest rows of y to each row of x, or the k nearest other rows of x.
 
-    The answer is that of the full matrix, up to ties within the accuracy promise. For `divergence` and
-    `objective`, bounds rule out most pairs unsolved. Calling this again with the same `out` resumes the job.
+    The answer is the one that the full matrix of `pairwise` would give, up to ties within its accuracy. For
+    `"divergence"` and `"objective"`, lower bounds rule out most pairs without solving them. Calling this again with
+    the same `out` resumes the job.
+
+    Parameters
+    ----------
+    x, y, cost, ids, y_ids
+        The inputs, as for `pairwise`.
+    out, overwrite
+        The store, as for `pairwise`.
+    value
+        As for `pairwise`, but `"divergence"` unless given, since it puts each row nearest to itself.
+    reg, lam, alpha, unbalanced, tol, iterations, dtype
+        What is computed, as for `pairwise`.
+    tile
+        How many rows of x are searched, stored and resumed as a unit. Without it, this is chosen from the data.
+    max_iter, cluster, workers, device, progress
+        How the job runs, as for `pairwise`.
+    k
+        How many neighbours each row gets.
+
+    Returns
+    -------
+    Neighbors
+        The positions of each row's neighbours and their distances, nearest first.
+
+    Raises
+    ------
+    InputError
+        An input or an argument cannot be used, there are fewer than k rows to choose from, or `out` holds a
+        different job. No work was started.
+    StoreError
+        The store cannot be written. It is a `BusyError` if another run is writing it.
+    JobError
+        The job stopped before its last tile. The finished tiles are kept.
+
+    Examples
+    --------
+    >>> import dsink
+    >>> rows = [[1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 0, 1]]
+    >>> found = dsink.neighbors(rows, k=1, cost=dsink.Grid(4))
+    >>> found.indices.tolist()
+    [[1], [0], [1]]
+    >>> found.distances.round(2).tolist()
+    [[1.0], [1.0], [2.0]]
+
+    References
+    ----------
+    Feydy, J., Séjourné, T., Vialard, F.-X., Amari, S., Trouvé, A. and Peyré, G. (2019). Interpolating between
+    optimal transport and MMD using Sinkhorn divergences. AISTATS 22, 2681-2690.
     """
-    return compute(request, Neighbors)
+    _require_k(k)
+    settings = Settings(
+        value=value, reg=reg, lam=lam, alpha=alpha, unbalanced=unbalanced, tol=tol, iterations=iterations, dtype=dtype
+    )
+    execution = Execution(max_iter=max_iter, cluster=cluster, workers=workers, device=device, progress=progress)
+    read_problem = partial(build_problem, x, y, cost=cost, ids=ids, y_ids=y_ids, settings=settings, tile=tile, k=k)
+    return compute(Neighbors, read_problem, out, Storing(overwrite=overwrite, tile=tile), execution)
 
 
-@takes(NeighborsRequest)
-def submit_neighbors(request: NeighborsRequest) -> Job:
-    """Start `neighbors` in the background, as `submit` starts `pairwise`."""
-    return launch(request)
+def submit_neighbors(
+    x: Any,
+    y: Any = None,
+    *,
+    cost: Any = None,
+    ids: Sequence[Any] | None = None,
+    y_ids: Sequence[Any] | None = None,
+    out: Place | None = None,
+    value: Value = "divergence",
+    reg: float | None = None,
+    lam: float | None = None,
+    alpha: float | None = None,
+    unbalanced: float | None = None,
+    tol: float | None = None,
+    iterations: int | None = None,
+    dtype: Dtype = "float32",
+    overwrite: bool = False,
+    tile: int | None = None,
+    max_iter: int | None = None,
+    cluster: Any = None,
+    workers: int | None = None,
+    device: DeviceName = "auto",
+    progress: bool | None = None,
+    k: int,
+) -> Job:
+    """Start `neighbors` in the background, as `submit` starts `pairwise`.
+
+    Parameters
+    ----------
+    x, y, cost, ids, y_ids, k
+        The inputs, and how many neighbours each row gets, as for `neighbors`.
+    out
+        The store's path or URL. It must be given.
+    value, reg, lam, alpha, unbalanced, tol, iterations, dtype
+        What is computed, as for `neighbors`.
+    overwrite, tile
+        How the store is made, as for `neighbors`.
+    max_iter, cluster, workers, device, progress
+        How the job runs, as for `submit`.
+
+    Returns
+    -------
+    Job
+        A handle with which to follow, wait for or cancel the job. Its result is a `Neighbors`.
+
+    Raises
+    ------
+    InputError
+        An input or an argument cannot be used, or `out` is missing or holds a different job.
+    StoreError
+        The store cannot be written. It is a `BusyError` if another run is writing it.
+
+    Examples
+    --------
+    >>> import dsink
+    >>> rows = [[1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 0, 1]]
+    >>> job = dsink.submit_neighbors(rows, k=1, cost=dsink.Grid(4), out="nearest.zarr", workers=1)
+    >>> job.result().indices.tolist()
+    [[1], [0], [1]]
+    """
+    _require_k(k)
+    settings = Settings(
+        value=value, reg=reg, lam=lam, alpha=alpha, unbalanced=unbalanced, tol=tol, iterations=iterations, dtype=dtype
+    )
+    execution = Execution(max_iter=max_iter, cluster=cluster, workers=workers, device=device, progress=progress)
+    read_problem = partial(build_problem, x, y, cost=cost, ids=ids, y_ids=y_ids, settings=settings, tile=tile, k=k)
+    return Job(launch(read_problem, out, Storing(overwrite=overwrite, tile=tile), execution))
+
+
+def _require_k(k: int | None) -> None:
+    """Refuse None, which `build_problem` would take as a request for the whole matrix."""
+    if k is None:
+        raise InputError("k must be a whole number, not None; for every pair, use pairwise")

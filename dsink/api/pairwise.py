@@ -1,44 +1,354 @@
-"""Computing a matrix, and coming back to one."""
+"""Computing a matrix of distances, finishing one, and adding rows to one."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
+from dsink.api.inputs import build_problem, collection
 from dsink.api.job import Job
-from dsink.api.launch import compute, launch
-from dsink.api.options import MatrixRequest, ResumeRequest, takes
+from dsink.api.options import DeviceName, Execution, Place, Storing
 from dsink.api.results.matrix import Result
-from dsink.api.run import running
+from dsink.api.run import compute, launch, running
 from dsink.api.store import result_of
+from dsink.errors import InputError, warn
+from dsink.problem.matrix import require_pair_memory
+from dsink.problem.settings import Dtype, Settings, Value
+from dsink.storage.extension import add_rows, fingerprint
 from dsink.storage.files import files_at
 from dsink.storage.lease import lease
 from dsink.storage.store import Store
 
 
-@takes(MatrixRequest)
-def pairwise(request: MatrixRequest) -> Result:
+def pairwise(
+    x: Any,
+    y: Any = None,
+    *,
+    cost: Any = None,
+    ids: Sequence[Any] | None = None,
+    y_ids: Sequence[Any] | None = None,
+    out: Place | None = None,
+    value: Value = "sinkhorn",
+    reg: float | None = None,
+    lam: float | None = None,
+    alpha: float | None = None,
+    unbalanced: float | None = None,
+    tol: float | None = None,
+    iterations: int | None = None,
+    dtype: Dtype = "float32",
+    overwrite: bool = False,
+    tile: int | None = None,
+    max_iter: int | None = None,
+    cluster: Any = None,
+    workers: int | None = None,
+    device: DeviceName = "auto",
+    progress: bool | None = None,
+) -> Result:
     """The Sinkhorn distance from every row of x to every row of y, or of x.
 
-    With M the cost and a and b two rows scaled to sum 1, the plan P minimises
-    `<P, M> + reg * KL(P | a x b)`, and the default value is `<P, M>`. Each value is within
-    `1e-3 * |true| + 1e-4 * median(M)` of the converged one, or else is NaN and flagged.
-    Calling this again with the same `out` resumes the job.
+    Let M be the cost, and a and b two rows scaled to sum 1. Their plan P is the matrix with row sums a and column
+    sums b that minimises `<P, M> + reg * KL(P | a x b)`, and the default value is its transport cost, `<P, M>`.
+
+    Each value is within `1e-3 * |true| + 1e-4 * median(M)` of the converged one. A pair that cannot be brought
+    there is flagged: its value is NaN, and the reason is recorded. The matrix is written to a store, a Zarr folder
+    that also holds the inputs. Calling this again with the same `out` resumes the job.
+
+    Parameters
+    ----------
+    x
+        One histogram a row: a NumPy, SciPy sparse, pandas, Dask or Zarr array, an AnnData, or a file's path.
+        Rows are scaled to sum 1, unless `unbalanced` is given.
+    y
+        A second collection on the same bins. Bins with names are matched by name. Without it, x is compared
+        with itself.
+    cost
+        The cost of moving a unit of mass from each of the d bins to each other: a d x d array or its path, a
+        `Grid`, `Points` or `Features`. A stack of 2-D images needs none, and gets the Euclidean distance between
+        its pixels.
+    ids
+        A label for each row of x. Without it, the rows' own names if they have any.
+    y_ids
+        A label for each row of y.
+    out
+        The store's path, or an s3:// URL. Without it the store is temporary, and is removed with the result.
+    value
+        `"sinkhorn"` is `<P, M>`, and `"objective"` adds `reg * KL(P | a x b)`. `"divergence"` is the objective
+        less the mean of each row's objective against itself, so it is 0 between equal rows. `"emd"` is the exact
+        distance, and `"independence"` is the cost of the plan `a x b`; these two have no regularisation.
+    reg
+        The entropic regularisation, in the cost's units. Give at most one of `reg`, `lam` and `alpha`.
+    lam
+        Sets reg to the cost's median divided by this. Larger is nearer the exact distance, and slower. It is 9
+        if neither `reg` nor `alpha` is given.
+    alpha
+        A bound on `KL(P | a x b)`, in nats, in place of reg, as Cuturi (2013) defines the distance. 0 gives
+        `"independence"`, and a large bound gives `"emd"`. For `"sinkhorn"` only.
+    unbalanced
+        Keep the rows' masses, and let the plan's marginals differ from the rows, at this price, in the cost's
+        units, times the KL divergence between each marginal and its row. Use it with `"divergence"`, since the
+        transport cost alone is then no dissimilarity.
+    tol
+        A bound on each plan's L1 marginal error, on top of the accuracy that is always kept.
+    iterations
+        Run exactly this many plain Sinkhorn iterations, as Cuturi (2013) does, with no promise of accuracy.
+    dtype
+        The precision in which values are stored, and in which solving starts.
+    overwrite
+        Replace the dsink store at `out`, instead of resuming it.
+    tile
+        The side of a tile: the square of pairs that is solved, stored and resumed as a unit. Without it, the side
+        is chosen from the data.
+    max_iter
+        The most iterations that each solver spends on one pair; 10,000 for a new job. A larger number on a
+        finished store retries the pairs that did not converge.
+    cluster
+        A Dask Client or cluster, a scheduler's address, or a dict like a job file's `cluster` table. Without it,
+        the active Client, or else workers that dsink starts as threads of this process.
+    workers
+        How many workers dsink starts. Without it, one for each GPU, or else for each core.
+    device
+        Where each worker solves. `"auto"` uses a GPU if the worker has one.
+    progress
+        Whether to show progress. Without it, a job that lasts more than a few seconds shows it.
+
+    Returns
+    -------
+    Result
+        The matrix, with a row for each row of x and a column for each row of y. It is read from the store as it
+        is indexed.
+
+    Raises
+    ------
+    InputError
+        An input or an argument cannot be used, or `out` holds a different job. No work was started.
+    StoreError
+        The store cannot be written. It is a `BusyError` if another run is writing it.
+    JobError
+        The job stopped before its last tile. The finished tiles are kept.
+
+    Warns
+    -----
+    DsinkWarning
+        Some pairs are flagged, or some divergences are negative.
+
+    Examples
+    --------
+    Three histograms on a line of three bins. The first two have all their mass in bins that are 2 apart.
+
+    >>> import dsink
+    >>> rows = [[1, 0, 0], [0, 0, 1], [1, 0, 1]]
+    >>> result = dsink.pairwise(rows, cost=dsink.Grid(3), out="line.zarr")
+    >>> result.to_numpy().round(2)
+    array([[0., 2., 1.],
+           [2., 0., 1.],
+           [1., 1., 0.]], dtype=float32)
+
+    References
+    ----------
+    Cuturi, M. (2013). Sinkhorn distances: Lightspeed computation of optimal transport. Advances in Neural
+    Information Processing Systems 26, 2292-2300. arXiv:1306.0895.
+
+    Feydy, J., Séjourné, T., Vialard, F.-X., Amari, S., Trouvé, A. and Peyré, G. (2019). Interpolating between
+    optimal transport and MMD using Sinkhorn divergences. AISTATS 22, 2681-2690.
+
+    Chizat, L., Peyré, G., Schmitzer, B. and Vialard, F.-X. (2016). Scaling algorithms for unbalanced transport
+    problems. arXiv:1607.05816.
     """
-    return compute(request, Result)
+    settings = Settings(
+        value=value, reg=reg, lam=lam, alpha=alpha, unbalanced=unbalanced, tol=tol, iterations=iterations, dtype=dtype
+    )
+    execution = Execution(max_iter=max_iter, cluster=cluster, workers=workers, device=device, progress=progress)
+    read_problem = partial(build_problem, x, y, cost=cost, ids=ids, y_ids=y_ids, settings=settings, tile=tile)
+    return compute(Result, read_problem, out, Storing(overwrite=overwrite, tile=tile), execution)
 
 
-@takes(MatrixRequest)
-def submit(request: MatrixRequest) -> Job:
-    """Start `pairwise` in the background, and return once the inputs are in the store, which `out` must name.
+def submit(
+    x: Any,
+    y: Any = None,
+    *,
+    cost: Any = None,
+    ids: Sequence[Any] | None = None,
+    y_ids: Sequence[Any] | None = None,
+    out: Place | None = None,
+    value: Value = "sinkhorn",
+    reg: float | None = None,
+    lam: float | None = None,
+    alpha: float | None = None,
+    unbalanced: float | None = None,
+    tol: float | None = None,
+    iterations: int | None = None,
+    dtype: Dtype = "float32",
+    overwrite: bool = False,
+    tile: int | None = None,
+    max_iter: int | None = None,
+    cluster: Any = None,
+    workers: int | None = None,
+    device: DeviceName = "auto",
+    progress: bool | None = None,
+) -> Job:
+    """Start `pairwise` in the background, and return once the inputs are in the store.
 
-    The job goes on when this process ends, and when any or all of the workers die. On a running cluster it is
-    driven from the scheduler's machine, and otherwise from a process of its own on this one.
+    The job goes on when this process ends, and when any or all of the workers die. Its driver, which hands tiles to
+    the workers, runs on the scheduler's machine of a running cluster, and otherwise in a new process on this one.
+
+    Parameters
+    ----------
+    x, y, cost, ids, y_ids
+        The inputs, as for `pairwise`.
+    out
+        The store's path or URL. It must be given.
+    value, reg, lam, alpha, unbalanced, tol, iterations, dtype
+        What is computed, as for `pairwise`.
+    overwrite, tile
+        How the store is made, as for `pairwise`.
+    max_iter, cluster, workers, device
+        How the job runs, as for `pairwise`.
+    progress
+        Accepted so that a call of `pairwise` can be submitted as it is. `Job.result` shows the progress.
+
+    Returns
+    -------
+    Job
+        A handle with which to follow, wait for or cancel the job.
+
+    Raises
+    ------
+    InputError
+        An input or an argument cannot be used, or `out` is missing or holds a different job.
+    StoreError
+        The store cannot be written. It is a `BusyError` if another run is writing it.
+
+    Examples
+    --------
+    >>> import dsink
+    >>> job = dsink.submit([[1, 0, 0], [0, 0, 1]], cost=dsink.Grid(3), out="line.zarr", workers=1)
+    >>> print(job.result()[0, 1].round(2))
+    2.0
     """
-    return launch(request)
+    settings = Settings(
+        value=value, reg=reg, lam=lam, alpha=alpha, unbalanced=unbalanced, tol=tol, iterations=iterations, dtype=dtype
+    )
+    execution = Execution(max_iter=max_iter, cluster=cluster, workers=workers, device=device, progress=progress)
+    read_problem = partial(build_problem, x, y, cost=cost, ids=ids, y_ids=y_ids, settings=settings, tile=tile)
+    return Job(launch(read_problem, out, Storing(overwrite=overwrite, tile=tile), execution))
 
 
-@takes(ResumeRequest)
-def resume(request: ResumeRequest) -> Result | Any:
-    """Finish the job in a store, from what the store holds. No finished tile is solved again."""
-    files = files_at(request.store)
-    Store.open(files)  # nothing is written to a folder that is not a store
-    with running(request) as runner, lease(files) as token:
+def resume(
+    store: Place,
+    *,
+    max_iter: int | None = None,
+    cluster: Any = None,
+    workers: int | None = None,
+    device: DeviceName = "auto",
+    progress: bool | None = None,
+) -> Result | Any:
+    """Finish the job in a store, from what the store holds. No finished tile is solved again.
+
+    Parameters
+    ----------
+    store
+        The store's path or URL.
+    max_iter
+        Without it, the limit that the job had. A larger number retries the pairs that did not converge.
+    cluster, workers, device, progress
+        How the job runs, as for `pairwise`. They need not be what the job started with.
+
+    Returns
+    -------
+    Result or Neighbors
+        What the call that started the job would have returned.
+
+    Raises
+    ------
+    InputError
+        There is no dsink store at `store`, or an argument cannot be used.
+    StoreError
+        The store cannot be written. It is a `BusyError` if another run is writing it.
+    JobError
+        The job stopped before its last tile. The finished tiles are kept.
+
+    Examples
+    --------
+    >>> import dsink
+    >>> _ = dsink.pairwise([[1, 0, 0], [0, 0, 1]], cost=dsink.Grid(3), out="line.zarr")
+    >>> dsink.resume("line.zarr").status().state
+    'complete'
+    """
+    execution = Execution(max_iter=max_iter, cluster=cluster, workers=workers, device=device, progress=progress)
+    files = files_at(store)
+    Store.open(files)  # This refuses a folder that is not a store, before the lease is written into it.
+    with running(execution) as runner, lease(files) as token:
         return result_of(runner.finish(Store.open(files), token))
+
+
+def extend(
+    store: Place,
+    new: Any,
+    *,
+    max_iter: int | None = None,
+    cluster: Any = None,
+    workers: int | None = None,
+    device: DeviceName = "auto",
+    progress: bool | None = None,
+    ids: Sequence[Any] | None = None,
+) -> Result:
+    """Add rows to a finished matrix, and solve only the new pairs, with the store's cost and reg.
+
+    A collection against itself gains rows and columns, and one against a second collection gains rows. The old
+    values stay as they are, even if this is stopped. The same call again, or `resume`, then finishes the work, and
+    adds nothing twice.
+
+    Parameters
+    ----------
+    store
+        The path or URL of the matrix's store.
+    new
+        The rows to add, in any form that `pairwise` takes. Bins with names are matched by name.
+    max_iter, cluster, workers, device, progress
+        How the job runs, as for `pairwise`.
+    ids
+        A label for each new row, if the store's rows have labels.
+
+    Returns
+    -------
+    Result
+        The larger matrix.
+
+    Raises
+    ------
+    InputError
+        The store holds no matrix, or the new rows do not fit its bins.
+    StoreError
+        The store cannot be written. It is a `BusyError` if another run is writing it.
+    JobError
+        The job stopped before its last tile. The finished tiles are kept.
+
+    Examples
+    --------
+    >>> import dsink
+    >>> _ = dsink.pairwise([[1, 0, 0], [0, 0, 1]], cost=dsink.Grid(3), out="line.zarr")
+    >>> dsink.extend("line.zarr", [[0, 1, 0]])[2].round(2)
+    array([1., 1., 0.], dtype=float32)
+    """
+    execution = Execution(max_iter=max_iter, cluster=cluster, workers=workers, device=device, progress=progress)
+    files = files_at(store)
+    if Store.open(files).manifest.kind != "matrix":
+        raise InputError(
+            f"{files.url} holds neighbours, and only a matrix can be extended; search the larger collection"
+        )
+    with running(execution) as runner, lease(files) as token:
+        extended = _with_rows(Store.open(files), new, ids)
+        return Result(runner.finish(extended, token))
+
+
+def _with_rows(store: Store, new: Any, ids: Sequence[Any] | None) -> Store:
+    """The store with the new rows among its inputs, unless an earlier call added them. Nothing is solved yet."""
+    rows = store.inputs.ground().place(collection(new, "new", ids))
+    spec = store.inputs.spec()
+    require_pair_memory(spec, rows, rows)
+    spec.require_totals(rows)
+    if fingerprint(rows) in store.manifest.extensions:
+        warn(f"these rows are already in {store.files.url}, and are not added again")
+        return store
+    if rows.ids is not None and "x_ids" not in store.manifest.hashes:
+        warn(f"{store.files.url} numbers its rows, so the new ids are not kept")
+    return add_rows(store, rows)

@@ -1,14 +1,24 @@
-"""Solving what is left in a store, here or in the background. It serves any store with tiles and records."""
+"""Claiming a store, and solving what is left in it, in this process or in the background.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+A run may write a store only while it holds the store's lease, a lock that expires if the run dies. The lease's
+token identifies the run to its workers. Nothing here depends on the kind of job.
+"""
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 from dsink.api.findings import warn_of_findings
-from dsink.api.options import Execution
+from dsink.api.options import Execution, Place, Storing
 from dsink.api.progress import showing_progress
-from dsink.errors import warn
+from dsink.api.results.base import StoredResult
+from dsink.errors import InputError, warn
+from dsink.problem.matrix import Problem
+from dsink.problem.settings import DEFAULT_MAX_ITER
 from dsink.runtime.clusters.connect import (
     ClusterChoice,
     connect,
@@ -20,54 +30,105 @@ from dsink.runtime.clusters.gpus import device_for
 from dsink.runtime.driver.detached import detach
 from dsink.runtime.driver.loop import Driver
 from dsink.runtime.worker.task import TaskSpec
+from dsink.storage.files import files_at
+from dsink.storage.manifest import Manifest
 from dsink.storage.progress import TileProgress
-from dsink.storage.store import Store, disk_bytes, fit_arrays, require_room
+from dsink.storage.store import Store, claim, disk_bytes, fit_arrays, require_room
+
+ResultType = TypeVar("ResultType", bound=StoredResult)
+
+# Reading the inputs can take minutes, so it is put off until the cluster and the store's location have been checked.
+ProblemReader = Callable[[], Problem]
+
+
+def compute(
+    result_type: type[ResultType],
+    read_problem: ProblemReader,
+    out: Place | None,
+    storing: Storing,
+    execution: Execution,
+) -> ResultType:
+    """Run a job to its end. Without `out`, its store is a temporary folder that lasts as long as the result."""
+    with running(execution) as runner:
+        folder = None
+        if out is None:
+            if not is_on_this_machine(runner.cluster):
+                raise InputError("a job on a cluster needs out=, a place that every worker can reach")
+            folder = TemporaryFolder()
+            out = folder.path
+        with runner.claim_store(read_problem, out, storing) as (store, token):
+            return result_type(runner.finish(store, token), keep_alive=folder)
+
+
+def launch(read_problem: ProblemReader, out: Place | None, storing: Storing, execution: Execution) -> Place:
+    """Start a job in the background, and return where its store is."""
+    if out is None:
+        raise InputError("submit needs out=, the store in which you will find the result")
+    with running(execution) as runner, runner.claim_store(read_problem, out, storing) as (store, token):
+        runner.start(store, token)
+    return out
+
+
+@contextmanager
+def running(execution: Execution) -> Iterator["Runner"]:
+    """Check the options and connect to their cluster, before any store is touched."""
+    execution = execution.checked()
+    with connect(execution.cluster, execution.workers, execution.device) as cluster:
+        yield Runner(cluster, execution)
 
 
 @dataclass(frozen=True)
 class Runner:
-    """Both methods take a store whose lease the caller holds, and that lease's token."""
+    """Runs jobs on one cluster. `finish` and `start` take a store whose lease the caller holds, and its token."""
 
     cluster: ClusterChoice
     execution: Execution
 
-    @property
-    def sees_temporary_folders(self) -> bool:
-        return is_on_this_machine(self.cluster)
+    def claim_store(
+        self, read_problem: ProblemReader, out: Place, storing: Storing
+    ) -> AbstractContextManager[tuple[Store, str]]:
+        """Create the problem's store, or open it if it holds the same job, and hold its lease."""
+        files = files_at(out)
+        problem = read_problem()
+        manifest = Manifest.of(problem, self.execution.max_iter or DEFAULT_MAX_ITER)
+        return claim(files, problem, manifest, storing.overwrite, tile_matters=storing.tile is not None)
 
     def finish(self, store: Store, token: str) -> Store:
-        store, ledger, order = self._prepare(store, token)
-        if order:
-            with open_cluster(self.cluster, order.device) as venue, showing_progress(self.execution.progress) as watch:
-                Driver(ledger, order, venue, watch).run()
-        warn_of_findings(ledger.status(running=False))
+        """Solve the unfinished tiles, with the driver in this process."""
+        store, progress, task = self._prepare(store, token)
+        if task is not None:
+            with open_cluster(self.cluster, task.device) as handle, showing_progress(self.execution.progress) as show:
+                Driver(progress, task, handle, show).run()
+        warn_of_findings(progress.status(running=False))
         return store
 
     def start(self, store: Store, token: str) -> None:
         """Hand the lease on to a driver that needs nothing more from this process."""
-        order = self._prepare(store, token)[2]
-        if order:
-            detach(order, self.cluster)
-            if ends_with_this_process(self.cluster):
-                notice = "the cluster's scheduler lives in this process, so the job stops if this process ends first"
-                warn(notice)
+        _, _, task = self._prepare(store, token)
+        if task is None:
+            return
+        detach(task, self.cluster)
+        if ends_with_this_process(self.cluster):
+            warn("the cluster's scheduler lives in this process, so the job stops if this process ends first")
 
     def _prepare(self, store: Store, token: str) -> tuple[Store, TileProgress, TaskSpec | None]:
-        """There is no order if nothing is left to solve."""
+        """Make the store ready for its workers. The task is None if nothing is left to solve."""
         store = store.with_max_iter(self.execution.max_iter)
         fit_arrays(store)
-        ledger, manifest = store.tile_progress(), store.manifest
-        if not ledger.pending(manifest.max_iter).any():
-            ledger.save()
-            return store, ledger, None
-        require_room(store.files, manifest, disk_bytes(manifest) * (1 - ledger.done.sum() / manifest.tiling.tile_count))
+        manifest = store.manifest
+        progress = store.tile_progress()
+        if not progress.pending(manifest.max_iter).any():
+            progress.save()
+            return store, progress, None
+        unfinished_share = 1 - progress.done.sum() / manifest.tiling.tile_count
+        require_room(store.files, manifest, disk_bytes(manifest) * unfinished_share)
         device = device_for(manifest.settings, self.execution.device)
-        return store, ledger, TaskSpec(store.files.url, manifest.job_id, token, device)
+        return store, progress, TaskSpec(store.files.url, manifest.job_id, token, device)
 
 
-@contextmanager
-def running(request: Any) -> Iterator[Runner]:
-    """Check the `Execution` options among a request's attributes, and reach its cluster, before a store is touched."""
-    execution = Execution.within(request)
-    with connect(execution.cluster, execution.workers, execution.device) as cluster:
-        yield Runner(cluster, execution)
+class TemporaryFolder:
+    """A folder that is removed when nothing refers to it. A pickled copy does not remove it."""
+
+    def __init__(self) -> None:
+        self.path = tempfile.mkdtemp(prefix="dsink-")
+        weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""The main job, on the digits that ship with the package."""
+"""The command that runs a whole job on the digits that ship with the package."""
 
 import time
 from importlib import resources
@@ -6,7 +6,7 @@ from importlib import resources
 import dsink
 from dsink.api.options import Execution, as_keywords
 from dsink.cli.exits import DONE
-from dsink.cli.jobs import ExecutionFlags, OutFlag
+from dsink.cli.flags import ExecutionFlags, OutFlag
 
 
 def demo(
@@ -30,22 +30,26 @@ def demo(
     import numpy as np
 
     from dsink.analysis import outputs, plots
+    from dsink.api.pairwise import pairwise
 
     if plot:
-        plots.require_format(plots.new_figure(), outputs.target(plot, overwrite))
+        plots.require_format(plots.new_figure(), outputs.checked_path(plot, overwrite))
 
     with resources.files("dsink").joinpath("data/digits.npz").open("rb") as file, np.load(file) as digits:
-        images, labels = digits["images"], digits["labels"]
+        images = digits["images"]
+        labels = digits["labels"]
     print(f"{len(images):,} digits of 8 x 8 pixels (Alpaydin and Kaynak, UCI Machine Learning Repository)")
-    dsink.distance(images[0], images[1], value="divergence")  # compiles the solver, which is not timed
-    pairwise = dsink.pairwise
+    # One pair is solved first, so that compiling the solver is not timed.
+    dsink.distance(images[0], images[1], value="divergence")
     began = time.perf_counter()
     result = pairwise(images, value="divergence", out=out, overwrite=overwrite, **as_keywords(execution))
-    seconds, status = time.perf_counter() - began, result.status()
+    seconds = time.perf_counter() - began
+    status = result.status()
     matrix = result.to_numpy()
     np.fill_diagonal(matrix, np.inf)
+    accuracy = np.mean(labels[matrix.argmin(axis=1)] == labels)
     print(f"{status.pairs_total:,} Sinkhorn divergences in {seconds:.1f} s: {status.rate or 0:,.0f} pairs/s")
-    print(f"nearest-neighbour accuracy, leaving one out: {np.mean(labels[matrix.argmin(axis=1)] == labels):.1%}")
+    print(f"nearest-neighbour accuracy, leaving one out: {accuracy:.1%}")
     if plot:
         result.plot(plot, clustered=True, overwrite=overwrite)
         print(f"wrote {plot}")

@@ -1,4 +1,4 @@
-"""The command that looks ahead."""
+"""The command that says what a job would take, without running it."""
 
 import json as json_format
 import time
@@ -7,10 +7,9 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-import dsink
 from dsink.api.options import Execution, Storing, as_keywords
 from dsink.cli.exits import DONE
-from dsink.cli.jobs import ExecutionFlags, OutFlag, SettingFlags, SourceFlags, StoringFlags
+from dsink.cli.flags import ExecutionFlags, OutFlag, SettingFlags, SourceFlags, StoringFlags
 from dsink.cli.sources import Sources
 from dsink.errors import InputError
 from dsink.problem.settings import Settings
@@ -41,18 +40,26 @@ def estimate(
     json
         Print one JSON object.
     """
-    chosen, began = _numbers(lams), time.perf_counter()
-    function, inputs = dsink.estimate, sources.load(input)
-    loading = time.perf_counter() - began  # `run` too must import its libraries and read its files
-    found = function(**inputs, lams=chosen, **as_keywords(settings, storing, execution))
-    choices = tuple(replace(choice, seconds=choice.seconds + loading) for choice in found.choices)
-    found = replace(found, seconds=found.seconds + loading, choices=choices)
+    chosen_lams = _parse_lams(lams)
+    # `run` too must import its libraries and read its files, so the time that this takes is added to the estimate.
+    began = time.perf_counter()
+    from dsink.api.estimate import estimate as estimate_job
+
+    inputs = sources.load(input)
+    loading_seconds = time.perf_counter() - began
+    found = estimate_job(**inputs, lams=chosen_lams, **as_keywords(settings, storing, execution))
+    choices = tuple(replace(choice, seconds=choice.seconds + loading_seconds) for choice in found.choices)
+    found = replace(found, seconds=found.seconds + loading_seconds, choices=choices)
     print(json_format.dumps(asdict(found)) if json else found)
     return DONE
 
 
-def _numbers(words: list[str] | None) -> list[float] | None:
+def _parse_lams(words: list[str] | None) -> list[float] | None:
+    """The numbers after --lams, which spaces or commas separate. The word `none` stands for no number."""
+    if words is None:
+        return None
+    text = " ".join(words)
     try:
-        return words and [float(word) for word in " ".join(words).replace(",", " ").split() if word != "none"]  # type: ignore[return-value]
+        return [float(word) for word in text.replace(",", " ").split() if word != "none"]
     except ValueError:
-        raise InputError(f"--lams must be numbers, such as 5 20 50, or none, not {' '.join(words or ())!r}") from None
+        raise InputError(f"--lams must be numbers, such as 5 20 50, or none, not {text!r}") from None

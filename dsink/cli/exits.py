@@ -1,3 +1,7 @@
-"""Exit codes."""
+"""The exit codes of the `dsink` command."""
 
-DONE, FAILED, BAD_INPUT, FLAGGED, INTERRUPTED = 0, 1, 2, 3, 130
+DONE = 0
+FAILED = 1
+BAD_INPUT = 2
+FLAGGED = 3  # The job finished, but some pairs have no value.
+INTERRUPTED = 130

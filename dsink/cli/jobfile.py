@@ -1,10 +1,12 @@
-"""Job files: TOML whose keys are the command line's flags."""
+"""Job files: TOML whose keys are the command line's flags. One can stand for a command's input or for its store."""
 
 import os
 import tomllib
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
+
+from cyclopts import App, ArgumentCollection, Token
 
 from dsink.api.options import Execution, Storing
 from dsink.cli.sources import Sources
@@ -13,14 +15,48 @@ from dsink.problem.clusters import described_cluster
 from dsink.problem.settings import Settings
 from dsink.problem.tables import FileName, checked_table
 
-BUNDLES = (Sources, Settings, Storing, Execution)
-KEYS: dict[str, Any] = {
+OPTION_GROUPS = (Sources, Settings, Storing, Execution)
+KEYS: dict[str, Any] = {  # The type of each key.
     "input": FileName,
     "out": FileName,
     "k": int,
-    **{field.name: field.type for bundle in BUNDLES for field in fields(bundle)},
+    **{field.name: field.type for group in OPTION_GROUPS for field in fields(group)},
     "cluster": str | dict,
 }
+CLUSTER_KEYS = {"cluster", "workers"}  # These exclude each other, so a flag for either overrides both keys.
+
+
+def apply_job_file(app: App, commands: tuple[str, ...], arguments: ArgumentCollection) -> None:
+    """If a command's first argument is a job file, fill in that argument, and every flag not given, from its keys.
+
+    Cyclopts calls this after it has matched the command line's words to the arguments, as their tokens.
+    """
+    by_name = {argument.field_info.name: argument for argument in arguments if not argument.children}
+    first = by_name.get("input", by_name.get("store"))
+    if first is None or not first.tokens or not is_job_file(first.tokens[0].value):
+        return
+    name = first.tokens[0].value
+    job = read_job(name)
+    if "input" not in by_name:
+        job = _keys_for_a_store(job, name)
+    elif "k" in job and "k" not in by_name:
+        raise InputError(f"{name} gives k, so it is a neighbour search; start it with `dsink neighbors`")
+
+    first.tokens.clear()
+    given = {key for key, argument in by_name.items() if argument.tokens}
+    if given & CLUSTER_KEYS:
+        given |= CLUSTER_KEYS
+    for key, value in job.items():
+        if key in by_name and key not in given:
+            by_name[key].append(Token(keyword=key, source=name, implicit_value=value))
+
+
+def _keys_for_a_store(job: dict[str, Any], name: str) -> dict[str, Any]:
+    """What a command on an existing store takes from a job file: the store, and the keys that say how to run."""
+    if "out" not in job:
+        raise InputError(f"{name} has no out; give the store instead of the job file")
+    execution = {field.name: job[field.name] for field in fields(Execution) if field.name in job}
+    return {"store": job["out"], **execution}
 
 
 def is_job_file(name: str) -> bool:
@@ -41,8 +77,11 @@ def read_job(name: str) -> dict[str, Any]:
     job = checked_table(table, KEYS, name, str(path.parent))
     if "input" not in job:
         raise InputError(f'{name} names no collection; add a line such as input = "images.npy"')
-    if isinstance(cluster := job.get("cluster"), dict):
-        if strays := [key for key in cluster if key.replace("-", "_") in KEYS.keys() - {"workers"}]:
-            raise InputError(f"{', '.join(strays)} is below [cluster] in {name}; move it above that line")
+    cluster = job.get("cluster")
+    if isinstance(cluster, dict):
+        # In TOML, every line after [cluster] belongs to that table. Only `workers` is a key of both.
+        misplaced = [key for key in cluster if key.replace("-", "_") in KEYS and key != "workers"]
+        if misplaced:
+            raise InputError(f"{', '.join(misplaced)} is below [cluster] in {name}; move it above that line")
         job["cluster"] = described_cluster(cluster, f"[cluster] of {name}", str(path.parent))
     return job

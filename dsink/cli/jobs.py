@@ -8,14 +8,21 @@ from cyclopts import Parameter
 import dsink
 from dsink.api.options import Execution, Storing, as_keywords
 from dsink.cli.exits import DONE, FLAGGED
+from dsink.cli.flags import (
+    ExecutionFlags,
+    OutFlag,
+    SearchSettingFlags,
+    SearchSettings,
+    SettingFlags,
+    SourceFlags,
+    StoringFlags,
+)
 from dsink.cli.sources import Sources
+from dsink.errors import InputError
 from dsink.problem.settings import Settings
 
-SourceFlags = Annotated[Sources, Parameter(name="*", group="Inputs and cost")]
-SettingFlags = Annotated[Settings, Parameter(name="*", group="Values")]
-StoringFlags = Annotated[Storing, Parameter(name="*", group="Store")]
-ExecutionFlags = Annotated[Execution, Parameter(name="*", group="Execution", negative=None)]
-OutFlag = Annotated[str, Parameter(name=["--out", "-o"], group="Store")]
+# These choose a matrix's columns and its cost, which `extend` takes from the store.
+FLAGS_FIXED_BY_THE_STORE = ("against", "cost", "grid", "spacing", "points", "features", "features_from", "metric")
 
 
 def run(
@@ -39,8 +46,8 @@ def run(
     out
         The store to write.
     """
-    options = as_keywords(settings, storing, shown(execution))
-    return conclude(dsink.pairwise(**sources.load(input), out=out, **options))
+    options = as_keywords(settings, storing, _with_progress(execution))
+    return _report_finished(dsink.pairwise(**sources.load(input), out=out, **options))
 
 
 def submit(
@@ -62,13 +69,62 @@ def submit(
     out
         The store to write.
     """
-    return leave(dsink.submit(**sources.load(input), out=out, **as_keywords(settings, storing, execution)))
+    options = as_keywords(settings, storing, execution)
+    return _report_started(dsink.submit(**sources.load(input), out=out, **options))
 
 
-def leave(job: "dsink.Job") -> int:
-    state = job.status().state
-    print(f"{job.path}: {state}" + f"; follow it with `dsink status --watch {job.path}`" * (state != "complete"))
-    return DONE
+def neighbors(
+    input: str,
+    /,
+    *,
+    k: Annotated[int, Parameter(name=["--k", "-k"])],
+    out: OutFlag,
+    detach: bool = False,
+    sources: SourceFlags = Sources(),
+    settings: SearchSettingFlags = SearchSettings(),
+    storing: StoringFlags = Storing(),
+    execution: ExecutionFlags = Execution(),
+) -> int:
+    """Find each row's nearest neighbours, without solving most pairs. The same command on the same store resumes it.
+
+    Parameters
+    ----------
+    input
+        A collection or a job file, as for `run`.
+    k
+        How many neighbours each row gets.
+    out
+        The store to write.
+    detach
+        Run in the background, as `submit` does.
+    """
+    options = {**sources.load(input), "k": k, "out": out, **as_keywords(settings, storing)}
+    if detach:
+        return _report_started(dsink.submit_neighbors(**options, **as_keywords(execution)))
+    return _report_finished(dsink.neighbors(**options, **as_keywords(_with_progress(execution))))
+
+
+def extend(
+    store: str,
+    new: str,
+    /,
+    *,
+    sources: SourceFlags = Sources(),
+    execution: ExecutionFlags = Execution(),
+) -> int:
+    """Add rows to a finished matrix, and solve only the new pairs. The same command again resumes it.
+
+    Parameters
+    ----------
+    store
+        The matrix's store, which has the cost and the settings.
+    new
+        The rows to add, as `run` reads them.
+    """
+    for name in FLAGS_FIXED_BY_THE_STORE:
+        if getattr(sources, name):
+            raise InputError(f"the store's cost and columns stay as they are; leave out --{name.replace('_', '-')}")
+    return _report_finished(dsink.extend(store, sources.collection(new), **as_keywords(_with_progress(execution))))
 
 
 def resume(store: str, /, *, detach: bool = False, execution: ExecutionFlags = Execution()) -> int:
@@ -82,15 +138,27 @@ def resume(store: str, /, *, detach: bool = False, execution: ExecutionFlags = E
         Continue in the background, as `submit` does.
     """
     if detach:
-        return leave(dsink.Job(store).resume(**as_keywords(execution)))
-    return conclude(dsink.resume(store, **as_keywords(shown(execution))))
+        return _report_started(dsink.Job(store).resume(**as_keywords(execution)))
+    return _report_finished(dsink.resume(store, **as_keywords(_with_progress(execution))))
 
 
-def shown(execution: Execution) -> Execution:
+def _with_progress(execution: Execution) -> Execution:
+    """A command shows its progress from the start, unless it is given --no-progress."""
     return replace(execution, progress=execution.progress is not False)
 
 
-def conclude(result: "dsink.Result | dsink.Neighbors") -> int:
+def _report_started(job: "dsink.Job") -> int:
+    """Print how to follow a job in the background, and return the exit code."""
+    state = job.status().state
+    if state == "complete":
+        print(f"{job.path}: {state}")
+    else:
+        print(f"{job.path}: {state}; follow it with `dsink status --watch {job.path}`")
+    return DONE
+
+
+def _report_finished(result: "dsink.Result | dsink.Neighbors") -> int:
+    """Print one line about a finished job, and return the exit code."""
     status = result.status()
     flagged = f"{status.pairs_failed:,} flagged" if status.pairs_failed else "none flagged"
     work = f"{status.pairs_total:,} pairs"

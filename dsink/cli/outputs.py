@@ -23,6 +23,8 @@ def export(
 
     Parameters
     ----------
+    store
+        The store to read.
     file
         Its ending picks the format: .npy, .csv, .tsv, .csv.gz, .tsv.gz, .parquet or .h5ad. For neighbours:
         .h5ad, .npz, .csv, .tsv or .parquet.
@@ -40,15 +42,20 @@ def export(
         Replace FILE if it exists.
     """
     result = dsink.open(store, partial=partial)
-    options: dict[str, Any] = {"annotate": annotate, "overwrite": overwrite} | ({} if key is None else {"key": key})
+    options: dict[str, Any] = {"annotate": annotate, "overwrite": overwrite}
+    if key is not None:
+        options["key"] = key
     if isinstance(result, dsink.Result):
         options |= {"form": form, "zero_diagonal": zero_diagonal}
     elif form != "matrix" or zero_diagonal:
         raise InputError(f"{store} holds neighbours, to which --form and --zero-diagonal do not apply; leave them out")
     written = result.export(file, **options)
     status = result.status()
-    gaps = status.pairs_failed + status.pairs_total - status.pairs_done
-    print(f"wrote {', '.join(map(str, written))}" + (f"; {gaps:,} pairs have no value and are NaN" if gaps else ""))
+    missing = status.pairs_failed + status.pairs_total - status.pairs_done
+    message = f"wrote {', '.join(map(str, written))}"
+    if missing:
+        message += f"; {missing:,} pairs have no value and are NaN"
+    print(message)
     return DONE
 
 
@@ -57,6 +64,8 @@ def plot(store: str, file: str, /, *, clustered: bool = False, overwrite: bool =
 
     Parameters
     ----------
+    store
+        The store to read.
     file
         A .png, .pdf or .svg file.
     clustered

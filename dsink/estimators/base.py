@@ -15,36 +15,60 @@ from dsink.problem.matrix import Problem
 from dsink.problem.settings import Settings
 from dsink.readers import Table
 
+EXECUTION_PARAMETERS = ("max_iter", "workers", "device", "progress")
 
-class TrainedRows(TransformerMixin, BaseEstimator):
-    """A transformer with one output for each training row. A subclass has `cost` and the settings as parameters."""
+
+class TrainingRowsTransformer(TransformerMixin, BaseEstimator):
+    """A transformer with one output for each training row.
+
+    A subclass has these parameters: `cost`, the fields of `Settings`, and the names in `EXECUTION_PARAMETERS`.
+    """
 
     cost: Any
 
-    def _freeze(self, x: Any) -> None:
+    def _keep_training_rows(self, x: Any) -> None:
         """Copy the rows, and fix the cost, its bins and reg."""
         given = Settings(**{name: getattr(self, name, default) for name, default in vars(Settings()).items()})
-        self._settings, rows = Settings.within(given), collection(x, "x")
+        self._settings = Settings.within(given)
+        rows = collection(x, "x")
         problem = Problem.of(rows, None, read_cost(self.cost), self._settings, None)
-        ground = problem.ground
-        self._ground = ground if ground.owner == COST else replace(ground, owner="the training rows")
+        self._labeled_cost = problem.ground
+        if self._labeled_cost.owner != COST:  # The bins are those of x, and later messages must not call it that.
+            self._labeled_cost = replace(self._labeled_cost, owner="the training rows")
         copy = sparse.vstack([block for _, block in rows.raw_blocks()], "csr")
-        self._rows, self._ids = Table(copy, None, rows.bin_names), rows.ids
-        self.reg_, self.n_samples_fit_, self.n_features_in_ = problem.spec.settings.reg, len(rows), rows.bins
+        self._rows = Table(copy, None, rows.bin_names)
+        self._ids = rows.ids
+        self.reg_ = problem.spec.settings.reg
+        self.n_samples_fit_ = len(rows)
+        self.n_features_in_ = rows.bins
 
-    def _frozen(self, x: Any = None) -> dict[str, Any]:
-        """The arguments of a job from `x` to the training rows, or among those."""
+    def _job_arguments(self, x: Any = None) -> dict[str, Any]:
+        """The arguments of a job from `x` to the training rows, or without `x` among the training rows."""
         check_is_fitted(self)
-        sides = {"x": self._rows} if x is None else {"x": x, "y": self._rows}
-        return {**sides, "cost": self._ground, **as_keywords(self._settings)}
+        collections = {"x": self._rows} if x is None else {"x": x, "y": self._rows}
+        execution = {name: getattr(self, name) for name in EXECUTION_PARAMETERS}
+        return {**collections, "cost": self._labeled_cost, **as_keywords(self._settings), **execution}
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
-        """The ids of the training rows."""
+        """The name of each output column.
+
+        Parameters
+        ----------
+        input_features
+            Ignored.
+
+        Returns
+        -------
+        numpy.ndarray
+            The ids of the training rows, or `row0`, `row1` and so on if they have none.
+        """
         check_is_fitted(self)
-        return np.array(self._ids or [f"row{place}" for place in range(self.n_samples_fit_)], object)
+        return np.array(self._ids or [f"row{position}" for position in range(self.n_samples_fit_)], object)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = tags.input_tags.three_d_array = tags.input_tags.positive_only = True
+        tags.input_tags.sparse = True
+        tags.input_tags.three_d_array = True
+        tags.input_tags.positive_only = True
         tags.transformer_tags.preserves_dtype = []
         return tags

@@ -6,11 +6,11 @@ from scipy import sparse
 
 from dsink.api.neighbors import neighbors
 from dsink.api.options import DeviceName
-from dsink.estimators.base import TrainedRows
+from dsink.estimators.base import TrainingRowsTransformer
 from dsink.problem.settings import Dtype, Value, positive_count
 
 
-class SinkhornNeighbors(TrainedRows):
+class SinkhornNeighbors(TrainingRowsTransformer):
     """scikit-learn's `KNeighborsTransformer` in its `distance` mode, under a Sinkhorn distance.
 
     It goes before an estimator with `metric="precomputed"`, or into `scanpy.pp.neighbors(transformer=...)`.
@@ -20,6 +20,32 @@ class SinkhornNeighbors(TrainedRows):
     ----------
     cost, value, reg, lam, alpha, unbalanced, tol, iterations, dtype, max_iter, workers, device, progress
         As for `dsink.neighbors`. `Features` is measured on the training rows.
+    n_neighbors
+        How many neighbours each training row gets, apart from itself.
+
+    Attributes
+    ----------
+    reg_
+        The regularisation, in the cost's units.
+    n_samples_fit_
+        The number of training rows.
+    n_features_in_
+        The number of bins.
+
+    Notes
+    -----
+    A pickled estimator loads only in the version of dsink that saved it.
+
+    Examples
+    --------
+    >>> import dsink
+    >>> from dsink.estimators import SinkhornNeighbors
+    >>> rows = [[1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 0, 1]]
+    >>> graph = SinkhornNeighbors(dsink.Grid(4), n_neighbors=1).fit_transform(rows)
+    >>> graph.toarray().round(2)
+    array([[0., 1., 0.],
+           [1., 0., 0.],
+           [0., 2., 0.]], dtype=float32)
     """
 
     def __init__(
@@ -40,21 +66,69 @@ class SinkhornNeighbors(TrainedRows):
         device: DeviceName = "auto",
         progress: bool | None = None,
     ) -> None:
-        self.cost, self.n_neighbors, self.value, self.reg, self.lam = cost, n_neighbors, value, reg, lam
-        self.alpha, self.unbalanced, self.tol, self.iterations, self.dtype = alpha, unbalanced, tol, iterations, dtype
-        self.max_iter, self.workers, self.device, self.progress = max_iter, workers, device, progress
+        self.cost = cost
+        self.n_neighbors = n_neighbors
+        self.value = value
+        self.reg = reg
+        self.lam = lam
+        self.alpha = alpha
+        self.unbalanced = unbalanced
+        self.tol = tol
+        self.iterations = iterations
+        self.dtype = dtype
+        self.max_iter = max_iter
+        self.workers = workers
+        self.device = device
+        self.progress = progress
 
     def fit(self, X: Any, y: Any = None) -> Self:
+        """Keep the training rows, and fix the cost, its bins and reg. Nothing is solved.
+
+        Parameters
+        ----------
+        X
+            The training histograms, in any form that `dsink.pairwise` takes.
+        y
+            Ignored.
+
+        Returns
+        -------
+        SinkhornNeighbors
+            This estimator.
+        """
         positive_count(self.n_neighbors, "n_neighbors")
-        self._freeze(X)
+        self._keep_training_rows(X)
         return self
 
     def fit_transform(self, X: Any, y: Any = None) -> sparse.csr_matrix:
-        return self.fit(X)._graph(None, self.n_neighbors)
+        """Fit, and find each training row's nearest among the others.
+
+        Parameters
+        ----------
+        X
+            The training histograms, in any form that `dsink.pairwise` takes.
+        y
+            Ignored.
+
+        Returns
+        -------
+        scipy.sparse.csr_matrix
+            A square graph. Each row holds itself at distance 0, and then its `n_neighbors` nearest.
+        """
+        self.fit(X)
+        return neighbors(**self._job_arguments(), k=self.n_neighbors).to_sparse()
 
     def transform(self, X: Any) -> sparse.csr_matrix:
-        return self._graph(X, self.n_neighbors + 1)
+        """Find the training rows that are nearest to each new row.
 
-    def _graph(self, x: Any, k: int) -> sparse.csr_matrix:
-        options = {name: getattr(self, name) for name in ("max_iter", "workers", "device", "progress")}
-        return neighbors(**self._frozen(x), k=k, **options).to_sparse()
+        Parameters
+        ----------
+        X
+            Histograms on the training rows' bins. Bins with names are matched by name.
+
+        Returns
+        -------
+        scipy.sparse.csr_matrix
+            A column for each training row. Each row holds the distances to its `n_neighbors + 1` nearest.
+        """
+        return neighbors(**self._job_arguments(X), k=self.n_neighbors + 1).to_sparse()

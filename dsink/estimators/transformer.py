@@ -1,4 +1,4 @@
-"""Histograms in, and their distances to the training rows out, or the paper's kernel."""
+"""Histograms in, and their distances to the training rows out, or a kernel of those distances."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -12,14 +12,16 @@ from dsink.api.inputs import collection
 from dsink.api.options import DeviceName, Place
 from dsink.api.pairwise import pairwise
 from dsink.errors import BusyError
-from dsink.estimators.base import TrainedRows
+from dsink.estimators.base import TrainingRowsTransformer
 from dsink.problem.settings import Dtype, Value, one_of
 
 Output = Literal["distance", "kernel"]
 
 
-class SinkhornTransformer(TrainedRows):
-    """The step before an estimator with `metric="precomputed"` or `kernel="precomputed"`.
+class SinkhornTransformer(TrainingRowsTransformer):
+    """Sinkhorn distances to the training rows, or their kernel, as a step of a scikit-learn pipeline.
+
+    It goes before an estimator with `metric="precomputed"` or `kernel="precomputed"`.
 
     `fit` keeps the training rows, and fixes the cost, its bins and reg. `transform` gives one row for each
     histogram, and one column for each training row. Jobs run on the active Dask client, if there is one.
@@ -40,10 +42,37 @@ class SinkhornTransformer(TrainedRows):
     Attributes
     ----------
     reg_
-        The absolute regularisation.
+        The regularisation, in the cost's units.
     kernel_
         The `dsink.Kernel` learnt from the training rows, or None.
+    n_samples_fit_
+        The number of training rows.
+    n_features_in_
+        The number of bins.
+
+    Notes
+    -----
+    A pickled estimator loads only in the version of dsink that saved it.
+    The stores in `cache` stay valid across versions.
+
+    Examples
+    --------
+    >>> import dsink
+    >>> from dsink.estimators import SinkhornTransformer
+    >>> from sklearn.neighbors import KNeighborsClassifier
+    >>> from sklearn.pipeline import make_pipeline
+    >>> model = make_pipeline(SinkhornTransformer(dsink.Grid(4)), KNeighborsClassifier(1, metric="precomputed"))
+    >>> model = model.fit([[1, 0, 0, 0], [0, 0, 0, 1]], ["left", "right"])
+    >>> model.predict([[0, 0, 1, 0]]).tolist()
+    ['right']
+
+    References
+    ----------
+    Cuturi, M. (2013). Sinkhorn distances: Lightspeed computation of optimal transport. Advances in Neural
+    Information Processing Systems 26, 2292-2300. arXiv:1306.0895.
     """
+
+    kernel_: Kernel | None
 
     def __init__(
         self,
@@ -67,45 +96,101 @@ class SinkhornTransformer(TrainedRows):
         device: DeviceName = "auto",
         progress: bool | None = None,
     ) -> None:
-        self.cost, self.value, self.reg, self.lam, self.alpha = cost, value, reg, lam, alpha
-        self.unbalanced, self.tol, self.iterations, self.dtype = unbalanced, tol, iterations, dtype
-        self.output, self.t, self.quantile, self.repair, self.cache = output, t, quantile, repair, cache
-        self.max_iter, self.workers, self.device, self.progress = max_iter, workers, device, progress
+        self.cost = cost
+        self.value = value
+        self.reg = reg
+        self.lam = lam
+        self.alpha = alpha
+        self.unbalanced = unbalanced
+        self.tol = tol
+        self.iterations = iterations
+        self.dtype = dtype
+        self.output = output
+        self.t = t
+        self.quantile = quantile
+        self.repair = repair
+        self.cache = cache
+        self.max_iter = max_iter
+        self.workers = workers
+        self.device = device
+        self.progress = progress
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Only a kernel needs the training distances, so for distances this solves nothing."""
+        """Keep the training rows, and fix the cost, its bins and reg. Only for a kernel are any pairs solved.
+
+        Parameters
+        ----------
+        X
+            The training histograms, in any form that `dsink.pairwise` takes.
+        y
+            Ignored.
+
+        Returns
+        -------
+        SinkhornTransformer
+            This estimator.
+        """
         self._fit(X)
         return self
 
     def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
-        """The training rows against themselves. One triangle is solved."""
+        """Fit, and compare the training rows with each other. Under a symmetric cost, each pair is solved once.
+
+        Parameters
+        ----------
+        X
+            The training histograms, in any form that `dsink.pairwise` takes.
+        y
+            Ignored.
+
+        Returns
+        -------
+        numpy.ndarray
+            The square matrix of distances, or the training kernel.
+        """
         distances = self._fit(X)
         return self.kernel_.gram(distances) if self.kernel_ else self._distances()
 
     def transform(self, X: Any) -> np.ndarray:
+        """Compare new rows with the training rows.
+
+        Parameters
+        ----------
+        X
+            Histograms on the training rows' bins. Bins with names are matched by name.
+
+        Returns
+        -------
+        numpy.ndarray
+            The distances or the kernel, with a row for each row of X and a column for each training row.
+        """
         distances = self._distances(X)
         return self.kernel_.apply(distances) if self.kernel_ else distances
 
     def _fit(self, x: Any) -> np.ndarray | None:
+        """Fit, and return the training distances if the kernel needed them."""
+        if one_of(self.output, "output", Output) == "distance":
+            self._keep_training_rows(x)
+            self.kernel_ = None
+            return None
         options: dict[str, Any] = {"t": self.t, "quantile": self.quantile, "repair": self.repair}
-        wants_kernel = one_of(self.output, "output", Output) == "kernel"
-        if wants_kernel:
-            Kernel.fit(1 - np.eye(2), **options)  # refuses bad options before the long part
-        self._freeze(x)
-        distances = self._distances() if wants_kernel else None
-        self.kernel_ = Kernel.fit(distances, **options) if wants_kernel else None
+        Kernel.fit(1 - np.eye(2), **options)  # A fit to two rows refuses bad options before any pair is solved.
+        self._keep_training_rows(x)
+        distances = self._distances()
+        self.kernel_ = Kernel.fit(distances, **options)
         return distances
 
     def _distances(self, x: Any = None) -> np.ndarray:
-        job = self._frozen(x)
-        job |= {name: getattr(self, name) for name in ("max_iter", "workers", "device", "progress")}
+        """From `x` to the training rows, or without `x` among the training rows."""
+        job = self._job_arguments(x)
         if self.cache is not None:
-            with suppress(BusyError):  # a parallel search is solving the same fold, so this one does without
-                return pairwise(**job, out=Path(self.cache, f"{self._fingerprint(job)}.zarr")).to_numpy()
+            # If a parallel search is writing the same store, this one solves the matrix without the cache.
+            with suppress(BusyError):
+                return pairwise(**job, out=Path(self.cache, f"{self._cache_key(job)}.zarr")).to_numpy()
         return pairwise(**job).to_numpy()
 
-    def _fingerprint(self, job: dict[str, Any]) -> str:
-        sides = [self._ground.place(collection(job[side], side)) for side in ("x", "y") if side in job]
-        return joblib.hash(
-            ([(rows.survey.digest, rows.ids) for rows in sides], self._ground.cost.digest(), repr(self._settings))
-        )
+    def _cache_key(self, job: dict[str, Any]) -> str:
+        """The name of a job's store. Any change to it, or to `repr(Settings)`, orphans every user's cache."""
+        sides = [self._labeled_cost.place(collection(job[side], side)) for side in ("x", "y") if side in job]
+        contents = [(rows.survey.digest, rows.ids) for rows in sides]
+        return joblib.hash((contents, self._labeled_cost.cost.digest(), repr(self._settings)))

@@ -1,4 +1,4 @@
-"""A cluster described in words, as a job file's `[cluster]` table does it."""
+"""The clusters that a job file's `[cluster]` table, or a dict given as `cluster=`, can describe."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -12,10 +12,12 @@ Count = Annotated[int, msgspec.Meta(ge=1)]
 
 
 class Table(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
-    pass
+    """A checked `[cluster]` table. There is a subclass for each `kind`, whose fields are that kind's keys."""
 
 
 class Local(Table, tag="local", frozen=True):
+    """Workers that dsink starts as threads of the calling process."""
+
     workers: Count | None = None
 
 
@@ -29,7 +31,7 @@ class Address(Table, tag="address", frozen=True, kw_only=True):
 
 
 class Slurm(Table, tag="slurm", frozen=True, kw_only=True):
-    """Workers in Slurm jobs, each of this size, that dsink asks for and gives back."""
+    """Workers in Slurm jobs that dsink submits and cancels. `cores`, `memory` and `walltime` are those of one job."""
 
     cores: Count
     memory: str
@@ -40,7 +42,8 @@ class Slurm(Table, tag="slurm", frozen=True, kw_only=True):
     processes: Count | None = None
     min_jobs: Annotated[int, msgspec.Meta(ge=0)] = 0
     max_jobs: Count = 1
-    seconds_per_job: Annotated[float, msgspec.Meta(gt=0)] = 60.0  # of work left, for each job that is asked for
+    # dsink asks for one Slurm job for each this many seconds of work that is left.
+    seconds_per_job: Annotated[float, msgspec.Meta(gt=0)] = 60.0
     host: str | None = None
     interface: str | None = None
     directives: tuple[str, ...] = ()
@@ -59,10 +62,12 @@ def described_cluster(table: Mapping[str, Any], where: str, folder: str) -> Tabl
         raise InputError(f"kind in {where} must be one of {', '.join(KINDS)}, not {kind!r}")
     fields = msgspec.structs.fields(KINDS[kind])
     where = f'{where} (kind = "{kind}")'
+    # A default may be a relative path, so the defaults that are text are checked and located like the given keys.
     defaults = {field.name: field.default for field in fields if isinstance(field.default, str)}
     given = {key.replace("-", "_") for key in keys}
-    keys |= {name: default for name, default in defaults.items() if name not in given}  # a default may be a path
+    keys |= {name: default for name, default in defaults.items() if name not in given}
     values = checked_table(keys, {field.name: field.type for field in fields}, where, folder)
-    if missing := [field.name for field in fields if field.required and field.name not in values]:
+    missing = [field.name for field in fields if field.required and field.name not in values]
+    if missing:
         raise InputError(f"{where} needs {' and '.join(missing)}")
     return KINDS[kind](**values)

@@ -20,7 +20,7 @@ TITLES = {
     "speed": "Speed against the number of bins",
     "classification": "Classification",
 }
-LEAST_OF_A_CLASS = 8  # two in each of four folds, so that a fold can be halved
+MIN_IMAGES_PER_CLASS = 8  # Each of the four folds needs two images of a class, so that it can be halved.
 
 
 def run(options: argparse.Namespace) -> None:
@@ -61,10 +61,10 @@ def _require_digits(digits: Digits, options: argparse.Namespace, with_emd: int) 
     if not digits.images[:needed].any(axis=(1, 2)).all():
         raise dsink.InputError("an image is blank in its central 20 x 20 pixels; drop it from the data")
     counts = np.unique(digits.labels[:with_emd], return_counts=True)[1]
-    if classifying and (len(counts) < 2 or counts.min() < LEAST_OF_A_CLASS):
+    if classifying and (len(counts) < 2 or counts.min() < MIN_IMAGES_PER_CLASS):
         raise dsink.InputError(
             f"among {with_emd:,} images the rarest of {len(counts)} classes has {counts.min()}, and the folds need two "
-            f"classes of {LEAST_OF_A_CLASS}; raise --digits and --emd-digits"
+            f"classes of {MIN_IMAGES_PER_CLASS}; raise --digits and --emd-digits"
         )
 
 

@@ -27,13 +27,15 @@ BASELINES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 METHODS = (*BASELINES, "Independence", "EMD", "Sinkhorn")
 
-Outcomes = dict[int, dict[str, list[dict[str, Any]]]]  # by the number of digits and the method, for each split
+Outcomes = dict[int, dict[str, list[dict[str, Any]]]]  # For each number of digits and each method, a list of splits.
 
 
 def run(folder: Folder, digits: Digits, most: int, with_emd: int, repeats: int, lams: Sequence[int]) -> Outcomes:
+    """Test every method on `with_emd` digits, and every method but the slow EMD on `most` digits too."""
     outcomes: Outcomes = {}
     for count in sorted({with_emd, most}):
-        labels, outcomes[count] = digits.labels[:count], {}
+        labels = digits.labels[:count]
+        outcomes[count] = {}
         for method in METHODS:
             if method == "EMD" and count != with_emd:
                 continue
@@ -41,10 +43,11 @@ def run(folder: Folder, digits: Digits, most: int, with_emd: int, repeats: int, 
             stored = digits.images[: with_emd if method == "EMD" else most]
             matrices = cache(partial(_matrices, folder, method, stored, count, lams))
             name = f"classification/{count}-{method.lower().replace(' ', '-')}"
-            name += "".join(f"-lam{lam}" for lam in lams if method == "Sinkhorn")
+            if method == "Sinkhorn":
+                name += "".join(f"-lam{lam}" for lam in lams)
             outcomes[count][method] = [
-                folder.result(f"{name}-{turn}", partial(_trial, matrices, labels, train, test))
-                for turn, (train, test) in enumerate(_splits(labels, repeats))
+                folder.result(f"{name}-{split}", partial(_test_split, matrices, labels, train, test))
+                for split, (train, test) in enumerate(_splits(labels, repeats))
             ]
     return outcomes
 
@@ -70,47 +73,53 @@ def _splits(labels: np.ndarray, repeats: int) -> Iterator[tuple[np.ndarray, np.n
     return ((one, others) for others, one in folds.split(labels, labels))
 
 
-def _trial(
+def _test_split(
     matrices: Callable[[], dict[int | None, np.ndarray]], labels: np.ndarray, train: np.ndarray, test: np.ndarray
 ) -> dict[str, Any]:
     """Choose lambda, t and C by 2-fold validation inside the training fold, and then test that choice."""
-    known, candidates = labels[train], []
-    halves = [*StratifiedKFold(2, shuffle=True, random_state=0).split(known, known)]
+    train_labels = labels[train]
+    candidates = []
+    halves = [*StratifiedKFold(2, shuffle=True, random_state=0).split(train_labels, train_labels)]
     for lam, matrix in matrices().items():
         distances = matrix[np.ix_(train, train)]
         for bandwidth in BANDWIDTHS:
             kernel = dsink.Kernel.fit(distances, **bandwidth)
             gram = kernel.gram(distances)
-            parts = [(gram[np.ix_(i, i)], known[i], gram[np.ix_(j, i)], known[j]) for i, j in halves]
+            parts = [(gram[np.ix_(i, i)], train_labels[i], gram[np.ix_(j, i)], train_labels[j]) for i, j in halves]
             candidates += [(sum(_error(c, *part) for part in parts), lam, kernel, c) for c in PENALTIES]
     _, lam, kernel, c = min(candidates, key=lambda candidate: candidate[0])
     matrix = matrices()[lam]
-    gram, across = kernel.gram(matrix[np.ix_(train, train)]), kernel.apply(matrix[np.ix_(test, train)])
-    error = _error(c, gram, known, across, labels[test])
+    gram = kernel.gram(matrix[np.ix_(train, train)])
+    test_kernel = kernel.apply(matrix[np.ix_(test, train)])
+    error = _error(c, gram, train_labels, test_kernel, labels[test])
     return {"error": error, "lam": lam, "t": kernel.t, "shift": kernel.shift, "C": c}
 
 
-def _error(c: float, gram: np.ndarray, known: np.ndarray, across: np.ndarray, unknown: np.ndarray) -> float:
-    return float(np.mean(SVC(C=c, kernel="precomputed").fit(gram, known).predict(across) != unknown))
+def _error(
+    c: float, gram: np.ndarray, train_labels: np.ndarray, test_kernel: np.ndarray, test_labels: np.ndarray
+) -> float:
+    """The share of the test rows that an SVM with the penalty C = `c` gets wrong."""
+    return float(np.mean(SVC(C=c, kernel="precomputed").fit(gram, train_labels).predict(test_kernel) != test_labels))
 
 
-def _percent(trials: list[dict[str, Any]]) -> np.ndarray:
-    return 100 * np.array([trial["error"] for trial in trials])
+def _percent(splits: list[dict[str, Any]]) -> np.ndarray:
+    return 100 * np.array([split["error"] for split in splits])
 
 
 def report(outcomes: Outcomes) -> str:
     def cells(found: dict[str, list[dict[str, Any]]], method: str) -> list[str]:
         if method not in found:
             return ["", ""]
-        errors, ours = _percent(found[method]), _percent(found["Sinkhorn"])
-        wins = "" if method == "Sinkhorn" else f"{np.sum(ours < errors)} of {len(errors)}"
+        errors = _percent(found[method])
+        sinkhorn_errors = _percent(found["Sinkhorn"])
+        wins = "" if method == "Sinkhorn" else f"{np.sum(sinkhorn_errors < errors)} of {len(errors)}"
         return [f"{errors.mean():.2f} ± {errors.std():.2f}", wins]
 
     header = [title for count in outcomes for title in (f"Error on {count:,} digits, %", "Sinkhorn is better in")]
     rows = ([method, *(cell for found in outcomes.values() for cell in cells(found, method))] for method in METHODS)
     chosen = []
     for count, found in outcomes.items():
-        tally = sorted(Counter(trial["lam"] for trial in found["Sinkhorn"]).items())
+        tally = sorted(Counter(split["lam"] for split in found["Sinkhorn"]).items())
         chosen.append(
             f"On {count:,} digits, validation chose lambda {', '.join(f'{lam} in {n}' for lam, n in tally)} splits."
         )
@@ -119,10 +128,11 @@ def report(outcomes: Outcomes) -> str:
 
 def draw(outcomes: Outcomes, axes: Any) -> None:
     for place, (count, found) in enumerate(outcomes.items()):
-        errors = [_percent(trials) for trials in found.values()]
+        errors = [_percent(splits) for splits in found.values()]
         rows = [METHODS.index(method) + 0.2 * (place - (len(outcomes) - 1) / 2) for method in found]
-        means, deviations = np.mean(errors, axis=1), np.std(errors, axis=1)
-        axes.errorbar(means, rows, xerr=deviations, fmt="os"[place], capsize=3, label=f"{count:,} digits")
+        means = np.mean(errors, axis=1)
+        deviations = np.std(errors, axis=1)
+        axes.errorbar(means, rows, xerr=deviations, fmt=("o", "s")[place], capsize=3, label=f"{count:,} digits")
     axes.set_yticks(range(len(METHODS)), METHODS)
     axes.set(xlabel="Test error, % (mean and standard deviation over the splits)", xlim=(0, None))
     axes.invert_yaxis()

@@ -8,10 +8,10 @@ from jobs.common import Folder, table
 from jobs.paper.data import Digits
 
 LAMS = (1, 3, 9, 20, 50, 100)
-SIDE = 40  # digits, against as many others
-PUBLISHED = {50: 3.4, 100: 1.2}
+SIDE = 40  # This many digits are compared with as many others.
+PUBLISHED = {50: 3.4, 100: 1.2}  # The paper's median gap in percent, by lambda.
 
-Gaps = dict[int, np.ndarray]  # in percent, for each lambda
+Gaps = dict[int, np.ndarray]  # For each lambda, the gap of each pair in percent.
 
 
 def run(folder: Folder, digits: Digits) -> Gaps:

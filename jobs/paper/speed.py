@@ -15,7 +15,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "Sinkhorn, lambda 9": {"lam": 9},
 }
 
-Times = dict[str, dict[int, float]]  # seconds a pair, by the method and the number of bins
+Times = dict[str, dict[int, float]]  # The seconds for a pair, by the method and the number of bins.
 
 
 def run(folder: Folder, sizes: Sequence[int], device: str) -> Times:
@@ -39,7 +39,7 @@ def _seconds(method: str, bins: int, device: str) -> float:
 
 @cache
 def _warm_up(method: str, device: str) -> None:
-    """Imports and compilation are not what is measured."""
+    """Solve a tiny job first, so that imports and compilation are not timed."""
     _solve(method, device, *synthetic(64, 2))
 
 
@@ -48,7 +48,8 @@ def _solve(method: str, device: Any, sources: Any, targets: Any, cost: Any) -> N
 
 
 def report(times: Times) -> str:
-    exact, default = times["EMD"], times["Sinkhorn, lambda 9"]
+    exact = times["EMD"]
+    default = times["Sinkhorn, lambda 9"]
     rows = (
         [f"{bins:,}", *(_milliseconds(found[bins]) for found in times.values()), f"{exact[bins] / default[bins]:,.0f}"]
         for bins in exact
@@ -57,7 +58,8 @@ def report(times: Times) -> str:
 
 
 def _milliseconds(seconds: float) -> str:
-    return f"{float(f'{1000 * seconds:.2g}'):,g}"
+    two_digits = float(f"{1000 * seconds:.2g}")
+    return f"{two_digits:,g}"
 
 
 def draw(times: Times, axes: Any) -> None:

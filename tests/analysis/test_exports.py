@@ -28,7 +28,7 @@ def oblong(digits, client):
 
 @pytest.fixture(params=["square", "oblong"])
 def result(request, monkeypatch):
-    monkeypatch.setattr(matrices, "BAND_ENTRIES", 200)
+    monkeypatch.setattr(matrices, "MAX_BAND_ENTRIES", 200)
     monkeypatch.setattr(exports, "PARQUET_GROUP_ENTRIES", 70 if request.param == "oblong" else 300)
     return request.getfixturevalue(request.param)
 

@@ -33,7 +33,7 @@ def test_blocks_are_the_means_of_the_reordered_matrix(seed):
 
 @pytest.mark.parametrize("limit, against_itself", [(4096, True), (40, True), (40, False)])
 def test_clustered_order_keeps_each_cluster_together(monkeypatch, limit, against_itself):
-    monkeypatch.setattr(overview, "LINKED_ROWS", limit)
+    monkeypatch.setattr(overview, "MAX_CLUSTERED_ROWS", limit)
     draw = np.random.default_rng(0)
     labels = draw.integers(3, size=150)
     points = 30 * np.eye(3)[labels] + draw.normal(size=(150, 3))

@@ -9,7 +9,7 @@ from scipy import sparse
 import dsink
 from dsink.api import estimate as estimation
 from dsink.cli import main
-from dsink.runtime import estimation as trial
+from dsink.runtime.estimation import benchmark, quality
 from dsink.tiling import Tiling
 
 
@@ -17,8 +17,8 @@ from dsink.tiling import Tiling
 def short_samples(monkeypatch):
     monkeypatch.setattr(estimation, "JOB_SECONDS", 0.05)
     monkeypatch.setattr(estimation, "CHOICE_SECONDS", 0.05)
-    monkeypatch.setattr(estimation, "EXACT_SECONDS", 1e6)  # so that a busy machine samples the same pairs
-    monkeypatch.setattr(estimation, "QUERIES", 5)
+    monkeypatch.setattr(quality, "EXACT_SECONDS", 1e6)  # so that a busy machine samples the same pairs
+    monkeypatch.setattr(quality, "MAX_QUERIES", 5)
 
 
 def test_the_counts_are_those_of_the_job(digits, client, store):
@@ -38,30 +38,30 @@ def test_the_gap_and_the_agreement_are_against_the_exact_distance(digits):
     values = dsink.pairwise(x, y, cost=cost, lam=2).to_numpy()
     shared = [len({*np.argsort(a)[:3]} & {*np.argsort(b)[:3]}) / 3 for a, b in zip(values, exact, strict=True)]
     found = dsink.estimate(x, y, cost=cost, lams=[60, 2])
-    blunt, own, sharp = found.choices
-    assert (blunt.lam, own.lam, sharp.lam, own.seconds, found.reference) == (2, 9, 60, found.seconds, "emd")
-    assert blunt.gap == pytest.approx(np.median(values / exact - 1), rel=0.01)
-    assert blunt.agreement == pytest.approx(np.mean(shared))
-    assert blunt.gap > own.gap > sharp.gap > -1e-3
+    loose, own, tight = found.choices
+    assert (loose.lam, own.lam, tight.lam, own.seconds, found.reference) == (2, 9, 60, found.seconds, "emd")
+    assert loose.gap == pytest.approx(np.median(values / exact - 1), rel=0.01)
+    assert loose.agreement == pytest.approx(np.mean(shared))
+    assert loose.gap > own.gap > tight.gap > -1e-3
 
 
-def test_the_pace_tells_a_tiles_setting_up_from_its_pairs_and_from_compiling(monkeypatch):
+def test_the_timing_tells_a_tiles_set_up_from_its_pairs_and_from_compiling(monkeypatch):
     clock, compiled = [0.0], []
 
-    def strip(self, solver, place, height, width):
+    def strip(self, evaluator, height, width, seed):
         took = 0.3 + 1e-3 * height * width
         if height > 1 and not compiled:
             compiled.append(numba.njit(lambda: 1)())
             took += 20
         clock[0] += took
-        return took, 0.01 * (height + width), 0
+        return benchmark.Strip(height, took, 0.01 * (height + width), 0)
 
-    monkeypatch.setattr(trial.Benchmark, "_strip", strip)
-    monkeypatch.setattr(trial, "Evaluator", lambda *_: None)
-    monkeypatch.setattr(trial, "time", type("Clock", (), {"perf_counter": lambda: clock[0]}))
+    monkeypatch.setattr(benchmark.Benchmark, "_solve_strip", strip)
+    monkeypatch.setattr(benchmark.Benchmark, "_evaluator", lambda *_: None)
+    monkeypatch.setattr(benchmark, "time", type("Clock", (), {"perf_counter": lambda: clock[0]}))
     rows = sparse.eye_array(128, format="csr")
-    pace = trial.Benchmark(rows, rows, Tiling((10_000, 10_000), 128, True), "cpu", 100, 1).pace(None, 3)
-    assert pace[:3] == pytest.approx((0.3, 1e-3, 0.01))
+    timing = benchmark.Benchmark(rows, rows, Tiling((10_000, 10_000), 128, True), "cpu", 100, 1).measure(None, 3)
+    assert timing[:3] == pytest.approx((0.3, 1e-3, 0.01))
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import dsink
-from dsink.cli import app, main
-from dsink.cli.jobfile import KEYS, read_job
+from dsink.cli import main
+from dsink.cli.jobfile import read_job
 from dsink.problem.clusters import Address, Local, Slurm
 from tests.processes import DIGITS
 from tests.services import ROOT
@@ -58,12 +58,6 @@ def test_a_flag_overrides_its_key_even_with_the_default_value(job):
     assert main([*flags, "--overwrite=false"]) == 2
     assert main(flags) == 0
     assert dsink.open("here.zarr").value == "objective"
-
-
-def test_the_keys_are_the_flags():
-    for command in ("run", "submit"):
-        arguments = app[command].assemble_argument_collection()
-        assert {argument.field_info.name for argument in arguments if not argument.children} == KEYS.keys() - {"k"}
 
 
 def test_every_flag_that_names_a_file_is_relative_to_the_job_file(job, tmp_path):

@@ -77,6 +77,6 @@ def test_a_mistake_gives_one_message_and_exit_2(line, message, capsys, tmp_path)
 
 
 def test_help_loads_nothing_heavy():
-    heavy = "dask", "zarr", "numba", "cupy", "scipy"
+    heavy = "dask", "zarr", "numba", "cupy", "scipy", "numpy"
     code = f"import sys, dsink.cli; dsink.cli.main(['--help']); print(set({heavy}) & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).endswith("set()\n")

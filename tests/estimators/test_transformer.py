@@ -61,6 +61,16 @@ def test_a_search_over_neighbours(digits):
     assert nearest > 0.85 and everyone < 0.5
 
 
+def test_a_cache_of_the_first_release_is_found(tmp_path):
+    """dsink 0.1.0 gave these names to the two stores."""
+    rows = pd.DataFrame([[1, 0, 2], [0, 3, 1]], ["p", "q"], [*"abc"])
+    transformer = SinkhornTransformer(dsink.Grid(3), value="divergence", lam=5, cache=tmp_path)
+    transformer.fit_transform(rows)
+    transformer.transform(rows[:1])
+    stores = sorted(path.name for path in tmp_path.iterdir())
+    assert stores == ["cee5ad30c869b29d609364bf807c674c.zarr", "d77317003fb704c2d7fc09f4610aa5c2.zarr"]
+
+
 def test_mistakes_are_refused_before_solving(digits):
     with pytest.raises(NotFittedError):
         SinkhornTransformer().transform(digits[:2])

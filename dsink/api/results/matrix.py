@@ -20,14 +20,25 @@ from dsink.errors import IncompleteError, InputError, StoreError
 from dsink.extras import optional
 from dsink.tiling import Tile
 
-DASK_CHUNK = 2048
+DASK_CHUNK_SIDE = 2048  # Whole tiles are joined into chunks of at most this side.
 
 
 class Result(StoredResult):
-    """A matrix on disk, from `pairwise`, `resume` or `open`. A flagged pair is NaN.
+    """A matrix on disk, from `pairwise`, `resume`, `extend` or `open`. A flagged pair is NaN.
 
-    Every read is checked against the completion records: a damaged chunk raises `DamagedStoreError`, and an
+    Index it as a NumPy array to read only the tiles needed, or give it to `numpy.asarray` to read them all.
+
+    Every read is checked against the checksums in the store. A damaged tile raises `DamagedStoreError`, and an
     unsolved one raises `IncompleteError` unless the store was opened with `partial=True`.
+
+    Examples
+    --------
+    >>> import dsink
+    >>> result = dsink.pairwise([[1, 0, 0], [0, 1, 0], [0, 0, 1]], cost=dsink.Grid(3))
+    >>> result.shape
+    (3, 3)
+    >>> result[0, 1:].round(2)
+    array([1., 2.], dtype=float32)
     """
 
     ndim = 2
@@ -39,20 +50,17 @@ class Result(StoredResult):
         return f"<dsink.Result: {self.shape[0]:,} x {self.shape[1]:,} {self.value} at {self.path}>"
 
     def _repr_html_(self) -> str:
-        manifest, corner = self._store.manifest, None
-        cost = {name: setting for name, setting in manifest.cost.items() if setting is not None}
+        """What a notebook shows: the job's settings, its progress, and the first rows and columns."""
+        manifest = self._store.manifest
+        cost = [f"{name}={setting}" for name, setting in manifest.cost.items() if setting is not None]
+        numbers = {name: number for name, number in vars(manifest.settings).items() if isinstance(number, int | float)}
         facts = {
             "store": self.path,
             "size": f"{filesize.decimal(math.prod(self.shape) * self.dtype.itemsize)} of {self.dtype}",
-            "cost": f"{manifest.bins:,} bins, median {manifest.median:.4g}, "
-            + ", ".join(f"{name}={setting}" for name, setting in cost.items()),
-            "settings": ", ".join(
-                f"{name}={setting:.4g}"
-                for name, setting in vars(manifest.settings).items()
-                if isinstance(setting, int | float)
-            )
-            or "none",
+            "cost": f"{manifest.bins:,} bins, median {manifest.median:.4g}, {', '.join(cost)}",
+            "settings": ", ".join(f"{name}={number:.4g}" for name, number in numbers.items()) or "none",
         }
+        corner = None
         try:
             status = self.status()
             facts[status.state] = describe(status)
@@ -62,14 +70,27 @@ class Result(StoredResult):
         return notebook.summary_html(self, facts, corner)
 
     def __getitem__(self, key: Any) -> Any:
-        """As NumPy indexes the whole matrix, but reading only the tiles needed. Use `np.ix_` for a block."""
+        """Index as NumPy would index the whole matrix, but read only the tiles needed.
+
+        Parameters
+        ----------
+        key
+            `[rows]` or `[rows, columns]`, each a position, a slice, an array of positions or a mask. Two arrays pick
+            single entries; use `numpy.ix_` for a block.
+
+        Returns
+        -------
+        numpy.ndarray or scalar
+            The values, in memory.
+        """
         keys = key if isinstance(key, tuple) else (key,)
         if len(keys) > 2 or any(part is None for part in keys):
             raise IndexError("index a Result as [rows] or [rows, columns]")
-        keys = (*keys, slice(None))[:2]
+        if len(keys) < 2:
+            keys = (*keys, slice(None))
         rows, columns = (np.arange(length)[part] for length, part in zip(self.shape, keys, strict=True))
         if not any(isinstance(part, slice) or part is Ellipsis for part in keys):
-            return self._points(*np.broadcast_arrays(rows, columns))[()]
+            return self._entries(*np.broadcast_arrays(rows, columns))[()]
         return self._block(rows.ravel(), columns.ravel()).reshape(rows.shape + columns.shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
@@ -78,7 +99,24 @@ class Result(StoredResult):
         return self.to_numpy().astype(dtype or self.dtype, copy=False)
 
     def to_numpy(self, zero_diagonal: bool = False) -> np.ndarray:
-        """The whole matrix. Its diagonal holds each row's true value against itself, unless `zero_diagonal`."""
+        """The whole matrix, in memory.
+
+        Parameters
+        ----------
+        zero_diagonal
+            Put 0 on the diagonal. It otherwise holds each row's value against itself, which is above 0 for
+            `"sinkhorn"` and `"objective"`.
+
+        Returns
+        -------
+        numpy.ndarray
+            An array of this result's `shape` and `dtype`.
+
+        Raises
+        ------
+        InputError
+            The matrix does not fit in memory, or `zero_diagonal` is asked of two different collections.
+        """
         self._require_form("matrix", zero_diagonal)
         matrix = self[:, :]
         if zero_diagonal:
@@ -86,26 +124,57 @@ class Result(StoredResult):
         return matrix
 
     def condensed(self) -> np.ndarray:
-        """The entries above the diagonal, in the order of SciPy's `pdist`."""
+        """The entries above the diagonal, in the order of SciPy's `pdist`.
+
+        Returns
+        -------
+        numpy.ndarray
+            The `n * (n - 1) / 2` values of n rows, as `scipy.cluster.hierarchy.linkage` takes them.
+
+        Raises
+        ------
+        InputError
+            The matrix is not that of a collection against itself under a symmetric cost.
+
+        Examples
+        --------
+        >>> import dsink
+        >>> result = dsink.pairwise([[1, 0, 0], [0, 1, 0], [0, 0, 1]], cost=dsink.Grid(3), ids=["a", "b", "c"])
+        >>> result.condensed().round(2)
+        array([1., 2., 1.], dtype=float32)
+        """
         self._require_form("condensed")
         count = self.shape[0]
-        values, filled = self._allocate((count * (count - 1) // 2,)), 0
+        values = self._allocate((count * (count - 1) // 2,))
+        filled = 0
         for above in above_diagonal(self, self._tiling.size):
             values[filled : filled + len(above)] = above
             filled += len(above)
         return values
 
     def to_dask(self) -> Any:
-        """A lazy array whose chunks are checked as they are read."""
+        """The matrix as a lazy array, for one that does not fit in memory.
+
+        Returns
+        -------
+        dask.array.Array
+            An array whose chunks are checked as they are read.
+        """
         import dask.array
 
         if not self._partial:
             self._require_complete()
-        side = max(1, DASK_CHUNK // self._tiling.size) * self._tiling.size
+        side = max(1, DASK_CHUNK_SIDE // self._tiling.size) * self._tiling.size
         return dask.array.from_array(self, chunks=side, name=False, fancy=False, meta=np.empty((0, 0), self.dtype))
 
     def to_xarray(self) -> Any:
-        """A lazy DataArray with the dimensions `row` and `column`, labelled with the ids."""
+        """The matrix as a lazy array with the ids. It needs the `formats` extra.
+
+        Returns
+        -------
+        xarray.DataArray
+            An array with the dimensions `row` and `column`, and the attributes `value` and `reg`.
+        """
         coordinates = {"row": self.row_ids, "column": self.column_ids}
         attributes = {"value": self.value, "reg": self.reg}
         return optional("xarray", "formats").DataArray(
@@ -113,6 +182,23 @@ class Result(StoredResult):
         )
 
     def to_pandas(self) -> Any:
+        """The whole matrix with its ids, in memory. It needs the `formats` extra.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A table whose index is `row_ids` and whose columns are `column_ids`.
+
+        Examples
+        --------
+        >>> import dsink
+        >>> result = dsink.pairwise([[1, 0, 0], [0, 1, 0], [0, 0, 1]], cost=dsink.Grid(3), ids=["a", "b", "c"])
+        >>> result.to_pandas().round(2)
+             a    b    c
+        a  0.0  1.0  2.0
+        b  1.0  0.0  1.0
+        c  2.0  1.0  0.0
+        """
         return optional("pandas", "formats").DataFrame(self.to_numpy(), self.row_ids, self.column_ids, copy=False)
 
     def export(
@@ -125,7 +211,7 @@ class Result(StoredResult):
         key: str = "distances",
         overwrite: bool = False,
     ) -> list[Path]:
-        """Write the matrix and its ids without holding it in memory, and return the files written.
+        """Write the matrix and its ids to a file, without holding it in memory.
 
         Parameters
         ----------
@@ -141,17 +227,37 @@ class Result(StoredResult):
             The matrix's name in an .h5ad file's `obsp`.
         overwrite
             Replace `file` if it exists.
+
+        Returns
+        -------
+        list of pathlib.Path
+            The files written. Beside an .npy file, the ids go in files of their own.
+
+        Raises
+        ------
+        InputError
+            `file` exists, or its format cannot hold this form.
+        IncompleteError
+            The job is unfinished, and the store was not opened with `partial=True`.
+
+        Examples
+        --------
+        >>> import dsink
+        >>> result = dsink.pairwise([[1, 0, 0], [0, 1, 0], [0, 0, 1]], cost=dsink.Grid(3), ids=["a", "b", "c"])
+        >>> [path.name for path in result.export("distances.npy")]
+        ['distances.npy', 'distances.ids.csv']
         """
         self._require_form(form, zero_diagonal)
         if not self._partial:
             self._require_complete()
         against_itself = self._store.manifest.against_itself
-        return Export(self, self._tiling.size, against_itself, form, zero_diagonal, annotate, key).write(
-            file, overwrite
-        )
+        export = Export(self, self._tiling.size, against_itself, form, zero_diagonal, annotate, key)
+        return export.write(file, overwrite)
 
     def plot(self, file: Place | None = None, *, clustered: bool = False, overwrite: bool = False) -> Any:
-        """A heat map, as a Matplotlib figure. A large matrix is shown as the means of blocks, read tile by tile.
+        """Draw a heat map of the matrix, finished or not. It needs the `plot` extra.
+
+        A large matrix is shown as the means of blocks of pairs, and is read tile by tile.
 
         Parameters
         ----------
@@ -161,14 +267,27 @@ class Result(StoredResult):
             Put similar rows side by side.
         overwrite
             Replace `file` if it exists.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+            The picture, which a notebook shows.
+
+        Examples
+        --------
+        >>> import dsink
+        >>> result = dsink.pairwise([[1, 0, 0], [0, 1, 0], [0, 0, 1]], cost=dsink.Grid(3), ids=["a", "b", "c"])
+        >>> figure = result.plot("distances.png", clustered=True)
         """
-        figure, path = plots.new_figure(), None if file is None else outputs.target(file, overwrite)
+        figure = plots.new_figure()
+        path = None if file is None else outputs.checked_path(file, overwrite)
         if path:
             plots.require_format(figure, path)
-        lenient, orders = Result(self._store, partial=True), (np.arange(self.shape[0]), np.arange(self.shape[1]))
+        unsolved_as_nan = Result(self._store, partial=True)
+        orders = (np.arange(self.shape[0]), np.arange(self.shape[1]))
         if clustered:
-            orders = clustered_orders(lenient, self._store.manifest.against_itself)
-        view = overview(lenient._tile, self._tiling, self._store.tile_progress().done, orders, plots.PIXELS)
+            orders = clustered_orders(unsolved_as_nan, self._store.manifest.against_itself)
+        view = overview(unsolved_as_nan._tile, self._tiling, self._store.tile_progress().done, orders, plots.PIXELS)
         plots.draw(figure, self, view, orders, clustered)
         if path:
             plots.save(figure, path)
@@ -186,37 +305,51 @@ class Result(StoredResult):
         return np.empty(shape, self.dtype)
 
     def _tile(self, tile: Tile, needed: tuple[int, int] = (1, 1)) -> np.ndarray:
-        """A tile of which at least the first `needed` rows and columns are solved, or are NaN if `partial`."""
-        tiles, shape = self._store.tiles, self._tiling.tile_shape(tile)
+        """A tile's values, with NaN where they are unsolved.
+
+        A tile at the edge of a matrix that is being extended has only its old rows and columns solved. Unless the
+        result is partial, this raises if the solved part has fewer rows or columns than `needed`.
+        """
+        tiles = self._store.tiles
+        shape = self._tiling.tile_shape(tile)
         try:
             solved = tiles.read("distances", tile, whole=False)
         except IncompleteError:
             solved = np.empty((0, 0), self.dtype)
         if solved.shape == shape:
             return solved
-        if not self._partial and (solved.shape[0] < needed[0] or solved.shape[1] < needed[1]):
+        height, width = solved.shape
+        if not self._partial and (height < needed[0] or width < needed[1]):
             raise tiles.why_unfinished(tile)
-        return np.pad(
-            solved, [(0, full - part) for full, part in zip(shape, solved.shape, strict=True)], constant_values=np.nan
-        )
+        values = np.full(shape, np.nan, self.dtype)
+        values[:height, :width] = solved
+        return values
 
     def _block(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        block, size = self._allocate((len(rows), len(columns))), self._tiling.size
-        column_groups = [*_grouped(columns // size)]
-        for row, i in _grouped(rows // size):
-            for column, j in column_groups:
-                down, across = rows[i] % size, columns[j] % size
-                tile = self._tile(Tile(row, column), (down.max() + 1, across.max() + 1))
-                block[np.ix_(i, j)] = tile.take(down, axis=0).take(across, axis=1)
+        """The value of each of `rows` against each of `columns`. Each tile is read once."""
+        block = self._allocate((len(rows), len(columns)))
+        size = self._tiling.size
+        column_groups = list(_grouped(columns // size))
+        for tile_row, i in _grouped(rows // size):
+            for tile_column, j in column_groups:
+                rows_in_tile = rows[i] % size
+                columns_in_tile = columns[j] % size
+                needed = (rows_in_tile.max() + 1, columns_in_tile.max() + 1)
+                tile = self._tile(Tile(tile_row, tile_column), needed)
+                block[np.ix_(i, j)] = tile.take(rows_in_tile, axis=0).take(columns_in_tile, axis=1)
         return block
 
-    def _points(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        values, size, across = self._allocate(rows.shape), self._tiling.size, self._tiling.grid[1]
-        i, j = rows.ravel(), columns.ravel()
-        for place, which in _grouped(i // size * across + j // size):
-            within = i[which] % size, j[which] % size
-            needed = within[0].max() + 1, within[1].max() + 1
-            values.flat[which] = self._tile(Tile(*divmod(place, across)), needed)[within]
+    def _entries(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """The value at each `(rows[k], columns[k])`, in their common shape. Each tile is read once."""
+        values = self._allocate(rows.shape)
+        tiles_across = self._tiling.grid[1]
+        tile_rows, rows_in_tile = np.divmod(rows.ravel(), self._tiling.size)
+        tile_columns, columns_in_tile = np.divmod(columns.ravel(), self._tiling.size)
+        for tile_number, which in _grouped(tile_rows * tiles_across + tile_columns):
+            i = rows_in_tile[which]
+            j = columns_in_tile[which]
+            tile = self._tile(Tile(*divmod(tile_number, tiles_across)), (i.max() + 1, j.max() + 1))
+            values.flat[which] = tile[i, j]
         return values
 
 

@@ -1,0 +1,36 @@
+# The public names. Type checkers read this file, and so does lazy_loader, which needs the imports to be relative.
+
+from .analysis.kernels import Kernel as Kernel
+from .api.distance import distance as distance
+from .api.distance import transport_plan as transport_plan
+from .api.estimate import Estimate as Estimate
+from .api.estimate import estimate as estimate
+from .api.inputs import read as read
+from .api.job import Job as Job
+from .api.job import cancel as cancel
+from .api.neighbors import neighbors as neighbors
+from .api.neighbors import submit_neighbors as submit_neighbors
+from .api.pairwise import extend as extend
+from .api.pairwise import pairwise as pairwise
+from .api.pairwise import resume as resume
+from .api.pairwise import submit as submit
+from .api.results.matrix import Result as Result
+from .api.results.neighbors import Neighbors as Neighbors
+from .api.store import open as open
+from .api.store import status as status
+from .api.store import verify as verify
+from .costs import Features as Features
+from .costs import Grid as Grid
+from .costs import Points as Points
+from .errors import BusyError as BusyError
+from .errors import ConvergenceError as ConvergenceError
+from .errors import DamagedStoreError as DamagedStoreError
+from .errors import DsinkError as DsinkError
+from .errors import DsinkWarning as DsinkWarning
+from .errors import IncompleteError as IncompleteError
+from .errors import InputError as InputError
+from .errors import JobError as JobError
+from .errors import StoreError as StoreError
+from .runtime.verify import Verification as Verification
+from .storage.progress import Status as Status
+from .version import __version__ as __version__

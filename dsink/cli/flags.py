@@ -1,0 +1,25 @@
+"""The groups of flags that several commands share. Each field of a group's class becomes a flag."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from dsink.api.options import Execution, Storing
+from dsink.cli.sources import Sources
+from dsink.problem.settings import Settings, Value
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchSettings(Settings):
+    """The settings with the default value of a neighbour search."""
+
+    value: Value = "divergence"
+
+
+SourceFlags = Annotated[Sources, Parameter(name="*", group="Inputs and cost")]
+SettingFlags = Annotated[Settings, Parameter(name="*", group="Values")]
+SearchSettingFlags = Annotated[SearchSettings, Parameter(name="*", group="Values")]
+StoringFlags = Annotated[Storing, Parameter(name="*", group="Store")]
+ExecutionFlags = Annotated[Execution, Parameter(name="*", group="Execution", negative=None)]  # Adds --no-progress.
+OutFlag = Annotated[str, Parameter(name=["--out", "-o"], group="Store")]

@@ -1,0 +1,171 @@
+"""Solving samples of a job's pairs, on as many threads as the job would use, to learn what they cost."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+from numba.core import event
+from scipy import sparse
+
+from dsink.devices import CPU
+from dsink.problem.spec import DistanceSpec
+from dsink.runtime.clusters.gpus import worker_device
+from dsink.runtime.worker.context import one_blas_thread
+from dsink.solvers.values import Evaluator
+from dsink.tiling import Tile, Tiling
+
+MAX_ROUNDS = 8  # In a round, each thread solves one strip.
+MAX_RETIMINGS = 8  # How often a round is run before it is accepted even though Numba compiled during it.
+MEMORY_POLL_SECONDS = 0.02
+
+
+class Timing(NamedTuple):
+    """The seconds that one thread spends while the others work too, and what else the samples showed."""
+
+    per_tile: float  # For the set-up that a tile's pairs share.
+    per_pair: float
+    per_row: float  # For a divergence's self terms.
+    flagged: float  # The share of the sampled pairs that got no value.
+    peak_bytes: int
+
+
+class Strip(NamedTuple):
+    """The measurements of one strip: a block of random pairs that is as wide as a tile, and at most as tall."""
+
+    height: int
+    pair_seconds: float
+    self_term_seconds: float
+    flagged_pairs: int
+
+
+@dataclass
+class Benchmark:
+    """Times a job's solver. `sources` and `targets` are rows drawn at random from the job, as solvers take them."""
+
+    sources: sparse.csr_array
+    targets: sparse.csr_array
+    tiling: Tiling
+    device: str
+    max_iter: int
+    threads: int
+    _peak_bytes: int = field(default=0, init=False)
+
+    def measure(self, spec: DistanceSpec, seconds: float) -> Timing:
+        """Time ever taller strips, up to whole tiles, for about `seconds`."""
+        evaluator = self._evaluator(spec)
+        tile_height, width = self.tiling.tile_shape(Tile(0, 0))
+        # An untimed strip first builds what the evaluator keeps from one tile to the next.
+        self._on_threads(partial(self._solve_strip, evaluator, 1, min(width, 2)), [0])
+
+        strips: list[Strip] = []
+        height = max(1, tile_height // 16)
+        seconds_left = seconds
+        for round_number in range(MAX_ROUNDS):
+            seeds = range(round_number * self.threads, (round_number + 1) * self.threads)
+            new_strips, took = self._time_round(partial(self._solve_strip, evaluator, height, width), seeds)
+            strips += new_strips
+            seconds_left -= took
+            # It takes two heights to tell a tile's set-up from its pairs, so a second, taller round runs even when
+            # time is short, unless the first was very slow.
+            is_first = round_number == 0
+            out_of_time = took > 2 * seconds if is_first else seconds_left < took / 2
+            pairs_solved = width * sum(strip.height for strip in strips)
+            if out_of_time or pairs_solved >= self.tiling.pair_count:
+                break
+            growth = int(np.clip(seconds_left / took / 2, 2 if is_first else 1, 16))
+            height = min(tile_height, height * growth)
+        return _fit_timing(strips, width, self._peak_bytes)
+
+    def values(self, spec: DistanceSpec, queries: int, candidates: int) -> np.ndarray:
+        """The values from the first `queries` sources to the last `candidates` targets."""
+        evaluator = self._evaluator(spec)
+        with one_blas_thread():
+            solved = evaluator.solve(
+                self.sources[:queries], self.targets[-candidates:], *_every_pair(queries, candidates)
+            )
+        return solved.values.reshape(queries, candidates)
+
+    def values_within(self, seconds: float, spec: DistanceSpec, queries: int, candidates: int) -> np.ndarray:
+        """What `values` gives, solved pair by pair, with NaN for the pairs that are not reached in `seconds`."""
+        evaluator = self._evaluator(spec)
+        targets = self.targets[-candidates:]
+        deadline = np.inf
+
+        def solve(pair: int) -> float:
+            nonlocal deadline
+            if time.perf_counter() > deadline:
+                return np.nan
+            i, j = divmod(pair, candidates)
+            solved = evaluator.solve(self.sources[i : i + 1], targets[j : j + 1], *_every_pair(1, 1))
+            # The clock starts after the first pair, because that one also imports POT.
+            deadline = min(deadline, time.perf_counter() + seconds)
+            return float(solved.values[0])
+
+        return np.reshape(self._on_threads(solve, range(queries * candidates)), (queries, candidates))
+
+    def _evaluator(self, spec: DistanceSpec) -> Evaluator:
+        device = CPU if spec.settings.value == "emd" else worker_device(self.device)[0]
+        return Evaluator(spec, device, self.max_iter)
+
+    def _time_round(self, solve_strip: Callable[[int], Strip], seeds: range) -> tuple[list[Strip], float]:
+        """A strip for each seed, and the seconds that they took together.
+
+        Any strip may be the first to need some solver, which Numba then compiles. Such a round is timed again.
+        """
+        for _ in range(MAX_RETIMINGS):
+            began = time.perf_counter()
+            with event.install_recorder("numba:compiler_lock") as compilations:
+                strips = self._on_threads(solve_strip, seeds)
+            if not compilations.buffer:
+                break
+        return strips, time.perf_counter() - began
+
+    def _solve_strip(self, evaluator: Evaluator, height: int, width: int, seed: int) -> Strip:
+        rng = np.random.default_rng(seed)
+        sources = self.sources[np.sort(rng.choice(self.sources.shape[0], height, replace=False))]
+        targets = self.targets[np.sort(rng.choice(self.targets.shape[0], width, replace=False))]
+        began = time.perf_counter()
+        self_terms = None
+        if evaluator.needs_self_terms:
+            self_terms = (evaluator.self_terms(sources), evaluator.self_terms(targets))
+        pairs_began = time.perf_counter()
+        flags = evaluator.solve(sources, targets, *_every_pair(height, width), self_terms=self_terms).flags
+        return Strip(height, time.perf_counter() - pairs_began, pairs_began - began, int(np.count_nonzero(flags)))
+
+    def _on_threads(self, function: Callable[[int], Any], arguments: Iterable[int]) -> list[Any]:
+        """Call `function` with each argument on the threads, and meanwhile record the process's peak memory."""
+        process = psutil.Process()
+        with one_blas_thread(), ThreadPoolExecutor(self.threads, "dsink-estimate") as pool:
+            futures = [pool.submit(function, argument) for argument in arguments]
+            try:
+                while True:
+                    self._peak_bytes = max(self._peak_bytes, process.memory_info().rss)
+                    if not wait(futures, MEMORY_POLL_SECONDS).not_done:
+                        return [future.result() for future in futures]
+            finally:
+                pool.shutdown(cancel_futures=True)
+
+
+def _fit_timing(strips: Sequence[Strip], width: int, peak_bytes: int) -> Timing:
+    """Fit a line to the strips' seconds against their heights. Its intercept is the set-up of a tile."""
+    heights, pair_seconds, self_term_seconds, flagged_pairs = np.array(strips).T
+    pairs = heights.sum() * width
+    per_tile = 0.0
+    if heights.min() < heights.max():
+        intercept = np.polyfit(heights, pair_seconds, 1)[1]
+        # Noise can put the intercept anywhere, so the pairs always keep at least a tenth of the time.
+        shortest_strip_seconds = pair_seconds[heights == heights.min()].mean()
+        per_tile = float(np.clip(intercept, 0, 0.9 * shortest_strip_seconds))
+    per_pair = max(pair_seconds.sum() - per_tile * len(strips), 0.1 * pair_seconds.sum()) / pairs
+    per_row = self_term_seconds.sum() / (heights + width).sum()
+    return Timing(per_tile, float(per_pair), float(per_row), float(flagged_pairs.sum() / pairs), peak_bytes)
+
+
+def _every_pair(height: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """The source and the target of each pair in a block, row by row."""
+    return np.divmod(np.arange(height * width), width)

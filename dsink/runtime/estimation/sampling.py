@@ -1,0 +1,41 @@
+"""Drawing random rows from a job's collections."""
+
+import time
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from dsink.problem.matrix import Problem
+from dsink.samples.histograms import Histograms
+
+MIN_SAMPLED_ROWS = 512
+
+
+class Sample(NamedTuple):
+    """Random rows of x and of y, in random order and as solvers take them. With no y, both are the same rows."""
+
+    sources: sparse.csr_array
+    targets: sparse.csr_array
+    reading_seconds: float  # Drawing the rows reads each collection once, in full.
+
+
+def sample_rows(problem: Problem) -> Sample:
+    """Enough rows to fill a tile. The same problem always gives the same ones."""
+    began = time.perf_counter()
+    sources = _draw(problem.x, problem)
+    targets = sources if problem.y is None else _draw(problem.y, problem)
+    return Sample(sources, targets, time.perf_counter() - began)
+
+
+def _draw(rows: Histograms, problem: Problem) -> sparse.csr_array:
+    count = min(len(rows), max(MIN_SAMPLED_ROWS, problem.tiling.size))
+    chosen = np.random.default_rng(0).choice(len(rows), count, replace=False)
+    parts = []
+    start = 0
+    for block in rows.blocks():
+        end = start + len(block.totals)
+        in_block = chosen[(chosen >= start) & (chosen < end)]
+        parts.append(problem.spec.rows(block)[in_block - start])
+        start = end
+    return sparse.vstack(parts, "csr")[np.random.default_rng(1).permutation(count)]

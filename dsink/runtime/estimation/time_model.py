@@ -1,0 +1,72 @@
+"""From the timing of a sample, and the workers that a job would have, to the time of the whole job."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from dask.system import CPU_COUNT
+
+from dsink.devices import cards_for
+from dsink.errors import InputError
+from dsink.problem.clusters import Local, Slurm
+from dsink.problem.matrix import Problem
+from dsink.runtime.clusters.connect import ClusterChoice
+from dsink.runtime.clusters.gpus import local_layout
+from dsink.runtime.estimation.benchmark import Timing
+from dsink.runtime.estimation.sampling import Sample
+
+# Storage is not timed. These figures are assumed, and are those of a local disk.
+TILE_OVERHEAD_SECONDS = 0.02  # For a tile's task, its reads and its files.
+DISK_BYTES_PER_SECOND = 400e6
+READS_PER_COPY = 3  # Copying the inputs into the store takes about as long as reading them this many times.
+
+
+class Workers(NamedTuple):
+    """The workers that a job would have, and how to time a sample like one of them."""
+
+    slots: int  # How many tiles the job would solve at once.
+    threads: int  # How many threads share one process or one GPU, and so must be timed together.
+    call: Callable[..., Any]  # Calls a function, with its arguments, on the machine that is timed.
+    notes: tuple[str, ...] = ()
+
+
+def workers_of(cluster: ClusterChoice, device: str) -> Workers:
+    """Count the workers of a running cluster, or those that dsink would start."""
+    if isinstance(cluster, Local):
+        workers, threads = local_layout(cluster.workers, device)
+        if threads > 1:  # Only a worker with a GPU has several threads, and workers beyond the GPUs add nothing.
+            gpus = min(workers, len(cards_for(device)))
+            return Workers(gpus * threads, threads, operator.call)
+        cores = min(workers, CPU_COUNT)
+        return Workers(cores, cores, operator.call)
+
+    if isinstance(cluster, Slurm):
+        slots_per_job = (cluster.processes or 1) if cluster.gpu else cluster.cores
+        note = "Timed on this machine, not on a Slurm node, and without the wait in the queue."
+        return Workers(cluster.max_jobs * slots_per_job, 1, operator.call, (note,))
+
+    def call_on_a_worker(function: Callable[..., Any], *arguments: Any) -> Any:
+        return cluster.submit(function, *arguments, pure=False).result()
+
+    thread_counts = cluster.nthreads().values()
+    if not thread_counts:
+        raise InputError("the cluster has no worker to time a sample on; start one, or estimate on this machine")
+    return Workers(sum(thread_counts), min(thread_counts), call_on_a_worker)
+
+
+def copying_seconds(sample: Sample) -> float:
+    """The time to copy the job's rows into its store."""
+    return READS_PER_COPY * sample.reading_seconds
+
+
+def solving_seconds(problem: Problem, timing: Timing, slots: int) -> float:
+    """The time to solve and store every tile, `slots` at a time."""
+    tiling = problem.tiling
+    tile_bytes = tiling.size**2 * np.dtype(problem.spec.settings.dtype).itemsize
+    storing = TILE_OVERHEAD_SECONDS + 2 * tile_bytes / DISK_BYTES_PER_SECOND  # A tile and its mirror image.
+    rows = len(problem.x) + (0 if problem.y is None else len(problem.y))
+    work = tiling.tile_count * (timing.per_tile + storing) + tiling.pair_count * timing.per_pair + rows * timing.per_row
+    # At the end the other workers wait for the last tile, for half of its time on average.
+    waiting = work / tiling.tile_count * (1 - 1 / slots) / 2
+    return work / slots + waiting

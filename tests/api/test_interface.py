@@ -1,0 +1,94 @@
+"""The public interface: what earlier releases had still works, and Python, flags and job files agree."""
+
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+import dsink
+from dsink.cli.jobfile import KEYS
+from tests.api.interface import ROWS, arguments_of, broken, describe
+
+RELEASES = sorted(Path(__file__).parent.glob("interface-*.txt"))
+
+COMMANDS = {
+    "pairwise": "run",
+    "submit": "submit",
+    "neighbors": "neighbors",
+    "submit_neighbors": "neighbors",
+    "estimate": "estimate",
+    "resume": "resume",
+    "extend": "extend",
+}
+FUNCTIONS = [*COMMANDS, "distance", "transport_plan"]
+
+# The table under "Flags and arguments" in docs/usage.md says what stands for each of these on the other side.
+ONLY_IN_PYTHON = {"x", "y", "ids", "y_ids"}
+COST_FLAGS = {"against", "cost", "grid", "spacing", "points", "features", "features_from", "metric"}
+READING_FLAGS = set(inspect.signature(dsink.read).parameters) - {"path"}
+NOT_IN_JOB_FILES = {"detach", "json", "lams", "store", "new"}
+
+
+def parameters(name):
+    return inspect.signature(getattr(dsink, name)).parameters
+
+
+def test_everything_in_each_release_still_exists():
+    assert RELEASES
+    now = describe()
+    for release in RELEASES:
+        assert broken(release.read_text("utf-8").splitlines(), now) == []
+
+
+def test_additions_are_allowed_and_nothing_else_is():
+    old = ["f: argument k, by name", "f: argument n = 1, at position 0", "f: needs only (k)"]
+    assert broken(old, ["f: argument k = None, by name", old[1], "f: needs only ()", "g: function"]) == []
+    assert broken(old, ["f: argument n = 2, at position 0", "f: needs only (k, m)"]) == old
+    assert broken(old, [old[0], "f: argument n = 1, at position 1", old[2]]) == [old[1]]
+
+
+@pytest.mark.parametrize(("function", "command"), COMMANDS.items())
+def test_the_arguments_the_flags_and_the_keys_agree(function, command):
+    arguments = parameters(function)
+    flags = {argument.field_info.name: argument.field_info for argument in arguments_of(command)}
+    assert arguments.keys() - flags.keys() <= ONLY_IN_PYTHON
+    assert flags.keys() - arguments.keys() <= COST_FLAGS | READING_FLAGS | {"input", "detach", "json"}
+    for name in arguments.keys() & flags.keys():
+        assert flags[name].required or flags[name].default == arguments[name].default, name
+    assert flags.keys() - NOT_IN_JOB_FILES <= KEYS.keys()
+    if command == "neighbors":
+        assert flags.keys() - NOT_IN_JOB_FILES == KEYS.keys()
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_every_argument_is_documented_once(function):
+    section = inspect.getdoc(getattr(dsink, function)).split("Parameters\n----------\n")[1].split("\n\n")[0]
+    documented = ", ".join(re.findall(r"^\S.*", section, re.MULTILINE)).split(", ")
+    assert sorted(documented) == sorted(parameters(function))
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_a_mistyped_keyword_names_the_function(function):
+    with pytest.raises(TypeError, match=rf"^{function}\(\) got an unexpected keyword argument 'lamda'"):
+        getattr(dsink, function)(ROWS, lamda=3)
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_no_argument_is_dropped_on_the_way(function, store, client):
+    """Each function hands its arguments on by name, so a bad value of each must be refused."""
+    grid = dsink.Grid(3)
+    good = {"x": ROWS, "a": ROWS[0], "b": ROWS[1], "cost": grid, "k": 1, "out": store, "store": store, "new": [[1] * 3]}
+    good = {name: value for name, value in good.items() if name in parameters(function)}
+    if "store" in good:
+        dsink.pairwise(ROWS, cost=grid, ids=[*"abc"], out=store, cluster=client)
+    bad = {"y": [[1]], "cost": dsink.Grid(4), "ids": [*"uvwxyz"], "y_ids": ["y"], "lams": [-1]}
+    for name in parameters(function).keys() - {"x", "a", "b", "store", "new", "out", "overwrite", "progress"}:
+        with pytest.raises(dsink.InputError, match=name):
+            getattr(dsink, function)(**good | {name: bad.get(name, -1)})
+
+
+def test_a_search_needs_a_k(store):
+    for search in (dsink.neighbors, dsink.submit_neighbors):
+        with pytest.raises(dsink.InputError, match="k must be"):
+            search(ROWS, cost=dsink.Grid(3), k=None, out=store)
