@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: install install-nvrtc test-gpu demo test lint bench
+.PHONY: install install-nvrtc test-gpu demo test lint docs bench
 
 install: $(VENV)/.installed
 
@@ -27,7 +27,7 @@ test: install
 install-nvrtc: install
 	$(BIN)/python -m pip install --quiet --editable '.[dev-nvrtc]'
 
-# On a machine with a card, in the active environment, since it must need no network.
+# On a machine with a GPU, in the active environment, since it must need no network.
 test-gpu:
 	$(PYTHON) -m tests.benchmarks.gpu $(ARGS)
 
@@ -35,6 +35,10 @@ test-gpu:
 bench: install
 	$(BIN)/python -m pip install --quiet --editable '.[dev-bench]'
 	$(BIN)/python -m tests.benchmarks.speed $(ARGS)
+
+# The manual, with the API reference, in site/. A broken link or a faulty docstring fails it.
+docs: install
+	$(BIN)/mkdocs build --strict
 
 lint: install
 	$(BIN)/ruff check .

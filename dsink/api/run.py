@@ -4,6 +4,7 @@ A run may write a store only while it holds the store's lease, a lock that expir
 token identifies the run to its workers. Nothing here depends on the kind of job.
 """
 
+import logging
 import shutil
 import tempfile
 import weakref
@@ -34,6 +35,8 @@ from dsink.storage.files import files_at
 from dsink.storage.manifest import Manifest
 from dsink.storage.progress import TileProgress
 from dsink.storage.store import Store, claim, disk_bytes, fit_arrays, require_room
+
+logger = logging.getLogger(__name__)
 
 ResultType = TypeVar("ResultType", bound=StoredResult)
 
@@ -89,7 +92,10 @@ class Runner:
     ) -> AbstractContextManager[tuple[Store, str]]:
         """Create the problem's store, or open it if it holds the same job, and hold its lease."""
         files = files_at(out)
+        logger.debug("reading and checking the inputs")
         problem = read_problem()
+        rows, columns = problem.tiling.shape
+        logger.debug("claiming %s for %d x %d pairs, with %s", files.url, rows, columns, problem.spec.settings)
         manifest = Manifest.of(problem, self.execution.max_iter or DEFAULT_MAX_ITER)
         return claim(files, problem, manifest, storing.overwrite, tile_matters=storing.tile is not None)
 

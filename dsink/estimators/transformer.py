@@ -61,7 +61,8 @@ class SinkhornTransformer(TrainingRowsTransformer):
     >>> from dsink.estimators import SinkhornTransformer
     >>> from sklearn.neighbors import KNeighborsClassifier
     >>> from sklearn.pipeline import make_pipeline
-    >>> model = make_pipeline(SinkhornTransformer(dsink.Grid(4)), KNeighborsClassifier(1, metric="precomputed"))
+    >>> classifier = KNeighborsClassifier(1, metric="precomputed")
+    >>> model = make_pipeline(SinkhornTransformer(dsink.Grid(4)), classifier)
     >>> model = model.fit([[1, 0, 0, 0], [0, 0, 0, 1]], ["left", "right"])
     >>> model.predict([[0, 0, 1, 0]]).tolist()
     ['right']

@@ -76,6 +76,11 @@ def test_a_mistake_gives_one_message_and_exit_2(line, message, capsys, tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["data.npz"]
 
 
+def test_verbose_logs_a_jobs_steps(capsys):
+    assert cli("run data.npz:images -o out.zarr --verbose") == 0
+    assert re.search(r"DEBUG dsink\S+: claiming \S+out.zarr for 4 x 4 pairs", capsys.readouterr().err)
+
+
 def test_help_loads_nothing_heavy():
     heavy = "dask", "zarr", "numba", "cupy", "scipy", "numpy"
     code = f"import sys, dsink.cli; dsink.cli.main(['--help']); print(set({heavy}) & set(sys.modules))"

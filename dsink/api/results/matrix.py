@@ -139,7 +139,8 @@ class Result(StoredResult):
         Examples
         --------
         >>> import dsink
-        >>> result = dsink.pairwise([[1, 0, 0], [0, 1, 0], [0, 0, 1]], cost=dsink.Grid(3), ids=["a", "b", "c"])
+        >>> rows = [[1, 0, 0], [0, 1, 0], [0, 0, 1]]
+        >>> result = dsink.pairwise(rows, cost=dsink.Grid(3), ids=["a", "b", "c"])
         >>> result.condensed().round(2)
         array([1., 2., 1.], dtype=float32)
         """
@@ -192,7 +193,8 @@ class Result(StoredResult):
         Examples
         --------
         >>> import dsink
-        >>> result = dsink.pairwise([[1, 0, 0], [0, 1, 0], [0, 0, 1]], cost=dsink.Grid(3), ids=["a", "b", "c"])
+        >>> rows = [[1, 0, 0], [0, 1, 0], [0, 0, 1]]
+        >>> result = dsink.pairwise(rows, cost=dsink.Grid(3), ids=["a", "b", "c"])
         >>> result.to_pandas().round(2)
              a    b    c
         a  0.0  1.0  2.0
@@ -243,7 +245,8 @@ class Result(StoredResult):
         Examples
         --------
         >>> import dsink
-        >>> result = dsink.pairwise([[1, 0, 0], [0, 1, 0], [0, 0, 1]], cost=dsink.Grid(3), ids=["a", "b", "c"])
+        >>> rows = [[1, 0, 0], [0, 1, 0], [0, 0, 1]]
+        >>> result = dsink.pairwise(rows, cost=dsink.Grid(3), ids=["a", "b", "c"])
         >>> [path.name for path in result.export("distances.npy")]
         ['distances.npy', 'distances.ids.csv']
         """
@@ -276,7 +279,8 @@ class Result(StoredResult):
         Examples
         --------
         >>> import dsink
-        >>> result = dsink.pairwise([[1, 0, 0], [0, 1, 0], [0, 0, 1]], cost=dsink.Grid(3), ids=["a", "b", "c"])
+        >>> rows = [[1, 0, 0], [0, 1, 0], [0, 0, 1]]
+        >>> result = dsink.pairwise(rows, cost=dsink.Grid(3), ids=["a", "b", "c"])
         >>> figure = result.plot("distances.png", clustered=True)
         """
         figure = plots.new_figure()
