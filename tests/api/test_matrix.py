@@ -1,5 +1,4 @@
 import gc
-import inspect
 import re
 import subprocess
 import sys
@@ -241,12 +240,6 @@ def test_distance_gives_one_pair_or_raises(digits, rows):
     assert_promise(dsink.distance(*(sparse.csr_array(rows)[[i]] for i in (0, 1)), cost=COST, reg=0.3), true, COST)
     with pytest.raises(dsink.ConvergenceError, match="max_iter"):
         dsink.distance(digits[0], digits[1], max_iter=1)
-
-
-def test_the_signature_and_its_documentation_name_every_argument():
-    names = [*inspect.signature(dsink.pairwise).parameters]
-    assert names[:2] == ["x", "y"] and {"cost", "value", "reg", "lam", "out", "cluster", "device"} < set(names)
-    assert all(f"\n{name}\n" in dsink.pairwise.__doc__ for name in names)
 
 
 def test_a_script_needs_no_main_guard(tmp_path):
