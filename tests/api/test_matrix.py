@@ -204,7 +204,7 @@ def test_overwrite_replaces_a_store_and_nothing_else(rows, store, tmp_path):
 
 
 def test_a_larger_max_iter_retries_only_the_flagged_pairs(store):
-    rows = np.vstack([np.eye(64)[:5], np.random.default_rng(0).random((3, 64))])  # one-bin rows need one pass
+    rows = np.vstack([np.eye(64)[:5], np.random.default_rng(0).random((3, 64))])  # one-bin rows need one iteration
     with pytest.warns(dsink.DsinkWarning, match="not converged") as caught:
         result = dsink.pairwise(rows, cost=GRID, lam=30, max_iter=2, tile=3, out=store)
     before, failed, finished = result.to_numpy(), result.failed_pairs(), records(store)

@@ -65,8 +65,8 @@ def test_the_paper_downloads_runs_and_resumes(tmp_path, served, client, monkeypa
     trials = sorted(out.glob("results/classification/*"))
     assert len(trials) == 4 * (7 + 6)
     assert np.mean([json.loads(path.read_text())["error"] for path in trials if "sinkhorn" in path.name]) < 0.2
-    passes = [json.loads((out / f"results/iterations/64-{lam}.json").read_text()) for lam in (1, 9, 20)]
-    assert passes == sorted(set(passes))
+    counts = [json.loads((out / f"results/iterations/64-{lam}.json").read_text()) for lam in (1, 9, 20)]
+    assert counts == sorted(set(counts))
 
     (folder / "mnist.npz").unlink()
     trials[0].unlink()
