@@ -1,13 +1,18 @@
-"""Index arithmetic: which tiles a matrix has, and which pairs a tile holds."""
+"""Index arithmetic: which tiles a matrix has, and which pairs a tile holds.
+
+A tile is a block of the matrix that one worker solves and stores at once. It is the unit of work, of storage (one
+Zarr chunk) and of resuming.
+"""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 MAX_TILE = 4096
-MAX_TILES = 4_000_000  # resuming lists a file for each
+MAX_TILES = 4_000_000  # Resuming lists a file for each.
 
 
 class Tile(NamedTuple):
@@ -17,22 +22,33 @@ class Tile(NamedTuple):
     column: int
 
 
+def tiles_in(mask: np.ndarray) -> Iterator[Tile]:
+    """The tiles that are set in a mask over the grid, row by row."""
+    for row in np.flatnonzero(mask.any(axis=1)).tolist():
+        for column in np.flatnonzero(mask[row]).tolist():
+            yield Tile(row, column)
+
+
 @dataclass(frozen=True)
 class Tiling:
-    """A matrix cut into square tiles. A mirrored one solves only those on or above the diagonal."""
+    """A matrix cut into square tiles. A symmetric one is `mirrored`: tiles below its diagonal are only copied."""
 
     shape: tuple[int, int]
     size: int
     mirrored: bool
-    whole_rows: bool = False  # a tile is then a band of rows, across every column
+    whole_rows: bool = False  # A tile is then a band of rows, across every column.
 
     @property
     def sides(self) -> tuple[int, int]:
-        return self.size, self.shape[1] if self.whole_rows else self.size
+        """The height and the width of a tile that is not at the edge."""
+        width = self.shape[1] if self.whole_rows else self.size
+        return self.size, width
 
     @property
     def grid(self) -> tuple[int, int]:
-        return -(-self.shape[0] // self.size), -(-self.shape[1] // self.sides[1])
+        """The number of tiles down and across."""
+        height, width = self.sides
+        return math.ceil(self.shape[0] / height), math.ceil(self.shape[1] / width)
 
     @property
     def tile_count(self) -> int:
@@ -53,7 +69,14 @@ class Tiling:
         """The tile whose task writes this one."""
         return Tile(*sorted(tile)) if self.mirrored else tile
 
+    def chunks_of(self, tile: Tile) -> list[Tile]:
+        """The chunks that a tile's task writes: its own, and its mirror's if it has one."""
+        if self.mirrored and tile.row != tile.column:
+            return [tile, Tile(tile.column, tile.row)]
+        return [tile]
+
     def extent(self, tile: Tile) -> tuple[slice, slice]:
+        """The rows and the columns of the matrix that a tile covers."""
         rows, columns = (
             slice(index * side, min((index + 1) * side, length))
             for index, side, length in zip(tile, self.sides, self.shape, strict=True)
@@ -65,6 +88,7 @@ class Tiling:
         return rows.stop - rows.start, columns.stop - columns.start
 
     def is_triangle(self, tile: Tile) -> bool:
+        """Whether the tile is its own mirror, so that only its upper triangle is solved."""
         return self.mirrored and tile.row == tile.column
 
     def pairs(self, tile: Tile) -> np.ndarray:
@@ -95,7 +119,16 @@ def default_tile(shape: tuple[int, int], work_per_pair: float, has_slabs: bool) 
     choice must not depend on the machine or the cluster, because the bits of a result depend on the tile size.
     """
     side = math.sqrt(shape[0] * shape[1])
-    across = min(max(round(side / 64), 3), 5) if has_slabs else 5  # a source's slab is repaid by about 64 targets
-    largest = max(min(math.sqrt(1e10 / work_per_pair), 1024), side / 512)  # the second bounds the number of files
-    size = min(math.ceil(side / across), 2 ** int(math.log2(largest)))  # equal, where a few are enough
-    return min(max(size, 2 ** int(math.log2(max(max(shape) / 65_536, 16)))), MAX_TILE)
+    across = 5
+    if has_slabs:
+        # Solvers that gather a source's part of the kernel, its slab, need about 64 targets to repay that work.
+        across = min(max(round(side / 64), 3), 5)
+    largest = min(math.sqrt(1e10 / work_per_pair), 1024)
+    largest = max(largest, side / 512)  # Smaller tiles would make too many files.
+    size = min(math.ceil(side / across), _power_of_two_below(largest))
+    smallest = _power_of_two_below(max(max(shape) / 65_536, 16))
+    return min(max(size, smallest), MAX_TILE)
+
+
+def _power_of_two_below(number: float) -> int:
+    return 2 ** int(math.log2(number))

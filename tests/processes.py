@@ -1,10 +1,13 @@
 """Running dsink as its users do: in real processes, which can be killed."""
 
+import json
 import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import pytest
 
 import dsink
 
@@ -44,6 +47,24 @@ def wait_until(condition, seconds=120):
 def records(store):
     """Each completion record's identity on disk, which changes if its tile is written again."""
     return {path.name: (path.stat().st_ino, path.stat().st_mtime_ns) for path in Path(store).glob("work/tiles/*")}
+
+
+def read_records(store):
+    """Each completion record as plain JSON, by its file's name."""
+    return {path.name: json.loads(path.read_bytes()) for path in Path(store).glob("work/tiles/*")}
+
+
+def assert_totals_match_records(store, retried_pairs=0):
+    """The status of a matrix counts each finished pair once, and its totals are the sums over the records."""
+    totals = {}
+    for record in read_records(store).values():
+        for name, work in record["solvers"].items():
+            total = totals.setdefault(name, dict.fromkeys(("pairs", "iterations", "fallbacks", "seconds"), 0))
+            for key, amount in work.items():
+                total[key] += amount
+    status = dsink.status(store)
+    assert status.solvers == {name: pytest.approx(total) for name, total in totals.items()}
+    assert sum(total["pairs"] for total in totals.values()) == status.pairs_done + retried_pairs
 
 
 def chunks(store):

@@ -2,7 +2,7 @@
 
 import time
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 from dsink.api import store as stores
 from dsink.api.findings import warn_of_findings
@@ -15,86 +15,227 @@ from dsink.storage.manifest import read_manifest
 from dsink.storage.progress import Status
 from dsink.storage.store import Store
 
-CANCEL_SECONDS = EXPIRY_SECONDS + 15  # long enough for the lease of a driver that has died to end
+CANCEL_TIMEOUT_SECONDS = EXPIRY_SECONDS + 15  # Long enough for the lease of a driver that has died to end.
+MAX_POLL_SECONDS = 2.0
 
 
 class StillRunningError(JobError, TimeoutError):
-    pass
+    """A job did not stop in the time allowed."""
 
 
 class Job:
-    """The job in a store, from `submit`, or from `Job(store)` on any machine that sees the store."""
+    """A handle on the job in a store. `submit` returns one, and any machine that sees the store can make another.
+
+    Parameters
+    ----------
+    store
+        The store's path or URL.
+
+    Raises
+    ------
+    InputError
+        There is no dsink store at `store`, or it needs a later dsink.
+
+    Examples
+    --------
+    >>> import dsink
+    >>> _ = dsink.submit([[1, 0], [0, 1]], cost=[[0, 3], [3, 0]], out="submitted.zarr", workers=1)
+    >>> job = dsink.Job("submitted.zarr")
+    >>> job.wait().state
+    'complete'
+    >>> job.result().shape
+    (2, 2)
+    """
 
     def __init__(self, store: Place) -> None:
         self._files = files_at(store)
-        read_manifest(self._files)  # refuses what is not a store
+        read_manifest(self._files)  # Refuses what is not a store.
 
     @property
     def path(self) -> str:
+        """The store's absolute path, or its URL."""
         return self._files.url
 
     def __repr__(self) -> str:
         return f"<dsink.Job at {self.path}>"
 
     def status(self) -> Status:
+        """Say how far the job is, without waiting.
+
+        Returns
+        -------
+        Status
+            As from `dsink.status`.
+        """
         return stores.status(self.path)
 
     def wait(self, timeout: float | None = None, *, progress: bool | None = False) -> Status:
-        """The status once the job no longer runs, however it ended. After `timeout` seconds, a TimeoutError."""
+        """Wait until the job no longer runs, however it ends.
+
+        Parameters
+        ----------
+        timeout
+            The most seconds to wait. Without it, there is no limit.
+        progress
+            Whether to show progress on standard error. With None, it appears after a few seconds.
+
+        Returns
+        -------
+        Status
+            Its `state` says how the job ended.
+
+        Raises
+        ------
+        TimeoutError
+            The job is still running after `timeout` seconds. It goes on.
+        """
         began = time.monotonic()
         with showing_progress(progress) as show:
-            while (status := self.status()).state == "running":
+            status = self.status()
+            while status.state == "running":
                 show(status)
                 waited = time.monotonic() - began
-                if timeout is not None and waited >= timeout:
-                    raise StillRunningError(f"the job in {self.path} is still running after {timeout:g} s")
-                pause = min(0.1 + waited / 10, 2.0)
-                time.sleep(pause if timeout is None else min(pause, timeout - waited))
+                seconds = min(0.1 + waited / 10, MAX_POLL_SECONDS)
+                if timeout is not None:
+                    if waited >= timeout:
+                        raise StillRunningError(f"the job in {self.path} is still running after {timeout:g} s")
+                    seconds = min(seconds, timeout - waited)
+                time.sleep(seconds)
+                status = self.status()
             if status.state == "complete":
                 show(status)
         return status
 
     def result(self, timeout: float | None = None, *, progress: bool | None = None) -> Any:
-        """Wait, and return what `open` does. A JobError if the job ended unfinished."""
+        """Wait until the job is complete, and open its result.
+
+        Parameters
+        ----------
+        timeout, progress
+            As for `wait`.
+
+        Returns
+        -------
+        Result or Neighbors
+            As from `dsink.open`.
+
+        Raises
+        ------
+        JobError
+            The job ended unfinished. The message gives the cause.
+        TimeoutError
+            The job is still running after `timeout` seconds. It goes on.
+        """
         status = self.wait(timeout, progress=progress)
         if status.state != "complete":
             cause = status.error or f"continue it with `dsink resume {self.path}`"
+            log = f". Its log is {status.log}" if status.log else ""
             raise JobError(
                 f"the job in {self.path} is {status.state}, with {status.tiles_done:,} of {status.tiles_total:,} "
-                f"tiles: {cause}"
+                f"tiles: {cause}{log}"
             )
         warn_of_findings(status)
         return stores.open(self.path)
 
     def cancel(self) -> Status:
-        """Stop the job, and wait until it has stopped. Its finished tiles are kept, and `resume` continues it."""
-        files, deadline, asked = self._files, time.monotonic() + CANCEL_SECONDS, None
-        while holder := live_holder(files):
+        """Stop the job, and wait until it has stopped. Its finished tiles are kept, and `resume` continues it.
+
+        Returns
+        -------
+        Status
+            Its `state` is `cancelled`, or `complete` if the job had finished.
+
+        Raises
+        ------
+        TimeoutError
+            The job has not stopped after 75 seconds. The request to stop still stands.
+        """
+        self._stop_run()
+        if self.status().state in ("incomplete", "failed") and read_manifest(self._files):
+            # No driver was running, so none has recorded the cancellation.
+            with suppress(BusyError), lease(self._files):
+                progress = Store.open(self._files).tile_progress()
+                progress.activity.state = "cancelled"
+                progress.save()
+        return self.status()
+
+    def _stop_run(self) -> None:
+        """Ask whichever run holds the store to stop, until none does."""
+        deadline = time.monotonic() + CANCEL_TIMEOUT_SECONDS
+        asked = None
+        while holder := live_holder(self._files):
             if holder.token != asked:
-                ask_to_stop(files, asked := holder.token)
+                ask_to_stop(self._files, holder.token)
+                asked = holder.token
             if time.monotonic() > deadline:
                 raise StillRunningError(
                     f"process {holder.pid} on {holder.host} has not stopped yet, perhaps because it is copying the "
                     "inputs or is suspended; it will stop before it hands out more tiles"
                 )
             time.sleep(0.2)
-        if self.status().state in ("incomplete", "failed") and read_manifest(files):  # no driver was there to say so
-            with suppress(BusyError), lease(files):
-                ledger = Store.open(files).tile_progress()
-                ledger.activity.state = "cancelled"
-                ledger.save()
-        return self.status()
 
-    def resume(self, **options: Any) -> "Job":
-        """Start a stopped job again in the background. The options are those of `dsink.resume`."""
-        from dsink.api.run import running  # following a job needs neither Dask nor the solvers
+    def resume(
+        self,
+        *,
+        max_iter: int | None = None,
+        cluster: Any = None,
+        workers: int | None = None,
+        device: Literal["auto", "cpu", "gpu"] = "auto",
+        progress: bool | None = None,
+    ) -> "Job":
+        """Start a stopped job again, in the background.
 
-        Store.open(self._files)
-        with running(Execution(**options)) as runner, lease(self._files) as token:
+        Parameters
+        ----------
+        max_iter, cluster, workers, device
+            As for `dsink.resume`. They need not be what the job started with.
+        progress
+            Has no effect, since this does not wait. Give it to `wait` or `result`.
+
+        Returns
+        -------
+        Job
+            This job.
+
+        Raises
+        ------
+        BusyError
+            The job is running.
+        """
+        from dsink.api.run import running  # Not at the top: following a job needs neither Dask nor the solvers.
+
+        execution = Execution(max_iter=max_iter, cluster=cluster, workers=workers, device=device, progress=progress)
+        Store.open(self._files)  # Refuses a store with no job in it, before a lease is written there.
+        with running(execution) as runner, lease(self._files) as token:
             runner.start(Store.open(self._files), token)
         return self
 
 
 def cancel(store: Place) -> Status:
-    """Stop the job in a store, from any machine that sees it. Its finished tiles are kept."""
+    """Stop the job in a store, from any machine that sees it. Its finished tiles are kept, and `resume` continues it.
+
+    Parameters
+    ----------
+    store
+        The store's path or URL.
+
+    Returns
+    -------
+    Status
+        Its `state` is `cancelled`, or `complete` if the job had finished.
+
+    Raises
+    ------
+    InputError
+        There is no dsink store at `store`.
+    TimeoutError
+        The job has not stopped after 75 seconds. The request to stop still stands.
+
+    Examples
+    --------
+    >>> import dsink
+    >>> result = dsink.pairwise([[1, 0], [0, 1]], cost=[[0, 3], [3, 0]], workers=1)
+    >>> dsink.cancel(result.path).state
+    'complete'
+    """
     return Job(store).cancel()

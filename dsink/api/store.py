@@ -1,34 +1,88 @@
-"""Looking at a store without solving."""
+"""Opening a store, asking how far its job is, and checking it for damage."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, assert_never
 
 from dsink.api.options import Place
 from dsink.api.results.matrix import Result
 from dsink.api.results.neighbors import Neighbors
 from dsink.errors import BusyError, StoreError
 from dsink.problem.settings import positive_count
+from dsink.runtime.verify import Verification, discard_damage, find_damage
 from dsink.storage.files import files_at
 from dsink.storage.lease import lease, live_holder
 from dsink.storage.manifest import read_manifest
 from dsink.storage.progress import Status, current_status
 from dsink.storage.store import Store
-from dsink.tiling import Tile
-
-if TYPE_CHECKING:
-    from dsink.runtime.verify import Verification
 
 
 def open(store: Place, *, partial: bool = False) -> Result | Any:
-    """The `Result` or `Neighbors` in a store. With `partial`, unsolved tiles read as NaN instead of raising."""
+    """Open the result in a store. Values are read from the disk only when they are asked for.
+
+    Parameters
+    ----------
+    store
+        The store's path or URL.
+    partial
+        Read the pairs that are not solved yet as NaN. Without it, reading one raises `IncompleteError`.
+
+    Returns
+    -------
+    Result or Neighbors
+        What the call that started the job would have returned.
+
+    Raises
+    ------
+    InputError
+        There is no dsink store at `store`, or it needs a later dsink.
+    IncompleteError
+        The job's inputs have not all been copied into the store.
+
+    Examples
+    --------
+    >>> import dsink
+    >>> _ = dsink.pairwise([[1, 0], [0, 1]], cost=[[0, 3], [3, 0]], out="opened.zarr", workers=1)
+    >>> round(float(dsink.open("opened.zarr")[0, 1]), 2)
+    3.0
+    """
     return result_of(Store.open(files_at(store)), partial)
 
 
 def result_of(store: Store, partial: bool = False) -> Result | Neighbors:
-    return (Result if store.manifest.k is None else Neighbors)(store, partial)
+    """The result class that suits the store's kind."""
+    match store.manifest.kind:
+        case "matrix":
+            return Result(store, partial)
+        case "neighbors":
+            return Neighbors(store, partial)
+        case unknown:
+            assert_never(unknown)
 
 
 def status(store: Place) -> Status:
-    """How far the job in a store is, even if its inputs are still being copied."""
+    """Say how far the job in a store is, and where its time went. This only reads, on any machine.
+
+    Parameters
+    ----------
+    store
+        The store's path or URL.
+
+    Returns
+    -------
+    Status
+        Its counts are all 0 while the inputs are still being copied.
+
+    Raises
+    ------
+    InputError
+        There is no dsink store at `store`, or it needs a later dsink.
+
+    Examples
+    --------
+    >>> import dsink
+    >>> result = dsink.pairwise([[1, 0], [0, 1]], cost=[[0, 3], [3, 0]], workers=1)
+    >>> dsink.status(result.path).state
+    'complete'
+    """
     files = files_at(store)
     manifest = read_manifest(files)
     if manifest is not None:
@@ -38,26 +92,50 @@ def status(store: Place) -> Status:
     return Status("incomplete", 0, 0, 0, 0, 0, error="the run stopped while copying its inputs; repeat that run")
 
 
-def verify(store: Place, *, sample: int = 100) -> "Verification":
-    """Check the inputs and every finished tile against their checksums, and solve `sample` pairs again in float64.
+def verify(store: Place, *, sample: int = 100) -> Verification:
+    """Check the inputs and every finished tile against their checksums, and solve some pairs again in float64.
 
     Damaged tiles are marked as unfinished, so that `resume` repairs them. A sound store is only read.
-    """
-    from dsink.runtime.verify import audit  # Opening a store and following a job do not need the solvers.
 
+    Parameters
+    ----------
+    store
+        The store's path or URL.
+    sample
+        How many random pairs to solve again. With 0, only the checksums are checked.
+
+    Returns
+    -------
+    Verification
+        Its `ok` says whether the store was sound.
+
+    Raises
+    ------
+    BusyError
+        A run is writing to the store.
+    DamagedStoreError
+        The store's copy of the inputs is damaged. Repeating the original run restores it.
+
+    Examples
+    --------
+    >>> import dsink
+    >>> result = dsink.pairwise([[1, 0], [0, 1]], cost=[[0, 3], [3, 0]], workers=1)
+    >>> dsink.verify(result.path, sample=2).ok
+    True
+    """
     files = files_at(store)
     opened = Store.open(files)
     if live_holder(files):
         raise BusyError(f"{files.url} is being written; verify it when that run has ended")
-    found, ledger = audit(opened, sample and (positive_count(sample, "sample") or 0))
+    if sample:
+        positive_count(sample, "sample")
+    found = find_damage(opened, sample)
     if found.damaged:
         try:
             with lease(files):
                 if Store.open(files).manifest != opened.manifest:
                     raise BusyError(f"{files.url} changed while it was being verified; verify it again")
-                for tile in found.damaged:
-                    opened.tiles.discard(Tile(*tile))
-                ledger.reconcile().save()
+                discard_damage(opened, found)
         except StoreError as error:
             raise type(error)(f"{len(found.damaged):,} tiles are damaged, and could not be marked: {error}") from None
     return found

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def doctor(*, cluster: str | None = None, device: Literal["auto", "gpu"] = "auto") -> int:
-    """Show the devices and versions, and check each GPU path against the CPU. Exits 1 if a check fails.
+    """Show the devices and versions, and check each GPU solver against the CPU. Exits 1 if a check fails.
 
     Parameters
     ----------
@@ -24,22 +24,31 @@ def doctor(*, cluster: str | None = None, device: Literal["auto", "gpu"] = "auto
     found: dict[str, Diagnosis | str] = {"this machine": diagnose()} if cluster is None else diagnose_cluster(cluster)
     if not found:
         print(f"the scheduler at {cluster} has no workers")
+    failed = not found
+    without_gpu = []
     for place, diagnosis in found.items():
-        print(place, *([diagnosis] if isinstance(diagnosis, str) else _lines(diagnosis)), sep="\n  ")
-    cards = {place: [] if isinstance(diagnosis, str) else diagnosis.cards for place, diagnosis in found.items()}
-    lacking = [place for place in found if not any(card.usable for card in cards[place])]
-    if device == "gpu" and lacking:
-        raise InputError(f"device is 'gpu', but there is no usable GPU on {', '.join(lacking)}; the report says why")
-    unanswered = not found or any(isinstance(diagnosis, str) for diagnosis in found.values())
-    return FAILED if unanswered or any(card.warnings for some in cards.values() for card in some) else DONE
+        if isinstance(diagnosis, str):  # The worker gave no diagnosis, for this reason.
+            print(place, diagnosis, sep="\n  ")
+            failed = True
+            without_gpu.append(place)
+            continue
+        print(place, *_lines(diagnosis), sep="\n  ")
+        if any(gpu.warnings for gpu in diagnosis.gpus):
+            failed = True
+        if not any(gpu.usable for gpu in diagnosis.gpus):
+            without_gpu.append(place)
+    if device == "gpu" and without_gpu:
+        places = ", ".join(without_gpu)
+        raise InputError(f"device is 'gpu', but there is no usable GPU on {places}; the report says why")
+    return FAILED if failed else DONE
 
 
 def _lines(diagnosis: "Diagnosis") -> list[str]:
     lines = [", ".join(f"{name} {number}" for name, number in diagnosis.versions.items()), f"cpu: {diagnosis.cpu}"]
-    if diagnosis.why_no_card:
-        lines.append(f"gpu: none, because {diagnosis.why_no_card}")
-    for card in diagnosis.cards:
-        lines.append(card.description)
-        lines += [f"  {path:<15}{'FAILED' if fault else 'ok'}" for path, fault in card.faults.items()]
-        lines += [f"  {warning}" for warning in card.warnings]
+    if diagnosis.why_no_gpu:
+        lines.append(f"gpu: none, because {diagnosis.why_no_gpu}")
+    for gpu in diagnosis.gpus:
+        lines.append(gpu.description)
+        lines += [f"  {part:<15}{'FAILED' if fault else 'ok'}" for part, fault in gpu.faults.items()]
+        lines += [f"  {warning}" for warning in gpu.warnings]
     return lines

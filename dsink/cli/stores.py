@@ -1,46 +1,82 @@
 """The commands that look at a store."""
 
 import json as json_format
+import math
 from dataclasses import asdict
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
 
 import dsink
 from dsink.cli.exits import DONE, FAILED, FLAGGED, INTERRUPTED
 
+if TYPE_CHECKING:
+    from dsink.storage.progress import Status
 
-def status(store: str, /, *, json: bool = False, flagged: bool = False, watch: bool = False) -> int:
-    """Show how far a job is.
+
+def status(
+    store: str, /, *, json: bool = False, flagged: bool = False, marginal_errors: bool = False, watch: bool = False
+) -> int:
+    """Show how far a job is, and what slowed it.
 
     Parameters
     ----------
     json
-        Print one JSON object.
+        Print one JSON object, which also has the job's settings and the work of each solver.
     flagged
         Also list each flagged pair's row, column and reason.
+    marginal_errors
+        As --flagged, with a fourth column: how far each pair was from converging.
     watch
         Follow the job until it stops, and exit as `run` would have.
     """
-    from dsink.api.progress import describe
-
     try:
         found = dsink.Job(store).wait(progress=True) if watch else dsink.status(store)
     except KeyboardInterrupt:
-        return INTERRUPTED  # only the watching has stopped
-    ending = (FLAGGED if found.pairs_failed else DONE) if found.state == "complete" else FAILED
-    code = ending if watch else DONE
-    pairs = dsink.open(store).failed_pairs().tolist() if flagged and found.pairs_failed else []
+        return INTERRUPTED  # Only the watching has stopped.
+
+    lists: dict[str, list[tuple[Any, ...]]] = {}
+    if flagged:
+        lists["flagged"] = dsink.open(store).failed_pairs().tolist() if found.pairs_failed else []
+    if marginal_errors:
+        pairs = dsink.open(store).marginal_errors().tolist() if found.pairs_failed else []
+        lists["marginal_errors"] = _without_nan(pairs) if json else pairs
     if json:
-        print(json_format.dumps(asdict(found) | ({"flagged": pairs} if flagged else {})))
-        return code
-    print(f"{found.state}: {found.tiles_done:,} of {found.tiles_total:,} tiles, {describe(found)}")
-    for reason, count in found.failures.items():
-        print(f"{reason}: {count:,} pairs")
+        print(json_format.dumps(asdict(found) | lists))
+    else:
+        print(*_status_lines(found), sep="\n")
+        for pair in lists.get("marginal_errors") or lists.get("flagged", []):
+            print(*pair, sep="\t")
+
+    if not watch:
+        return DONE
+    if found.state != "complete":
+        return FAILED
+    return FLAGGED if found.pairs_failed else DONE
+
+
+def _without_nan(pairs: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+    """The pairs with None for each marginal error that JSON cannot hold."""
+    return [(*pair, error if math.isfinite(error) else None) for *pair, error in pairs]
+
+
+def _status_lines(found: "Status") -> list[str]:
+    from dsink.api.progress import describe, describe_fallbacks
+
+    lines = [f"{found.state}: {found.tiles_done:,} of {found.tiles_total:,} tiles, {describe(found)}"]
+    lines += [f"{reason}: {count:,} pairs" for reason, count in found.failures.items()]
     if found.pairs_negative:
-        print(f"negative: {found.pairs_negative:,} pairs")
+        lines.append(f"negative: {found.pairs_negative:,} pairs")
     if found.error:
-        print(f"last error: {found.error}")
-    for pair in pairs:
-        print(*pair, sep="\t")
-    return code
+        lines.append(f"last error: {found.error}")
+    if found.marginal_error_range:
+        least, most = found.marginal_error_range
+        lines.append(f"marginal errors of the pairs that did not converge: {least:.2g} to {most:.2g}")
+    if found.elapsed_seconds is not None:
+        lines.append(f"elapsed: {timedelta(seconds=math.ceil(found.elapsed_seconds))}")
+    lines += describe_fallbacks(found)
+    if found.log:
+        lines.append(f"log: {found.log}")
+    return lines
 
 
 def cancel(store: str, /) -> int:
@@ -67,9 +103,8 @@ def verify(store: str, /, *, sample: int = 100) -> int:
         print(f"{found.tiles_unfinished:,} tiles are not solved yet")
     for tile, fault in found.damaged.items():
         print(f"tile {tile}: {fault}")
-    print(
-        "no damage"
-        if found.ok
-        else f"{len(found.damaged):,} tiles are damaged; repair them with `dsink resume {store}`"
-    )
-    return DONE if found.ok else FAILED
+    if found.ok:
+        print("no damage")
+        return DONE
+    print(f"{len(found.damaged):,} tiles are damaged; repair them with `dsink resume {store}`")
+    return FAILED

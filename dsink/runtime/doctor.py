@@ -17,53 +17,66 @@ from dsink.runtime.driver.worker_pool import VERSION_QUERY, describe, version_fa
 from dsink.version import __version__
 
 PACKAGES = ("numpy", "scipy", "numba", "dask", "distributed", "zarr")
-PATIENCE_SECONDS = 600.0  # a worker may have to finish a task, and then compile its kernels
+ANSWER_TIMEOUT_SECONDS = 600.0  # A worker may have to finish a task, and then compile its kernels.
 
 
-class CardReport(NamedTuple):
+class GpuReport(NamedTuple):
+    """One GPU, and what its self-test found."""
+
     description: str
     usable: bool
-    faults: dict[str, str | None]  # of each path that was probed
+    faults: dict[str, str | None]  # For each part of the self-test, None if it passed.
     warnings: tuple[str, ...]
 
 
 class Diagnosis(NamedTuple):
+    """The packages and the devices of one process."""
+
     versions: dict[str, str]
     cpu: str
-    cards: list[CardReport]
-    why_no_card: str | None
+    gpus: list[GpuReport]
+    why_no_gpu: str | None
 
 
-def diagnose(every_card: bool = True) -> Diagnosis:
-    """A worker uses only its first card, and a probe of the others would take memory from their own workers."""
+def diagnose(every_gpu: bool = True) -> Diagnosis:
+    """Examine this process.
+
+    A worker is not asked for `every_gpu`: it uses only its first, and testing the others would take memory from
+    their own workers.
+    """
     versions = {"dsink": __version__, "python": platform.python_version()} | {name: version(name) for name in PACKAGES}
     cpu = f"{CPU_COUNT} cores ({platform.machine()}), {filesize.decimal(psutil.virtual_memory().total)}"
     try:
-        cards = visible_cards()
+        gpus = visible_cards()
     except NoGpuError as error:
         return Diagnosis(versions, cpu, [], str(error))
-    return Diagnosis(versions | cards[0].versions(), cpu, [*map(_report, cards if every_card else cards[:1])], None)
+    tested = gpus if every_gpu else gpus[:1]
+    return Diagnosis(versions | gpus[0].versions(), cpu, [_report(gpu) for gpu in tested], None)
 
 
-def _report(card: CudaDevice) -> CardReport:
+def _report(gpu: CudaDevice) -> GpuReport:
     from dsink.solvers.selftest import self_test
 
-    vetting = self_test(card)
+    result = self_test(gpu)
     description = (
-        f"gpu {card.index}: {card.model}, compute capability {card.capability}, {filesize.decimal(card.memory)}, "
-        f"{card.limits.block_shared // 1024} KiB of shared memory a block"
+        f"gpu {gpu.index}: {gpu.model}, compute capability {gpu.capability}, {filesize.decimal(gpu.memory)}, "
+        f"{gpu.limits.block_shared // 1024} KiB of shared memory a block"
     )
-    return CardReport(description, vetting.device is not None, vetting.faults, vetting.warnings)
+    return GpuReport(description, result.device is not None, result.faults, result.warnings)
 
 
 def diagnose_cluster(cluster: Any) -> dict[str, Diagnosis | str]:
     """For each worker's address, its diagnosis or why it gave none."""
     with connect(cluster, None, "auto") as client:
         assert isinstance(client, Client)
-        faults = {worker: version_fault(found) for worker, found in _ask(client, client.nthreads(), *VERSION_QUERY)}
-        answers = dict(_ask(client, [worker for worker, fault in faults.items() if not fault], diagnose, False))
-    found: dict[str, Any] = {worker: answers.get(worker, fault) for worker, fault in sorted(faults.items())}
-    return {worker: describe(answer) if isinstance(answer, Exception) else answer for worker, answer in found.items()}
+        versions = dict(_ask(client, client.nthreads(), *VERSION_QUERY))
+        faults = {worker: version_fault(answer) for worker, answer in versions.items()}
+        usable = [worker for worker, fault in faults.items() if not fault]
+        answers = faults | dict(_ask(client, usable, diagnose, False))
+    found: dict[str, Any] = {}
+    for worker, answer in sorted(answers.items()):
+        found[worker] = describe(answer) if isinstance(answer, Exception) else answer
+    return found
 
 
 def _ask(client: Client, workers: Any, function: Callable[..., Any], *arguments: Any) -> Iterator[tuple[str, Any]]:
@@ -71,9 +84,9 @@ def _ask(client: Client, workers: Any, function: Callable[..., Any], *arguments:
     futures = {
         worker: client.submit(function, *arguments, workers=[worker], pure=False, priority=1) for worker in workers
     }
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + ANSWER_TIMEOUT_SECONDS
     for worker, future in futures.items():
         try:
             yield worker, future.result(max(deadline - time.monotonic(), 1))
-        except Exception as error:  # noqa: BLE001 - whatever is wrong with a worker is what is being asked
+        except Exception as error:  # noqa: BLE001 - Whatever is wrong with a worker is what the user asked for.
             yield worker, error

@@ -1,82 +1,136 @@
 """Checking a store against its own records, and a sample of its values against a fresh solve."""
 
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from dsink.errors import DamagedStoreError, IncompleteError
-from dsink.solvers.values import Evaluator
-from dsink.storage.progress import TileProgress
+from dsink.storage.progress import Activity, TileProgress
 from dsink.storage.store import Store
-from dsink.tiling import Tile
+from dsink.tiling import Tile, tiles_in
 
-CHECK_TOL = 1e-9  # so that the check's own error is negligible beside the promise
+if TYPE_CHECKING:
+    from dsink.solvers.values import Evaluator
+
+CHECK_TOL = 1e-9  # So that the check's own error is negligible beside the promised accuracy.
 
 
 @dataclass(frozen=True)
 class Verification:
-    """What `verify` found. `damaged` gives the fault of each bad tile, by its place in the grid of tiles."""
+    """What `dsink.verify` found.
+
+    Attributes
+    ----------
+    tiles_checked : int
+        The finished tiles, including the damaged ones.
+    tiles_unfinished : int
+        The tiles that the job has yet to solve.
+    pairs_checked : int
+        The pairs that were solved again.
+    largest_error : float
+        The largest error among those pairs, as a share of what the accuracy promise allows. Above 1 is damage.
+    damaged : dict of (int, int) to str
+        The fault of each damaged tile, by its row and column in the grid of tiles.
+
+    Examples
+    --------
+    >>> import dsink
+    >>> result = dsink.pairwise([[1, 0], [1, 1]], cost=[[0, 1], [1, 0]], workers=1)
+    >>> found = dsink.verify(result.path)
+    >>> found.tiles_checked, found.damaged
+    (1, {})
+    """
 
     tiles_checked: int
     tiles_unfinished: int
     pairs_checked: int
-    largest_error: float  # among the sampled pairs, as a share of what the promise allows
+    largest_error: float
     damaged: dict[tuple[int, int], str]
 
     @property
     def ok(self) -> bool:
+        """Whether no tile is damaged."""
         return not self.damaged
 
 
-def audit(store: Store, sample: int) -> tuple[Verification, TileProgress]:
-    """The findings, and a ledger of only the sound tiles. Writes nothing."""
+def find_damage(store: Store, sample: int) -> Verification:
+    """Check the inputs and every finished tile, and solve `sample` random pairs again. Writes nothing."""
     store.inputs.check()
-    tiles, tiling = store.tiles, store.manifest.tiling
-    claimed, ledger = TileProgress.cached(tiles), TileProgress(tiles)
-    damaged: dict[Tile, str] = {}
-    for row, wanted in enumerate(tiling.solved_tiles()):
-        for tile in (Tile(row, column) for column in np.flatnonzero(wanted).tolist()):
-            if tiles.record(tile, whole=False):
-                try:
-                    tiles.check(tile)
-                    if record := tiles.record(tile):
-                        ledger.enter(tile, record.findings)
-                except (DamagedStoreError, IncompleteError) as fault:
-                    damaged[tile] = str(fault).split(";")[0]
-            elif claimed.done[tile]:
-                damaged[tile] = "its completion record is missing or unreadable"
-    checked = int(ledger.done.sum()) + len(damaged)
-    errors = _resolve_sample(store, ledger, sample)
+    tiling = store.manifest.tiling
+    sound, damaged = _check_tiles(store)
+    checked = int(sound.sum()) + len(damaged)
+    errors = _sample_errors(store, sound, sample)
     for (row, column), error in errors.items():
         if error > 1:
-            tile = Tile(row // tiling.size, column // tiling.sides[1])
+            tile = (row // tiling.sides[0], column // tiling.sides[1])
             damaged[tile] = f"the value at [{row}, {column}] is off by {error:.3g} times what is promised"
-            ledger.enter(tile, None)
-    places = {(tile.row, tile.column): fault for tile, fault in damaged.items()}
-    largest = max(errors.values(), default=0.0)
-    return Verification(checked, tiling.tile_count - checked, len(errors), largest, places), ledger
+    return Verification(checked, tiling.tile_count - checked, len(errors), max(errors.values(), default=0.0), damaged)
 
 
-def _resolve_sample(store: Store, ledger: TileProgress, sample: int) -> dict[tuple[int, int], float]:
-    """For random finished pairs, the stored value's error as a share of the promise."""
-    spec, rng = store.inputs.spec(), np.random.default_rng()
-    either_way = store.manifest.against_itself and spec.cost.symmetric
-    settings = spec.settings
-    tol = None if settings.iterations else min(settings.tol or CHECK_TOL, CHECK_TOL)
-    evaluator = Evaluator(replace(spec, settings=replace(settings, dtype="float64", tol=tol)))
-    finished, errors = np.argwhere(ledger.done), {}
-    chosen = rng.permutation(finished)[:sample].tolist()
-    for turn, tile in enumerate(Tile(*place) for place in chosen):
+def discard_damage(store: Store, found: Verification) -> None:
+    """Make the damaged tiles unfinished, so that the next run solves them. Needs the lease."""
+    progress = TileProgress.cached(store.tiles)
+    for place in found.damaged:
+        store.tiles.discard(Tile(*place))
+    progress.activity = Activity()  # The last run's word that the job is complete no longer holds.
+    progress.clear()
+    progress.reconcile().save()
+
+
+def _check_tiles(store: Store) -> tuple[np.ndarray, dict[tuple[int, int], str]]:
+    """A mask of the finished tiles whose files are intact, and the fault of each damaged one."""
+    tiles = store.tiles
+    reported_done = TileProgress.cached(tiles).done
+    sound = np.zeros_like(reported_done)
+    damaged = {}
+    for tile in tiles_in(tiles.tiling.solved_tiles()):
+        if tiles.record(tile, whole=False):
+            try:
+                tiles.check(tile)
+                sound[tile] = tiles.record(tile) is not None
+            except (DamagedStoreError, IncompleteError) as fault:
+                damaged[tile.row, tile.column] = str(fault).split(";")[0]  # The rest is advice to run this check.
+        elif reported_done[tile]:
+            damaged[tile.row, tile.column] = "its completion record is missing or unreadable"
+    return sound, damaged
+
+
+def _sample_errors(store: Store, sound: np.ndarray, sample: int) -> dict[tuple[int, int], float]:
+    """For random pairs, spread over the `sound` tiles, the stored value's error as a share of what is allowed."""
+    evaluator = _precise_evaluator(store)
+    rng = np.random.default_rng()
+    chosen = [Tile(*place) for place in rng.permutation(np.argwhere(sound))[:sample].tolist()]
+    errors = {}
+    for turn, tile in enumerate(chosen):
         entries = store.tiles.entries(tile)
-        count = min(len(range(turn, sample, len(chosen))), len(entries[0]))
-        for pick in rng.choice(len(entries[0]), count, replace=False):
+        share = len(range(turn, sample, len(chosen)))
+        for pick in rng.choice(len(entries.rows), min(share, len(entries.rows)), replace=False):
             row, column, stored = (part[pick].item() for part in entries)
-            i, j = sorted((row, column)) if either_way else (row, column)  # the paper's mode starts from the lower
-            source, target = (
-                spec.rows(store.inputs.rows(side, slice(at, at + 1))) for side, at in (("x", i), ("y", j))
-            )
-            (true,) = evaluator.solve(source, target, np.zeros(1, np.intp), np.zeros(1, np.intp)).values
-            if not np.isnan(true):
-                allowed = evaluator.allowed_error(true, source, target)
-                errors[row, column] = float(np.nan_to_num(abs(stored - true) / allowed, nan=np.inf))
+            error = _error_of(store, evaluator, row, column, stored)
+            if error is not None:
+                errors[row, column] = error
     return errors
+
+
+def _precise_evaluator(store: Store) -> "Evaluator":
+    from dsink.solvers.values import Evaluator  # Not at the top, because opening a store needs no solver.
+
+    spec = store.inputs.spec()
+    tol = None if spec.settings.iterations else min(spec.settings.tol or CHECK_TOL, CHECK_TOL)
+    return Evaluator(replace(spec, settings=replace(spec.settings, dtype="float64", tol=tol)))
+
+
+def _error_of(store: Store, evaluator: "Evaluator", row: int, column: int, stored: float) -> float | None:
+    """One value's error as a share of what is allowed, or None if the pair cannot be solved so precisely."""
+    spec = evaluator.spec
+    if store.manifest.against_itself and spec.cost.symmetric:
+        # After a fixed number of iterations a value depends on the direction, and the lower row is the source.
+        row, column = sorted((row, column))
+    source = spec.rows(store.inputs.rows("x", slice(row, row + 1)))
+    target = spec.rows(store.inputs.rows("y", slice(column, column + 1)))
+    only_row = np.zeros(1, np.intp)
+    (true,) = evaluator.solve(source, target, only_row, only_row).values
+    if np.isnan(true):
+        return None
+    return float(np.nan_to_num(abs(stored - true) / evaluator.allowed_error(true, source, target), nan=np.inf))

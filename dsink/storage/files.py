@@ -5,24 +5,27 @@ import shutil
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from zarr.storage import LocalStore
 
 from dsink.errors import InputError, StoreError
 
-PARTIAL = "work/partial"  # files being written; anywhere else, Zarr would warn of those that a kill leaves
+# Files are written here and then renamed. Anywhere else, Zarr would warn of those that a kill leaves behind.
+PARTIAL = "work/partial"
 
 
 class Files(ABC):
+    """The files under one folder or S3 prefix. A key is a path below it, with "/" between the parts."""
+
     url: str
-    is_remote = False  # whether each request crosses a network, so that a long listing is slow
+    is_remote = False  # Whether each request crosses a network, so that a long listing is slow.
 
     @abstractmethod
     def read(self, key: str) -> bytes | None:
-        """None if there is no such file."""
+        """A file's contents, or None if there is no such file."""
 
     @abstractmethod
     def write(self, key: str, data: bytes) -> None: ...
@@ -30,6 +33,10 @@ class Files(ABC):
     @abstractmethod
     def create(self, key: str, data: bytes) -> bool:
         """Write unless the file exists. Of several callers, one gets True."""
+
+    @abstractmethod
+    def appending(self, key: str) -> AbstractContextManager[IO[bytes]]:
+        """A new file with a real descriptor, for a log. Readers of `key` see what is written to it within seconds."""
 
     @abstractmethod
     def delete(self, key: str) -> None:
@@ -40,7 +47,8 @@ class Files(ABC):
         self.delete(folder)
 
     @abstractmethod
-    def names(self, folder: str) -> list[str]: ...
+    def names(self, folder: str) -> list[str]:
+        """The names of the files and folders directly in `folder`."""
 
     @abstractmethod
     def is_blank(self) -> bool:
@@ -51,7 +59,8 @@ class Files(ABC):
         """The same files for Zarr. What it writes is safe only after `sync`."""
 
     @abstractmethod
-    def sync(self) -> None: ...
+    def sync(self) -> None:
+        """Wait until all that Zarr wrote has reached the disk."""
 
     @abstractmethod
     def room(self, replacing: bool) -> float:
@@ -67,6 +76,8 @@ class Files(ABC):
 
 
 class LocalFiles(Files):
+    """A store in a folder, on a disk or a shared file system."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.url = str(root)
@@ -84,13 +95,21 @@ class LocalFiles(Files):
         with self._staged(key, data) as partial:
             try:
                 os.link(partial, self.root / key)
-            except (FileExistsError, FileNotFoundError):  # the winner may have swept our partial file away
+            except (FileExistsError, FileNotFoundError):  # The winner may have deleted our partial file.
                 return False
         return True
 
+    def appending(self, key: str) -> AbstractContextManager[IO[bytes]]:
+        path = self.root / key
+        with self.reporting("write to"):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            return path.open("ab", buffering=0)
+
     @contextmanager
     def _staged(self, key: str, data: bytes) -> Iterator[Path]:
-        partial, folder = self.root / PARTIAL / uuid.uuid4().hex, (self.root / key).parent
+        """Yield a synced temporary file of `data`, for the caller to move to `key`, and then sync the folders."""
+        partial = self.root / PARTIAL / uuid.uuid4().hex
+        folder = (self.root / key).parent
         with self.reporting("write to"):
             partial.parent.mkdir(parents=True, exist_ok=True)
             folder.mkdir(parents=True, exist_ok=True)
@@ -102,7 +121,7 @@ class LocalFiles(Files):
                 yield partial
             finally:
                 partial.unlink(missing_ok=True)
-            # Every level, each time: another worker may have made a folder and not yet synced its entry.
+            # Every level is synced each time, because another worker may have made a folder and not yet synced it.
             for parent in Path(key).parents:
                 _fsync(self.root / parent)
 
@@ -129,7 +148,8 @@ class LocalFiles(Files):
     def sync(self) -> None:
         with self.reporting("write to"):
             for path in (*self.root.rglob("*"), self.root, self.root.parent):
-                with suppress(FileNotFoundError, PermissionError):  # a heartbeat's partial file; a closed parent
+                # A heartbeat's partial file may vanish, and the store's parent folder may be unreadable.
+                with suppress(FileNotFoundError, PermissionError):
                     _fsync(path)
 
     def room(self, replacing: bool) -> float:
@@ -147,6 +167,7 @@ def _fsync(path: Path) -> None:
 
 
 def files_at(place: str | os.PathLike[str]) -> Files:
+    """The files of the store at a path or an s3:// URL, which need not exist yet."""
     if not isinstance(place, str | os.PathLike) or not os.fspath(place):
         raise InputError(f"a store must be given as a path or a URL, not {place!r}")
     url = os.fspath(place).removeprefix("file://")
@@ -157,6 +178,6 @@ def files_at(place: str | os.PathLike[str]) -> Files:
             raise InputError(f"a store on S3 needs {error.name}; install dsink's `s3` extra") from None
         return S3Files(url)
     if "://" in url:
-        scheme = url.partition("://")[0]  # the rest may hold a password
+        scheme = url.partition("://")[0]  # The rest may hold a password.
         raise InputError(f"dsink keeps no store at a {scheme}:// URL; give s3:// or a path that every worker can reach")
     return LocalFiles(Path(url).expanduser().absolute())

@@ -1,4 +1,4 @@
-"""The right to write to a store.
+"""The lease: the right to write to a store, which one run holds at a time.
 
 Leases are numbered files, and the highest number holds the store. A run takes over by creating the next
 number, which only one run can do, so no file is ever contested.
@@ -20,17 +20,19 @@ from dsink.errors import BusyError, StoreError
 from dsink.storage.files import PARTIAL, Files
 
 FOLDER = "work/lease"
-CANCEL = "work/cancel"  # holds the token of the run that is asked to stop
+CANCEL = "work/cancel"  # Holds the token of the run that is asked to stop.
 HEARTBEAT_SECONDS = 5.0
 EXPIRY_SECONDS = 60.0
 
 
 class Holder(msgspec.Struct, frozen=True):
+    """The process that holds a lease. The fields are keys on disk."""
+
     token: str
     host: str
-    namespace: str  # of process ids: two containers may share a host name and still not see each other
+    namespace: str  # Of process ids: two containers may share a host name and still not see each other.
     pid: int
-    started: float  # seconds after boot, which tells this process from a later one with its id
+    started: float  # Seconds after boot, which tells this process from a later one with its id.
     heartbeat: float
 
     @classmethod
@@ -52,6 +54,7 @@ class Holder(msgspec.Struct, frozen=True):
         return (self.host, self.namespace) == (here.host, here.namespace)
 
     def is_alive(self) -> bool:
+        """A process on this machine is looked up. One on another is judged by its heartbeat."""
         if not self.is_local:
             return time.time() - self.heartbeat < EXPIRY_SECONDS
         try:
@@ -66,13 +69,20 @@ def _started(process: psutil.Process) -> float:
 
 
 def _latest(files: Files) -> tuple[int, Holder | None]:
+    """The highest lease's number and its holder. The number is 0 if there is no lease."""
     tried = 0
-    # A lease that vanishes between the listing and the reading may have been handed on.
-    while (number := max((int(name) for name in files.names(FOLDER) if name.isdecimal()), default=0)) != tried:
-        if holder := _holder(files, f"{FOLDER}/{number}"):
+    while True:
+        number = max(_numbers(files), default=0)
+        if number == tried:
+            return number, None
+        holder = _holder(files, f"{FOLDER}/{number}")
+        if holder:
             return number, holder
-        tried = number
-    return number, None
+        tried = number  # A lease that vanished after the listing may have been handed on, so list them again.
+
+
+def _numbers(files: Files) -> list[int]:
+    return [int(name) for name in files.names(FOLDER) if name.isdecimal()]
 
 
 def _holder(files: Files, key: str) -> Holder | None:
@@ -83,11 +93,13 @@ def _holder(files: Files, key: str) -> Holder | None:
 
 
 def live_holder(files: Files) -> Holder | None:
+    """The process that is writing to the store, if there is one."""
     holder = _latest(files)[1]
     return holder if holder and holder.is_alive() else None
 
 
 def holds(files: Files, token: str) -> bool:
+    """Whether the run with this token still has the lease."""
     holder = _latest(files)[1]
     return holder is not None and holder.token == token
 
@@ -114,33 +126,35 @@ def lease(files: Files, handed: str | None = None) -> Iterator[str]:
         raise BusyError(
             f"{files.url} is in use by process {holder.pid} on {holder.host}; wait for that run or stop it{wait}"
         )
-    me, key = Holder.this_process(), f"{FOLDER}/{number + 1}"
+    key = f"{FOLDER}/{number + 1}"
+    me = Holder.this_process()
     me = msgspec.structs.replace(me, token=handed or me.token)
     if not files.create(key, msgspec.json.encode(me)):
         raise BusyError(f"another run has just taken {files.url}; wait for it or stop it")
     released = threading.Event()
 
-    def beat() -> None:
+    def renew() -> None:
         while not released.wait(HEARTBEAT_SECONDS):
-            with suppress(StoreError):  # the run's own writes will report a lasting fault
+            with suppress(StoreError):  # The run's own writes will report a lasting fault.
                 if holds(files, me.token):
                     files.write(key, msgspec.json.encode(msgspec.structs.replace(me, heartbeat=time.time())))
 
-    heart = threading.Thread(target=beat, name="dsink-heartbeat", daemon=True)
+    heartbeat = threading.Thread(target=renew, name="dsink-heartbeat", daemon=True)
     try:
         if not holds(files, me.token):
             raise BusyError(f"another run has just taken {files.url}; wait for it or stop it")
-        for name in files.names(FOLDER):
-            if name.isdecimal() and int(name) <= number:
-                files.delete(f"{FOLDER}/{name}")
+        for older in _numbers(files):
+            if older <= number:
+                files.delete(f"{FOLDER}/{older}")
         for name in files.names(PARTIAL):
             files.delete(f"{PARTIAL}/{name}")
-        heart.start()
+        heartbeat.start()
         yield me.token
     finally:
         released.set()
-        if heart.is_alive():
-            heart.join()
+        if heartbeat.is_alive():
+            heartbeat.join()
         with suppress(StoreError):
-            if (last := _holder(files, key)) and last.token == me.token:
+            last = _holder(files, key)
+            if last and last.token == me.token:
                 files.delete(key)

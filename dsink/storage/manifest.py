@@ -1,16 +1,21 @@
-"""The root group's attributes: what a store holds, and every setting that affects a value."""
+"""The manifest: what a store holds, and every setting that affects a value.
+
+It is the `dsink` attribute of the store's root group. All else in that group's metadata belongs to the user or to a
+later dsink, and is kept when the manifest changes.
+"""
 
 import hashlib
+import json
 import math
 import uuid
-from dataclasses import asdict
-from typing import Any, Literal
+from dataclasses import asdict, fields
+from typing import Any, Literal, assert_never, get_args
 
 import msgspec
 
 from dsink.errors import DamagedStoreError, InputError
 from dsink.problem.matrix import Problem
-from dsink.problem.settings import Settings
+from dsink.problem.settings import Dtype, Settings, Value
 from dsink.samples.histograms import Histograms
 from dsink.storage.files import Files
 from dsink.tiling import Tiling
@@ -18,11 +23,16 @@ from dsink.version import __version__
 
 FORMAT = 1
 ROOT = "zarr.json"
+CONSOLIDATED = "consolidated_metadata"
+
+Kind = Literal["matrix", "neighbors"]
 
 
 class Manifest(msgspec.Struct, frozen=True):
+    """The description of a job. The fields are keys on disk, and docs/store.md explains them."""
+
     format: int
-    kind: Literal["matrix", "neighbors"]
+    kind: Kind
     job_id: str
     version: str
     shape: tuple[int, int]
@@ -32,14 +42,16 @@ class Manifest(msgspec.Struct, frozen=True):
     settings: Settings
     median: float
     cost: dict[str, Any]
-    hashes: dict[str, str]  # of x and the cost, and of y and the ids where there are any
+    hashes: dict[str, str]  # Of x and the cost, and of y and the ids where there are any.
     max_iter: int
-    k: int | None = None  # of a neighbour search, whose `shape` is that of the matrix searched
-    extensions: list[str] = []  # a hash of each lot of rows added since, so that none is added twice
+    k: int | None = None  # Of a neighbour search, whose `shape` is that of the matrix searched.
+    extensions: list[str] = []  # A hash of each extension's rows, so that none is added twice.
 
     @classmethod
     def of(cls, problem: Problem, max_iter: int) -> "Manifest":
-        spec, tiling = problem.spec, problem.tiling
+        """The manifest of a new job, with an id of its own."""
+        spec = problem.spec
+        tiling = problem.tiling
         hashes = {"cost": spec.cost.digest(), **_hashes("x", problem.x), **_hashes("y", problem.y)}
         return cls(
             format=FORMAT,
@@ -60,14 +72,20 @@ class Manifest(msgspec.Struct, frozen=True):
 
     @property
     def tiling(self) -> Tiling:
-        return Tiling(self.shape, self.tile, self.mirrored, whole_rows=self.k is not None)
+        match self.kind:
+            case "matrix":
+                return Tiling(self.shape, self.tile, self.mirrored)
+            case "neighbors":
+                return Tiling(self.shape, self.tile, self.mirrored, whole_rows=True)
+            case unknown:
+                assert_never(unknown)
 
     @property
     def against_itself(self) -> bool:
         return "y" not in self.hashes
 
     def differences(self, wanted: "Manifest", tile_matters: bool) -> list[str]:
-        """In words, how the job `wanted` is not this one."""
+        """Each way in which the job `wanted` differs from this one, in words for an error message."""
         names = {
             "x": "the input",
             "y": "the second input",
@@ -80,13 +98,15 @@ class Manifest(msgspec.Struct, frozen=True):
             found.append(f"the cost ({_describe(self.cost)} there, {_describe(wanted.cost)} here)")
         elif self.hashes["cost"] != wanted.hashes["cost"] and (self.extensions or not self.cost.get("features")):
             found.append("the cost's numbers")
-        there, here = ({**asdict(side.settings), "tile": side.tile, "k": side.k} for side in (self, wanted))
-        skipped = {"reg" if there["lam"] and here["lam"] else "lam", None if tile_matters else "tile"}
-        return found + [
-            f"{name} ({there[name]} there, {here[name]} here)"
-            for name in there
-            if name not in skipped and not _same(there[name], here[name])
-        ]
+        there = asdict(self.settings) | {"tile": self.tile, "k": self.k}
+        here = asdict(wanted.settings) | {"tile": wanted.tile, "k": wanted.k}
+        skipped = {"reg" if there["lam"] and here["lam"] else "lam"}  # Each follows from the other and the median.
+        if not tile_matters:
+            skipped.add("tile")
+        for name in there:
+            if name not in skipped and not _same(there[name], here[name]):
+                found.append(f"{name} ({there[name]} there, {here[name]} here)")
+        return found
 
 
 def _same(first: Any, second: Any) -> bool:
@@ -105,31 +125,85 @@ def ids_digest(ids: list[str]) -> str:
 def _hashes(side: str, rows: Histograms | None) -> dict[str, str]:
     if rows is None:
         return {}
-    return {side: rows.survey.digest} | ({} if rows.ids is None else {f"{side}_ids": ids_digest([*rows.ids])})
-
-
-def encode_root(manifest: Manifest | None) -> bytes:
-    """The root group's metadata. Without a manifest it only marks the folder as a store in the making."""
-    attributes = {"dsink": manifest or {"format": FORMAT}}
-    return msgspec.json.format(msgspec.json.encode({"zarr_format": 3, "node_type": "group", "attributes": attributes}))
+    hashes = {side: rows.survey.digest}
+    if rows.ids is not None:
+        hashes[f"{side}_ids"] = ids_digest([*rows.ids])
+    return hashes
 
 
 def read_manifest(files: Files) -> Manifest | None:
-    """None if the store's creation has not finished."""
-    root = files.read(ROOT)
-    if root is None and files.is_blank():
-        raise InputError(f"there is no dsink store at {files.url}")
-    try:
-        attributes = msgspec.json.decode(root or b"")["attributes"]["dsink"]
-        newer = attributes["format"] > FORMAT
-    except (msgspec.DecodeError, KeyError, TypeError):
-        raise InputError(f"{files.url} is not a dsink store, so dsink will not touch it; give another path") from None
-    if newer:
+    """The store's manifest, or None if its creation has not finished. Refuses a store that a later dsink made."""
+    stored = _read_root(files)["attributes"]["dsink"]
+    if stored["format"] > FORMAT:
         raise InputError(
-            f"{files.url} has store format {attributes['format']}, and dsink {__version__} reads formats "
+            f"{files.url} has store format {stored['format']}, and dsink {__version__} reads formats "
             f"up to {FORMAT}; upgrade dsink"
         )
+    if stored.keys() == {"format"}:
+        return None
+    unknown = _unknown_feature(stored)
+    if unknown:
+        raise InputError(f"{files.url} has {unknown}, which dsink {__version__} does not know; upgrade dsink")
     try:
-        return msgspec.convert(attributes, Manifest) if len(attributes) > 1 else None
+        return msgspec.convert(stored, Manifest)
     except msgspec.ValidationError as error:
         raise DamagedStoreError(f"the attributes of {files.url} are damaged: {error}") from None
+
+
+def _unknown_feature(stored: dict[str, Any]) -> str | None:
+    """A kind or a setting that this dsink lacks. Ignoring one would mix two sorts of value in one store."""
+    kind = stored.get("kind")
+    if isinstance(kind, str) and kind not in get_args(Kind):
+        return f"the kind {kind!r}"
+    settings = stored.get("settings")
+    if not isinstance(settings, dict):
+        return None
+    # The keys are compared here because msgspec's `forbid_unknown_fields` does not reach a nested dataclass.
+    known = {field.name for field in fields(Settings)}
+    choices = {"value": get_args(Value), "dtype": get_args(Dtype)}
+    for name, setting in settings.items():
+        is_new_choice = name in choices and isinstance(setting, str) and setting not in choices[name]
+        if name not in known or is_new_choice:
+            return f"the setting {name}={setting!r}"
+    return None
+
+
+def unfinished_root() -> bytes:
+    """Root metadata with no manifest, which marks a folder as a store that is being created."""
+    return _encode_root({"zarr_format": 3, "node_type": "group", "attributes": {"dsink": {"format": FORMAT}}})
+
+
+def write_manifest(files: Files, manifest: Manifest) -> None:
+    """Publish `manifest`, keeping every key of the root that it does not have. Needs the lease."""
+    root = _read_root(files)
+    root["attributes"]["dsink"] |= json.loads(msgspec.json.encode(manifest))
+    files.write(ROOT, _encode_root(root))
+
+
+def drop_consolidated_metadata(files: Files) -> None:
+    """Remove any copy of the arrays' metadata that a user had Zarr put in the root. Needs the lease.
+
+    Zarr prefers that copy to the arrays' own metadata, so it must go before an array changes.
+    """
+    root = _read_root(files)
+    if root.pop(CONSOLIDATED, None) is not None:
+        files.write(ROOT, _encode_root(root))
+
+
+def _read_root(files: Files) -> dict[str, Any]:
+    """The root group's metadata, which is known to have a `dsink` attribute with a format."""
+    data = files.read(ROOT)
+    if data is None and files.is_blank():
+        raise InputError(f"there is no dsink store at {files.url}")
+    try:
+        root = json.loads(data or b"")  # Zarr writes a user's NaN in a form that msgspec would refuse.
+        is_ours = isinstance(root["attributes"]["dsink"]["format"], int | float)
+    except (ValueError, KeyError, TypeError):
+        is_ours = False
+    if not is_ours:
+        raise InputError(f"{files.url} is not a dsink store, so dsink will not touch it; give another path")
+    return root
+
+
+def _encode_root(root: dict[str, Any]) -> bytes:
+    return json.dumps(root, indent=2).encode()

@@ -1,24 +1,28 @@
 """The tiles of a neighbour store: each holds the nearest rows for a band of queries."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from dsink.storage.records import Layout, Record, Tiles, TileStats
+from dsink.storage.records import Layout, PairList, Record, Tiles, TileStats, Work, error_entries
 from dsink.tiling import Tile
 
 FAILURES = "work/failures"
 
 
 class Found(NamedTuple):
-    indices: np.ndarray  # -1 where fewer than k could be solved
-    distances: np.ndarray  # NaN there
-    failures: np.ndarray  # the row within the tile, the column and the flag of each pair that could not be solved
-    solved: int
+    """A searched band of queries."""
+
+    indices: np.ndarray  # Queries x k, with -1 where fewer than k pairs could be solved.
+    distances: np.ndarray  # NaN where the index is -1.
+    failures: np.ndarray  # The row within the tile, the column and the flag of each pair that could not be solved.
+    solved: int  # The number of pairs that no bound ruled out.
     marginal_errors: np.ndarray  # For each row of `failures`, how far the pair was from converging, or NaN.
 
 
-class NeighborTiles(Tiles):
+class NeighborTiles(Tiles[Found]):
+    """Reads and writes the tiles of a neighbour search."""
+
     dimensions = ("row", "neighbor")
 
     @property
@@ -34,29 +38,39 @@ class NeighborTiles(Tiles):
         assert self.manifest.k is not None
         return self.tiling.size, self.manifest.k
 
-    def write(self, tile: Tile, contents: Any, device: str, path: str, max_iter: int) -> Record:
-        """A row's `flags` hold the highest flag among its failed pairs, any of which might belong in it."""
+    def write(self, tile: Tile, contents: Found, work: Work) -> Record:
+        """Store a tile. A row's `flags` all hold the highest flag of its failed pairs, since any might be near."""
+        earlier = self.record(tile)
         self.revoke(tile)
-        flags, failures = np.zeros(contents.indices.shape, np.uint8), contents.failures
-        np.maximum.at(flags, failures[:, 0], failures[:, 2:].astype(np.uint8))
-        checksums: dict[str, int] = {}
+        rows, columns, codes = contents.failures.T
+        flags = np.zeros(contents.indices.shape, np.uint8)
+        np.maximum.at(flags, rows, codes[:, None].astype(np.uint8))
+
+        checksums = self._write_errors(tile, error_entries(rows, columns, contents.marginal_errors))
         for name, values in (("distances", contents.distances), ("indices", contents.indices), ("flags", flags)):
             checksums |= self._write_chunk(name, tile, values)
-        checksums |= self._write_checked(f"{FAILURES}/{tile.row}", failures.astype("<i8").tobytes() or None)
-        findings = TileStats.of(contents.distances, failures[:, 2], max_iter, contents.solved)
-        return self._write_record(tile, checksums, findings, device, path)
+        checksums |= self._write_checked(_failures_key(tile), contents.failures.astype("<i8").tobytes() or None)
+        max_iter = self.manifest.max_iter
+        stats = TileStats.of(contents.distances, codes, contents.marginal_errors, max_iter, contents.solved)
+        return self._write_record(tile, checksums, stats, work, earlier)
 
-    def failed(self, tile: Tile) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        record, key = self._require_record(tile), f"{FAILURES}/{tile.row}"
-        data = self._read_checked(key, record.checksums.get(key)) if record.findings.flagged else b""
+    def failed(self, tile: Tile) -> PairList:
+        record = self._require_record(tile)
+        key = _failures_key(tile)
+        data = self._read_checked(key, record.checksums.get(key)) if record.stats.flagged else b""
         rows, columns, flags = np.frombuffer(data, "<i8").reshape(-1, 3).T
-        return rows + self.tiling.extent(tile)[0].start, columns, flags
+        return PairList(rows + self.tiling.extent(tile)[0].start, columns, flags)
 
-    def entries(self, tile: Tile) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def entries(self, tile: Tile) -> PairList:
         indices = self.read("indices", tile)
-        rows = np.nonzero(indices >= 0)[0] + self.tiling.extent(tile)[0].start
-        return rows, indices[indices >= 0], self.read("distances", tile)[indices >= 0]
+        filled = indices >= 0
+        rows = np.nonzero(filled)[0] + self.tiling.extent(tile)[0].start
+        return PairList(rows, indices[filled], self.read("distances", tile)[filled])
 
     def check(self, tile: Tile) -> None:
         super().check(tile)
         self.failed(tile)
+
+
+def _failures_key(tile: Tile) -> str:
+    return f"{FAILURES}/{tile.row}"

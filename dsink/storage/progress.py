@@ -1,27 +1,84 @@
-"""Which tiles are finished. The summary file is only a cache of what the completion records say."""
+"""Which tiles are finished, and what they took.
+
+The completion records are the truth. The summary file caches them, so that `status` and `resume` need not read
+them all, and adds what only the driver knows: the state of its run and the time that has passed.
+"""
 
 import re
 import zlib
 from collections import Counter
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
 
 from dsink.problem.flags import Flag
+from dsink.problem.solver_stats import SolverStats, total_stats
 from dsink.storage.lease import live_holder
-from dsink.storage.records import RECORDS, Tiles, TileStats
-from dsink.tiling import Tile
+from dsink.storage.records import RECORDS, Record, Tiles, TileStats
+from dsink.tiling import Tile, tiles_in
 
 SUMMARY = "work/summary"
+LOGS = "work/logs"  # Not in the root group, where Zarr would warn of a file that it does not know.
 
 State = Literal["running", "complete", "incomplete", "failed", "cancelled"]
 
 
 @dataclass(frozen=True)
 class Status:
-    """How far a job is. A mirrored pair counts once, and a job with flagged pairs is still `complete`."""
+    """How far a job is, and where its time went. `dsink.status` returns one.
+
+    The fields hold only plain values, and are the keys of `dsink status --json`. A job is cut into tiles, which are
+    blocks of pairs that are solved and stored together. In a symmetric matrix, a pair and its mirror count once.
+
+    Attributes
+    ----------
+    state : str
+        `running`, `complete`, `failed`, `cancelled`, or `incomplete` if it stopped in any other way. A job with
+        flagged pairs is still `complete`.
+    tiles_done, tiles_total : int
+        The finished tiles, and all of them.
+    pairs_done, pairs_total : int
+        The pairs in the finished tiles, and all of them.
+    pairs_failed : int
+        The finished pairs that have a flag and no value.
+    failures : dict of str to int
+        The number of flagged pairs for each reason.
+    pairs_negative : int
+        The pairs whose value is negative, which a divergence can be.
+    rate : float or None
+        Pairs a second in the latest run.
+    seconds_left : float or None
+        The time that a running job still needs at that rate.
+    workers : int
+        The workers that are solving.
+    error : str or None
+        The latest trouble, even if the job went on. None once the job is complete.
+    workers_refused : int
+        The workers that are present but get no work, for the reason in `error`.
+    solvers : dict of str to dict
+        The work in the finished tiles, by the solver's name: the `pairs` that it finished, their `iterations`, the
+        `fallbacks` among them that a faster solver had given up, and its `seconds` summed over all threads. A retried
+        pair counts once for each try. A divergence's self terms add only to `seconds`.
+    settings : dict
+        The arguments that decide the values, with the absolute `reg`, and `cost`, `k`, `tile` and `max_iter`.
+    elapsed_seconds : float or None
+        The wall-clock time spent solving, summed over the job's runs. None if no run recorded it.
+    marginal_error_range : tuple of two floats, or None
+        The smallest and the largest L1 marginal error among the pairs that did not converge.
+    log : str or None
+        The path or URL of the latest run's log, if that run was in the background.
+
+    Examples
+    --------
+    >>> import dsink
+    >>> status = dsink.pairwise([[1, 0], [1, 1]], cost=[[0, 1], [1, 0]], reg=0.5, workers=1).status()
+    >>> status.state, status.pairs_done, status.settings["reg"]
+    ('complete', 3, 0.5)
+    >>> sum(work["pairs"] for work in status.solvers.values())
+    3
+    """
 
     state: State
     tiles_done: int
@@ -29,96 +86,165 @@ class Status:
     pairs_done: int
     pairs_total: int
     pairs_failed: int
-    failures: dict[str, int] = field(default_factory=dict)  # flagged pairs, by reason
+    failures: dict[str, int] = field(default_factory=dict)
     pairs_negative: int = 0
-    rate: float | None = None  # pairs a second in the latest run
+    rate: float | None = None
     seconds_left: float | None = None
     workers: int = 0
     error: str | None = None
-    workers_refused: int = 0  # present but given no work, for the reason in `error`
+    workers_refused: int = 0
+    solvers: dict[str, dict[str, float]] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
+    elapsed_seconds: float | None = None
+    marginal_error_range: tuple[float, float] | None = None
+    log: str | None = None
 
 
 class Activity(msgspec.Struct):
-    """What the latest run last said of itself."""
+    """What the driver of the latest run last reported."""
 
     state: State = "incomplete"
     rate: float | None = None
     workers: int = 0
     error: str | None = None
     workers_refused: int = 0
+    log: str | None = None  # The key of its log, if it is detached.
 
 
 class Summary(msgspec.Struct):
+    """`TileProgress` on disk. The fields are keys there; dsink 0.1.0 requires those with no default."""
+
     job_id: str
     shape: tuple[int, int]
-    done: bytes  # one bit for each place in the grid of tiles
-    findings: list[tuple[Tile, TileStats]]
+    done: bytes  # One bit for each place in the grid of tiles.
+    stats: list[tuple[Tile, TileStats]] = msgspec.field(name="findings")
     activity: Activity
+    elapsed_seconds: float | None = None
+    solvers: dict[str, SolverStats] = {}
+    retryable: list[tuple[Tile, dict[str, SolverStats]]] = []
 
 
 class TileProgress:
+    """Which of a job's tiles are finished, and totals over them. An ordinary tile takes one byte here."""
+
     def __init__(self, tiles: Tiles) -> None:
-        self.tiles, self.tiling = tiles, tiles.tiling
-        self.done = np.zeros(self.tiling.grid, bool)
-        self.findings: dict[Tile, TileStats] = {}  # only of the tiles that have any
+        self.tiles = tiles
+        self.tiling = tiles.tiling
         self.activity = Activity()
+        self.elapsed_seconds: float | None = None
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget every tile, so that the records can be entered afresh."""
+        self.done = np.zeros(self.tiling.grid, bool)
+        self.stats: dict[Tile, TileStats] = {}  # Only of the tiles whose stats are not all defaults.
+        # A retry replaces a tile's record with one that includes the earlier work. So a tile that may be retried
+        # keeps its own counts, which can be replaced too, and only the other tiles are added up.
+        self._retryable: dict[Tile, dict[str, SolverStats]] = {}
+        self._final: dict[str, SolverStats] = {}
 
     @classmethod
     def cached(cls, tiles: Tiles) -> "TileProgress":
-        """As the summary has it, which may be a moment behind. Empty if the summary is unusable."""
-        ledger = cls(tiles)
+        """The progress as the summary has it, which may be a moment behind. Empty if the summary is unusable."""
+        progress = cls(tiles)
         try:
             summary = msgspec.json.decode(zlib.decompress(tiles.files.read(SUMMARY) or b""), type=Summary)
         except (zlib.error, msgspec.DecodeError):
-            return ledger
-        if (summary.job_id, summary.shape) == (tiles.manifest.job_id, tiles.manifest.shape):
-            bits = np.unpackbits(np.frombuffer(summary.done, np.uint8), count=ledger.done.size)
-            ledger.done = bits.reshape(ledger.done.shape).astype(bool)
-            ledger.findings, ledger.activity = dict(summary.findings), summary.activity
-        return ledger
+            return progress
+        if summary.job_id != tiles.manifest.job_id:
+            return progress
+        progress.elapsed_seconds = summary.elapsed_seconds
+        if summary.shape == tiles.manifest.shape:  # After an extension, the summary's grid is the wrong one.
+            bits = np.unpackbits(np.frombuffer(summary.done, np.uint8), count=progress.done.size)
+            progress.done = bits.reshape(progress.done.shape).astype(bool)
+            progress.stats = dict(summary.stats)
+            progress.activity = summary.activity
+            progress._retryable = dict(summary.retryable)
+            progress._final = summary.solvers
+        return progress
 
     def reconcile(self) -> "TileProgress":
         """Agree with the records, reading only those that the summary lacks or that a retry may have changed."""
-        listed, (down, across) = np.zeros_like(self.done), self.tiling.grid
-        for name in self.tiles.files.names(RECORDS):
-            if (match := re.fullmatch(r"(\d+)\.(\d+)", name)) and int(match[1]) < down and int(match[2]) < across:
-                listed[int(match[1]), int(match[2])] = True
-        doubtful = {Tile(*place) for place in np.argwhere((listed & self.tiling.solved_tiles()) != self.done).tolist()}
-        for tile in doubtful | {tile for tile, findings in self.findings.items() if findings.max_iter}:
-            record = self.tiles.record(tile)
-            self.enter(tile, record.findings if record else None)
+        recorded = self._list_records()
+        if self._final and any(not self._is_retryable(tile) for tile in tiles_in(self.done & ~recorded)):
+            self.clear()  # A record was lost, and nothing says what its tile had added to the totals.
+        retryable = {tile for tile in self.stats if self._is_retryable(tile)}
+        for tile in retryable.union(tiles_in(recorded != self.done)):
+            self.enter(tile, self.tiles.record(tile))
         return self
 
-    def enter(self, tile: Tile, findings: TileStats | None) -> None:
-        """Note that `tile` is finished, or with None that it is not."""
-        self.done[tile] = findings is not None
-        if findings is None or findings == TileStats():
-            self.findings.pop(tile, None)
-        else:
-            self.findings[tile] = findings
+    def _list_records(self) -> np.ndarray:
+        """A mask over the grid of the tiles that have a record's file."""
+        listed = np.zeros_like(self.done)
+        down, across = self.tiling.grid
+        for name in self.tiles.files.names(RECORDS):
+            match = re.fullmatch(r"(\d+)\.(\d+)", name)
+            if match and int(match[1]) < down and int(match[2]) < across:
+                listed[int(match[1]), int(match[2])] = True
+        return listed & self.tiling.solved_tiles()
+
+    def _is_retryable(self, tile: Tile) -> bool:
+        return tile in self.stats and self.stats[tile].max_iter > 0
+
+    def enter(self, tile: Tile, record: Record | None) -> None:
+        """Note that `tile` is finished with this record, or with None that it is not finished."""
+        already_added = self.done[tile] and not self._is_retryable(tile)
+        self.done[tile] = record is not None
+        self.stats.pop(tile, None)
+        self._retryable.pop(tile, None)
+        if record is None:
+            return
+        if record.stats != TileStats():
+            self.stats[tile] = record.stats
+        if self._is_retryable(tile):
+            self._retryable[tile] = record.solvers
+        elif not already_added:
+            self._final = total_stats([self._final, record.solvers])
 
     def pending(self, max_iter: int) -> np.ndarray:
         """A mask of the tiles that are unfinished, or have pairs that this `max_iter` may now solve."""
         pending = self.tiling.solved_tiles() & ~self.done
-        for tile, findings in self.findings.items():
-            pending[tile] = findings.worth_retrying(max_iter)
+        for tile, stats in self.stats.items():
+            pending[tile] = stats.worth_retrying(max_iter)
         return pending
 
     def save(self) -> None:
-        manifest, bits = self.tiles.manifest, np.packbits(self.done).tobytes()
-        summary = Summary(manifest.job_id, manifest.shape, bits, [*self.findings.items()], self.activity)
+        """Write the summary. Needs the lease."""
+        summary = Summary(
+            job_id=self.tiles.manifest.job_id,
+            shape=self.tiles.manifest.shape,
+            done=np.packbits(self.done).tobytes(),
+            stats=[*self.stats.items()],
+            activity=self.activity,
+            elapsed_seconds=self.elapsed_seconds,
+            solvers=self._final,
+            retryable=[*self._retryable.items()],
+        )
         self.tiles.files.write(SUMMARY, zlib.compress(msgspec.json.encode(summary), 1))
 
     def status(self, running: bool) -> Status:
-        tiles_done, pairs_done = int(self.done.sum()), self.tiling.count_pairs(self.done)
-        # A run that has not yet spoken is not described by the one before it.
-        activity = Activity() if running and self.activity.state in ("failed", "cancelled") else self.activity
+        """The job's status, given whether a run holds the store."""
+        activity = self.activity
+        if running and activity.state in ("failed", "cancelled"):
+            activity = Activity()  # A new run has written no summary yet, so hide the previous run's failure.
+        tiles_done = int(self.done.sum())
+        pairs_done = self.tiling.count_pairs(self.done)
+
+        state: State = "incomplete"
+        if running:
+            state = "running"
+        elif tiles_done == self.tiling.tile_count:
+            state = "complete"
+        elif activity.state in ("failed", "cancelled"):
+            state = activity.state
+
         failures: Counter[str] = Counter()
-        for findings in self.findings.values():
-            failures.update({Flag(code).reason: count for code, count in findings.flagged.items()})
-        state: State = activity.state if activity.state in ("failed", "cancelled") else "incomplete"
-        if running or tiles_done == self.tiling.tile_count:
-            state = "running" if running else "complete"
+        for stats in self.stats.values():
+            failures.update({Flag(code).reason: count for code, count in stats.flagged.items()})
+        errors = [error for stats in self.stats.values() for error in stats.marginal_error_range or ()]
+        solvers = total_stats([self._final, *self._retryable.values()])
+        manifest = self.tiles.manifest
+        options = {"cost": dict(manifest.cost), "k": manifest.k, "tile": manifest.tile, "max_iter": manifest.max_iter}
         return Status(
             state=state,
             tiles_done=tiles_done,
@@ -127,19 +253,29 @@ class TileProgress:
             pairs_total=self.tiling.pair_count,
             pairs_failed=failures.total(),
             failures=dict(failures),
-            pairs_negative=sum(findings.negative for findings in self.findings.values()),
+            pairs_negative=sum(stats.negative for stats in self.stats.values()),
             rate=activity.rate,
             seconds_left=(self.tiling.pair_count - pairs_done) / activity.rate if running and activity.rate else None,
             workers=activity.workers if running else 0,
             error=None if state == "complete" else activity.error,
             workers_refused=activity.workers_refused if running else 0,
+            solvers={name: msgspec.structs.asdict(solvers[name]) for name in sorted(solvers)},
+            settings=asdict(manifest.settings) | options,
+            elapsed_seconds=self.elapsed_seconds,
+            marginal_error_range=(min(errors), max(errors)) if errors else None,
+            log=f"{self.tiles.files.url}/{activity.log}" if activity.log else None,
         )
 
 
 def current_status(tiles: Tiles) -> Status:
+    """The job's status, from the summary where that can be trusted and otherwise from the records."""
     running = live_holder(tiles.files) is not None
-    ledger = TileProgress.cached(tiles)
-    state = ledger.activity.state
-    # Listing the records takes a request for each thousand on S3, so there a run's last word is taken too.
-    trusted = running if state == "running" else tiles.files.is_remote and state != "incomplete"
-    return (ledger if trusted else ledger.reconcile()).status(running)
+    progress = TileProgress.cached(tiles)
+    if progress.activity.state == "running":
+        trusted = running
+    else:
+        # Listing the records takes a request for each thousand on S3, so there a run's final summary is trusted too.
+        trusted = tiles.files.is_remote and progress.activity.state != "incomplete"
+    if not trusted:
+        progress.reconcile()
+    return progress.status(running)

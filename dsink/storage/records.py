@@ -1,10 +1,14 @@
-"""A tile's chunks, and the completion record that vouches for them.
+"""A tile's files, and the completion record that proves them finished. Every kind of store builds on this.
 
-Chunks are encoded here, as Zarr's `bytes` and `crc32c` codecs define them, because a record needs their
-checksums and must not be written until they are on the disk.
+A tile is finished only once its record exists. The record is written last, and holds the checksum of every file of
+the tile, so a reader can tell a missing, stale or altered file from data.
+
+Chunks are encoded here, as Zarr's `bytes` and `crc32c` codecs define them, because a record needs their checksums
+and must not be written until they are on the disk.
 """
 
-from typing import Any, NamedTuple
+from abc import ABC, abstractmethod
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import google_crc32c
 import msgspec
@@ -14,55 +18,98 @@ from zarr.codecs import Crc32cCodec
 
 from dsink.errors import DamagedStoreError, IncompleteError, StoreError
 from dsink.problem.flags import Flag
+from dsink.problem.solver_stats import SolverStats, total_stats
 from dsink.storage.files import Files
 from dsink.storage.manifest import Manifest, read_manifest
 from dsink.tiling import Tile
 
 RECORDS = "work/tiles"
+MARGINAL_ERRORS = "work/marginal_errors"
+# An entry in a file of marginal errors. The row and the column are counted from the tile's corner.
+ERROR_ENTRY = np.dtype([("row", "<u4"), ("column", "<u4"), ("error", "<f8")])
+
+TileContents = TypeVar("TileContents")
 
 
 class TileStats(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What the shape of a tile does not say about its pairs."""
+    """What is unusual about a tile's pairs. Most tiles of a matrix have only the defaults."""
 
-    flagged: dict[int, int] = {}  # how many have each flag
+    flagged: dict[int, int] = {}  # The number of pairs with each flag.
     negative: int = 0
-    max_iter: int = 0  # the limit under which pairs did not converge, if any did not
-    solved: int = 0  # in a neighbour search, how many no bound ruled out
+    max_iter: int = 0  # The limit under which some pairs did not converge, or 0 if all did.
+    solved: int = 0  # In a neighbour search, the number of pairs that no bound ruled out.
+    marginal_error_range: tuple[float, float] | None = None  # Over the pairs that did not converge.
 
     @classmethod
-    def of(cls, values: np.ndarray, flags: np.ndarray, max_iter: int, solved: int = 0) -> "TileStats":
+    def of(
+        cls, values: np.ndarray, flags: np.ndarray, errors: np.ndarray, max_iter: int, solved: int = 0
+    ) -> "TileStats":
         counts = np.bincount(flags[flags > 0], minlength=len(Flag))
-        flagged = {code: int(count) for code, count in enumerate(counts) if count}
-        return cls(flagged, int(np.count_nonzero(values < 0)), max_iter if counts[Flag.NOT_CONVERGED] else 0, solved)
+        finite = errors[np.isfinite(errors)]  # JSON has no infinity.
+        return cls(
+            flagged={code: int(count) for code, count in enumerate(counts) if count},
+            negative=int(np.count_nonzero(values < 0)),
+            max_iter=max_iter if counts[Flag.NOT_CONVERGED] else 0,
+            solved=solved,
+            marginal_error_range=(float(finite.min()), float(finite.max())) if len(finite) else None,
+        )
 
     def worth_retrying(self, max_iter: int) -> bool:
+        """Whether some pairs did not converge under a lower limit than `max_iter`."""
         return 0 < self.max_iter < max_iter
 
 
-class Record(msgspec.Struct, frozen=True):
-    job_id: str
-    extent: tuple[int, int, int, int]  # the first row, the end of the rows, and the same for columns
-    checksums: dict[str, int]  # by key, of every file written
-    findings: TileStats
+class Work(NamedTuple):
+    """Who solved a tile, and what it took."""
+
     device: str
-    path: str
+    worker: str
+    seconds: float
+    solvers: dict[str, SolverStats]
+
+
+class Record(msgspec.Struct, frozen=True):
+    """A tile's completion record. The fields are keys on disk; dsink 0.1.0 requires those with no default."""
+
+    job_id: str
+    extent: tuple[int, int, int, int]  # The first row, the end of the rows, and the same for the columns.
+    checksums: dict[str, int]  # Of every file of the tile, by its key.
+    stats: TileStats = msgspec.field(name="findings")
+    device: str
+    path: str  # The names of the solvers that finished pairs, joined by "+".
+    worker: str | None = None
+    # These two include the work from before the tile was retried or extended.
+    seconds: float = 0.0
+    solvers: dict[str, SolverStats] = {}
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.extent[1] - self.extent[0], self.extent[3] - self.extent[2]
-
-
-class Contents(NamedTuple):
-    distances: np.ndarray
-    flags: np.ndarray
+        top, bottom, left, right = self.extent
+        return bottom - top, right - left
 
 
 class Layout(NamedTuple):
+    """The type of an array's entries, and what an unwritten entry reads as."""
+
     dtype: np.dtype
     fill: Any
 
 
-def chunk_key(array: str, tile: Tile) -> str:
+class PairList(NamedTuple):
+    """Some pairs, by their rows and columns in the whole matrix, with a value or a flag for each."""
+
+    rows: np.ndarray
+    columns: np.ndarray
+    data: np.ndarray
+
+
+def error_entries(rows: np.ndarray, columns: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """An `ERROR_ENTRY` for each of these pairs whose marginal error is not NaN."""
+    known = ~np.isnan(errors)
+    return np.rec.fromarrays([rows[known], columns[known], errors[known]], ERROR_ENTRY)
+
+
+def _chunk_key(array: str, tile: Tile) -> str:
     return f"{array}/c/{tile.row}/{tile.column}"
 
 
@@ -70,27 +117,46 @@ def _record_key(tile: Tile) -> str:
     return f"{RECORDS}/{tile.row}.{tile.column}"
 
 
-class Tiles:
-    """The tiles of a matrix."""
+def _errors_key(tile: Tile, shape: tuple[int, int]) -> str:
+    """The shape is in the name so that a tile which grows leaves its old record's file intact."""
+    return f"{MARGINAL_ERRORS}/{tile.row}.{tile.column}-{shape[0]}x{shape[1]}"
 
-    dimensions = ("row", "column")
+
+class Tiles(ABC, Generic[TileContents]):
+    """The tiles of one store. A subclass for each kind of store says what a tile holds."""
+
+    dimensions: tuple[str, str]
 
     def __init__(self, files: Files, manifest: Manifest) -> None:
-        self.files, self.manifest, self.tiling = files, manifest, manifest.tiling
+        self.files = files
+        self.manifest = manifest
+        self.tiling = manifest.tiling
 
     @property
     def layouts(self) -> dict[str, Layout]:
-        """Of each array that has a chunk for each tile."""
+        """The layout of each array that has a chunk for each tile, by the array's name."""
         values = np.dtype(self.manifest.settings.dtype).newbyteorder("<")
         return {"distances": Layout(values, np.nan), "flags": Layout(np.dtype("u1"), 0)}
 
     @property
-    def array_shape(self) -> tuple[int, int]:
-        return self.manifest.shape
+    @abstractmethod
+    def array_shape(self) -> tuple[int, int]: ...
 
     @property
-    def chunk_shape(self) -> tuple[int, int]:
-        return self.tiling.size, self.tiling.size
+    @abstractmethod
+    def chunk_shape(self) -> tuple[int, int]: ...
+
+    @abstractmethod
+    def write(self, tile: Tile, contents: TileContents, work: Work) -> Record:
+        """Store a tile's files, and then its record."""
+
+    @abstractmethod
+    def failed(self, tile: Tile) -> PairList:
+        """The tile's flagged pairs, with their flags."""
+
+    @abstractmethod
+    def entries(self, tile: Tile) -> PairList:
+        """The tile's pairs that have a stored value, with those values."""
 
     def create_arrays(self, root: zarr.Group) -> None:
         for name, (dtype, fill) in self.layouts.items():
@@ -105,51 +171,92 @@ class Tiles:
                 attributes={"meanings": {str(flag.value): flag.reason for flag in Flag}} if name == "flags" else {},
             )
 
-    def placements(self, tile: Tile) -> list[Tile]:
-        """The chunks that a tile's task writes: its own, and its mirror's if it has one."""
-        return [tile, Tile(tile.column, tile.row)] if self.tiling.mirrored and tile.row != tile.column else [tile]
-
     def record(self, tile: Tile, whole: bool = True) -> Record | None:
-        """The proof that this job finished `tile`; unless `whole`, also of the part that it had before an extension."""
+        """This job's record of `tile`. Unless `whole`, it may cover only the part from before an extension."""
         try:
             record = msgspec.json.decode(self.files.read(_record_key(tile)) or b"", type=Record)
         except msgspec.DecodeError:
             return None
-        (rows, columns), (top, bottom, left, right) = self.tiling.extent(tile), record.extent
-        ours = (record.job_id, top, left) == (self.manifest.job_id, rows.start, columns.start)
-        return record if ours and (not whole or (bottom >= rows.stop and right >= columns.stop)) else None
+        rows, columns = self.tiling.extent(tile)
+        top, bottom, left, right = record.extent
+        if (record.job_id, top, left) != (self.manifest.job_id, rows.start, columns.start):
+            return None
+        if whole and (bottom < rows.stop or right < columns.stop):
+            return None
+        return record
+
+    def read(self, array: str, tile: Tile, whole: bool = True) -> np.ndarray:
+        """A chunk, checked against its record. Unless `whole`, it may be only the part from before an extension."""
+        record = self._require_record(tile, whole)
+        key = _chunk_key(array, tile)
+        dtype = self.layouts[array].dtype
+        height, width = record.shape if tile == self.tiling.owner(tile) else record.shape[::-1]
+        if array == "flags" and not record.stats.flagged and self.files.read(key) is None:
+            chunk = np.zeros(self.chunk_shape, dtype)
+        else:
+            data = self._read_checked(key)
+            if len(data) != dtype.itemsize * self.chunk_shape[0] * self.chunk_shape[1]:
+                raise self._damage(key, "has the wrong size")
+            chunk = np.frombuffer(data, dtype).reshape(self.chunk_shape)
+            # An extension may have filled the rest of the chunk, and not yet replaced the record.
+            recorded = data if (height, width) == self.chunk_shape else self._encode(array, chunk[:height, :width])
+            checksum = None if recorded is None else google_crc32c.value(recorded)
+            if checksum != record.checksums.get(key):
+                raise self._damage(key, "is not the one that was written")
+        # A reader that opened the store before an extension sees only the rows and columns that it knows of.
+        known_height, known_width = self.tiling.tile_shape(tile)
+        return chunk[: min(height, known_height), : min(width, known_width)]
+
+    def read_errors(self, tile: Tile) -> np.ndarray:
+        """An `ERROR_ENTRY` for each pair of the tile that did not converge. dsink 0.1.0 stored none."""
+        record = self._require_record(tile, whole=False)
+        key = _errors_key(tile, record.shape)
+        data = self._read_checked(key, record.checksums[key]) if key in record.checksums else b""
+        return np.frombuffer(data, ERROR_ENTRY)
+
+    def marginal_errors(self, tile: Tile, pairs: PairList) -> np.ndarray:
+        """The marginal error of each of these pairs of the tile, or NaN if it has none."""
+        rows, columns = self.tiling.extent(tile)
+        stored = self.read_errors(tile)
+        width = self.tiling.sides[1]
+        wanted = (pairs.rows - rows.start) * width + pairs.columns - columns.start
+        present = stored["row"].astype(np.int64) * width + stored["column"]
+        _, in_pairs, in_stored = np.intersect1d(wanted, present, return_indices=True)
+        errors = np.full(len(wanted), np.nan)
+        errors[in_pairs] = stored["error"][in_stored]
+        return errors
+
+    def check(self, tile: Tile) -> None:
+        """Raise unless every file that the tile's record lists is intact."""
+        for array in self.layouts:
+            for chunk in self.tiling.chunks_of(tile):
+                self.read(array, chunk, whole=False)
+        self.read_errors(tile)
 
     def revoke(self, tile: Tile) -> None:
+        """Make a tile unfinished, by deleting its record."""
         self.files.delete(_record_key(tile))
 
     def discard(self, tile: Tile) -> None:
-        """Remove a damaged tile, so that readers without dsink see NaN there too."""
+        """Remove a damaged tile and its chunks, so that readers without dsink see NaN there too."""
         self.revoke(tile)
         for array in self.layouts:
-            for place in self.placements(tile):
-                self.files.delete(chunk_key(array, place))
+            for chunk in self.tiling.chunks_of(tile):
+                self.files.delete(_chunk_key(array, chunk))
 
-    def write(self, tile: Tile, contents: Contents, device: str, path: str, max_iter: int) -> Record:
-        """Store a tile. Of one on the diagonal of a mirrored matrix, only the upper triangle is used."""
-        earlier = self.record(tile, whole=False)
-        if earlier and earlier.shape != self.tiling.tile_shape(tile):
-            # The tile has grown. Its old part is unchanged, so the old record holds until the new one replaces it.
-            max_iter = min(max_iter, earlier.findings.max_iter or max_iter)
-        else:
-            self.revoke(tile)
-        checksums: dict[str, int] = {}
-        counted = contents
-        if self.tiling.is_triangle(tile):
-            solved = self.tiling.pairs(tile)
-            counted = Contents(*(values[solved] for values in contents))
-            contents = Contents(*(np.where(solved, values, values.T) for values in contents))
-        for name, values in contents._asdict().items():
-            for place, oriented in zip(self.placements(tile), (values, values.T), strict=False):
-                checksums |= self._write_chunk(name, place, oriented)
-        return self._write_record(tile, checksums, TileStats.of(*counted, max_iter), device, path)
+    def why_unfinished(self, tile: Tile) -> StoreError:
+        """The error for a read of a tile that has no record."""
+        current = read_manifest(self.files)
+        if current is None or current.job_id != self.manifest.job_id:
+            return StoreError(f"{self.files.url} was overwritten by another job after it was opened; open it again")
+        rows, columns = self.tiling.extent(tile)
+        return IncompleteError(
+            f"rows {rows.start}:{rows.stop}, columns {columns.start}:{columns.stop} of {self.files.url} are not solved "
+            "yet; finish the job with `dsink resume`, or open it with partial=True to read NaN there"
+        )
 
     def _encode(self, array: str, values: np.ndarray) -> bytes | None:
-        """None for a chunk of flags with none set, which is not stored."""
+        """The bytes of a whole chunk, or None for a chunk of flags with none set, which is not stored."""
         if array == "flags" and not values.any():
             return None
         chunk = np.full(self.chunk_shape, self.layouts[array].fill, self.layouts[array].dtype)
@@ -157,9 +264,15 @@ class Tiles:
         return chunk.tobytes()
 
     def _write_chunk(self, array: str, tile: Tile, values: np.ndarray) -> dict[str, int]:
-        return self._write_checked(chunk_key(array, tile), self._encode(array, values))
+        return self._write_checked(_chunk_key(array, tile), self._encode(array, values))
+
+    def _write_errors(self, tile: Tile, errors: np.ndarray) -> dict[str, int]:
+        if not len(errors):
+            return {}
+        return self._write_checked(_errors_key(tile, self.tiling.tile_shape(tile)), errors.tobytes())
 
     def _write_checked(self, key: str, data: bytes | None) -> dict[str, int]:
+        """Write `data` followed by its checksum, or delete the file if it is None. Returns the record's entry."""
         if data is None:
             self.files.delete(key)
             return {}
@@ -168,64 +281,39 @@ class Tiles:
         return {key: checksum}
 
     def _write_record(
-        self, tile: Tile, checksums: dict[str, int], findings: TileStats, device: str, path: str
+        self, tile: Tile, checksums: dict[str, int], stats: TileStats, work: Work, earlier: Record | None
     ) -> Record:
+        """Finish a tile whose files are written. `earlier` is its record from before a retry or an extension."""
         rows, columns = self.tiling.extent(tile)
-        extent = rows.start, rows.stop, columns.start, columns.stop
-        record = Record(self.manifest.job_id, extent, checksums, findings, device, path)
+        solvers = total_stats([earlier.solvers if earlier else {}, work.solvers])
+        record = Record(
+            job_id=self.manifest.job_id,
+            extent=(rows.start, rows.stop, columns.start, columns.stop),
+            checksums=checksums,
+            stats=stats,
+            device=work.device,
+            path="+".join(sorted(name for name in solvers if solvers[name].pairs)),
+            worker=work.worker,
+            seconds=work.seconds + (earlier.seconds if earlier else 0.0),
+            solvers=solvers,
+        )
         self.files.write(_record_key(tile), msgspec.json.encode(record))
+        if earlier:
+            earlier_errors = _errors_key(tile, earlier.shape)
+            if earlier_errors not in checksums:
+                self.files.delete(earlier_errors)
         return record
 
-    def read(self, array: str, tile: Tile, whole: bool = True) -> np.ndarray:
-        """A chunk, only ever as its record describes it. Unless `whole`, perhaps just its part before an extension."""
-        record, key = self._require_record(tile, whole), chunk_key(array, tile)
-        height, width = record.shape if tile == self.tiling.owner(tile) else record.shape[::-1]
-        if array == "flags" and not record.findings.flagged and self.files.read(key) is None:
-            chunk = np.zeros(self.chunk_shape, np.uint8)
-        else:
-            data = self._read_checked(key)
-            if len(data) != self.layouts[array].dtype.itemsize * self.chunk_shape[0] * self.chunk_shape[1]:
-                raise self._damage(key, "has the wrong size")
-            chunk = np.frombuffer(data, self.layouts[array].dtype).reshape(self.chunk_shape)
-            # An extension may have filled the rest of the chunk, and not yet replaced the record.
-            recorded = data if (height, width) == self.chunk_shape else self._encode(array, chunk[:height, :width])
-            if (recorded and google_crc32c.value(recorded)) != record.checksums.get(key):
-                raise self._damage(key, "is not the one that was written")
-        most = self.tiling.tile_shape(tile)
-        return chunk[: min(height, most[0]), : min(width, most[1])]
-
-    def failed(self, tile: Tile) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The row, the column and the flag of each flagged pair that the tile solved."""
-        flags, (rows, columns) = self.read("flags", tile), self.tiling.extent(tile)
-        i, j = np.nonzero(flags * self.tiling.pairs(tile))
-        return rows.start + i, columns.start + j, flags[i, j]
-
-    def entries(self, tile: Tile) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The row, the column and the value of each pair that the tile solved and did not flag."""
-        rows, columns = self.tiling.extent(tile)
-        i, j = np.nonzero(self.tiling.pairs(tile) & (self.read("flags", tile) == Flag.OK))
-        return rows.start + i, columns.start + j, self.read("distances", tile)[i, j]
-
-    def check(self, tile: Tile) -> None:
-        """Raise unless all that the tile's record vouches for is intact."""
-        for array in self.layouts:
-            for place in self.placements(tile):
-                self.read(array, place, whole=False)
-
     def _read_checked(self, key: str, expected: int | None = None) -> bytes:
+        """A file without its last four bytes, which must be its checksum and equal `expected` if that is given."""
         data = self.files.read(key)
         if data is None:
             raise self._damage(key, "is missing")
-        checksum = google_crc32c.value(body := data[:-4])
+        body = data[:-4]
+        checksum = google_crc32c.value(body)
         if checksum != int.from_bytes(data[-4:], "little") or expected not in (None, checksum):
             raise self._damage(key, "fails its checksum")
         return body
-
-    def _damage(self, key: str, fault: str) -> DamagedStoreError:
-        return DamagedStoreError(
-            f"chunk {key} of {self.files.url} {fault}; "
-            "`dsink verify` marks the damaged tiles, and `dsink resume` then solves them again"
-        )
 
     def _require_record(self, tile: Tile, whole: bool = True) -> Record:
         record = self.record(self.tiling.owner(tile), whole)
@@ -233,12 +321,8 @@ class Tiles:
             raise self.why_unfinished(tile)
         return record
 
-    def why_unfinished(self, tile: Tile) -> StoreError:
-        current = read_manifest(self.files)
-        if current is None or current.job_id != self.manifest.job_id:
-            return StoreError(f"{self.files.url} was overwritten by another job after it was opened; open it again")
-        rows, columns = self.tiling.extent(tile)
-        return IncompleteError(
-            f"rows {rows.start}:{rows.stop}, columns {columns.start}:{columns.stop} of {self.files.url} are not solved "
-            "yet; finish the job with `dsink resume`, or open it with partial=True to read NaN there"
+    def _damage(self, key: str, fault: str) -> DamagedStoreError:
+        return DamagedStoreError(
+            f"chunk {key} of {self.files.url} {fault}; "
+            "`dsink verify` marks the damaged tiles, and `dsink resume` then solves them again"
         )

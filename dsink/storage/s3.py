@@ -5,12 +5,14 @@ Each process finds the endpoint and its own credentials as AWS's tools do. Only 
 
 import os
 import re
+import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import botocore.session
 from botocore.exceptions import BotoCoreError, ClientError
@@ -21,30 +23,36 @@ from zarr.storage import ObjectStore
 from dsink.errors import InputError, StoreError
 from dsink.storage.files import Files
 
-PAGE = 1000  # keys in one listing, or in one deletion
-CREDENTIALS_LAST = timedelta(minutes=10)  # botocore renews any that expire sooner
+PAGE_KEYS = 1000  # In one listing, or in one deletion.
+LOG_UPLOAD_SECONDS = 5.0
+CREDENTIALS_LIFETIME = timedelta(minutes=10)  # botocore renews any that expire sooner.
 URL = re.compile(r"s3://([A-Za-z0-9][\w.-]*)((?:/[^/?#]+)*)/?")
 
 
 class S3Files(Files):
+    """A store under a prefix in a bucket."""
+
     is_remote = True
 
     def __init__(self, url: str) -> None:
         match = URL.fullmatch(url)
         if not match or {".", ".."} & {*match[2].split("/")}:
-            # Not echoed, because keys are what people put in such a URL.
+            # The URL is not repeated, because a malformed one often holds a secret key.
             raise InputError(
                 "an S3 store is given as s3://BUCKET/PATH and nothing more; the keys and the endpoint go in "
                 "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL, or in an AWS profile"
             )
-        self.url, self._place = url.removesuffix("/"), (match[1], match[2].removeprefix("/"))
+        self.url = url.removesuffix("/")
+        self._bucket = match[1]
+        self._prefix = match[2].removeprefix("/")
 
     def __reduce__(self) -> Any:
         return S3Files, (self.url,)
 
     @cached_property
     def _store(self) -> S3Store:
-        return _connect(*self._place, frozenset(item for item in os.environ.items() if item[0].startswith("AWS_")))
+        environment = frozenset((name, value) for name, value in os.environ.items() if name.startswith("AWS_"))
+        return _connect(self._bucket, self._prefix, environment)
 
     def read(self, key: str) -> bytes | None:
         with self.reporting("read"), suppress(FileNotFoundError):
@@ -53,7 +61,8 @@ class S3Files(Files):
 
     def write(self, key: str, data: bytes) -> None:
         with self.reporting("write to"):
-            self._store.put(key, data, use_multipart=False)  # a kill would leave the parts behind, unseen and billed
+            # A kill would leave the parts of a multipart upload behind, unseen and billed.
+            self._store.put(key, data, use_multipart=False)
 
     def create(self, key: str, data: bytes) -> bool:
         with self.reporting("write to"), suppress(AlreadyExistsError):
@@ -61,19 +70,45 @@ class S3Files(Files):
             return True
         return False
 
+    @contextmanager
+    def appending(self, key: str) -> Iterator[IO[bytes]]:
+        """S3 cannot append, so this is a local file that is uploaded again whenever it has grown."""
+        closed = threading.Event()
+
+        def upload_until_closed(descriptor: int) -> None:
+            uploaded_bytes = 0
+            is_last = False
+            while not is_last:
+                is_last = closed.wait(LOG_UPLOAD_SECONDS)
+                size = os.fstat(descriptor).st_size
+                if size > uploaded_bytes:
+                    with suppress(StoreError):  # A log is no reason to stop a job, and the next upload may succeed.
+                        self.write(key, os.pread(descriptor, size, 0))
+                        uploaded_bytes = size
+
+        self.write(key, b"")
+        with tempfile.TemporaryFile(buffering=0) as file:
+            uploader = threading.Thread(target=upload_until_closed, args=[file.fileno()], name="dsink-log", daemon=True)
+            uploader.start()
+            try:
+                yield file
+            finally:
+                closed.set()
+                uploader.join()
+
     def delete(self, key: str) -> None:
         with self.reporting("write to"), suppress(FileNotFoundError):
             self._store.delete(key)
 
     def delete_folder(self, folder: str) -> None:
         with self.reporting("write to"):
-            for page in self._store.list(folder, chunk_size=PAGE):
+            for page in self._store.list(folder, chunk_size=PAGE_KEYS):
                 self._store.delete([entry["path"] for entry in page])
 
     def _keys(self, folder: str) -> Iterator[str]:
-        """Those below `folder`, relative to it. A console's marker for the folder itself is not one."""
+        """The keys below `folder`, relative to it, without the empty object by which a web console marks a folder."""
         with self.reporting("read"):
-            for page in self._store.list(folder or None, chunk_size=PAGE):
+            for page in self._store.list(folder or None, chunk_size=PAGE_KEYS):
                 yield from filter(None, (entry["path"].removeprefix(folder).lstrip("/") for entry in page))
 
     def names(self, folder: str) -> list[str]:
@@ -109,7 +144,7 @@ class S3Files(Files):
 
 @lru_cache(16)
 def _connect(bucket: str, prefix: str, environment: frozenset[tuple[str, str]]) -> S3Store:
-    """Kept for as long as the `environment` that configured it stays the same."""
+    """A connection to a bucket. `environment` is only part of the cache's key, so that a change to it reconnects."""
     try:
         session = botocore.session.get_session()
         if session.get_credentials() is None:
@@ -136,11 +171,11 @@ def _connect(bucket: str, prefix: str, environment: frozenset[tuple[str, str]]) 
 
 
 def _credentials() -> Any:
-    """Looked up afresh, so that a job of days follows keys that are rotated."""
+    """The present keys. They are looked up afresh, so that a job of days follows keys that are rotated."""
     keys = botocore.session.get_session().get_credentials().get_frozen_credentials()
     return {
         "access_key_id": keys.access_key,
         "secret_access_key": keys.secret_key,
         "token": keys.token,
-        "expires_at": datetime.now(UTC) + CREDENTIALS_LAST,
+        "expires_at": datetime.now(UTC) + CREDENTIALS_LIFETIME,
     }

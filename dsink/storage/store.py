@@ -1,10 +1,11 @@
 """Opening a store, and creating one so that a kill at any moment leaves it usable."""
 
 import asyncio
+import json
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, suppress
+from typing import Any, assert_never
 
 import msgspec
 import zarr
@@ -16,21 +17,32 @@ from dsink.problem.matrix import Problem
 from dsink.storage.files import Files
 from dsink.storage.inputs import AXES, Inputs, write_inputs
 from dsink.storage.lease import lease
-from dsink.storage.manifest import ROOT, Manifest, encode_root, read_manifest
+from dsink.storage.manifest import (
+    ROOT,
+    Manifest,
+    drop_consolidated_metadata,
+    read_manifest,
+    unfinished_root,
+    write_manifest,
+)
+from dsink.storage.matrix import MatrixTiles
 from dsink.storage.neighbors import FAILURES, NeighborTiles
-from dsink.storage.progress import SUMMARY, TileProgress
-from dsink.storage.records import RECORDS, Tiles
+from dsink.storage.progress import LOGS, SUMMARY, TileProgress
+from dsink.storage.records import MARGINAL_ERRORS, RECORDS, Tiles
 
 INPUT_KEYS = ("inputs", *AXES.values())
-FILE_BYTES = 4096  # what a file system spends on a small file
+JOB_KEYS = (RECORDS, FAILURES, MARGINAL_ERRORS, LOGS, "distances", "flags", "indices", *INPUT_KEYS)
+FILE_BYTES = 4096  # What a file system spends on a small file.
+INPUT_ENTRY_BYTES = 12  # A filled bin of an input row is an int32 index and a float64 weight.
 
 
 class Store:
     """One job in a store, as its manifest stood when it was opened."""
 
     def __init__(self, files: Files, manifest: Manifest) -> None:
-        self.files, self.manifest = files, manifest
-        self.tiles = (Tiles if manifest.k is None else NeighborTiles)(files, manifest)
+        self.files = files
+        self.manifest = manifest
+        self.tiles = _tiles_of(files, manifest)
         self.inputs = Inputs(files, manifest)
 
     @classmethod
@@ -48,30 +60,51 @@ class Store:
         if max_iter in (None, self.manifest.max_iter):
             return self
         manifest = msgspec.structs.replace(self.manifest, max_iter=max_iter)
-        self.files.write(ROOT, encode_root(manifest))
+        write_manifest(self.files, manifest)
         return Store(self.files, manifest)
 
     def tile_progress(self) -> TileProgress:
+        """Which tiles are finished, according to their records."""
         return TileProgress.cached(self.tiles).reconcile()
 
 
+def _tiles_of(files: Files, manifest: Manifest) -> Tiles[Any]:
+    match manifest.kind:
+        case "matrix":
+            return MatrixTiles(files, manifest)
+        case "neighbors":
+            return NeighborTiles(files, manifest)
+        case unknown:
+            assert_never(unknown)
+
+
 def disk_bytes(manifest: Manifest) -> int:
-    """What all the tiles take."""
+    """The space that all of a job's chunks and records take."""
     tiling = manifest.tiling
-    value = 4 if manifest.settings.dtype == "float32" else 8
-    chunk = tiling.size * (tiling.size * value if manifest.k is None else manifest.k * (value + 8))
-    return math.prod(tiling.grid) * (chunk + FILE_BYTES) + tiling.tile_count * FILE_BYTES
+    value_bytes = 4 if manifest.settings.dtype == "float32" else 8
+    match manifest.kind:
+        case "matrix":
+            row_bytes = tiling.size * value_bytes
+        case "neighbors":
+            assert manifest.k is not None
+            row_bytes = manifest.k * (value_bytes + 8)  # Each neighbour also has an int64 index.
+        case unknown:
+            assert_never(unknown)
+    return math.prod(tiling.grid) * (tiling.size * row_bytes + FILE_BYTES) + tiling.tile_count * FILE_BYTES
 
 
 def input_bytes(problem: Problem) -> int:
-    """The most that the copy of the inputs takes."""
+    """The most space that the copy of the inputs takes."""
     entries = sum(rows.survey.entries for rows in (problem.x, problem.y) if rows is not None)
-    return 12 * entries + sum(array.nbytes for array in problem.spec.cost.arrays().values())
+    return INPUT_ENTRY_BYTES * entries + sum(array.nbytes for array in problem.spec.cost.arrays().values())
 
 
 def require_room(files: Files, manifest: Manifest, needed: float, replacing: bool = False) -> None:
-    # Sizing the present files walks all of them, so it is done only if it could matter.
-    if needed > files.room(replacing=False) and needed > (room := files.room(replacing)):
+    """Refuse a job that needs more bytes than are free, counting the present files as free if `replacing` them."""
+    if needed <= files.room(replacing=False):
+        return  # Sizing the present files walks all of them, so it is done only if it could matter.
+    room = files.room(replacing)
+    if needed > room:
         raise InputError(
             f"the {manifest.shape[0]:,} x {manifest.shape[1]:,} matrix needs {filesize.decimal(int(needed))} more at "
             f"{files.url}, and {filesize.decimal(int(room))} is free; make room, or use another disk"
@@ -87,10 +120,10 @@ def claim(
     if files.is_blank():
         require_room(files, wanted, needed)
         try:
-            files.create(ROOT, encode_root(None))
+            files.create(ROOT, unfinished_root())
         except StoreError as error:
             raise InputError(f"{error}; choose a place that you can write to") from None
-    _existing(files, overwrite)  # nothing, not even a lease, is written to a folder that is not ours
+    _existing(files, overwrite)  # Refuses a folder that is not ours before even a lease is written to it.
     with lease(files) as token:
         manifest = _existing(files, overwrite)
         if manifest is None:
@@ -103,12 +136,12 @@ def claim(
             )
         else:
             store = _with_sound_inputs(Store(files, manifest), problem, wanted)
-        del problem  # the workers read the store, and a large cost need not be held twice
+        del problem  # The workers read the store, and a large cost need not be held twice.
         yield store, token
 
 
 def _existing(files: Files, overwrite: bool) -> Manifest | None:
-    """The job to be continued, if any."""
+    """The manifest of the job to be continued, if there is one."""
     try:
         manifest = read_manifest(files)
     except DamagedStoreError:
@@ -119,55 +152,78 @@ def _existing(files: Files, overwrite: bool) -> Manifest | None:
 
 
 def _create(files: Files, problem: Problem, manifest: Manifest) -> Store:
-    """The manifest is withdrawn first and published last, so a store in between is never taken for a job."""
-    files.write(ROOT, encode_root(None))
+    """Replace whatever the store holds with a new job.
+
+    The manifest is withdrawn first and published last, so a store in between is never taken for a job.
+    """
+    files.write(ROOT, unfinished_root())
     files.delete(SUMMARY)
-    for key in (RECORDS, FAILURES, "distances", "flags", "indices", *INPUT_KEYS):
+    for key in JOB_KEYS:
         files.delete_folder(key)
     with writing(files) as root:
         root.require_group("work")
         Store(files, manifest).tiles.create_arrays(root)
         write_inputs(root, problem)
-    files.write(ROOT, encode_root(manifest))
+    write_manifest(files, manifest)
     return Store(files, manifest)
 
 
 def _with_sound_inputs(store: Store, problem: Problem, wanted: Manifest) -> Store:
-    """Copy the inputs again if the store's are damaged. The finished tiles stay."""
+    """Copy the inputs again if the store's are damaged. The finished tiles and the user's attributes stay."""
     try:
         store.inputs.check()
         return store
     except DamagedStoreError:
+        attributes = {key: _attributes_of(store.files, key) for key in INPUT_KEYS}
+    with writing(store.files) as root:
         for key in INPUT_KEYS:
             store.files.delete_folder(key)
-    with writing(store.files) as root:
         write_inputs(root, problem)
-    manifest = msgspec.structs.replace(store.manifest, hashes=wanted.hashes)
-    store.files.write(ROOT, encode_root(manifest))
+        for key, kept in attributes.items():
+            root[key].attrs.put(kept | root[key].attrs.asdict())
+    manifest = msgspec.structs.replace(store.manifest, hashes=store.manifest.hashes | wanted.hashes)
+    write_manifest(store.files, manifest)
     return Store(store.files, manifest)
+
+
+def _attributes_of(files: Files, node: str) -> dict[str, Any]:
+    """The attributes of an array or a group, or none if its metadata is what is damaged."""
+    with suppress(ValueError, KeyError, TypeError):
+        return dict(json.loads(files.read(f"{node}/{ROOT}") or b"")["attributes"])
+    return {}
 
 
 def fit_arrays(store: Store) -> None:
     """Give the arrays the manifest's shape, which an extension changes first. Needs the lease."""
     rows, columns = store.manifest.shape
     shapes = dict.fromkeys(store.tiles.layouts, store.tiles.array_shape) | {"row": (rows,), "column": (columns,)}
-    with writing(store.files, in_place=True) as root:
-        for name, shape in shapes.items():
-            if (array := root.get(name)) is not None and array.shape != shape:
-                array.resize(shape)
+    with store.files.reporting("read"):
+        root: Any = zarr.open_group(store.files.zarr_store(read_only=True), mode="r", use_consolidated=False)
+        arrays = {name: root.get(name) for name in shapes}
+    for name, array in arrays.items():
+        if array is not None and array.shape != shapes[name]:
+            with writing(store.files, in_place=True) as root:
+                root[name].resize(shapes[name])
 
 
 @contextmanager
 def writing(files: Files, in_place: bool = False) -> Iterator[Any]:
-    """The root group, to write to. `in_place` syncs each file before it replaces one that the manifest vouches for."""
+    """The root group, to write to. All that is written is on the disk when the block ends.
+
+    Use `in_place` to change files that a published manifest relies on. Each is then synced before it replaces the
+    old one, so that a power cut leaves one or the other.
+    """
+    drop_consolidated_metadata(files)
     store = files.zarr_store(read_only=False)
     with files.reporting("write to"):
-        yield zarr.open_group(_Durable(store, files) if in_place else store, mode="r+")
+        yield zarr.open_group(_SyncedStore(store, files) if in_place else store, mode="r+")
     if not in_place:
         files.sync()
 
 
-class _Durable(WrapperStore):
+class _SyncedStore(WrapperStore):
+    """A Zarr store whose writes go through `Files`, and so are atomic and durable."""
+
     def __init__(self, store: Any, files: Files) -> None:
         super().__init__(store)
         self._files = files

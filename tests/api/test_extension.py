@@ -10,7 +10,7 @@ from dsink.cli import main
 from dsink.solvers.values import Evaluator
 from tests.benchmarks.kills import attempt
 from tests.problems import assert_promise
-from tests.processes import chunks, records
+from tests.processes import assert_totals_match_records, chunks, records
 
 pytestmark = pytest.mark.usefixtures("active_client")
 LINE = np.abs(np.subtract.outer(np.arange(6.0), np.arange(6.0)))
@@ -94,4 +94,5 @@ def test_a_kill_leaves_the_old_values_and_a_store_that_resumes(before_and_after,
         assert xarray.open_zarr(store, consolidated=False).distances.shape == (6, 6)
         dsink.extend(store, **job)
     assert chunks(store) == expected
+    assert_totals_match_records(store)
     assert xarray.open_zarr(store, consolidated=False).column.values.tolist() == [*"abcdefghi"]

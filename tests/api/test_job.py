@@ -3,12 +3,16 @@
 import os
 import signal
 import time
+import warnings
+from pathlib import Path
 
 import msgspec
 import numpy as np
 import pytest
+import zarr
 
 import dsink
+from dsink.cli import main
 from dsink.storage.files import files_at
 from dsink.storage.lease import EXPIRY_SECONDS, FOLDER, Holder, holds, lease, live_holder
 from tests.processes import records, run
@@ -33,6 +37,44 @@ def test_submit_gives_what_pairwise_does(digits, store):
     assert records(store) == kept
 
 
+NOISY_SITE = """
+import os, sys, warnings
+if "dsink.runtime.driver.detached" in sys.orig_argv:
+    print("said at the start", file=sys.stderr)
+    from dsink.runtime.driver.loop import Driver
+
+    def fail(self):
+        print("printed")
+        os.write(2, b"written by a library")
+        warnings.warn("warned")
+        raise ZeroDivisionError("a bug")
+
+    Driver._hand_out = fail
+"""
+
+
+def test_all_that_a_detached_driver_says_is_in_the_log_that_status_names(digits, store, tmp_path, monkeypatch, capsys):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "sitecustomize.py").write_text(NOISY_SITE)
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    job = dsink.submit(digits[:8], out=store, workers=1)
+    log = job.status().log
+    with pytest.raises(dsink.JobError, match="a bug") as failure:
+        job.result(120)
+    assert log in str(failure.value)
+    text = Path(log).read_text()
+    for said in ("said at the start", "printed", "written by a library", "UserWarning: warned", "in fail", "INFO"):
+        assert said in text
+    assert main(["status", str(store)]) == 0 and f"log: {log}" in capsys.readouterr().out
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert "distances" in dict(zarr.open_group(store, mode="r").members())
+
+    assert dsink.resume(store, workers=1).status().log is None and Path(log).exists()
+    dsink.pairwise(digits[:4], out=store, overwrite=True, workers=1)
+    assert not Path(log).exists()
+
+
 def test_a_job_is_cancelled_resumed_and_seen_to_die(digits, store):
     job = dsink.submit(digits, out=store, **ENDLESS)
     driver = live_holder(files_at(store)).pid
@@ -53,12 +95,17 @@ def test_a_job_is_cancelled_resumed_and_seen_to_die(digits, store):
         job.result()
 
     kept = records(store)
+    first = job.status()
+    assert "the job is cancelled" in Path(first.log).read_text()
     assert run("resume", store, "--detach", "--workers", 1).returncode == 0
-    assert job.status().state == "running"
+    second = job.status()
+    assert second.state == "running" and second.log != first.log and second.elapsed_seconds >= first.elapsed_seconds
     wait_until(lambda: len(records(store)) > len(kept))
     assert records(store).items() >= kept.items()
+    wait_until(lambda: job.status().elapsed_seconds > first.elapsed_seconds)
     os.kill(live_holder(files_at(store)).pid, signal.SIGKILL)
     assert job.wait(30).state == "incomplete"
+    assert job.status().elapsed_seconds > first.elapsed_seconds and "joined" in Path(second.log).read_text()
     assert run("status", store, "--watch").returncode == 1
     assert job.cancel().state == "cancelled"
 

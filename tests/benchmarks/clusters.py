@@ -19,9 +19,11 @@ import zarr
 from distributed import Client
 
 import dsink
-from dsink.runtime.driver import tile_queue as backlog
+from dsink.runtime.driver import tile_queue
 from dsink.storage.files import files_at
 from dsink.storage.lease import live_holder
+from dsink.storage.store import Store
+from dsink.tiling import Tile
 from tests.processes import DIGITS, run, started
 from tests.services import DaskProcesses, no_driver_left, wait_until
 
@@ -69,7 +71,7 @@ def scaling(folder):
 
 def task(folder):
     """What one task costs the scheduler and the driver, which here is this process, with a tile in each task."""
-    backlog.MOST_TILES = 1
+    tile_queue.MAX_TASK_TILES = 1
     with DaskProcesses(folder) as cluster, Client(cluster.address) as client:
         for core in sorted(os.sched_getaffinity(0))[:2]:
             add_worker(cluster, client, core)
@@ -137,7 +139,7 @@ def fill(folder, store):
         job = dsink.submit(digits[:900], tile=2, out=store, cluster=cluster.address)
         driver = live_holder(files_at(store)).pid
         for _ in range(2):  # they write every chunk and record, and skip the arithmetic, which only they would see
-            cluster.worker("return self._starting_point(tile, False)[0], 'skipped'")
+            cluster.worker("return self._starting_point(tile, False)[0], {}")
         while job.status().tiles_done < 100_000:
             time.sleep(0.25)
         print(f"driver {peak_mb(driver):.0f} MB, scheduler {peak_mb(cluster.scheduler.pid):.0f} MB")
@@ -146,10 +148,12 @@ def fill(folder, store):
 def restart(folder, store):
     """The time of `dsink status` on what `fill` left, and of `dsink resume` until it finishes a new tile."""
     dsink.pairwise(digits[:4], workers=1)  # so that the solver is compiled
-    tiles, records = dsink.open(store)._store.tiles, Path(store) / "work/tiles"
+    opened = Store.open(files_at(store))
+    records = Path(store) / "work/tiles"
     for _ in range(3):
         for tile in np.ndindex(1, 300):
-            tiles.revoke(dsink.tiling.Tile(*tile))
+            opened.tiles.revoke(Tile(*tile))
+        opened.tile_progress().save()  # A kill loses no record, so the recount that this causes is not timed.
         began = time.perf_counter()
         print(run("status", store).stdout.strip(), f"[{time.perf_counter() - began:.2f} s]")
         began = time.perf_counter()

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 import dsink
-from tests.processes import DIGITS, chunks, records
+from tests.processes import DIGITS, assert_totals_match_records, chunks, records
 
 # Forking from a process that has done the imports puts the kills in dsink's own work.
 PROCESSES = multiprocessing.get_context("forkserver")
@@ -89,6 +89,7 @@ def campaign(kills, folder, rows=480, seed=0):
             tally[phase(store)] += 1
         assert chunks(store) == expected[kind], f"{store} differs from an undisturbed run"
         assert dsink.verify(store, sample=0).ok
+        assert_totals_match_records(store)
         matrices += 1
     return tally, matrices
 

@@ -10,8 +10,8 @@ import pytest
 from distributed import Client, LocalCluster, get_worker
 
 import dsink
-from dsink.runtime.driver import loop as driver
-from dsink.runtime.driver.tile_queue import DEATHS, TileQueue
+from dsink.runtime.driver import loop
+from dsink.runtime.driver.tile_queue import MAX_WORKER_DEATHS, TileQueue
 from dsink.runtime.worker import task
 from dsink.runtime.worker.matrix import MatrixContext
 from dsink.tiling import Tile
@@ -95,7 +95,7 @@ def test_a_fault_in_every_tile_stops_the_job_early(client, digits, store, on_til
 
 def test_a_cluster_with_no_usable_worker_is_an_error_and_not_a_hang(client, images, store, monkeypatch):
     monkeypatch.setattr(task, "holds", lambda *_: False)
-    monkeypatch.setattr(driver, "SHORT_PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(loop, "SHORT_WAIT_SECONDS", 0.2)
     with pytest.raises(dsink.StoreError, match=r"no worker can run the job.*does not see the store"):
         dsink.pairwise(images, out=store, cluster=client)
     assert dsink.status(store).state == "failed"
@@ -157,27 +157,27 @@ def test_a_foreground_run_can_be_cancelled_from_outside(client, images, store, o
 
 
 def test_tasks_are_longer_on_a_large_cluster():
-    backlog = TileQueue(np.ones((1000, 1000), bool))
-    assert [len(backlog.take(5.0, slots)) for slots in (1, 200, 2000)] == [10, 20, 40]
+    queue = TileQueue(np.ones((1000, 1000), bool))
+    assert [len(queue.take(5.0, threads)) for threads in (1, 200, 2000)] == [10, 20, 40]
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_the_backlog_neither_loses_nor_repeats_a_tile(seed):
+def test_the_queue_neither_loses_nor_repeats_a_tile(seed):
     rng = np.random.default_rng(seed)
     pending = rng.random((9, 7)) < 0.7
-    backlog, finished, deaths = TileQueue(pending), [], Counter()
-    while backlog:
-        queue = backlog.suspects or (None if backlog.ordinary else backlog.hazards)
-        tiles = [queue.popleft()] if queue else backlog.take(rng.uniform(0, 5), 1)
+    queue, finished, deaths = TileQueue(pending), [], Counter()
+    while queue:
+        singly = queue.retries or (None if queue.ordinary else queue.quarantined)
+        tiles = [singly.popleft()] if singly else queue.take(rng.uniform(0, 5), 1)
         fate = rng.choice(["finish", "return", "fail", "die"], p=[0.25, 0.15, 0.2, 0.4])
         if fate == "finish":
             finished += tiles
         elif fate == "return":
-            backlog.give_back(tiles)
+            queue.give_back(tiles)
         elif fate == "fail":
-            backlog.note_failure(tiles, "an error")
+            queue.note_failure(tiles, "an error")
         else:
             deaths.update(tiles)
-            backlog.note_death(tiles)
-    assert sorted([*finished, *backlog.abandoned]) == [Tile(*place) for place in np.argwhere(pending).tolist()]
-    assert all(deaths[tile] == DEATHS for tile, cause in backlog.abandoned.items() if "died" in cause)
+            queue.note_death(tiles)
+    assert sorted([*finished, *queue.abandoned]) == [Tile(*place) for place in np.argwhere(pending).tolist()]
+    assert all(deaths[tile] == MAX_WORKER_DEATHS for tile, cause in queue.abandoned.items() if "died" in cause)

@@ -10,7 +10,7 @@ from distributed import Client, LocalCluster
 
 import dsink
 from tests.benchmarks.kills import attempt, campaign
-from tests.processes import LOOPBACK, chunks, records, run, started, wait_until
+from tests.processes import LOOPBACK, assert_totals_match_records, chunks, records, run, started, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +51,7 @@ def test_resume_redoes_nothing_and_gives_the_same_bits(long_job, store, how, cod
     assert (status.state, status.tiles_done) == ("incomplete", len(finished))
     assert run("resume", store, "--workers", 3).returncode == 0
     assert finished.items() < records(store).items()
+    assert_totals_match_records(store)
     assert chunks(store) == expected
 
 

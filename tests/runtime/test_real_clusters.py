@@ -3,15 +3,16 @@
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import dsink
-from dsink.runtime.driver import tile_queue as backlog
+from dsink.runtime.driver import tile_queue
 from dsink.storage.files import files_at
 from dsink.storage.lease import live_holder
-from tests.processes import records, run
+from tests.processes import assert_totals_match_records, records, run
 from tests.services import DaskProcesses, certificates, free_port, listening_hosts, no_driver_left, wait_until
 
 SLOWLY = "time.sleep(0.3)"
@@ -56,6 +57,9 @@ def test_a_submitted_job_outlives_its_client_and_every_worker(cluster, images, e
     assert (watched.returncode, json.loads(watched.stdout)["state"]) == (0, "complete")
     np.testing.assert_array_equal(job.result().to_numpy(), expected)
     assert records(store).items() >= kept.items()
+    log = Path(json.loads(watched.stdout)["log"]).read_text()
+    assert (log.count("joined"), log.count("was lost")) == (6, 5) and "the job is complete" in log
+    assert_totals_match_records(store)
 
 
 def test_after_the_scheduler_dies_another_cluster_finishes(cluster, client, images, expected, store, tmp_path):
@@ -76,7 +80,7 @@ def test_after_the_scheduler_dies_another_cluster_finishes(cluster, client, imag
 
 
 def test_a_tile_that_kills_its_worker_is_reported_while_the_rest_finish(cluster, images, store, monkeypatch):
-    monkeypatch.setattr(backlog, "DEATHS", 3)
+    monkeypatch.setattr(tile_queue, "MAX_WORKER_DEATHS", 3)
     with ThreadPoolExecutor() as pool:
         running = pool.submit(dsink.pairwise, images, tile=8, out=store, cluster=cluster.address)
         while not running.done():
@@ -111,6 +115,9 @@ def test_workers_are_checked_as_they_join(images, expected, tmp_path, monkeypatc
         cluster.worker()
         np.testing.assert_array_equal(job.result(120).to_numpy(), expected)
         assert os.listdir(tmp_path / "old") == ["dsink"]
+        log = Path(job.status().log).read_text()
+        assert "is not used: it has dsink 0.0.1" in log and "cannot import dsink" in log
+        assert log.count("is not used: it does not see the store") == 1  # However often it was checked again.
 
         monkeypatch.chdir(tmp_path / "none")
         with pytest.raises(dsink.InputError, match=r"scheduler's machine.*does not see the store"):

@@ -21,8 +21,8 @@ def test_a_task_that_runs_twice_solves_once(opened, store):
     expected = chunks(store)
     opened.tiles.discard(Tile(0, 1))
     with lease(opened.files) as token:
-        order = TaskSpec(str(store), opened.manifest.job_id, token, "cpu")
-        reports = [solve_tiles(order, [Tile(0, 0), Tile(0, 1)]) for _ in range(2)]
+        spec = TaskSpec(str(store), opened.manifest.job_id, token, "cpu")
+        reports = [solve_tiles(spec, [Tile(0, 0), Tile(0, 1)]) for _ in range(2)]
     assert [(report.solved, len(report.finished)) for report in reports] == [(1, 2), (0, 2)]
     assert chunks(store) == expected
 
@@ -38,9 +38,9 @@ def test_a_late_task_cannot_spoil_an_overwritten_store(opened, digits, client, s
 
 
 def test_tasks_grow_with_the_rate_and_shrink_near_the_end():
-    backlog = TileQueue(np.ones((40, 40), bool))
-    tasks = [backlog.take(rate=0, slots=2)]
-    while backlog:
-        tasks.append(backlog.take(rate=20, slots=2))
+    queue = TileQueue(np.ones((40, 40), bool))
+    tasks = [queue.take(rate=0, threads=2)]
+    while queue:
+        tasks.append(queue.take(rate=20, threads=2))
     assert [len(tasks[place]) for place in (0, 1, -1)] == [1, 40, 1]
     assert [tile for task in tasks for tile in task] == [*np.ndindex(40, 40)]

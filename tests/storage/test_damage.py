@@ -9,10 +9,11 @@ import pytest
 import dsink
 from dsink.cli import main
 from dsink.storage.files import files_at
-from dsink.storage.records import Contents
+from dsink.storage.matrix import Contents
+from dsink.storage.records import Work
 from dsink.storage.store import Store
 from dsink.tiling import Tile
-from tests.processes import chunks, records
+from tests.processes import assert_totals_match_records, chunks, records
 
 
 @pytest.fixture(scope="module")
@@ -41,8 +42,9 @@ def flip(path):
 def forge(store):
     """A wrong value under a valid record."""
     tiles = Store.open(files_at(store)).tiles
-    contents = Contents(tiles.read("distances", Tile(0, 1)) * 1.01, tiles.read("flags", Tile(0, 1)))
-    tiles.write(Tile(0, 1), contents, "cpu", "fused", 1)
+    tile = Tile(0, 1)
+    contents = Contents(tiles.read("distances", tile) * 1.01, tiles.read("flags", tile), tiles.read_errors(tile))
+    tiles.write(tile, contents, Work("cpu", "a forger", 0.0, {}))
 
 
 HARMS = {
@@ -74,7 +76,9 @@ def test_verify_marks_damage_and_resume_repairs_only_that(copy, sound, client, h
     assert "tile (0, 1)" in capsys.readouterr().out
     kept, status = records(copy), dsink.status(copy)
     assert (status.state, status.tiles_done, len(kept)) == ("incomplete", 5, 5)
+    assert_totals_match_records(copy)
     dsink.resume(copy, cluster=client)
+    assert_totals_match_records(copy)
     assert kept.items() < records(copy).items() and chunks(copy) == chunks(sound)
 
 

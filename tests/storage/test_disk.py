@@ -13,7 +13,7 @@ import dsink
 from tests.processes import chunks, command, records
 
 
-def test_nothing_is_vouched_for_before_it_is_on_the_disk(digits, client, store, monkeypatch):
+def test_nothing_is_recorded_as_finished_before_it_is_on_the_disk(digits, client, store, monkeypatch):
     """A power cut keeps a file only if its contents, and its name in every folder above it, were synced."""
     synced, entries, checked = set(), set(), []
     fsync, replace = os.fsync, os.replace

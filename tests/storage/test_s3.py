@@ -62,6 +62,17 @@ def test_files_behave_alike_on_disk_and_on_s3(kind, url, tmp_path):
     assert sibling.read("a/b") == b"other"
 
 
+@pytest.mark.parametrize("kind", ["local", "s3"])
+def test_a_log_can_be_read_while_it_is_written(kind, url, tmp_path, monkeypatch):
+    monkeypatch.setattr("dsink.storage.s3.LOG_UPLOAD_SECONDS", 0.05)
+    files = files_at(url if kind == "s3" else tmp_path)
+    with files.appending("work/logs/a.log") as log:
+        os.write(log.fileno(), b"first\n")
+        wait_until(lambda: files.read("work/logs/a.log") == b"first\n")
+        os.write(log.fileno(), b"last\n")
+    assert files.read("work/logs/a.log") == b"first\nlast\n"
+
+
 def test_a_matrix_is_stored_repaired_and_overwritten(client, digits, expected, url):
     result = dsink.pairwise(digits[:32], tile=8, out=url, cluster=client)
     np.testing.assert_array_equal(result.to_numpy(), expected)
@@ -91,6 +102,8 @@ def test_each_process_of_a_submitted_job_uses_its_own_credentials(digits, expect
         cluster.worker()
         np.testing.assert_array_equal(job.result(240).to_numpy(), expected)
     files = files_at(url)
+    log = files.read(job.status().log.removeprefix(f"{url}/")).decode()
+    assert "no credentials" in log and "the job is complete" in log
     assert all(has_no_secret(files.read(key)) for key in files._keys(""))
     assert all(has_no_secret(log.read_bytes()) for log in tmp_path.glob("*.log"))
 

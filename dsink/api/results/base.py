@@ -9,10 +9,17 @@ from dsink.problem.flags import Flag
 from dsink.storage.progress import Status, current_status
 from dsink.storage.store import Store
 
+REASONS = np.array([flag.reason for flag in Flag])
+FAILED_PAIR = [("row", np.int64), ("column", np.int64), ("reason", REASONS.dtype)]
+
 
 class StoredResult:
+    """The members that `Result` and `Neighbors` share."""
+
     def __init__(self, store: Store, partial: bool = False, keep_alive: Any = None) -> None:
-        self._store, self._partial, self._keep_alive = store, partial, keep_alive
+        self._store = store
+        self._partial = partial
+        self._keep_alive = keep_alive  # The temporary folder that holds the store, if it is in one.
         self._tiling = store.manifest.tiling
 
     def __reduce__(self) -> Any:
@@ -20,23 +27,27 @@ class StoredResult:
 
     @property
     def path(self) -> str:
+        """The store's absolute path, or its URL."""
         return self._store.files.url
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The number of rows in the first collection and in the second, which may be the same one."""
         return self._tiling.shape
 
     @property
     def dtype(self) -> np.dtype:
+        """The type of the stored values: float32 or float64."""
         return np.dtype(self._store.manifest.settings.dtype)
 
     @property
     def value(self) -> str:
+        """What was computed for each pair, such as `sinkhorn` or `divergence`."""
         return self._store.manifest.settings.value
 
     @property
     def reg(self) -> float | None:
-        """The absolute regularisation, however it was given."""
+        """The regularisation in the cost's units, even if it was given as `lam`. None if the job has no single one."""
         return self._store.manifest.settings.reg
 
     @property
@@ -46,19 +57,68 @@ class StoredResult:
 
     @property
     def column_ids(self) -> np.ndarray:
+        """The columns' labels, or their positions if none were given."""
         return self._store.inputs.ids("y")
 
     def status(self) -> Status:
+        """Say how far the job is, and where its time went.
+
+        Returns
+        -------
+        Status
+            As from `dsink.status`.
+        """
         return current_status(self._store.tiles)
 
     def failed_pairs(self) -> np.ndarray:
-        """The flagged pairs, with the fields `row`, `column` and `reason`. A mirrored pair is listed once."""
-        reasons = np.array([flag.reason for flag in Flag])
-        parts = [np.empty(0, [("row", np.int64), ("column", np.int64), ("reason", reasons.dtype)])]
-        for tile, findings in self._store.tile_progress().findings.items():
-            if findings.flagged:
-                rows, columns, flags = self._store.tiles.failed(tile)
-                parts.append(np.rec.fromarrays([rows, columns, reasons[flags]], parts[0].dtype))
+        """List the flagged pairs, which have no value. In a symmetric matrix, a pair and its mirror are listed once.
+
+        Returns
+        -------
+        numpy.ndarray
+            A structured array with the fields `row`, `column` and `reason`, sorted by row and column.
+
+        Examples
+        --------
+        >>> import dsink, numpy
+        >>> walls = [[0, 1, numpy.inf], [1, 0, 1], [numpy.inf, 1, 0]]
+        >>> dsink.pairwise([[1, 0, 0], [0, 0, 1]], cost=walls, workers=1).failed_pairs().tolist()
+        [(0, 1, 'infeasible')]
+        """
+        return self._flagged(with_errors=False)
+
+    def marginal_errors(self) -> np.ndarray:
+        """List the flagged pairs as `failed_pairs` does, each with how far it was from converging.
+
+        The marginal error is the L1 distance between the last plan's marginals and those that it should have. A small
+        one suggests that a larger `max_iter` will finish the pair.
+
+        Returns
+        -------
+        numpy.ndarray
+            A structured array with the fields `row`, `column`, `reason` and `marginal_error`. The last is NaN if the
+            reason is not `not converged`, or if dsink 0.1.0 solved the pair.
+
+        Examples
+        --------
+        >>> import dsink
+        >>> result = dsink.pairwise([[5, 1, 3]], [[1, 2, 6]], cost=dsink.Grid(3), max_iter=1, workers=1)
+        >>> [(reason, error > 0) for _, _, reason, error in result.marginal_errors().tolist()]
+        [('not converged', True)]
+        """
+        return self._flagged(with_errors=True)
+
+    def _flagged(self, with_errors: bool) -> np.ndarray:
+        tiles = self._store.tiles
+        dtype = np.dtype([*FAILED_PAIR, ("marginal_error", np.float64)] if with_errors else FAILED_PAIR)
+        parts = [np.empty(0, dtype)]
+        for tile, stats in self._store.tile_progress().stats.items():
+            if stats.flagged:
+                pairs = tiles.failed(tile)
+                fields = [pairs.rows, pairs.columns, REASONS[pairs.data]]
+                if with_errors:
+                    fields.append(tiles.marginal_errors(tile, pairs))
+                parts.append(np.rec.fromarrays(fields, dtype))
         return np.sort(np.concatenate(parts), order=["row", "column"])
 
     def _require_complete(self) -> None:
@@ -71,4 +131,5 @@ class StoredResult:
 
 
 def _restore(kind: type[StoredResult], files: Any, manifest: Any, partial: bool, keep_alive: Any) -> StoredResult:
+    """Unpickle a result."""
     return kind(Store(files, manifest), partial, keep_alive)

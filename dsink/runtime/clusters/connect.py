@@ -1,43 +1,41 @@
 """Finding the cluster that a job runs on, or starting one."""
 
-import logging
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple, TypeAlias
 
-import dask
 from distributed import Client, LocalCluster, Scheduler, Security
 from distributed.deploy import Cluster
 
 from dsink.devices import cards_for
 from dsink.errors import InputError
 from dsink.problem.clusters import Address, Local, Slurm, Table, described_cluster
-from dsink.runtime.clusters.gpus import deal_cards, local_layout
+from dsink.runtime.clusters.local import local_cluster
 from dsink.runtime.clusters.slurm import Allocations, check_slurm, slurm_cluster
 from dsink.runtime.driver.worker_pool import VERSION_QUERY, version_fault
 
-ClusterChoice: TypeAlias = Client | Local | Slurm  # a cluster that is running, or one that dsink is to start
+ClusterChoice: TypeAlias = Client | Local | Slurm  # A cluster that is running, or one that dsink is to start.
 
 
 class ClusterHandle(NamedTuple):
     """A cluster as the driver uses it."""
 
     client: Client
-    embedded: bool = False  # whether the workers are threads that dsink started in this process
-    allocations: Allocations | None = None
+    embedded: bool = False  # Whether the workers are threads that dsink started in this process.
+    allocations: Allocations | None = None  # The Slurm jobs, if dsink asks for them.
 
 
 @contextmanager
 def connect(cluster: Any, workers: int | None, device: str) -> Iterator[ClusterChoice]:
     """Refuse what cannot work, and connect to a cluster that is running. Starts none."""
     if cluster is None and workers is None:
-        with suppress(ValueError):
+        with suppress(ValueError):  # There is no current client.
             cluster = Client.current()
     if isinstance(cluster, Mapping):
         cluster = described_cluster(cluster, "cluster", os.getcwd())
     if cluster is None or isinstance(cluster, Local):
-        cards_for(device)
+        cards_for(device)  # Refuses the device "gpu" if this machine has none.
         yield Local(workers=workers or (cluster.workers if cluster else None))
     elif not isinstance(cluster, Client | Cluster | Table | str):
         raise InputError(f"cluster must be a Dask Client, a cluster or a scheduler's address, not {cluster!r}")
@@ -55,10 +53,12 @@ def connect(cluster: Any, workers: int | None, device: str) -> Iterator[ClusterC
 
 @contextmanager
 def client_of(cluster: Any, security: Security | None = None) -> Iterator[Client]:
+    """A client of dsink's own, for a cluster object or an address."""
     place = Address(address=cluster) if isinstance(cluster, str) else cluster
     try:
         if isinstance(place, Address):
-            cluster, security = place.address, security or _security(place)
+            cluster = place.address
+            security = security or _security(place)
         client = Client(cluster, security=security, set_as_default=False)
     except (OSError, ValueError, TypeError, RuntimeError, ImportError) as error:
         raise InputError(f"cannot reach a Dask scheduler at {cluster}: {error}") from None
@@ -66,15 +66,17 @@ def client_of(cluster: Any, security: Security | None = None) -> Iterator[Client
         yield client
     finally:
         with suppress(OSError):
-            # One that lost its scheduler would otherwise go on trying to reconnect before it closed.
+            # A client that lost its scheduler would otherwise go on trying to reconnect before it closed.
             client.close(timeout=None if client.status == "running" else 1)
 
 
 def _security(place: Address) -> Security:
+    """The TLS settings for an address. Raises ValueError if they do not suit it."""
     files = {"tls_ca_file": place.tls_ca_file, "tls_client_cert": place.tls_cert, "tls_client_key": place.tls_key}
     given = {name: path for name, path in files.items() if path}
-    if missing := [path for path in given.values() if not os.path.isfile(path)]:
-        raise ValueError(f"there is no file {missing[0]}")
+    for path in given.values():
+        if not os.path.isfile(path):
+            raise ValueError(f"there is no file {path}")
     security = Security(**given)
     if not place.address.startswith(("tls://", "wss://")):
         if given:
@@ -88,7 +90,7 @@ def _security(place: Address) -> Security:
 
 
 def _check_scheduler(client: Client) -> None:
-    """The scheduler unpickles every task, and hosts the driver of a submitted job."""
+    """The scheduler needs this version of dsink, since it unpickles every task and starts a submitted job's driver."""
     if client.asynchronous or client.status != "running":
         raise InputError("the Dask Client is closed or asynchronous; give an ordinary one that is running")
     try:
@@ -97,7 +99,8 @@ def _check_scheduler(client: Client) -> None:
         found = error
     except OSError as error:
         raise InputError(f"cannot reach the Dask scheduler at {client.scheduler.address}: {error}") from None
-    if fault := version_fault(found):
+    fault = version_fault(found)
+    if fault:
         raise InputError(f"the scheduler at {client.scheduler.address} cannot be used: {fault}")
 
 
@@ -107,42 +110,19 @@ def is_on_this_machine(cluster: ClusterChoice) -> bool:
 
 
 def ends_with_this_process(cluster: ClusterChoice) -> bool:
-    return isinstance(getattr(getattr(cluster, "cluster", None), "scheduler", None), Scheduler)
+    """Whether the scheduler runs in this process, as that of a cluster object made in Python does."""
+    cluster_object = getattr(cluster, "cluster", None)
+    return isinstance(getattr(cluster_object, "scheduler", None), Scheduler)
 
 
 @contextmanager
 def open_cluster(cluster: ClusterChoice, device: str) -> Iterator[ClusterHandle]:
-    """Start what `reach` yielded, if it is not running. Only what is started here is closed afterwards."""
+    """Start what `connect` yielded, if it is not running. Only what is started here is closed afterwards."""
     if isinstance(cluster, Local):
-        with _embedded(*local_layout(cluster.workers, device)) as started, client_of(started) as client:
-            deal_cards(started.workers.values())
+        with local_cluster(cluster.workers, device) as started, client_of(started) as client:
             yield ClusterHandle(client, embedded=True)
     elif isinstance(cluster, Slurm):
         with slurm_cluster(cluster) as allocations, client_of(allocations.cluster) as client:
             yield ClusterHandle(client, allocations=allocations)
     else:
         yield ClusterHandle(cluster)
-
-
-def _embedded(workers: int, threads: int) -> LocalCluster:
-    """Workers as threads of this process. The solvers release the GIL, and threads need no `__main__` guard."""
-    quiet = {
-        "distributed.worker.profile.enabled": False,
-        "distributed.admin.system-monitor.gil.enabled": False,
-    }
-    # It reports, with a traceback and after the cluster has lifted its silence, a message that the closing cut off.
-    logging.getLogger("distributed.batched").setLevel(logging.WARNING)
-    with dask.config.set(quiet):
-        return LocalCluster(
-            n_workers=workers,
-            threads_per_worker=threads,
-            processes=False,
-            memory_limit=0,  # the process's memory is the user's, and no reason to pause a worker
-            silence_logs=logging.CRITICAL,
-            # Dask listens on every interface, for HTTP too, unless it is told all of this.
-            host="127.0.0.1",
-            protocol="tcp://",
-            dashboard_address="127.0.0.1:0",
-            worker_dashboard_address="127.0.0.1:0",
-            scheduler_kwargs={"dashboard": False},
-        )

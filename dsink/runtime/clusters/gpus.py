@@ -1,6 +1,6 @@
-"""Which card a worker solves on.
+"""Which GPU a worker solves on.
 
-dsink's own workers are threads of one process, and each is dealt a card. Any other worker takes the first that
+dsink's own workers are threads of one process, and each is assigned a GPU. Any other worker takes the first that
 its process sees, which is how dask-cuda and Slurm give out theirs.
 """
 
@@ -16,11 +16,11 @@ from dsink.devices.gpu import THREADS_PER_GPU
 from dsink.errors import warn
 from dsink.problem.settings import Settings
 
-_dealt: WeakKeyDictionary[Worker, int] = WeakKeyDictionary()
+_gpu_index: WeakKeyDictionary[Worker, int] = WeakKeyDictionary()
 
 
 def device_for(settings: Settings, wanted: str) -> str:
-    """The exact distance has no GPU solver, so it takes every core even where there are cards."""
+    """The device that a job asks its workers for. The exact distance has no GPU solver, so it takes every core."""
     if settings.value != "emd":
         return wanted
     if wanted == "gpu":
@@ -30,24 +30,25 @@ def device_for(settings: Settings, wanted: str) -> str:
 
 def local_layout(workers: int | None, wanted: str) -> tuple[int, int]:
     """The number of workers in dsink's own cluster, and of threads in each."""
-    cards = cards_for(wanted)
-    if cards:
+    gpus = cards_for(wanted)
+    if gpus:
         from dsink.solvers.selftest import trusted_device
 
-        if not all(trusted_device(wanted, card.index)[0].is_host for card in cards):
-            return workers or len(cards), THREADS_PER_GPU
+        if not all(trusted_device(wanted, gpu.index)[0].is_host for gpu in gpus):
+            return workers or len(gpus), THREADS_PER_GPU
     return workers or CPU_COUNT, 1
 
 
-def deal_cards(workers: Iterable[Worker]) -> None:
-    _dealt.update({worker: place for place, worker in enumerate(workers)})
+def assign_gpus(workers: Iterable[Worker]) -> None:
+    """Give the workers of this process its GPUs, in turn."""
+    _gpu_index.update({worker: index for index, worker in enumerate(workers)})
 
 
 def worker_device(wanted: str) -> tuple[Device, tuple[str, ...]]:
-    """The device of the worker that calls this, probed on first use, and what the user must be told about it."""
+    """The device of the worker that calls this, self-tested on first use, and what the user must be told about it."""
     from dsink.solvers.selftest import trusted_device
 
-    place = 0
-    with suppress(ValueError):  # there is no worker
-        place = _dealt.get(get_worker(), 0)
-    return trusted_device(wanted, place)
+    index = 0
+    with suppress(ValueError):  # The caller is not a Dask worker.
+        index = _gpu_index.get(get_worker(), 0)
+    return trusted_device(wanted, index)

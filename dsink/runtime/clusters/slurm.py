@@ -28,13 +28,13 @@ from dsink.devices.gpu import THREADS_PER_GPU
 from dsink.errors import InputError, JobError
 from dsink.problem.clusters import Slurm
 
-POLL_SECONDS = 10.0  # between looks at the queue, which a whole site shares
-HOPELESS_ROUNDS = 3  # of jobs that ended without a worker, with no worker in between
-HTTP = "127.0.0.1:0"  # Dask's HTTP ports have no authentication, even beside TLS
+POLL_SECONDS = 10.0  # Between looks at the queue, which a whole site shares.
+MAX_FAILED_POLLS = 3  # That find a job ended before its worker connected, with no worker in between.
+HTTP_ADDRESS = "127.0.0.1:0"  # Dask's HTTP ports have no authentication, even beside TLS.
 
 
 def _jobqueue() -> Any:
-    """Importing it makes Ctrl-C exit with code 0, as if the job were done, so that is undone."""
+    """Import dask_jobqueue, without its handler that makes Ctrl-C exit with code 0 as if the job were done."""
     handler = signal.getsignal(signal.SIGINT)
     import dask_jobqueue
 
@@ -44,6 +44,7 @@ def _jobqueue() -> Any:
 
 
 def _job_options(spec: Slurm) -> dict[str, Any]:
+    """The arguments that describe one job to dask-jobqueue."""
     options = {
         "cores": spec.cores,
         "processes": spec.processes or nprocesses_nthreads(spec.cores)[0],
@@ -55,10 +56,11 @@ def _job_options(spec: Slurm) -> dict[str, Any]:
         "job_name": "dsink",
         "job_extra_directives": [*spec.directives],
         "job_script_prologue": [*spec.prologue] or None,
-        "worker_extra_args": ["--dashboard-address", HTTP],
+        "worker_extra_args": ["--dashboard-address", HTTP_ADDRESS],
     }
     if spec.gpu:
-        gres = [] if any(line.startswith(("--gres", "--gpus", "-G")) for line in spec.directives) else ["--gres=gpu:1"]
+        asks_for_gpu = any(line.startswith(("--gres", "--gpus", "-G")) for line in spec.directives)
+        gres = [] if asks_for_gpu else ["--gres=gpu:1"]
         options |= {
             "cores": THREADS_PER_GPU,
             "processes": 1,
@@ -70,7 +72,8 @@ def _job_options(spec: Slurm) -> dict[str, Any]:
 
 def check_slurm(spec: Slurm) -> None:
     """Refuse what cannot work here, or what Slurm would refuse. Submits nothing."""
-    if missing := [name for name in ("dask_jobqueue", "cryptography") if not importlib.util.find_spec(name)]:
+    missing = [name for name in ("dask_jobqueue", "cryptography") if not importlib.util.find_spec(name)]
+    if missing:
         raise InputError(f"a Slurm cluster needs {' and '.join(missing)}; install dsink's `slurm` extra")
     if spec.min_jobs > spec.max_jobs:
         raise InputError(f"min_jobs is {spec.min_jobs}, which is more than max_jobs, {spec.max_jobs}")
@@ -90,9 +93,9 @@ def check_slurm(spec: Slurm) -> None:
         script = _jobqueue().slurm.SLURMJob("tls://scheduler", name="check", **_job_options(spec)).job_script()
     except ValueError as error:
         raise InputError(f"the Slurm cluster cannot be used: {error}") from None
-    trial = subprocess.run(["sbatch", "--test-only"], input=script, capture_output=True, text=True)
-    if trial.returncode:
-        raise InputError(f"Slurm refuses the workers' job: {' '.join(trial.stderr.split())}")
+    dry_run = subprocess.run(["sbatch", "--test-only"], input=script, capture_output=True, text=True)
+    if dry_run.returncode:
+        raise InputError(f"Slurm refuses the workers' job: {' '.join(dry_run.stderr.split())}")
 
 
 @contextmanager
@@ -104,13 +107,13 @@ def slurm_cluster(spec: Slurm) -> Iterator["Allocations"]:
             os.makedirs(spec.logs, exist_ok=True)
             options = _job_options(spec)
             if "host" in listen and ipaddress.ip_address(socket.gethostbyname(listen["host"])).is_loopback:
-                options["worker_extra_args"] += ["--host", "127.0.0.1"]  # or they would listen on every interface
+                options["worker_extra_args"] += ["--host", "127.0.0.1"]  # Or they would listen on every interface.
             cluster = _jobqueue().SLURMCluster(
                 **options,
-                protocol="tls",  # with "tls://", a worker finds its address by the route to the internet
+                protocol="tls",  # With "tls://", a worker finds its address by the route to the internet.
                 log_directory=spec.logs,
                 security=stack.enter_context(_certificate(spec.logs)),
-                scheduler_options={**listen, "dashboard": False, "dashboard_address": HTTP},
+                scheduler_options={**listen, "dashboard": False, "dashboard_address": HTTP_ADDRESS},
             )
         except (OSError, RuntimeError, ValueError) as error:
             raise InputError(
@@ -121,10 +124,14 @@ def slurm_cluster(spec: Slurm) -> Iterator["Allocations"]:
 
 @contextmanager
 def _certificate(shared: str) -> Iterator[Security]:
-    """In files that only their owner can read. Those of dask-jobqueue would stay until the process ends."""
+    """A new certificate, in private files below the folder `shared` that last as long as the block.
+
+    The files that dask-jobqueue would make stay until the process ends.
+    """
     made = Security.temporary()
     with tempfile.TemporaryDirectory(prefix=".tls-", dir=os.path.abspath(shared)) as folder:
-        certificate, key = Path(folder, "certificate.pem"), Path(folder, "key.pem")
+        certificate = Path(folder, "certificate.pem")
+        key = Path(folder, "key.pem")
         certificate.write_text(made.tls_worker_cert)
         key.write_text(made.tls_worker_key)
         files = {"tls_ca_file": str(certificate)}
@@ -134,40 +141,53 @@ def _certificate(shared: str) -> Iterator[Security]:
 
 
 class Allocations:
-    def __init__(self, cluster: Any, spec: Slurm) -> None:
-        self.cluster, self.spec = cluster, spec
-        self._fruitful: set[str] = set()  # the jobs that a worker has come from
-        self._barren_rounds, self._next_poll, self._refusal = 0, 0.0, ""
+    """The Slurm jobs of one run. Each is known by the name that dask-jobqueue gave it."""
 
-    def tend(self, tiles: int, thread_seconds: float) -> str | None:
+    def __init__(self, cluster: Any, spec: Slurm) -> None:
+        self.cluster = cluster
+        self.spec = spec
+        self._ever_connected: set[str] = set()  # The jobs that a worker has come from.
+        self._failed_polls = 0
+        self._next_poll = 0.0
+        self._refusal = ""  # Why sbatch last refused a job, until the next poll.
+
+    def scale(self, tiles: int, thread_seconds: float) -> str | None:
         """Ask for jobs and give them back, to suit the work that is left. Returns any trouble to report."""
-        spec, threads = self.spec, 1 if self.spec.gpu else self.spec.cores
+        spec = self.spec
+        threads = 1 if spec.gpu else spec.cores
         useful = min(math.ceil(tiles / threads), math.ceil(thread_seconds / threads / spec.seconds_per_job))
         wanted = min(max(useful, spec.min_jobs, 1), spec.max_jobs)
-        jobs, present, busy = self.cluster.sync(self._survey)
-        if present - self._fruitful:
-            self._fruitful, self._barren_rounds = (self._fruitful | present) & jobs.keys(), 0
-        trouble, ended = None, set()
+        jobs, connected, busy = self.cluster.sync(self._job_states)
+        if connected - self._ever_connected:
+            self._ever_connected = (self._ever_connected | connected) & jobs.keys()
+            self._failed_polls = 0
+
+        trouble = None
+        ended: set[str] = set()
         if time.monotonic() >= self._next_poll:
-            self._next_poll, self._refusal = time.monotonic() + POLL_SECONDS, ""
-            ended = _ended({name: number for name, number in jobs.items() if name not in present})
-            if ended - self._fruitful:
+            self._next_poll = time.monotonic() + POLL_SECONDS
+            self._refusal = ""
+            ended = _ended({name: number for name, number in jobs.items() if name not in connected})
+            if ended - self._ever_connected:
                 trouble = f"a Slurm job ended before its worker connected; see the logs in {spec.logs}"
-                self._barren_rounds += not present
+                if not connected:
+                    self._failed_polls += 1
         elif self._refusal:
-            return self._refusal  # such as a limit on a user's jobs, which is worth trying again only later
-        if self._barren_rounds >= HOPELESS_ROUNDS:
+            return self._refusal  # A cause such as a limit on a user's jobs is worth trying again only later.
+        if self._failed_polls >= MAX_FAILED_POLLS:
             raise JobError(f"Slurm jobs keep ending before their workers connect; see the logs in {spec.logs}")
-        # Those that still wait in the queue go first, and one that is solving is never taken away.
-        idle = sorted(jobs.keys() - ended - busy, key=lambda name: name in present)
-        spare = idle[: max(0, len(jobs) - len(ended) - wanted)] if wanted < len(jobs) - len(ended) else []
+
+        # Jobs that still wait in the queue are given back first, and one that is solving never is.
+        idle = sorted(jobs.keys() - ended - busy, key=lambda name: name in connected)
+        surplus = max(0, len(jobs) - len(ended) - wanted)
         # A worker that has only just arrived, or is between two tasks, is kept while there are tiles for it.
-        spare = [name for name in spare if name not in present or tiles <= threads * (len(present) - 1)]
+        needs_every_worker = tiles > threads * (len(connected) - 1)
+        spare = [name for name in idle[:surplus] if not (name in connected and needs_every_worker)]
         if ended or spare or wanted > len(jobs):
             self._refusal = self.cluster.sync(self._rescale, [*ended, *spare], wanted)
         return self._refusal or trouble
 
-    async def _survey(self) -> tuple[dict[str, str | None], set[str], set[str]]:
+    async def _job_states(self) -> tuple[dict[str, str | None], set[str], set[str]]:
         """Each job's number by its name, the jobs that have a worker, and those that have a task."""
         cluster = self.cluster
         jobs = {name: getattr(cluster.workers.get(name), "job_id", None) for name in cluster.worker_spec}
@@ -175,10 +195,12 @@ class Allocations:
             name + suffix: name for name, spec in cluster.worker_spec.items() for suffix in spec.get("group", [""])
         }
         workers = [worker for worker in cluster.scheduler.workers.values() if worker.name in job_of]
-        return jobs, {job_of[w.name] for w in workers}, {job_of[w.name] for w in workers if w.processing}
+        connected = {job_of[worker.name] for worker in workers}
+        busy = {job_of[worker.name] for worker in workers if worker.processing}
+        return jobs, connected, busy
 
     async def _rescale(self, unwanted: list[str], wanted: int) -> str:
-        """Returns sbatch's complaint, if it has one."""
+        """Cancel the `unwanted` jobs, and submit more until there are `wanted`. Returns sbatch's complaint, if any."""
         cluster = self.cluster
         try:
             await cluster.scale_down(unwanted)
@@ -192,7 +214,7 @@ class Allocations:
 
 
 def _ended(jobs: dict[str, str | None]) -> set[str]:
-    """The names of the jobs that are no longer in the queue. None of them, if Slurm does not answer."""
+    """Of these jobs' numbers by name, the names that have left the queue. None, if Slurm does not answer."""
     if not jobs:
         return set()
     query = ["squeue", "--noheader", "--all", "--format=%i", f"--user={os.getuid()}"]

@@ -11,21 +11,25 @@ from typing import Any, NamedTuple
 
 from distributed import Client, Future
 
-SILENCE_SECONDS = 120.0  # after which a scheduler that does not answer counts as gone
-PARTING_SECONDS = 2.0
+SCHEDULER_TIMEOUT_SECONDS = 120.0  # After this long, a scheduler that does not answer counts as gone.
+CLEANUP_TIMEOUT_SECONDS = 2.0
 
 
 class SchedulerGoneError(Exception):
-    pass
+    """The Dask scheduler has closed, or does not answer."""
 
 
 class Outcome(NamedTuple):
+    """How a task ended: with a value, or with an error."""
+
     key: str
     value: Any
     error: BaseException | None
 
 
 class TaskClient:
+    """Runs tasks on chosen workers, and reports their outcomes in the order in which they end."""
+
     def __init__(self, client: Client) -> None:
         self.client = client
         self._futures: dict[str, Future] = {}
@@ -36,14 +40,16 @@ class TaskClient:
         """Run a task on that worker alone. Returns the key that its outcome will have."""
         self.require_scheduler()
         key = f"dsink-{function.__name__}-{uuid.uuid4().hex}"
-        placing = {"workers": [worker], "priority": int(urgent), "fifo_timeout": "0 ms"}  # strictly in turn
-        future = self.client.submit(function, *arguments, key=key, **placing)
+        # With no `fifo_timeout`, a worker runs tasks strictly in the order in which they were submitted.
+        future = self.client.submit(
+            function, *arguments, key=key, workers=[worker], priority=int(urgent), fifo_timeout="0 ms"
+        )
         self._futures[key] = future
 
         async def fetch() -> None:
             try:
                 self._ended.put(Outcome(key, await self.client.gather(future, asynchronous=True), None))
-            except BaseException as error:  # noqa: BLE001 - the driver judges it, even a worker's SystemExit
+            except BaseException as error:  # noqa: BLE001 - The driver judges it, even a worker's SystemExit.
                 self._ended.put(Outcome(key, None, error))
 
         self.client.loop.add_callback(fetch)
@@ -54,6 +60,7 @@ class TaskClient:
         self._futures.pop(key).release()
 
     def next_outcome(self, seconds: float) -> Outcome | None:
+        """The outcome of the next task to end, or None if none does within `seconds`."""
         with suppress(queue.Empty):
             outcome = self._ended.get(timeout=seconds)
             if outcome.key in self._futures:
@@ -62,14 +69,15 @@ class TaskClient:
         return None
 
     def workers(self, active_only: bool) -> dict[str, int]:
-        """Each worker's threads. One that has paused, or is being retired, is not active."""
+        """Each worker's number of threads, by address. One that has paused, or is being retired, is not active."""
         self.require_scheduler()
 
         async def ask() -> dict[str, int]:
-            return await (self.client.scheduler.ncores_running if active_only else self.client.scheduler.ncores)()
+            scheduler = self.client.scheduler
+            return await (scheduler.ncores_running() if active_only else scheduler.ncores())
 
         answer = asyncio.run_coroutine_threadsafe(ask(), self.client.loop.asyncio_loop)
-        deadline = time.monotonic() + SILENCE_SECONDS
+        deadline = time.monotonic() + SCHEDULER_TIMEOUT_SECONDS
         try:
             while not concurrent.futures.wait([answer], 0.1).done and time.monotonic() < deadline:
                 self.require_scheduler()
@@ -86,22 +94,23 @@ class TaskClient:
     def show_demand(self, count: int) -> None:
         """Keep `count` tasks on the scheduler that no worker can take.
 
-        An adaptive cluster sizes itself by the tasks that wait, and would otherwise see only the driver's window.
+        An adaptive cluster sizes itself by the tasks that wait, and would otherwise see only the few in flight.
         """
         while len(self._demand) > count:
             self._demand.pop().release()
-        if missing := count - len(self._demand):
+        missing = count - len(self._demand)
+        if missing:
             self.require_scheduler()
             keys = [f"dsink-demand-{uuid.uuid4().hex}" for _ in range(missing)]
             self._demand += self.client.map(int, range(missing), key=keys, resources={"dsink-demand": 1})
 
-    def close(self, workers: list[str], farewell: Callable[..., None], *arguments: Any) -> None:
-        """Withdraw every task, and call `farewell` on those of the workers that answer soon."""
+    def close(self, workers: list[str], cleanup: Callable[..., None], *arguments: Any) -> None:
+        """Withdraw every task, and call `cleanup` on those of the workers that answer soon."""
         for key in [*self._futures]:
             self.drop(key)
         self.show_demand(0)
         if workers and self.client.status == "running":
             with suppress(OSError):
                 self.client.run(
-                    farewell, *arguments, workers=workers, on_error="ignore", callback_timeout=PARTING_SECONDS
+                    cleanup, *arguments, workers=workers, on_error="ignore", callback_timeout=CLEANUP_TIMEOUT_SECONDS
                 )

@@ -3,8 +3,8 @@
 It places each task itself, so it knows which tiles a dead worker held, and can tell a bad tile from a bad worker.
 """
 
+import logging
 import time
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from contextlib import suppress
@@ -14,242 +14,329 @@ from distributed import KilledWorker
 from dsink.errors import BusyError, DamagedStoreError, DsinkError, JobError, StoreError, warn
 from dsink.runtime.clusters.connect import ClusterHandle
 from dsink.runtime.driver.client import Outcome, SchedulerGoneError, TaskClient
+from dsink.runtime.driver.rate import RateMeter
 from dsink.runtime.driver.tile_queue import TileQueue
 from dsink.runtime.driver.worker_pool import Assignment, WorkerPool, WorkerState, describe
 from dsink.runtime.worker.task import Report, TaskSpec, end_run, solve_tiles
 from dsink.storage.lease import holds, is_asked_to_stop
 from dsink.storage.progress import Activity, Status, TileProgress
+from dsink.version import __version__
 
-TASKS_PER_SLOT = 2  # one running, and one waiting so that the slot never idles
-REPORT_SECONDS = 0.5
-RATE_SECONDS = 120.0  # the span over which a running job's rate is taken
-HOPELESS_TILES = 16  # this many abandoned in a row, and two rows of tiles, means that the fault is not in the tiles
-HOPELESS_GENERATIONS = 20  # of workers that die one after another with no tile finished
-STRIKES = 3  # failed tasks in a row, after which a worker is set aside if others succeed
-# How long a run waits while every worker is refused: if someone is watching, and if better workers may come.
-SHORT_PATIENCE_SECONDS, LONG_PATIENCE_SECONDS = 5.0, 600.0
-DEMAND_PER_SLOT, MOST_DEMAND = 10, 2000  # to Dask's default policy, ten waiting tasks are worth one more thread
+logger = logging.getLogger(__name__)
+
+TASKS_PER_THREAD = 2  # One runs, and one waits so that the thread never idles.
+UPDATE_SECONDS = 0.5  # Between looks at the lease and the workers, and writes of the summary.
+MAX_UPDATE_SECONDS = 10.0
+MAX_ABANDONED_IN_A_ROW = 16  # Or two rows of tiles, if that is more. The fault is then not in the tiles.
+MAX_DEATHS_IN_A_ROW = 20  # Of workers that die one after another with no tile finished.
+MAX_WORKER_FAILURES = 3  # After this many failed tasks in a row, a worker is refused if others succeed.
+# How long a run waits while every worker is refused. The wait is short only if a user is watching, and no worker
+# has been lost, so that there is no reason to expect better ones.
+SHORT_WAIT_SECONDS = 5.0
+LONG_WAIT_SECONDS = 600.0
+DEMAND_TASKS_PER_THREAD = 10  # To Dask's default policy, ten waiting tasks are worth one more thread.
+MAX_DEMAND_TASKS = 2000
 
 
 class CancelledJobError(JobError):
-    pass
+    """A user asked the job to stop."""
 
 
 class Driver:
+    """One run of a job, whose lease the caller holds."""
+
     def __init__(
         self,
-        ledger: TileProgress,
-        order: TaskSpec,
-        venue: ClusterHandle,
+        progress: TileProgress,
+        spec: TaskSpec,
+        cluster: ClusterHandle,
         watch: Callable[[Status], None],
-        attended: bool = True,
+        log: str | None = None,
     ) -> None:
-        self.ledger, self.order, self.venue, self.watch = ledger, order, venue, watch
-        self.files, self.link = ledger.tiles.files, TaskClient(venue.client)
-        self.roster = WorkerPool(self.link, order, trusted=venue.embedded)
-        self.backlog = TileQueue(ledger.pending(ledger.tiles.manifest.max_iter))
-        self.holders: dict[str, WorkerState] = {}  # of the tasks in flight, by key
-        self.patience = SHORT_PATIENCE_SECONDS if attended else LONG_PATIENCE_SECONDS
-        self.slots, self.pairs, self.next_report = 1, 0, 0.0
-        self.began: float | None = None  # when the first task went out
-        self.history: deque[tuple[float, int]] = deque()  # the time, and the pairs finished by then
-        self.tiles_solved, self.seconds_solving = 0, 0.0
+        """`watch` is called with each new status. A detached driver, which no user watches, gives its `log`'s key."""
+        self.progress = progress
+        self.spec = spec
+        self.cluster = cluster
+        self.watch = watch
+        self.files = progress.tiles.files
+        self.activity = Activity(state="running", log=log)
+        progress.activity = self.activity
+
+        self.client = TaskClient(cluster.client)
+        self.pool = WorkerPool(self.client, spec, trusted=cluster.embedded)
+        self.queue = TileQueue(progress.pending(progress.tiles.manifest.max_iter))
+        self.in_flight: dict[str, WorkerState] = {}  # The worker that has each task, by the task's key.
+        self.threads = 1  # Of all the ready workers, and never 0.
+        self.wait_seconds = LONG_WAIT_SECONDS if log else SHORT_WAIT_SECONDS
         self.warned: set[str] = set()
-        # Each since the last finished tile:
-        self.generation, self.abandoned_before = 0, 0
-        self.stuck_since: float | None = None
+
+        self.began = time.monotonic()
+        self.earlier_runs_seconds = progress.elapsed_seconds or 0.0
+        self.next_update = 0.0
+        self.rate = RateMeter()
+        self.tiles_solved = 0
+        self.thread_seconds = 0.0  # What those tiles took.
+
+        # These three are reset whenever a tile is finished.
+        self.deaths_in_a_row = 0
+        self.abandoned_before = 0
+        self.all_refused_since: float | None = None
 
     def run(self) -> None:
         """Finish the tiles, or raise. Either way the summary says what happened."""
-        activity = self.ledger.activity = Activity(state="running")
+        activity = self.activity
+        self._log_start()
         try:
-            self._feed()
+            self._solve_all()
             activity.state = "complete"
         except CancelledJobError:
-            activity.state, activity.error = "cancelled", None
+            activity.state = "cancelled"
+            activity.error = None
             raise
         except Exception as error:
-            activity.state, activity.error = "failed", describe(error)
+            activity.state = "failed"
+            activity.error = describe(error)
             raise
         finally:
-            if activity.state == "running":
+            if activity.state == "running":  # It was interrupted, as by Ctrl-C.
                 activity.state = "incomplete"
-            if self.began and self.pairs:
-                activity.rate = self.pairs / (time.monotonic() - self.began)
-            with suppress(StoreError):  # on a full disk the records still say what is finished
-                if holds(self.files, self.order.token):
-                    self.ledger.save()
-            self.link.close([member.address for member in self.roster.ready], end_run, self.order.token)
+            activity.rate = self.rate.overall()
+            self._log_end()
+            with suppress(StoreError):  # On a full disk, the records still say what is finished.
+                if holds(self.files, self.spec.token):
+                    self._save_summary()
+            self.client.close([worker.address for worker in self.pool.ready], end_run, self.spec.token)
 
-    @property
-    def _advice(self) -> str:
-        return f"The finished tiles are kept; continue with `dsink resume {self.files.url}`"
-
-    def _feed(self) -> None:
-        hopeless, abandoned = max(HOPELESS_TILES, 2 * self.ledger.tiling.grid[1]), self.backlog.abandoned
+    def _solve_all(self) -> None:
+        abandoned = self.queue.abandoned
+        max_abandoned = max(MAX_ABANDONED_IN_A_ROW, 2 * self.progress.tiling.grid[1])
         try:
-            while (self.backlog or self.holders) and len(abandoned) - self.abandoned_before < hopeless:
-                if time.monotonic() >= self.next_report:
-                    self._report()
+            while (self.queue or self.in_flight) and len(abandoned) - self.abandoned_before < max_abandoned:
+                if time.monotonic() >= self.next_update:
+                    self._update()
                 self._hand_out()
-                outcome = self.link.next_outcome(REPORT_SECONDS)
-                self.link.require_scheduler()
-                if outcome and not self.roster.take_check(outcome):
+                outcome = self.client.next_outcome(UPDATE_SECONDS)
+                self.client.require_scheduler()
+                if outcome is None:
+                    continue
+                if self.pool.is_check(outcome):
+                    self.pool.finish_check(outcome)
+                else:
                     self._collect(outcome)
         except SchedulerGoneError:
             raise JobError(f"the Dask scheduler is gone. {self._advice}") from None
         self._note_activity()
-        self.watch(self.ledger.status(running=True))
+        self.watch(self.progress.status(running=True))
         if abandoned:
             tile, cause = next(iter(abandoned.items()))
-            rows, columns = self.ledger.tiling.extent(tile)
+            rows, columns = self.progress.tiling.extent(tile)
             raise JobError(
                 f"{len(abandoned):,} tiles kept failing, such as tile {tuple(tile)} (rows {rows.start}:{rows.stop}, "
                 f"columns {columns.start}:{columns.stop}): {cause}. {self._advice}"
             )
 
-    def _hand_out(self) -> None:
-        ready = self.roster.ready
-        self.slots = max(1, sum(member.threads for member in ready))
-        least_doubt = min((member.doubt for member in ready), default=None) if self.backlog.suspects else None
-        for depth in range(1, TASKS_PER_SLOT + 1):
-            for member in ready:
-                # Near the end no task waits behind another, because some other worker will be free sooner.
-                while len(member.errands) < depth * member.threads and (depth == 1 or len(self.backlog) > self.slots):
-                    errand = self._errand_for(member, may_retry=member.doubt == least_doubt)
-                    if errand is None:
-                        break
-                    key = self.link.start(member.address, solve_tiles, self.order, errand.tiles)
-                    member.errands[key], self.holders[key] = errand, member
-                    self.began = self.began or time.monotonic()
+    @property
+    def _advice(self) -> str:
+        return f"The finished tiles are kept; continue with `dsink resume {self.files.url}`"
 
-    def _errand_for(self, member: WorkerState, may_retry: bool) -> Assignment | None:
-        backlog = self.backlog
-        if any(errand.alone for errand in member.errands.values()):
+    # Handing out tiles.
+
+    def _hand_out(self) -> None:
+        """Give every thread a task to run, and then one to have waiting."""
+        ready = self.pool.ready
+        self.threads = max(1, sum(worker.threads for worker in ready))
+        most_reliable = min((worker.unreliability for worker in ready), default=None) if self.queue.retries else None
+        for depth in range(1, TASKS_PER_THREAD + 1):
+            for worker in ready:
+                while len(worker.assignments) < depth * worker.threads:
+                    if depth > 1 and len(self.queue) <= self.threads:
+                        return  # Near the end no task waits behind another, since some worker will be free sooner.
+                    assignment = self._next_assignment(worker, may_retry=worker.unreliability == most_reliable)
+                    if assignment is None:
+                        break
+                    key = self.client.start(worker.address, solve_tiles, self.spec, assignment.tiles)
+                    worker.assignments[key] = assignment
+                    self.in_flight[key] = worker
+                    self.rate.start()
+
+    def _next_assignment(self, worker: WorkerState, may_retry: bool) -> Assignment | None:
+        if any(assignment.alone for assignment in worker.assignments.values()):
             return None
-        if backlog.suspects and may_retry:
-            return Assignment([backlog.suspects.popleft()], retry=True)
-        if backlog.ordinary:
-            return Assignment(backlog.take(member.rate, self.slots))
-        if backlog.hazards and not member.errands:
-            return Assignment([backlog.hazards.popleft()], retry=True, alone=True)
+        if self.queue.retries and may_retry:
+            tile = self.queue.retries.popleft()
+            logger.info("retrying tile %s on worker %s", tuple(tile), worker.address)
+            return Assignment([tile], retry=True)
+        if self.queue.ordinary:
+            return Assignment(self.queue.take(worker.rate, self.threads))
+        if self.queue.quarantined and not worker.assignments:
+            tile = self.queue.quarantined.popleft()
+            logger.info("retrying tile %s alone on worker %s, since workers died on it", tuple(tile), worker.address)
+            return Assignment([tile], retry=True, alone=True)
         return None
 
-    def _collect(self, outcome: Outcome) -> None:
-        member, error = self.holders.pop(outcome.key), outcome.error
-        errand = member.errands.pop(outcome.key)
-        if error is None:
-            self._enter(member, errand, outcome.value)
-        elif isinstance(error, CancelledError):  # as when the cluster is restarted
-            self.backlog.give_back(errand.tiles)
-        elif isinstance(error, KilledWorker):
-            self.backlog.note_death(errand.tiles)
-        elif isinstance(error, DamagedStoreError) or (isinstance(error, DsinkError) and self.venue.embedded):
-            raise error  # every other tile would meet it, on every worker
-        elif isinstance(error, DsinkError):  # about its view of the store or its device, and not about the tile
-            self.backlog.give_back(errand.tiles)
-            member.ban(error)
-        else:
-            self.ledger.activity.error = f"tile {tuple(errand.tiles[0])} on {member.address}: {describe(error)}"
-            self.backlog.note_failure(errand.tiles, describe(error))
-            member.strikes += not errand.retry
-            if member.strikes >= STRIKES and any(other.doubt == (0, False) for other in self.roster.ready):
-                member.ban(error)
+    # Taking in what became of them.
 
-    def _enter(self, member: WorkerState, errand: Assignment, report: Report) -> None:
+    def _collect(self, outcome: Outcome) -> None:
+        """Act on a task that has ended, blaming any error on the job, the worker or the tiles."""
+        worker = self.in_flight.pop(outcome.key)
+        assignment = worker.assignments.pop(outcome.key)
+        error = outcome.error
+        if error is None:
+            self._accept(worker, assignment, outcome.value)
+        elif isinstance(error, CancelledError):  # This happens when the cluster is restarted.
+            self.queue.give_back(assignment.tiles)
+        elif isinstance(error, KilledWorker):
+            self.queue.note_death(assignment.tiles)
+        elif isinstance(error, DamagedStoreError) or (isinstance(error, DsinkError) and self.cluster.embedded):
+            raise error  # Every other tile would meet it, on every worker.
+        elif isinstance(error, DsinkError):  # It concerns the worker's device or its view of the store.
+            self.queue.give_back(assignment.tiles)
+            worker.refuse(error)
+        else:
+            self._note_trouble(f"tile {tuple(assignment.tiles[0])} on {worker.address}: {describe(error)}", error)
+            self.queue.note_failure(assignment.tiles, describe(error))
+            if not assignment.retry:
+                worker.failures += 1
+            others_succeed = any(other.has_solved and not other.failures for other in self.pool.ready)
+            if worker.failures >= MAX_WORKER_FAILURES and others_succeed:
+                worker.refuse(error)
+
+    def _accept(self, worker: WorkerState, assignment: Assignment, report: Report) -> None:
+        """Enter the tiles that a task finished, and queue the rest of its tiles again."""
         for warning in sorted(set(report.warnings) - self.warned):
             self.warned.add(warning)
-            self.ledger.activity.error = f"worker {member.address}: {warning}"  # for a job that nobody is watching
-            warn(self.ledger.activity.error)
-        self.backlog.give_back([tile for tile in errand.tiles if tile not in report.finished])
-        if not report.finished:
+            self.activity.error = f"worker {worker.address}: {warning}"  # For a job that nobody is watching.
+            warn(self.activity.error)
+        self.queue.give_back([tile for tile in assignment.tiles if tile not in report.finished])
+        if not report.finished:  # The task's fence stopped it.
             self._check_lease()
-            member.ban(StoreError(f"it does not see this run's lease in {self.files.url}"))
+            worker.refuse(StoreError(f"it does not see this run's lease in {self.files.url}"))
             return
-        for tile, findings in report.finished.items():
-            self.ledger.enter(tile, findings)
-            self.pairs += self.ledger.tiling.pairs_in(tile)
-        if report.solved:
-            member.rate, member.proven, member.strikes = report.solved / max(report.seconds, 1e-6), True, 0
-            member.fault = None if member.ready else member.fault
-            self.tiles_solved += report.solved
-            self.seconds_solving += report.seconds
-        if self.generation:
-            for other in self.roster.members.values():
-                other.generation = 0
-        self.generation, self.abandoned_before, self.stuck_since = 0, len(self.backlog.abandoned), None
 
-    def _take_back(self, member: WorkerState, died: bool) -> None:
-        for place, (key, errand) in enumerate(member.errands.items()):
-            self.link.drop(key)
-            del self.holders[key]
-            if died and place < member.threads:  # the later ones had not started
-                self.backlog.note_death(errand.tiles)
+        for tile, record in report.finished.items():
+            pairs = {name: stats.pairs for name, stats in record.solvers.items()}
+            logger.debug("tile %s took %.3f s on %s; pairs: %s", tuple(tile), record.seconds, record.worker, pairs)
+            self.progress.enter(tile, record)
+            self.rate.pairs += self.progress.tiling.pairs_in(tile)
+        if report.solved:
+            worker.rate = report.solved / max(report.seconds, 1e-6)
+            worker.has_solved = True
+            worker.failures = 0
+            if worker.ready:
+                worker.fault = None
+            self.tiles_solved += report.solved
+            self.thread_seconds += report.seconds
+        if self.deaths_in_a_row:
+            for other in self.pool.workers.values():
+                other.deaths_before = 0
+        self.deaths_in_a_row = 0
+        self.abandoned_before = len(self.queue.abandoned)
+        self.all_refused_since = None
+
+    def _take_back(self, worker: WorkerState, died: bool) -> None:
+        """Queue again the tiles of a worker that has died, paused or retired."""
+        for place, (key, assignment) in enumerate(worker.assignments.items()):
+            self.client.drop(key)
+            del self.in_flight[key]
+            if died and place < worker.threads:  # The later tasks had not started.
+                self.queue.note_death(assignment.tiles)
             else:
-                self.backlog.give_back(errand.tiles)
-        if member.ready:
-            self.patience = LONG_PATIENCE_SECONDS
-        if died and member.errands:
-            self.ledger.activity.error = f"worker {member.address} was lost, and its tiles go to the others"
-            self.generation = max(self.generation, member.generation + 1)
-        if self.generation >= HOPELESS_GENERATIONS:
+                self.queue.give_back(assignment.tiles)
+        if worker.ready:
+            self.wait_seconds = LONG_WAIT_SECONDS
+        if died and worker.assignments:
+            self._note_trouble(f"worker {worker.address} was lost, and its tiles go to the others")
+            self.deaths_in_a_row = max(self.deaths_in_a_row, worker.deaths_before + 1)
+        else:
+            logger.info("worker %s left", worker.address)
+        if self.deaths_in_a_row >= MAX_DEATHS_IN_A_ROW:
             raise JobError(
-                f"{self.generation} workers in a row died before finishing a tile; look at their logs, and give "
+                f"{self.deaths_in_a_row} workers in a row died before finishing a tile; look at their logs, and give "
                 f"them more memory or time. {self._advice}"
             )
 
+    # What is done at intervals.
+
+    def _update(self) -> None:
+        """Look for a reason to stop and for changes in the cluster, and then report the job's progress."""
+        self._check_lease()
+        if is_asked_to_stop(self.files, self.spec.token):
+            raise CancelledJobError(f"the job was cancelled. {self._advice}")
+        for worker, died in self.pool.refresh(self.deaths_in_a_row):
+            self._take_back(worker, died)
+        self._check_refusals()
+        self._ask_for_workers()
+
+        began = time.monotonic()
+        self._note_activity()
+        self._save_summary()
+        self.watch(self.progress.status(running=True))
+        # With very many tiles, or on S3, reporting takes a while, and must not crowd out the work.
+        now = time.monotonic()
+        self.next_update = now + min(max(UPDATE_SECONDS, 20 * (now - began)), MAX_UPDATE_SECONDS)
+
     def _check_lease(self) -> None:
-        if not holds(self.files, self.order.token):
+        if not holds(self.files, self.spec.token):
             raise BusyError(f"another run took over {self.files.url}")
 
     def _check_refusals(self) -> None:
-        refused = self.roster.refused
-        self.ledger.activity.workers_refused = len(refused)
-        if not any(member.fault for member in self.roster.members.values()):
-            self.stuck_since = None
-        if refused and (fault := refused[0].fault):
-            self.ledger.activity.error = str(fault)
-            if len(refused) == len(self.roster.members):
-                self.stuck_since = self.stuck_since or time.monotonic()
-                if time.monotonic() - self.stuck_since > self.patience:
-                    raise type(fault)(f"no worker can run the job: {fault}")
+        """Report why workers are refused, and fail if all of them have been for too long."""
+        refused = self.pool.refused
+        self.activity.workers_refused = len(refused)
+        if not any(worker.fault for worker in self.pool.workers.values()):
+            self.all_refused_since = None
+        fault = refused[0].fault if refused else None
+        if fault is None:
+            return
+        self.activity.error = str(fault)
+        if len(refused) == len(self.pool.workers):
+            self.all_refused_since = self.all_refused_since or time.monotonic()
+            if time.monotonic() - self.all_refused_since > self.wait_seconds:
+                raise type(fault)(f"no worker can run the job: {fault}")
 
     def _ask_for_workers(self) -> None:
-        tiles = len(self.backlog) + sum(len(member.errands[key].tiles) for key, member in self.holders.items())
-        if self.venue.allocations:
-            seconds = tiles * self.seconds_solving / self.tiles_solved if self.tiles_solved else 0.0
-            if trouble := self.venue.allocations.tend(tiles, seconds):
-                self.ledger.activity.error = trouble
-        elif not self.venue.embedded:
-            self.link.show_demand(min(len(self.backlog), DEMAND_PER_SLOT * (self.slots + 1), MOST_DEMAND))
+        """Tell a cluster that can grow or shrink how much work is left."""
+        if self.cluster.allocations:
+            handed_out = sum(len(worker.assignments[key].tiles) for key, worker in self.in_flight.items())
+            tiles = len(self.queue) + handed_out
+            seconds = tiles * self.thread_seconds / self.tiles_solved if self.tiles_solved else 0.0
+            trouble = self.cluster.allocations.scale(tiles, seconds)
+            if trouble:
+                self._note_trouble(trouble)
+        elif not self.cluster.embedded:
+            demand = DEMAND_TASKS_PER_THREAD * (self.threads + 1)
+            self.client.show_demand(min(len(self.queue), demand, MAX_DEMAND_TASKS))
 
-    def _recent_rate(self) -> float | None:
-        """Pairs a second of late, so that the time left follows the workers that come and go."""
-        now, history = time.monotonic(), self.history
-        if self.began is None:
-            return None
-        if not history:
-            history.append((self.began, 0))
-        if self.pairs > history[-1][1]:
-            history.append((now, self.pairs))
-        while len(history) > 16 and now - history[1][0] > RATE_SECONDS:
-            history.popleft()
-        return (self.pairs - history[0][1]) / (now - history[0][0]) or None
+    # Reporting.
 
     def _note_activity(self) -> None:
-        self.ledger.activity.workers, self.ledger.activity.rate = len(self.roster.ready), self._recent_rate()
+        self.activity.workers = len(self.pool.ready)
+        self.activity.rate = self.rate.recent()
 
-    def _report(self) -> None:
-        self._check_lease()
-        if is_asked_to_stop(self.files, self.order.token):
-            raise CancelledJobError(f"the job was cancelled. {self._advice}")
-        for member, died in self.roster.refresh(self.generation):
-            self._take_back(member, died)
-        self._check_refusals()
-        self._ask_for_workers()
-        began = time.monotonic()
-        self._note_activity()
-        self.ledger.save()
-        self.watch(self.ledger.status(running=True))
-        # With very many tiles, or on S3, a report takes a while, and must not crowd out the work.
-        self.next_report = time.monotonic() + min(max(REPORT_SECONDS, 20 * (time.monotonic() - began)), 10.0)
+    def _save_summary(self) -> None:
+        self.progress.elapsed_seconds = self.earlier_runs_seconds + time.monotonic() - self.began
+        self.progress.save()
+
+    def _note_trouble(self, message: str, error: BaseException | None = None) -> None:
+        """Put a trouble that the job survives in its status, and in the log with the error's traceback."""
+        if message != self.activity.error:
+            logger.info("%s", message, exc_info=error)
+        self.activity.error = message
+
+    def _log_start(self) -> None:
+        tiling = self.progress.tiling
+        logger.info(
+            f"dsink {__version__} starts on {self.files.url}: {tiling.shape[0]:,} x {tiling.shape[1]:,} pairs, "
+            f"with {len(self.queue):,} of {tiling.tile_count:,} tiles to solve"
+        )
+        max_iter = self.progress.tiles.manifest.max_iter
+        retried = sum(stats.worth_retrying(max_iter) for stats in self.progress.stats.values())
+        if retried:
+            logger.info(f"retrying the pairs that did not converge in {retried:,} finished tiles")
+
+    def _log_end(self) -> None:
+        cause = f": {self.activity.error}" if self.activity.state == "failed" else ""
+        logger.info(
+            f"the job is {self.activity.state} after {time.monotonic() - self.began:,.1f} s, "
+            f"with {self.progress.done.sum():,} of {self.progress.tiling.tile_count:,} tiles finished{cause}"
+        )

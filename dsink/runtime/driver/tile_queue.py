@@ -6,58 +6,74 @@ import numpy as np
 
 from dsink.tiling import Tile
 
-TASK_SECONDS, LONGEST_TASK_SECONDS = 2.0, 8.0
-TASKS_A_SECOND = 50  # on a large cluster tasks grow longer, to keep the scheduler to about this many
-MOST_TILES = 256  # in one task
-ATTEMPTS = 3  # errors on one tile
-DEATHS = 6  # of workers that were solving one tile, of which all but two had nothing else of this job
+TASK_SECONDS = 2.0
+MAX_TASK_SECONDS = 8.0
+TASKS_PER_SECOND = 50  # On a large cluster tasks grow longer, to keep the scheduler to about this many.
+MAX_TASK_TILES = 256
+MAX_TILE_ERRORS = 3  # Then the tile is abandoned.
+MAX_WORKER_DEATHS = 6  # Then the tile is abandoned. After two it runs alone, to show that it is the cause.
+QUARANTINE_DEATHS = 2
 
 
 class TileQueue:
+    """The waiting tiles, in three lines: the ordinary ones, the `retries` and the `quarantined`."""
+
     def __init__(self, pending: np.ndarray) -> None:
+        """`pending` is a mask over the grid of tiles."""
         self._across = pending.shape[1]
-        self._fresh = np.flatnonzero(pending)  # row by row, so that a task's tiles share their sources
+        self._fresh = np.flatnonzero(pending)  # Row by row, so that a task's tiles share their sources.
         self._returned: deque[Tile] = deque()
-        self.suspects: deque[Tile] = deque()  # raised an error, and are tried again one to a task
-        # Outlived two workers. They wait for the end, so that a tile is not blamed for a spell of dying nodes.
-        self.hazards: deque[Tile] = deque()
-        self._attempts: Counter[Tile] = Counter()
+        self._errors: Counter[Tile] = Counter()
         self._deaths: Counter[Tile] = Counter()
-        self.abandoned: dict[Tile, str] = {}  # the tiles that kept failing, with the cause
+        self.retries: deque[Tile] = deque()  # These raised an error, and are tried again one to a task.
+        # Workers died while solving these. They wait for the end, so that they are not blamed for a spell of
+        # dying nodes, and then each runs alone on a worker.
+        self.quarantined: deque[Tile] = deque()
+        self.abandoned: dict[Tile, str] = {}  # The tiles that kept failing, with the cause.
 
     def __len__(self) -> int:
-        return self.ordinary + len(self.suspects) + len(self.hazards)
+        return self.ordinary + len(self.retries) + len(self.quarantined)
 
     @property
     def ordinary(self) -> int:
-        """The number of tiles under no suspicion."""
+        """The number of tiles that are neither retries nor quarantined."""
         return len(self._fresh) + len(self._returned)
 
-    def take(self, rate: float, slots: int) -> list[Tile]:
-        """Ordinary tiles for a thread that solves `rate` a second: seconds of work, and fewer near the end."""
-        seconds = min(max(TASK_SECONDS, slots / TASKS_A_SECOND), LONGEST_TASK_SECONDS)
-        count = max(1, min(int(rate * seconds), len(self) // (4 * slots), MOST_TILES))
+    def take(self, rate: float, threads: int) -> list[Tile]:
+        """Ordinary tiles for one of a cluster's `threads` that solves `rate` of them a second.
+
+        They amount to some seconds of work, and to less near the end so that all the threads finish together.
+        """
+        seconds = min(max(TASK_SECONDS, threads / TASKS_PER_SECOND), MAX_TASK_SECONDS)
+        count = max(1, min(int(rate * seconds), len(self) // (4 * threads), MAX_TASK_TILES))
         if self._returned:
             return [self._returned.popleft() for _ in range(min(count, len(self._returned)))]
-        taken, self._fresh = self._fresh[:count], self._fresh[count:]
+        taken = self._fresh[:count]
+        self._fresh = self._fresh[count:]
         return [Tile(*divmod(place, self._across)) for place in taken.tolist()]
 
     def give_back(self, tiles: list[Tile]) -> None:
+        """Queue tiles again that were handed out and not finished."""
         for tile in tiles:
-            (self.hazards if self._deaths[tile] >= 2 else self._returned).append(tile)
+            if self._deaths[tile] >= QUARANTINE_DEATHS:
+                self.quarantined.append(tile)
+            else:
+                self._returned.append(tile)
 
     def note_failure(self, tiles: list[Tile], cause: str) -> None:
-        self._attempts.update(tiles)
+        """Queue or abandon the tiles of a task that raised an error."""
+        self._errors.update(tiles)
         for tile in tiles:
-            if self._attempts[tile] < ATTEMPTS:
-                self.suspects.append(tile)
+            if self._errors[tile] < MAX_TILE_ERRORS:
+                self.retries.append(tile)
             else:
                 self.abandoned[tile] = cause
 
     def note_death(self, tiles: list[Tile]) -> None:
+        """Queue or abandon the tiles of a task whose worker died."""
         self._deaths.update(tiles)
         for tile in tiles:
-            if self._deaths[tile] < DEATHS:
+            if self._deaths[tile] < MAX_WORKER_DEATHS:
                 self.give_back([tile])
             else:
-                self.abandoned[tile] = f"{DEATHS} workers died while solving it, perhaps for lack of memory"
+                self.abandoned[tile] = f"{MAX_WORKER_DEATHS} workers died while solving it, perhaps for lack of memory"

@@ -1,5 +1,6 @@
 """The workers as one run knows them. None gets a tile until it has passed its checks."""
 
+import logging
 import math
 import pkgutil
 import time
@@ -12,47 +13,63 @@ from dsink.runtime.worker.task import TaskSpec, check_worker
 from dsink.tiling import Tile
 from dsink.version import __version__
 
-# Asked through the standard library, because a process that cannot unpickle a function cannot say why.
+logger = logging.getLogger(__name__)
+
+# The version is asked through the standard library, because a process that cannot unpickle a function cannot say why.
 VERSION_QUERY = (pkgutil.resolve_name, "dsink:__version__")
-LONGEST_BAN_SECONDS = 60.0
+MAX_RECHECK_SECONDS = 60.0
 
 
 class Assignment(NamedTuple):
-    """A task in flight."""
+    """The tiles of a task in flight."""
 
     tiles: list[Tile]
-    retry: bool = False  # of a tile that has failed before, so that another failure is no mark against the worker
-    alone: bool = False  # the worker gets nothing else meanwhile
+    retry: bool = False  # The tile has failed before, so another failure does not count against the worker.
+    alone: bool = False  # The worker gets nothing else meanwhile.
 
 
 @dataclass(eq=False)
 class WorkerState:
+    """What the driver knows of one worker."""
+
     address: str
     threads: int
-    generation: int = 0  # how many workers in a row had died, with no tile finished, when this one joined
+    deaths_before: int = 0  # How many workers in a row had died, with no tile finished, when this one joined.
     ready: bool = False
-    errands: dict[str, Assignment] = field(default_factory=dict)  # by key, oldest first
-    rate: float = 0.0  # tiles a second on one thread, in its latest task
-    proven: bool = False  # whether it has finished a tile
-    strikes: int = 0  # its tasks that failed in a row
-    fault: DsinkError | None = None  # why it is given no work
-    bans: int = 0
-    check_at: float = 0.0
+    assignments: dict[str, Assignment] = field(default_factory=dict)  # By the task's key, oldest first.
+    rate: float = 0.0  # Tiles a second on one thread, in its latest task.
+    has_solved: bool = False
+    failures: int = 0  # How many of its tasks have failed in a row.
+    fault: DsinkError | None = None  # Why it was last refused work, until it solves a tile.
+    refusals: int = 0
+    next_check: float = 0.0
 
     @property
-    def doubt(self) -> tuple[int, bool]:
-        """Least for the workers whose failure on a tile would most surely be the tile's fault."""
-        return self.strikes, not self.proven
+    def unreliability(self) -> tuple[int, bool]:
+        """A sort key that is least for the workers whose failure on a tile would most surely be the tile's fault."""
+        return self.failures, not self.has_solved
 
-    def ban(self, cause: BaseException) -> None:
-        """Give it no work, and check it again after a while that doubles each time."""
-        kind = type(cause) if isinstance(cause, DsinkError) else JobError
-        self.ready, self.fault = False, kind(f"worker {self.address} is not used: {describe(cause)}")
-        self.check_at = time.monotonic() + min(2.0 ** min(self.bans, 10), LONGEST_BAN_SECONDS)
-        self.bans += 1
+    def refuse(self, cause: BaseException) -> None:
+        """Give it no work, and check it again after a delay that doubles each time."""
+        error_type = type(cause) if isinstance(cause, DsinkError) else JobError
+        fault = error_type(f"worker {self.address} is not used: {describe(cause)}")
+        if str(fault) != str(self.fault):  # The same refusal recurs at every check.
+            logger.info("%s", fault)
+        self.ready = False
+        self.fault = fault
+        self.next_check = time.monotonic() + min(2.0 ** min(self.refusals, 10), MAX_RECHECK_SECONDS)
+        self.refusals += 1
+
+
+class Check(NamedTuple):
+    """A check in flight. A worker is asked for its version first, and then runs `check_worker`."""
+
+    worker: WorkerState
+    is_version_query: bool
 
 
 def describe(error: BaseException) -> str:
+    """An error in one line, with its type unless it is one of dsink's own."""
     return str(error) if isinstance(error, DsinkError) else f"{type(error).__name__}: {error}"
 
 
@@ -65,45 +82,54 @@ def version_fault(found: object) -> InputError | None:
 
 
 class WorkerPool:
-    def __init__(self, link: TaskClient, order: TaskSpec, trusted: bool) -> None:
+    """Follows the workers that join and leave the cluster, and checks each newcomer."""
+
+    def __init__(self, client: TaskClient, spec: TaskSpec, trusted: bool) -> None:
         """`trusted` workers are threads of this process, and need no checks."""
-        self.link, self.order, self.trusted = link, order, trusted
-        self.members: dict[str, WorkerState] = {}
-        self._checks: dict[str, tuple[WorkerState, bool]] = {}  # by key: whom, and whether it is the version query
+        self._client = client
+        self._spec = spec
+        self._trusted = trusted
+        self._checks: dict[str, Check] = {}  # By the task's key.
+        self.workers: dict[str, WorkerState] = {}  # By address.
 
     @property
     def ready(self) -> list[WorkerState]:
-        return [member for member in self.members.values() if member.ready]
+        return [worker for worker in self.workers.values() if worker.ready]
 
     @property
     def refused(self) -> list[WorkerState]:
-        return [member for member in self.members.values() if member.fault and not member.ready]
+        return [worker for worker in self.workers.values() if worker.fault and not worker.ready]
 
-    def refresh(self, generation: int) -> list[tuple[WorkerState, bool]]:
-        """Start the checks that are due. Returns those who left, and for each whether it may have died."""
-        active = self.link.workers(active_only=True)
-        left = [self.members.pop(address) for address in self.members.keys() - active.keys()]
-        present = self.link.workers(active_only=False) if left else active
-        for key in [key for key, (member, _) in self._checks.items() if member in left]:
-            self.link.drop(key)
+    def refresh(self, deaths_in_a_row: int) -> list[tuple[WorkerState, bool]]:
+        """Start the checks that are due. Returns the workers that left, and for each whether it may have died."""
+        active = self._client.workers(active_only=True)
+        left = [self.workers.pop(address) for address in self.workers.keys() - active.keys()]
+        connected = self._client.workers(active_only=False) if left else active
+        for key in [key for key, check in self._checks.items() if check.worker in left]:
+            self._client.drop(key)
             del self._checks[key]
-        for address in active.keys() - self.members.keys():
-            self.members[address] = WorkerState(address, active[address], generation, ready=self.trusted)
-        for member in self.members.values():
-            if not member.ready and time.monotonic() >= member.check_at:
-                member.check_at = math.inf
-                self._checks[self.link.start(member.address, *VERSION_QUERY, urgent=True)] = member, True
-        return [(member, member.address not in present) for member in left]
+        for address in active.keys() - self.workers.keys():
+            logger.info("worker %s joined; threads: %d", address, active[address])
+            self.workers[address] = WorkerState(address, active[address], deaths_in_a_row, ready=self._trusted)
+        for worker in self.workers.values():
+            if not worker.ready and time.monotonic() >= worker.next_check:
+                worker.next_check = math.inf
+                key = self._client.start(worker.address, *VERSION_QUERY, urgent=True)
+                self._checks[key] = Check(worker, is_version_query=True)
+        return [(worker, worker.address not in connected) for worker in left]
 
-    def take_check(self, outcome: Outcome) -> bool:
-        """Act on `outcome` if it is that of a check."""
-        if outcome.key not in self._checks:
-            return False
-        member, of_version = self._checks.pop(outcome.key)
-        if fault := version_fault(outcome.error or outcome.value) if of_version else outcome.error:
-            member.ban(fault)
-        elif of_version:
-            self._checks[self.link.start(member.address, check_worker, self.order, urgent=True)] = member, False
+    def is_check(self, outcome: Outcome) -> bool:
+        return outcome.key in self._checks
+
+    def finish_check(self, outcome: Outcome) -> None:
+        """Refuse the worker that was checked, or start its next check, or admit it."""
+        worker, is_version_query = self._checks.pop(outcome.key)
+        fault = version_fault(outcome.error or outcome.value) if is_version_query else outcome.error
+        if fault:
+            worker.refuse(fault)
+        elif is_version_query:
+            key = self._client.start(worker.address, check_worker, self._spec, urgent=True)
+            self._checks[key] = Check(worker, is_version_query=False)
         else:
-            member.ready = True
-        return True
+            logger.debug("worker %s passed its checks", worker.address)
+            worker.ready = True

@@ -14,7 +14,8 @@ from dsink.errors import DamagedStoreError
 from dsink.problem.flags import Flag
 from dsink.problem.solver_stats import SolverStats, total_stats
 from dsink.solvers.values import Evaluator, PairValues
-from dsink.storage.records import Contents
+from dsink.storage.matrix import Contents
+from dsink.storage.records import ERROR_ENTRY, error_entries
 from dsink.storage.store import Store
 from dsink.tiling import Tile
 
@@ -61,7 +62,8 @@ class MatrixContext:
         )
         contents.distances[source, target] = solved.values
         contents.flags[source, target] = solved.flags
-        return contents, total_stats([*work, solved.solvers])
+        errors = np.concatenate([contents.errors, error_entries(source, target, solved.marginal_errors)])
+        return contents._replace(errors=errors), total_stats([*work, solved.solvers])
 
     def _read_rows(self, block: RowBlock) -> sparse.csr_array:
         return self.evaluator.spec.rows(self.store.inputs.rows(block.side, slice(block.start, block.stop)))
@@ -81,12 +83,17 @@ class MatrixContext:
         """What is known of a tile, from a first try or from before an extension, and a mask of the pairs to solve."""
         tiles = self.store.tiles
         unsolved = self.tiling.pairs(tile)
-        contents = Contents(*(np.full(unsolved.shape, fill, dtype) for dtype, fill in tiles.layouts.values()))
+        distances = np.full(unsolved.shape, np.nan, tiles.layouts["distances"].dtype)
+        flags = np.zeros(unsolved.shape, np.uint8)
+        errors = np.empty(0, ERROR_ENTRY)
         if tiles.record(tile, whole=False):
             with suppress(DamagedStoreError):  # The whole tile is then solved again.
-                distances, flags = (tiles.read(name, tile, whole=False) for name in Contents._fields)
-                known = np.s_[: flags.shape[0], : flags.shape[1]]
-                contents.distances[known] = distances
-                contents.flags[known] = flags
-                unsolved[known] &= retry & (flags == Flag.NOT_CONVERGED)
-        return contents, unsolved
+                old_distances = tiles.read("distances", tile, whole=False)
+                old_flags = tiles.read("flags", tile, whole=False)
+                old_errors = tiles.read_errors(tile)
+                known = np.s_[: old_flags.shape[0], : old_flags.shape[1]]
+                distances[known] = old_distances
+                flags[known] = old_flags
+                unsolved[known] &= retry & (old_flags == Flag.NOT_CONVERGED)
+                errors = old_errors[~unsolved[old_errors["row"], old_errors["column"]]]
+        return Contents(distances, flags, errors), unsolved

@@ -1,0 +1,43 @@
+"""dsink's own cluster, whose workers are threads of this process.
+
+The solvers release the GIL, so threads lose nothing. They also start at once, and need no `__main__` guard.
+"""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import dask
+from distributed import LocalCluster
+
+from dsink.runtime.clusters.gpus import assign_gpus, local_layout
+
+NO_MONITORING = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.system-monitor.gil.enabled": False,
+}
+
+
+@contextmanager
+def local_cluster(workers: int | None, device: str) -> Iterator[LocalCluster]:
+    """A cluster on loopback. Unless `workers` is given, it has one for each GPU, or else for each core."""
+    count, threads = local_layout(workers, device)
+    # This logger would report, with a traceback and after `silence_logs` has ended, a message that closing cut off.
+    logging.getLogger("distributed.batched").setLevel(logging.WARNING)
+    with dask.config.set(NO_MONITORING):
+        cluster = LocalCluster(
+            n_workers=count,
+            threads_per_worker=threads,
+            processes=False,
+            memory_limit=0,  # The process's memory is the user's, and no reason to pause a worker.
+            silence_logs=logging.CRITICAL,
+            # Dask listens on every interface, for HTTP too, unless it is told all of this.
+            host="127.0.0.1",
+            protocol="tcp://",
+            dashboard_address="127.0.0.1:0",
+            worker_dashboard_address="127.0.0.1:0",
+            scheduler_kwargs={"dashboard": False},
+        )
+    with cluster:
+        assign_gpus(cluster.workers.values())
+        yield cluster
