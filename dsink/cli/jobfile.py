@@ -1,7 +1,6 @@
 """Job files: TOML whose keys are the command line's flags. One can stand for a command's input or for its store."""
 
 import os
-import tomllib
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,6 @@ from cyclopts import App, ArgumentCollection, Token
 from dsink.api.options import Execution, Storing
 from dsink.cli.sources import Sources
 from dsink.errors import InputError
-from dsink.problem.clusters import described_cluster
 from dsink.problem.settings import Settings
 from dsink.problem.tables import FileName, checked_table
 
@@ -65,6 +63,10 @@ def is_job_file(name: str) -> bool:
 
 def read_job(name: str) -> dict[str, Any]:
     """The keys that a job file gives, with their paths made absolute."""
+    import tomllib  # These two are not at the top, so that --help does not load them.
+
+    from dsink.problem.clusters import described_cluster
+
     path = Path(name).expanduser().absolute()
     try:
         table = tomllib.loads(path.read_text("utf-8-sig"))
