@@ -5,13 +5,16 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 from scipy.spatial.distance import cdist
+from scipy.special import logsumexp
 
 from dsink.costs import Cost, Matrix
-from dsink.problem.settings import Settings
+from dsink.devices import CPU
+from dsink.problem.flags import Flag
+from dsink.problem.settings import DEFAULT_MAX_ITER, Settings
 from dsink.problem.spec import DistanceSpec
 from dsink.samples.histograms import Histograms
-from dsink.solvers import Solver
-from dsink.solvers.goal import Pairs
+from dsink.solvers.base import never_cancelled
+from dsink.solvers.values import Evaluator
 from tests import reference
 
 COSTS = ("line", "plane", "squared", "clusters", "outlier", "random", "asymmetric", "banded")
@@ -71,30 +74,62 @@ def draw(seed, count=2, lams=(0.1, 10_000)):
     )
 
 
+def rows_with(bins, *supports):
+    """One seeded random row for each size of support."""
+    rng = np.random.default_rng(supports)
+    return rng.permuted((0.05 + rng.random((len(supports), bins))) * (np.arange(bins) < np.c_[list(supports)]), axis=1)
+
+
 def weights(rows, spec=None):
     blocks = Histograms.of(rows, "x").blocks()
     return sparse.vstack([spec.rows(block) if spec else block.weights for block in blocks], "csr")
 
 
-def make_solver(cost, *, solver=None, **settings):
+def make_evaluator(cost, *, device=CPU, method=None, max_iter=DEFAULT_MAX_ITER, **settings):
     cost = cost if isinstance(cost, Cost) else Matrix(cost)
-    return Solver(DistanceSpec.of(cost, Settings(**settings)), **(solver or {}))
+    return Evaluator(DistanceSpec.of(cost, Settings(**settings)), device, max_iter, method)
 
 
-def solve_all(solver, rows, others=None):
-    """Every ordered pair's value and flag."""
-    sources, targets = weights(rows, solver.spec), weights(rows if others is None else others, solver.spec)
-    wanted = np.ones((sources.shape[0], targets.shape[0]), bool)
-    solved = solver.solve(sources, targets, wanted)
-    return solved.values.reshape(wanted.shape), solved.flags.reshape(wanted.shape)
+def all_pairs(evaluator, rows, others=None):
+    """The arguments of `Evaluator.solve` for every ordered pair."""
+    sources = weights(rows, evaluator.spec)
+    targets = weights(rows if others is None else others, evaluator.spec)
+    return sources, targets, *np.indices((sources.shape[0], targets.shape[0])).reshape(2, -1)
 
 
-def solve_by_rung(solver, rung, rows, others, **goal):
-    """Every pair's value from one rung of the ladder, or NaN where that gives up. `goal` overrides the solver's."""
-    source, target = np.indices((len(rows), len(others))).reshape(2, -1)
-    pairs = Pairs(weights(rows), weights(others), source, target, np.zeros(len(source)))
-    found = rung(pairs, solver.geometry, solver._goal()._replace(**goal), solver.spec.settings.dtype, lambda: None)
-    return found.reshape(len(rows), -1) * solver.spec.reg
+def solve_pairs(evaluator, rows, others=None):
+    return evaluator.solve(*all_pairs(evaluator, rows, others))
+
+
+def solve_all(evaluator, rows, others=None):
+    """Every ordered pair's value and flag, as matrices."""
+    solved = solve_pairs(evaluator, rows, others)
+    return solved.values.reshape(len(rows), -1), solved.flags.reshape(len(rows), -1)
+
+
+def solve_alone(solver, evaluator, rows, others, **changes):
+    """Every pair's value from one solver, or NaN where it gives up. `changes` apply to the stopping rule."""
+    batch = evaluator.batch(*all_pairs(evaluator, rows, others))
+    stop = evaluator.stop._replace(**changes)
+    assert solver.accepts(batch, stop).all()
+    with np.errstate(all="ignore"):
+        solution = getattr(solver, "device", CPU).run(lambda: solver.solve(batch, stop, never_cancelled))
+    return solution.values.reshape(len(rows), -1) * evaluator.spec.reg
+
+
+def plain_iterations(a, b, cost, reg, iterations):
+    """The two values after some plain iterations from u = 1."""
+    cost = cost[np.ix_(a > 0, b > 0)]
+    a = a[a > 0]
+    b = b[b > 0]
+    log_u = np.zeros(len(a))
+    for _ in range(iterations):
+        log_v = np.log(b) - logsumexp(log_u[:, None] - cost / reg, axis=0)
+        log_u = np.log(a) - logsumexp(log_v - cost / reg, axis=1)
+    return {
+        "sinkhorn": (np.exp(log_u[:, None] + log_v - cost / reg) * np.where(np.isinf(cost), 0, cost)).sum(),
+        "objective": reg * (a @ (log_u - np.log(a)) + b @ (log_v - np.log(b))),
+    }
 
 
 def true_value(a, b, cost, reg, value="sinkhorn"):
@@ -111,3 +146,13 @@ def true_matrix(rows, cost, reg, value="sinkhorn", others=None):
 
 def assert_promise(found, true, cost):
     assert reference.within_promise(found, true, cost).all(), f"found\n{found}\nbut the truth is\n{true}"
+
+
+def assert_agree(first, second, cost):
+    """Two results of `solve_all` agree within twice the promise. Only an infeasible pair may lack a value."""
+    first_values, flags = first
+    second_values, second_flags = second
+    np.testing.assert_array_equal(flags, second_flags)
+    solved = flags == Flag.OK
+    assert (solved | (np.isinf(cost).any() & (flags == Flag.INFEASIBLE))).all()
+    assert_promise((first_values + second_values)[solved] / 2, second_values[solved], cost)

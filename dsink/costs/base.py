@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from dsink.devices import Array, Device
 from dsink.errors import InputError
 
 METRICS = ("euclidean", "sqeuclidean", "cityblock", "cosine", "correlation")
 PIECE_SIDE = 512
 
-Piece = tuple[tuple[slice, slice], np.ndarray]  # a place in a block, and what belongs there
+Piece = tuple[tuple[slice, slice], np.ndarray]  # A place in a block, and the entries that belong there.
 
 
 class Cost(ABC):
@@ -23,9 +24,10 @@ class Cost(ABC):
     bins: int
     symmetric: bool = True
     has_infinite: bool = False
-    axis_lengths: tuple[int, ...] = ()  # of a grid, if M is a sum of one cost for each of its several axes
-    is_separable: bool = False  # whether that is so and the grid is large, so that no block as large as a plan is made
-    names: list[str] | None = None  # of the bins, if the cost was given with any
+    is_metric: bool = False  # Whether M is known to obey the triangle inequality, with zeros on its diagonal.
+    axis_lengths: tuple[int, ...] = ()  # A grid's shape, if it has several axes and M is a sum of one cost for each.
+    is_separable: bool = False  # Whether M is such a sum on a grid so large that a whole plan is not held in memory.
+    names: list[str] | None = None  # The bins' names, if the cost was given with any.
 
     @abstractmethod
     def block(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
@@ -43,6 +45,10 @@ class Cost(ABC):
     def description(self) -> dict[str, Any]:
         """The kind and the settings, as JSON values."""
 
+    def block_on(self, device: Device, rows: np.ndarray, columns: np.ndarray) -> Array:
+        """`block`, on a GPU. A cost that has coordinates computes it there."""
+        return device.upload(self.block(rows, columns))
+
     def pieces(self, rows: np.ndarray, columns: np.ndarray) -> Iterator[Piece]:
         """A large block, in pieces that fit in the cache."""
         for down, across in places(len(rows), len(columns)):
@@ -57,6 +63,7 @@ class Cost(ABC):
         return {}
 
     def digest(self) -> str:
+        """A hash of all that defines the cost."""
         digest = hashlib.sha256(json.dumps(self.description(), sort_keys=True).encode())
         for array in self.arrays().values():
             digest.update(repr(array.shape).encode())
@@ -65,7 +72,7 @@ class Cost(ABC):
 
 
 def places(height: int, width: int) -> Iterator[tuple[slice, slice]]:
-    """Of the pieces of a block."""
+    """Where each piece of a block lies."""
     for top, left in product(range(0, height, PIECE_SIDE), range(0, width, PIECE_SIDE)):
         yield slice(top, top + PIECE_SIDE), slice(left, left + PIECE_SIDE)
 

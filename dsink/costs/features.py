@@ -38,6 +38,19 @@ class Features:
     source
         `y` measures the second collection instead. Test rows against training rows then have the cost and the
         median that the training rows have against themselves.
+
+    Examples
+    --------
+    >>> import dsink
+    >>> counts = [[5, 4, 0], [4, 5, 1], [0, 1, 6]]  # Three cells on three genes.
+    >>> matrix = dsink.pairwise(counts, cost=dsink.Features(), value="divergence").to_numpy()
+    >>> bool(matrix[0, 1] < matrix[0, 2])
+    True
+
+    References
+    ----------
+    Huizing, Peyré and Cantini (2022). Optimal transport improves cell-cell similarity inference in single-cell omics
+    data. Bioinformatics 38(8).
     """
 
     metric: str = "cosine"
@@ -65,7 +78,7 @@ class Features:
             if self.metric == "correlation":
                 columns -= means[:, None]
             elif self.metric != "cosine":
-                columns -= columns.mean(axis=0)  # changes no distance, and lessens the cancellation
+                columns -= columns.mean(axis=0)  # This changes no distance, and lessens the cancellation.
             total += columns @ columns.T
         if self.metric == "correlation":
             constant = np.sqrt(total.diagonal() / len(x)) <= 1e-12 * means

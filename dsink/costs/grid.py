@@ -11,6 +11,8 @@ from scipy.spatial.distance import cdist
 
 from dsink.costs.base import Cost, checked_metric
 from dsink.costs.median import weighted_median
+from dsink.costs.on_device import distances_on
+from dsink.devices import Array, Device
 from dsink.errors import InputError
 
 
@@ -25,6 +27,17 @@ class Grid(Cost):
         `euclidean`, `sqeuclidean` or `cityblock`.
     spacing
         The distance between neighbouring bins: one number, or one for each axis.
+
+    Raises
+    ------
+    InputError
+        If the shape or the spacing is not positive, or the metric is unknown.
+
+    Examples
+    --------
+    >>> import dsink
+    >>> dsink.distance([1, 0, 0], [0, 0, 1], cost=dsink.Grid(3, spacing=2.5), value="emd")
+    5.0
     """
 
     def __init__(
@@ -45,6 +58,7 @@ class Grid(Cost):
         # An angle is undefined at the grid's origin, so cosine and correlation would give NaN.
         self.metric = checked_metric(metric, "Grid", ("euclidean", "sqeuclidean", "cityblock"))
         self.bins = math.prod(self.shape)
+        self.is_metric = metric != "sqeuclidean"
         self.axis_lengths = self.shape if metric != "euclidean" and len(self.shape) > 1 else ()
         self.is_separable = bool(self.axis_lengths) and 4 * max(self.shape) <= self.bins and self.bins > 2048
 
@@ -57,6 +71,9 @@ class Grid(Cost):
 
     def block(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         return cdist(self.coordinates[rows], self.coordinates[columns], self.metric)
+
+    def block_on(self, device: Device, rows: np.ndarray, columns: np.ndarray) -> Array:
+        return distances_on(device, self, self.coordinates, rows, columns, self.metric)
 
     def axis_costs(self) -> list[np.ndarray] | None:
         if self.metric == "euclidean":

@@ -10,21 +10,26 @@ from dsink.costs.grid import Grid
 from dsink.costs.matrix import Matrix
 from dsink.costs.points import Points
 
-WIDEST = 1e8  # medians; beyond this, the rounding of a cumulative mass could show in a value
-SLACK = 1e-6  # medians; the most by which a cost may differ from one that is exactly of this kind
+MAX_COST_MEDIANS = 1e8  # With costs above this many medians, the rounding of a cumulative mass could show in a value.
+SLACK_MEDIANS = 1e-6  # A matrix may differ by this many medians from one that is exactly of this kind.
 
 
 class Line(NamedTuple):
-    order: np.ndarray  # the bins from one end to the other
-    between: Callable[[np.ndarray, np.ndarray], np.ndarray]  # M at these sources and targets, entry by entry
+    """Bins that lie on a line."""
+
+    order: np.ndarray  # The bins, from one end to the other.
+    between: Callable[[np.ndarray, np.ndarray], np.ndarray]  # It gives M at sources and targets, entry by entry.
 
 
 def line_of(cost: Cost, median: float) -> Line | None:
-    if cost.has_infinite or cost.ceiling() > WIDEST * median:
+    """The line of a cost of this kind, or None for any other cost."""
+    if cost.has_infinite or cost.ceiling() > MAX_COST_MEDIANS * median:
         return None
     if isinstance(cost, Matrix):
         values = cost.values
-        return Line(np.arange(cost.bins), lambda i, j: values[i, j]) if _is_monge(values, SLACK * median) else None
+        if not _is_monge(values, SLACK_MEDIANS * median):
+            return None
+        return Line(np.arange(cost.bins), lambda i, j: values[i, j])
     if not isinstance(cost, Grid | Points) or cost.metric not in ("euclidean", "sqeuclidean", "cityblock"):
         return None
     points = cost.coordinates - cost.coordinates[0]

@@ -20,7 +20,8 @@ class Matrix(Cost):
     """
 
     def __init__(self, values: Any, features: str | None = None, source: str = "x") -> None:
-        self.features, self.source = features, source
+        self.features = features
+        self.source = source
         if sparse.issparse(values):
             raise InputError(
                 "cost is sparse, and an entry left out could mean a free move or a forbidden one; "

@@ -16,14 +16,15 @@ def weighted_median(values: np.ndarray, counts: np.ndarray) -> float:
 def streamed_median(parts: Callable[[], Parts], sample: np.ndarray) -> float:
     """The median of the finite values in `parts()`, or of the positive ones if that is 0.
 
-    A random `sample` of the values brackets the median, so that one pass need keep only the few
+    A random `sample` of the values brackets the median, so that one reading of them need keep only the few
     values inside the bracket. The sample affects the time and memory taken, never the answer.
     """
     for floor in (-np.inf, 0.0):
         known = np.sort(sample[(sample > floor) & np.isfinite(sample)])
         margin = 3 * int(np.sqrt(len(known))) + 1
         while True:
-            first, last = len(known) // 2 - margin, len(known) // 2 + margin
+            first = len(known) // 2 - margin
+            last = len(known) // 2 + margin
             low = known[first] if first >= 0 else np.nextafter(floor, np.inf)
             high = known[last] if last < len(known) else np.finfo(np.float64).max
             median = _median_within(parts(), floor, low, high)
@@ -37,8 +38,10 @@ def streamed_median(parts: Callable[[], Parts], sample: np.ndarray) -> float:
 
 def _median_within(parts: Parts, floor: float, low: float, high: float) -> float | None:
     """The median of the finite values above `floor`, if it lies from `low` to `high`."""
-    total = below = 0
-    kept, kept_counts = [], []
+    total = 0
+    below = 0
+    kept = []
+    kept_counts = []
     for values, counts in parts:
         counted = (values > floor) & (values < np.inf)
         total += _count(counted, counts)

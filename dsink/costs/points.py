@@ -11,12 +11,13 @@ from scipy.spatial.distance import cdist
 from dsink.arrays import dense_array
 from dsink.costs.base import Cost, Piece, checked_metric, places
 from dsink.costs.median import Parts, streamed_median
+from dsink.costs.on_device import CANCELLATION_SHARE, PRODUCT_DIMENSIONS, distances_on
+from dsink.devices import Array, Device
 from dsink.errors import InputError
 from dsink.labels import row_labels
 
-EXACT_MEDIAN_POINTS = 16_384
-MEDIAN_COORDINATES = 2**22  # of the points that are made ready for a product at one time
-PRODUCT_DIMENSIONS = 16  # from here on a matrix product is faster than taking differences
+EXACT_MEDIAN_POINTS = 16_384  # The median of more points is taken over this many of them.
+MEDIAN_COORDINATES = 2**22  # The median prepares points with this many coordinates in all at one time.
 
 
 class Points(Cost):
@@ -29,6 +30,18 @@ class Points(Cost):
         Series names the bins, and the histograms' bins are then matched by name.
     metric
         `euclidean`, `sqeuclidean`, `cityblock`, `cosine` or `correlation`, as in SciPy.
+
+    Raises
+    ------
+    InputError
+        If a coordinate is not finite, or the metric is unknown or is undefined at some point.
+
+    Examples
+    --------
+    >>> import dsink
+    >>> points = dsink.Points([[0, 0], [3, 4], [0, 1]])
+    >>> dsink.distance([1, 0, 0], [0, 1, 0], cost=points, value="emd")
+    5.0
     """
 
     def __init__(self, coordinates: Any, metric: str = "euclidean") -> None:
@@ -42,7 +55,9 @@ class Points(Cost):
             _refuse(~points.any(axis=1), "is all zeros, so it has no cosine distance")
         if metric == "correlation":
             _refuse(np.ptp(points, axis=1) == 0, "is constant, so it has no correlation distance")
-        self.coordinates, self.names = points, row_labels(coordinates)
+        self.coordinates = points
+        self.names = row_labels(coordinates)
+        self.is_metric = metric in ("euclidean", "cityblock")
         self.bins = len(points)
 
     def __repr__(self) -> str:
@@ -62,13 +77,19 @@ class Points(Cost):
     def block(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         return self._between(rows, columns)(slice(None), slice(None))
 
+    def block_on(self, device: Device, rows: np.ndarray, columns: np.ndarray) -> Array:
+        if self.metric in ("cosine", "correlation"):
+            return distances_on(device, self, self.embedded, rows, columns, "sqeuclidean") / 2
+        return distances_on(device, self, self.embedded, rows, columns, self.metric)
+
     def pieces(self, rows: np.ndarray, columns: np.ndarray) -> Iterator[Piece]:
         part = self._between(rows, columns)
         return ((place, part(*place)) for place in places(len(rows), len(columns)))
 
     def _between(self, rows: np.ndarray, columns: np.ndarray) -> Callable[[slice, slice], np.ndarray]:
-        """What gives any part of a block, with the work on the points themselves done once."""
-        first, second = self.embedded[rows], self.embedded[columns]
+        """A function that gives any part of a block. The work on the points themselves is done once, here."""
+        first = self.embedded[rows]
+        second = self.embedded[columns]
         if self.metric == "cityblock":
             return lambda down, across: cdist(first[down], second[across], "cityblock")
         squared = _squared_distances(first, second)
@@ -85,15 +106,18 @@ class Points(Cost):
 
     def median(self) -> float:
         count = min(self.bins, EXACT_MEDIAN_POINTS)
-        chosen = np.arange(count) * self.bins // count  # evenly spaced, and part of the definition of lam
+        chosen = np.arange(count) * self.bins // count  # This even spacing is part of the definition of lam.
 
         def parts() -> Parts:
             bands = np.array_split(chosen, -(-count * self.coordinates.shape[1] // MEDIAN_COORDINATES))
             for first, second in combinations_with_replacement(filter(len, bands), 2):
                 part = self._between(first, second)
                 for down, across in places(len(first), len(second)):
-                    if first is not second or down.start <= across.start:
-                        yield part(down, across), 1 if first is second and down == across else 2
+                    # The cost is symmetric, so a piece above the diagonal also stands for its mirror image.
+                    if first is not second or down.start < across.start:
+                        yield part(down, across), 2
+                    elif down == across:
+                        yield part(down, across), 1
 
         draws = np.random.default_rng(0).choice(chosen, (count // 64, 2, 32))
         return streamed_median(parts, np.ravel([self.block(*draw) for draw in draws]))
@@ -113,8 +137,10 @@ def _squared_distances(first: np.ndarray, second: np.ndarray) -> Callable[[slice
     dimensions = first.shape[1]
     if dimensions < PRODUCT_DIMENSIONS:
         return lambda down, across: cdist(first[down], second[across], "sqeuclidean")
-    # Two more coordinates make the product add the norms too, which saves two passes over the result.
-    centre, (left, right) = first.mean(axis=0), (np.ones((len(side), dimensions + 2)) for side in (first, second))
+    # Two more coordinates make the product add the norms too, which saves reading the result twice more.
+    centre = first.mean(axis=0)
+    left = np.ones((len(first), dimensions + 2))
+    right = np.ones((len(second), dimensions + 2))
     for longer, points, norms in ((left, first, -2), (right, second, -1)):
         centred = np.subtract(points, centre, out=longer[:, :-2])
         longer[:, norms] = np.einsum("ij,ij->i", centred, centred)
@@ -123,7 +149,7 @@ def _squared_distances(first: np.ndarray, second: np.ndarray) -> Callable[[slice
     def part(down: slice, across: slice) -> np.ndarray:
         squares = left[down] @ right[across].T
         # The product cancels where two points nearly coincide, so those entries are taken directly.
-        close = np.flatnonzero(squares <= 1e-6 * left[down, -2:-1])
+        close = np.flatnonzero(squares <= CANCELLATION_SHARE * left[down, -2:-1])
         for some in np.array_split(close, close.size * dimensions // 2**20 + 1):
             rows, columns = np.divmod(some, squares.shape[1])
             squares[rows, columns] = np.square(first[down][rows] - second[across][columns]).sum(axis=1)

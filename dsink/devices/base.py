@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-Array = Any  # an array of a device's namespace
-Made = TypeVar("Made")
+Array = Any  # An array of NumPy or of CuPy.
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -15,11 +15,12 @@ class Device:
     """The host. A subclass gives the array solvers another namespace."""
 
     name: str = "cpu"
-    passes_per_read: int = 1  # passes between two looks at which pairs are done
-    kernels: frozenset[str] = frozenset()  # the CUDA kernels that may be used
+    iterations_per_read: int = 1  # A solver reads back which pairs have stopped after this many iterations.
+    kernels: frozenset[str] = frozenset()  # The CUDA kernels that passed the self-test.
 
     @property
     def xp(self) -> Any:
+        """The module whose arrays live here: NumPy or CuPy."""
         return np
 
     @property
@@ -37,12 +38,12 @@ class Device:
     def download(self, array: Array) -> np.ndarray:
         return array
 
-    def run(self, work: Callable[[], Made]) -> Made:
-        """Do some `work` that uses this device's arrays and returns none. It may be begun more than once."""
+    def run(self, work: Callable[[], T]) -> T:
+        """Do some `work` that uses this device's arrays and returns none. A GPU that is full repeats it."""
         return work()
 
-    def kept(self, owner: object, key: Hashable, make: Callable[[], Made]) -> Made:
-        """What `make` returns. A device that is slow to fill keeps it for as long as `owner` lives."""
+    def cached(self, owner: object, key: Hashable, make: Callable[[], T]) -> T:
+        """What `make` returns. A GPU keeps it for as long as `owner` lives, since uploads are slow."""
         return make()
 
 

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dsink.devices.base import Array, Device, Made
+from dsink.devices.base import Array, Device, T
 from dsink.errors import InputError
 
-THREADS_PER_GPU = 2  # threads that may use a card at once: one prepares its tile while the other's kernels run
-MOST_BATCH = 16 * 2**30  # a larger batch saves no more launches
-USUAL_BATCH = 256 * 2**20  # tried even if less seems free, since another allocator's pool looks like used memory
-LEAST_BATCH = 2**16
-RECOVERY = 1.1  # the growth of a batch that was cut, each time that one succeeds
+THREADS_PER_GPU = 2  # One thread prepares its tile while the other's kernels run.
+MAX_BATCH_BYTES = 16 * 2**30  # A larger batch saves no more launches.
+USUAL_BATCH_BYTES = 256 * 2**20  # This is tried even if less seems free, since another allocator's pool looks used.
+MIN_BATCH_BYTES = 2**16
+BATCH_GROWTH = 1.1  # After memory has run out, the limit on a batch grows by this factor with each success.
 ALLOCATION_FAILURES = ("cudaErrorMemoryAllocation", "CUDA_ERROR_OUT_OF_MEMORY", "STATUS_ALLOC_FAILED")
 
 
@@ -26,17 +26,17 @@ class NoGpuError(Exception):
 
 
 class Limits(NamedTuple):
-    """In bytes of shared memory, but for the last."""
+    """What a card offers a block of threads, and a multiprocessor. Shared memory is in bytes."""
 
     block_shared: int
     processor_shared: int
-    reserved_shared: int  # what the driver takes for each block
+    reserved_shared: int  # The driver takes this much for each block.
     processor_registers: int
 
 
 def load_cupy() -> Any:
     try:
-        ctypes.CDLL("libcuda.so.1")  # first, since importing CuPy takes far longer
+        ctypes.CDLL("libcuda.so.1")  # This comes first, since importing CuPy takes far longer.
     except OSError:
         raise NoGpuError(
             "this machine has no NVIDIA driver; install one, and then dsink's cuda12 or cuda13 extra"
@@ -85,8 +85,11 @@ class CudaDevice:
     def __init__(self, cupy: Any, index: int) -> None:
         runtime = cupy.cuda.runtime
         properties = runtime.getDeviceProperties(index)
-        self.cupy, self.index, self.model = cupy, index, properties["name"].decode()
-        self.capability, self.memory = f"{properties['major']}.{properties['minor']}", properties["totalGlobalMem"]
+        self.cupy = cupy
+        self.index = index
+        self.model = properties["name"].decode()
+        self.capability = f"{properties['major']}.{properties['minor']}"
+        self.memory = properties["totalGlobalMem"]
         attributes = (
             runtime.cudaDevAttrMaxSharedMemoryPerBlockOptin,
             runtime.cudaDevAttrMaxSharedMemoryPerMultiprocessor,
@@ -94,10 +97,11 @@ class CudaDevice:
             runtime.cudaDevAttrMaxRegistersPerMultiprocessor,
         )
         self.limits = Limits(*(runtime.deviceGetAttribute(attribute, index) for attribute in attributes))
-        self.batch_bytes = USUAL_BATCH
-        self._ceiling = MOST_BATCH
-        self._turns, self._thread = threading.Semaphore(THREADS_PER_GPU), threading.local()
-        self._kept: dict[int, dict[Hashable, Any]] = {}
+        self.batch_bytes = USUAL_BATCH_BYTES
+        self._batch_limit = MAX_BATCH_BYTES
+        self._admission = threading.Semaphore(THREADS_PER_GPU)
+        self._thread = threading.local()
+        self._cached: dict[int, dict[Hashable, Any]] = {}
         self._kernels: dict[Hashable, Any] = {}
 
     def versions(self) -> dict[str, str]:
@@ -105,20 +109,22 @@ class CudaDevice:
         numbers = {"CUDA runtime": runtime.runtimeGetVersion(), "CUDA driver": runtime.driverGetVersion()}
         return {"cupy": self.cupy.__version__} | {name: f"{n // 1000}.{n % 1000 // 10}" for name, n in numbers.items()}
 
-    def run(self, work: Callable[[], Made]) -> Made:
-        if getattr(self._thread, "has_turn", False):
+    def run(self, work: Callable[[], T]) -> T:
+        """Do `work` on this card, with at most THREADS_PER_GPU threads at once. Calls may be nested."""
+        if getattr(self._thread, "is_admitted", False):
             return work()
-        with self._turns, self.cupy.cuda.Device(self.index):
-            self._thread.has_turn = True
+        with self._admission, self.cupy.cuda.Device(self.index):
+            self._thread.is_admitted = True
             try:
-                return self._persist(work)
+                return self._run_within_memory(work)
             finally:
-                self._thread.has_turn = False
+                self._thread.is_admitted = False
 
-    def _persist(self, work: Callable[[], Made]) -> Made:
+    def _run_within_memory(self, work: Callable[[], T]) -> T:
         """Each time that memory runs out, free all that can be freed and try again with half the batch."""
         while True:
-            tried = self.batch_bytes = min(self._ceiling, max(self._free_bytes() // (2 * THREADS_PER_GPU), USUAL_BATCH))
+            tried = min(self._batch_limit, max(self._free_bytes() // (2 * THREADS_PER_GPU), USUAL_BATCH_BYTES))
+            self.batch_bytes = tried
             try:
                 made = work()
             except (MemoryError, RuntimeError) as error:
@@ -126,15 +132,15 @@ class CudaDevice:
                     raise
                 cause = str(error)
             else:
-                self._ceiling = min(MOST_BATCH, int(self._ceiling * RECOVERY))
+                self._batch_limit = min(MAX_BATCH_BYTES, int(self._batch_limit * BATCH_GROWTH))
                 return made
             # Only here, past the handler, has the traceback let go of the attempt's arrays.
-            for arrays in [*self._kept.values()]:
+            for arrays in [*self._cached.values()]:
                 arrays.clear()
             self.cupy.get_default_memory_pool().free_all_blocks()
-            self._ceiling = tried // 2
-            if self._ceiling < LEAST_BATCH:
-                self._ceiling = MOST_BATCH  # whatever holds the memory may have gone by the next task
+            self._batch_limit = tried // 2
+            if self._batch_limit < MIN_BATCH_BYTES:
+                self._batch_limit = MAX_BATCH_BYTES  # Whatever holds the memory may be gone by the next task.
                 raise MemoryError(f"GPU {self.index} has no room for even the smallest batch: {cause}")
 
     def _free_bytes(self) -> int:
@@ -142,20 +148,21 @@ class CudaDevice:
         free = self.cupy.cuda.runtime.memGetInfo()[0] + pool.free_bytes()
         return int(min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free)
 
-    def kept(self, owner: object, key: Hashable, make: Callable[[], Made]) -> Made:
+    def cached(self, owner: object, key: Hashable, make: Callable[[], T]) -> T:
         fresh: dict[Hashable, Any] = {}
-        arrays = self._kept.setdefault(id(owner), fresh)
+        arrays = self._cached.setdefault(id(owner), fresh)
         if arrays is fresh:
             weakref.finalize(owner, self._release, id(owner)).atexit = False
         found = arrays.get(key)
         if found is None:
-            found = arrays[key] = make()
+            found = make()
+            arrays[key] = found
         return found
 
     def _release(self, owner: int) -> None:
         """When the last job ends, give the pool back: the process may be a notebook with other uses for the card."""
-        del self._kept[owner]
-        if not self._kept:
+        del self._cached[owner]
+        if not self._cached:
             with self.cupy.cuda.Device(self.index):
                 self.cupy.get_default_memory_pool().free_all_blocks()
 
@@ -170,8 +177,10 @@ class CudaDevice:
 
 @dataclass(frozen=True, kw_only=True)
 class Gpu(Device):
+    """A card as the solvers use it, with the CUDA kernels that may be used there."""
+
     card: CudaDevice
-    passes_per_read: int = 4
+    iterations_per_read: int = 4
 
     @classmethod
     def on(cls, card: CudaDevice, kernels: frozenset[str] = frozenset()) -> "Gpu":
@@ -186,13 +195,13 @@ class Gpu(Device):
         return self.card.batch_bytes
 
     def upload(self, array: np.ndarray) -> Array:
-        return self.xp.asarray(array, order="C")  # a raw kernel knows nothing of strides
+        return self.xp.asarray(array, order="C")  # A raw kernel knows nothing of strides.
 
     def download(self, array: Array) -> np.ndarray:
         return self.xp.asnumpy(array)
 
-    def run(self, work: Callable[[], Made]) -> Made:
+    def run(self, work: Callable[[], T]) -> T:
         return self.card.run(work)
 
-    def kept(self, owner: object, key: Hashable, make: Callable[[], Made]) -> Made:
-        return self.card.kept(owner, key, make)
+    def cached(self, owner: object, key: Hashable, make: Callable[[], T]) -> T:
+        return self.card.cached(owner, key, make)

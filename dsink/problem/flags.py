@@ -24,5 +24,5 @@ _ADVICE = {
     Flag.OK: "solved",
     Flag.NOT_CONVERGED: "the accuracy was not reached; raise max_iter, or use a larger reg",
     Flag.INFEASIBLE: "every plan needs a move of infinite cost",
-    Flag.TOO_LARGE: "the pair needs the log domain, and its supports are too large for it; use a larger reg",
+    Flag.TOO_LARGE: "the pair needs a solver that holds its whole plan, and has too many filled bins; use a larger reg",
 }

@@ -1,9 +1,9 @@
-"""Two collections, the measure between their rows, and the tiles of their matrix."""
+"""Two collections, the distance between their rows, and the tiles of their matrix."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from dsink.costs import Cost, Grid
+from dsink.costs import Grid
 from dsink.devices import require_memory
 from dsink.errors import InputError
 from dsink.labels import is_positional
@@ -13,9 +13,9 @@ from dsink.problem.spec import DistanceSpec
 from dsink.samples.histograms import Histograms
 from dsink.tiling import MAX_TILE, MAX_TILES, Tiling, default_tile
 
-BYTES_PER_PLAN_ENTRY = 48  # the most that any solver holds for each entry of one pair's plan
-ENTRIES_PER_AXIS_BIN = 100  # a bin of a separable grid takes as long as this many entries of a plan
-MOST_BAND_ROWS = 512  # their bounds against a group of candidates are held at once
+BYTES_PER_PLAN_ENTRY = 48  # No solver holds more than this for each entry of one pair's plan.
+ENTRIES_PER_AXIS_BIN = 100  # A bin of a separable grid, or of a line, takes as long as this many entries of a plan.
+MAX_SEARCH_TILE_ROWS = 512  # Their bounds against a whole group of candidates are held at once.
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Problem:
     spec: DistanceSpec
     tiling: Tiling
     ground: LabeledCost
-    k: int | None = None  # set if only each row's nearest are wanted
+    k: int | None = None  # This is set if only each row's nearest are wanted.
 
     @classmethod
     def of(
@@ -36,51 +36,34 @@ class Problem:
         """Read and check everything, so that a problem that exists can be solved."""
         tile = positive_count(tile, "tile", MAX_TILE)
         ground = LabeledCost.of(x, y, cost)
-        x, y = ground.place(x), None if y is None else ground.place(y)
+        x = ground.place(x)
         if y is not None:
+            y = ground.place(y)
             _refuse_unknown_order(x, y)
-        other = x if y is None else y
-        spec, shape = ground.spec(settings), (len(x), len(other))
-        require_pair_memory(spec, x, other)
+        targets = x if y is None else y
+        spec = ground.spec(settings)
+        require_pair_memory(spec, x, targets)
         spec.require_totals(x, y)
-        has_slabs = not _is_solved_by_axes(spec.cost, spec.settings)
-        size = tile or default_tile(shape, _work_per_pair(spec, x, other), has_slabs)
+
+        shape = len(x), len(targets)
+        size = tile or default_tile(shape, _work_per_pair(spec, x, targets), not spec.is_solved_by_axes)
         tiling = Tiling(shape, size, mirrored=y is None and ground.cost.symmetric)
         if k is not None:
-            tiling = _bands(tiling, k, tile, spec, itself=y is None)
+            tiling = _search_tiling(tiling, k, tile, spec, against_itself=y is None)
         require_tile_count(tiling)
         return cls(x, y, spec, tiling, ground, k)
 
 
-def _is_solved_by_axes(cost: Cost, settings: Settings) -> bool:
-    return cost.is_separable and settings.has_reg and settings.unbalanced is None
-
-
-def _work_per_pair(spec: DistanceSpec, x: Histograms, y: Histograms) -> float:
-    if spec.settings.value == "emd" and spec.line:
-        return ENTRIES_PER_AXIS_BIN * (x.survey.entries / len(x) + y.survey.entries / len(y))
-    entries = x.survey.entries / len(x) * y.survey.entries / len(y)
-    if _is_solved_by_axes(spec.cost, spec.settings):
-        entries = min(entries, ENTRIES_PER_AXIS_BIN * spec.cost.bins)
-    return entries * spec.effort
-
-
-def _bands(squares: Tiling, k: int, tile: int | None, spec: DistanceSpec, itself: bool) -> Tiling:
-    """The tiles of a neighbour search: each is some rows, with about as many pairs to solve as a square one."""
-    candidates = squares.shape[1] - itself
-    if k > candidates:
-        raise InputError(f"k is {k:,}, but each row has only {candidates:,} others to choose from; use a smaller k")
-    rows = MOST_BAND_ROWS if spec.settings.has_dual_bound else max(squares.size**2 // squares.shape[1], 16)
-    return Tiling(squares.shape, tile or min(squares.size, rows), mirrored=False, whole_rows=True)
-
-
 def require_pair_memory(spec: DistanceSpec, x: Histograms, y: Histograms) -> None:
-    cost, n, m = spec.cost, x.survey.largest_support, y.survey.largest_support
-    if not (spec.has_closed_form or _is_solved_by_axes(cost, spec.settings)):
-        fix = "use coarser bins"
-        if isinstance(cost, Grid) and len(cost.shape) > 1:
-            fix += ", or the metric sqeuclidean or cityblock, whose balanced values with a reg need no such memory"
-        require_memory(BYTES_PER_PLAN_ENTRY * n * m, f"a pair of rows with {n:,} and {m:,} filled bins", fix)
+    """Refuse a job whose largest pair cannot fit in memory."""
+    if not spec.needs_whole_plan:
+        return
+    n = x.survey.largest_support
+    m = y.survey.largest_support
+    fix = "use coarser bins"
+    if isinstance(spec.cost, Grid) and len(spec.cost.shape) > 1:
+        fix += ", or the metric sqeuclidean or cityblock, whose balanced values with a reg need no such memory"
+    require_memory(BYTES_PER_PLAN_ENTRY * n * m, f"a pair of rows with {n:,} and {m:,} filled bins", fix)
 
 
 def require_tile_count(tiling: Tiling) -> None:
@@ -89,6 +72,25 @@ def require_tile_count(tiling: Tiling) -> None:
             f"a {tiling.shape[0]:,} x {tiling.shape[1]:,} matrix has {tiling.tile_count:,} tiles of {tiling.size}, "
             f"and the limit is {MAX_TILES:,}; use a larger tile"
         )
+
+
+def _work_per_pair(spec: DistanceSpec, x: Histograms, y: Histograms) -> float:
+    """The time of a typical pair, as the number of plan entries that would take as long at the default settings."""
+    if spec.is_exact_on_line:
+        return ENTRIES_PER_AXIS_BIN * (x.survey.entries / len(x) + y.survey.entries / len(y))
+    entries = x.survey.entries / len(x) * y.survey.entries / len(y)
+    if spec.is_solved_by_axes:
+        entries = min(entries, ENTRIES_PER_AXIS_BIN * spec.cost.bins)
+    return entries * spec.relative_time
+
+
+def _search_tiling(squares: Tiling, k: int, tile: int | None, spec: DistanceSpec, against_itself: bool) -> Tiling:
+    """The tiles of a neighbour search. Each is some whole rows, with about as many pairs to solve as a square tile."""
+    candidates = squares.shape[1] - 1 if against_itself else squares.shape[1]
+    if k > candidates:
+        raise InputError(f"k is {k:,}, but each row has only {candidates:,} others to choose from; use a smaller k")
+    rows = MAX_SEARCH_TILE_ROWS if spec.has_dual_bound else max(squares.size**2 // squares.shape[1], 16)
+    return Tiling(squares.shape, tile or min(squares.size, rows), mirrored=False, whole_rows=True)
 
 
 def _refuse_unknown_order(x: Histograms, y: Histograms) -> None:

@@ -14,7 +14,7 @@ UNREGULARISED = ("independence", "emd")
 
 DEFAULT_LAM = 9.0
 DEFAULT_MAX_ITER = 10_000
-LEAST_TOL = 1e-13
+MIN_TOL = 1e-13
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,23 +24,23 @@ class Settings:
     ----------
     value
         `sinkhorn` is the transport cost of the entropic plan, `objective` adds reg times its KL term, and
-        `divergence` is the objective less the two rows' own. `emd` is the exact distance, and `independence`
-        the cost of the plan a x b; these two have no regularisation.
+        `divergence` is the objective less half of each row's against itself. `emd` is the exact distance, and
+        `independence` the cost of the plan a x b; these two have no regularisation.
     reg
         The entropic regularisation, in the cost's units.
     lam
         Sets reg to the cost's median divided by this. Larger is nearer the exact distance, and slower.
         It is 9 if neither reg nor alpha is given.
     alpha
-        The paper's hard bound on the plan's KL from a x b, in nats, in place of reg. 0 gives `independence`,
-        and a large one `emd`. For `sinkhorn` only.
+        A hard bound on the plan's KL from a x b, in nats, in place of reg. 0 gives `independence`, and a
+        large one `emd`. For `sinkhorn` only.
     unbalanced
         Keep the rows' masses, and charge this, in the cost's units, times the KL between each of the plan's
         marginals and its row. Use it with `divergence`: the transport cost alone is then no dissimilarity.
     tol
         A bound on each plan's L1 marginal error, on top of the accuracy that is always kept.
     iterations
-        The paper's mode: exactly this many plain passes, with no promise of convergence.
+        Run exactly this many plain Sinkhorn iterations, as Cuturi (2013) does, with no promise of convergence.
     dtype
         The precision in which values are stored, and in which solving starts.
     """
@@ -59,11 +59,6 @@ class Settings:
         """Whether one reg holds for every pair."""
         return self.value not in UNREGULARISED and self.alpha is None
 
-    @property
-    def has_dual_bound(self) -> bool:
-        """Whether duality bounds the value from below, which lets a search rule pairs out unsolved."""
-        return self.value in ("objective", "divergence") and self.unbalanced is None and self.iterations is None
-
     @classmethod
     def within(cls, source: Any) -> "Settings":
         """The checked settings among the attributes of `source`, as plain Python values."""
@@ -79,24 +74,29 @@ class Settings:
             dtype=one_of(_dtype_name(given.dtype), "dtype", Dtype),
         )
         settings._refuse_clashes()
-        if settings.tol is not None and settings.tol < LEAST_TOL:
-            raise InputError(f"tol is {settings.tol:g}, which is below float64's rounding; use {LEAST_TOL:g} or more")
+        if settings.tol is not None and settings.tol < MIN_TOL:
+            raise InputError(f"tol is {settings.tol:g}, which is below float64's rounding; use {MIN_TOL:g} or more")
         return settings
 
     def _refuse_clashes(self) -> None:
         def given(*names: str) -> list[str]:
             return [name for name in names if getattr(self, name) is not None]
 
-        if self.value in UNREGULARISED and (extra := given("reg", "lam", "alpha", "unbalanced", "iterations")):
+        extra = given("reg", "lam", "alpha", "unbalanced", "iterations")
+        if self.value in UNREGULARISED and extra:
             raise InputError(f"value {self.value!r} takes no {extra[0]}; leave it out, or use value 'sinkhorn'")
-        if len(rivals := given("reg", "lam", "alpha")) > 1:
+        rivals = given("reg", "lam", "alpha")
+        if len(rivals) > 1:
             raise InputError(f"{rivals[0]} and {rivals[1]} both set the regularisation; give only one")
         if self.alpha is not None and self.value != "sinkhorn":
             raise InputError(f"alpha applies only to value 'sinkhorn'; give reg or lam for {self.value!r}")
         if self.alpha is not None and self.unbalanced is not None:
             raise InputError("alpha applies only to balanced transport; give reg or lam with unbalanced")
-        if self.iterations is not None and (extra := given("tol", "alpha", "unbalanced")):
-            raise InputError(f"iterations fixes the number of plain passes, so {extra[0]} cannot apply; give only one")
+        extra = given("tol", "alpha", "unbalanced")
+        if self.iterations is not None and extra:
+            raise InputError(
+                f"iterations fixes the number of plain iterations, so {extra[0]} cannot apply; give only one"
+            )
 
 
 def _checked_alpha(given: Any) -> float | None:
@@ -130,6 +130,6 @@ def one_of(given: Any, name: str, choices: Any) -> Any:
 
 
 def _dtype_name(given: Any) -> Any:
-    import numpy as np  # not at the top: the command line's help imports this module
+    import numpy as np  # It is imported late, because the command line's help imports this module.
 
     return np.dtype(given).name if isinstance(given, type | np.dtype) else given

@@ -1,8 +1,10 @@
-"""A ground cost with its settings resolved."""
+"""A ground cost with its settings resolved: all that decides the value of a pair."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
+from typing import assert_never
 
 import numpy as np
 from scipy import sparse
@@ -10,69 +12,105 @@ from scipy import sparse
 from dsink.costs import Cost
 from dsink.costs.line import Line, line_of
 from dsink.errors import InputError
+from dsink.problem.formulation import Balanced, Exact, Formulation, Independent, KLBounded, Unbalanced, formulation_of
 from dsink.problem.settings import DEFAULT_LAM, Settings
 from dsink.samples.histograms import Block, Histograms
+
+# How many orders of magnitude these settings may lie from the cost's median.
+MAX_ORDERS_FROM_MEDIAN = {"reg": 12, "unbalanced": 9}
 
 
 @dataclass(frozen=True)
 class DistanceSpec:
-    """All that decides the value of a pair. `settings.reg` is set wherever `settings.has_reg`."""
+    """`median` is that of the cost. `settings.reg` is set wherever `settings.has_reg`, even if `lam` was given."""
 
     cost: Cost
     median: float
     settings: Settings
 
-    @property
-    def reg(self) -> float:
-        """The unit in which solvers take costs: reg, or the median for a value that has no reg."""
-        return self.settings.reg or self.median
-
-    @cached_property
-    def line(self) -> Line | None:
-        """The bins' line, if the exact distance has a closed form."""
-        return line_of(self.cost, self.median)
-
-    @property
-    def has_closed_form(self) -> bool:
-        """Whether a value is found without ever holding a plan."""
-        value = self.settings.value
-        return value == "independence" or self.settings.alpha == 0 or (value == "emd" and self.line is not None)
-
-    @property
-    def effort(self) -> float:
-        """Roughly how many times as long a pair takes as at the default settings. It sizes the tiles."""
-        settings = self.settings
-        if not settings.has_reg:
-            return {"independence": 0.01, "emd": 100.0}.get(settings.value, 1000.0)
-        if settings.iterations:
-            return settings.iterations / 8
-        return min(max(self.median / self.reg / DEFAULT_LAM, 1), 1000) ** 0.8 * (10 if settings.unbalanced else 1)
-
     @classmethod
     def of(cls, cost: Cost, settings: Settings) -> "DistanceSpec":
-        median, ceiling, limits = cost.median(), cost.ceiling(), np.finfo(settings.dtype)
+        """Resolve `lam` into reg, and refuse a cost and settings whose values could not be found or stored."""
+        median = cost.median()
         if median == 0:
             raise InputError("the cost has no entry that is positive and finite, so no move can be priced")
         if settings.has_reg and settings.reg is None:
             lam = settings.lam or DEFAULT_LAM
             settings = replace(settings, reg=median / lam, lam=lam)
-        spec = cls(cost, median, settings)
-        for name, number, orders in ("reg", settings.reg, 12), ("unbalanced", settings.unbalanced, 9):
+        for name, orders in MAX_ORDERS_FROM_MEDIAN.items():
+            number = getattr(settings, name)
             if number is not None and not 10.0**-orders <= median / number <= 10.0**orders:
                 raise InputError(
                     f"{name} is {number:g} and the cost's median is {median:g}; "
                     f"they must be within {orders} orders of magnitude of each other"
                 )
+        ceiling = cost.ceiling()
+        limits = np.finfo(settings.dtype)
         if ceiling > float(limits.max) / 1e3 or median < float(limits.tiny) * 1e6:
             raise InputError(
                 f"costs with a median of {median:g} and up to {ceiling:g} give values that {settings.dtype} "
                 "cannot hold; rescale the cost, and mark forbidden moves with inf"
             )
+        spec = cls(cost, median, settings)
         spec.require_packages()
         return spec
 
+    @cached_property
+    def formulation(self) -> Formulation:
+        return formulation_of(self.settings)
+
+    @property
+    def reg(self) -> float:
+        """The unit in which solvers take costs and give values. It is reg, or about the median if there is none."""
+        if isinstance(self.formulation, Exact):
+            return 2.0 ** round(math.log2(self.median))  # Dividing by a power of two rounds nothing.
+        return self.settings.reg or self.median
+
+    @cached_property
+    def line(self) -> Line | None:
+        """The line on which the bins lie, if the exact distance has a closed form."""
+        return line_of(self.cost, self.median)
+
+    @property
+    def is_exact_on_line(self) -> bool:
+        return isinstance(self.formulation, Exact) and self.line is not None
+
+    @property
+    def is_solved_by_axes(self) -> bool:
+        """Whether the cost is a large separable grid, and the solvers can make use of that."""
+        return self.cost.is_separable and isinstance(self.formulation, Balanced)
+
+    @property
+    def needs_whole_plan(self) -> bool:
+        """Whether solving a pair takes an array with an entry for each source bin and target bin."""
+        return not (isinstance(self.formulation, Independent) or self.is_exact_on_line or self.is_solved_by_axes)
+
+    @property
+    def has_dual_bound(self) -> bool:
+        """Whether duality bounds the value from below, which lets a search rule pairs out unsolved."""
+        return self.formulation in (Balanced("objective"), Balanced("divergence"))
+
+    @property
+    def relative_time(self) -> float:
+        """Roughly how many times as long a pair takes as at the default settings. It sizes the tiles."""
+        match self.formulation:
+            case Independent():
+                return 0.01
+            case Exact():
+                return 100.0
+            case KLBounded():
+                return 1000.0
+            case Balanced(iterations=int(iterations)):
+                return iterations / 8
+            case Balanced() | Unbalanced():
+                for_lam = min(max(self.median / self.reg / DEFAULT_LAM, 1), 1000) ** 0.8
+                return for_lam * (10 if isinstance(self.formulation, Unbalanced) else 1)
+            case _:
+                assert_never(self.formulation)
+
     def require_packages(self) -> None:
-        if self.settings.value == "emd" and self.line is None and find_spec("ot") is None:
+        """Refuse a value that needs a library which this process lacks."""
+        if isinstance(self.formulation, Exact) and self.line is None and find_spec("ot") is None:
             raise InputError(
                 "value 'emd' needs POT unless the bins lie on a line; install dsink's `exact` extra, "
                 "or `pip install pot`, wherever dsink and its workers run"
@@ -80,14 +118,19 @@ class DistanceSpec:
 
     def require_totals(self, *collections: Histograms | None) -> None:
         """Refuse a row whose mass would give unbalanced values that the store cannot hold."""
-        if self.settings.unbalanced is None:
+        if not isinstance(self.formulation, Unbalanced):
             return
-        limits, rate = np.finfo(self.settings.dtype), max(self.cost.ceiling(), self.reg, self.settings.unbalanced, 1)
-        # A plan's mass lies between a row's and its square.
-        least, most = float(limits.tiny) * 1e6 / min(self.median, 1), (float(limits.max) / 1e3 / rate) ** 0.5
-        for rows in (rows for rows in collections if rows is not None):
+        limits = np.finfo(self.settings.dtype)
+        highest_price = max(self.cost.ceiling(), self.reg, self.formulation.rho, 1)
+        # A plan's mass lies between a row's total and the square of that.
+        least = float(limits.tiny) * 1e6 / min(self.median, 1)
+        most = (float(limits.max) / 1e3 / highest_price) ** 0.5
+        for rows in collections:
+            if rows is None:
+                continue
             totals = np.concatenate([block.totals for block in rows.blocks()])
-            if len(bad := np.flatnonzero((totals < least) | (totals > most))):
+            bad = np.flatnonzero((totals < least) | (totals > most))
+            if len(bad):
                 raise InputError(
                     f"{rows.describe_row(int(bad[0]))} sums to {totals[bad[0]]:g}, which gives unbalanced values that "
                     f"{self.settings.dtype} cannot hold; divide every row by one number, such as the mean total"
@@ -95,14 +138,12 @@ class DistanceSpec:
 
     def rows(self, block: Block) -> sparse.csr_array:
         """A block as solvers take it: its rows sum to 1, unless the problem is unbalanced."""
-        if self.settings.unbalanced is None:
+        if not isinstance(self.formulation, Unbalanced):
             return block.weights
         rows = block.weights.copy()
         rows.data *= np.repeat(block.totals, np.diff(rows.indptr))
         return rows
 
-    def mass(self, sources: sparse.csr_array, targets: sparse.csr_array) -> np.ndarray:
-        """For each pair of `rows`, what the promise's second term is multiplied by: their mean total."""
-        if self.settings.unbalanced is None:
-            return np.broadcast_to(1.0, (sources.shape[0], targets.shape[0]))
-        return np.add.outer(sources.sum(axis=1), targets.sum(axis=1)) / 2
+    def masses(self, rows: sparse.csr_array) -> np.ndarray:
+        """The total of each of `rows`. The absolute tolerance of a pair is multiplied by the mean of its two."""
+        return rows.sum(axis=1) if isinstance(self.formulation, Unbalanced) else np.ones(rows.shape[0])

@@ -1,21 +1,29 @@
-"""A ground cost in units of reg, served in blocks that fit in memory."""
+"""C, the ground cost in units of reg, served in blocks that fit in memory: on the host, or on a GPU."""
 
-import math
-from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from dsink.costs import Cost
-from dsink.solvers.goal import Pairs
+from dsink.devices import Array, Device
 
-WHOLE_BINS = 2048  # a cost up to this size is computed once and kept
+WHOLE_BINS = 2048  # The host computes a cost of up to this many bins once, and keeps it.
 BLOCK_ENTRIES = 2**22
+MAX_GPU_BLOCK_ENTRIES = 2**26  # A larger block would be mostly bins that any one pair does not use.
+BYTES_PER_BLOCK_ENTRY = 64  # This counts the kernel that is made from the block, and the temporaries.
+
+
+def block_entries(device: Device) -> int:
+    """The most entries that a block of the cost should have on this device."""
+    if device.is_host:
+        return BLOCK_ENTRIES
+    return min(device.batch_bytes // BYTES_PER_BLOCK_ENTRY, MAX_GPU_BLOCK_ENTRIES)
 
 
 class Geometry:
+    """Every block has the source bins on its rows. A GPU keeps what it can, so that no cost is uploaded twice."""
+
     def __init__(self, cost: Cost, reg: float) -> None:
         self.cost = cost
         self.reg = reg
@@ -26,7 +34,7 @@ class Geometry:
         return self.cost.block(bins, bins) / self.reg
 
     def block(self, source_bins: np.ndarray, target_bins: np.ndarray) -> np.ndarray:
-        """A new float64 array holding C, sources on its rows."""
+        """A new float64 array on the host."""
         if self.cost.bins <= WHOLE_BINS:
             return self._whole.take(source_bins, axis=0).take(target_bins, axis=1)
         block = self.cost.block(source_bins, target_bins)
@@ -34,7 +42,10 @@ class Geometry:
         return block
 
     def block_as(self, source_bins: np.ndarray, target_bins: np.ndarray, dtype: Any) -> np.ndarray:
-        """A large block, made in pieces whose float64 memory is used again: fresh pages cost as much as arithmetic."""
+        """A large block on the host, in any precision.
+
+        It is computed in pieces that reuse their float64 memory, because fresh pages cost as much as the arithmetic.
+        """
         with np.errstate(over="ignore"):
             if self.cost.bins <= WHOLE_BINS:
                 return self.block(source_bins, target_bins).astype(dtype, copy=False)
@@ -43,28 +54,37 @@ class Geometry:
                 np.multiply(piece, 1 / self.reg, out=result[place], casting="same_kind")
         return result
 
+    def block_on(self, device: Device, source_bins: np.ndarray, target_bins: np.ndarray) -> Array:
+        """A float64 block on any device."""
+        return self.blocks_on(device, source_bins[None], target_bins[None])[0]
 
-def used_bins(rows: sparse.csr_array, which: np.ndarray) -> np.ndarray:
-    """The bins in which any of the rows `which` has mass."""
-    used = np.zeros(rows.shape[1], bool)
-    used[rows[np.flatnonzero(np.bincount(which))].indices] = True
-    return np.flatnonzero(used)
+    def blocks_on(self, device: Device, source_bins: np.ndarray, target_bins: np.ndarray) -> Array:
+        """A stack of float64 blocks, one for each row of the two arrays of bins."""
+        whole = self.whole_on(device, np.float64)
+        if whole is not None:
+            return whole[device.upload(source_bins)[:, :, None], device.upload(target_bins)[:, None, :]]
+        blocks = [self._computed_on(device, *bins) for bins in zip(source_bins, target_bins, strict=True)]
+        return blocks[0][None] if len(blocks) == 1 else device.xp.stack(blocks)
 
+    def whole_on(self, device: Device, dtype: Any) -> Array | None:
+        """All of C, if the device is a GPU that has room for it."""
+        bins = self.cost.bins
+        if device.is_host or 16 * bins**2 > device.batch_bytes:
+            return None
 
-def compact_groups(pairs: Pairs, entries: int = BLOCK_ENTRIES) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """Split `pairs` until each group's block of the cost is small: the pairs, and the block's two bin lists.
+        def compute() -> Array:
+            whole = device.xp.empty((bins, bins), dtype=dtype)
+            every_bin = np.arange(bins)
+            step = max(1, min(BLOCK_ENTRIES, block_entries(device)) // bins)
+            for start in range(0, bins, step):
+                whole[start : start + step] = self._computed_on(device, every_bin[start : start + step], every_bin)
+            return whole
 
-    Sources are split first, since a source's setting-up is repeated in every group that it is in.
-    """
-    pending = [np.arange(pairs.size)]
-    while pending:
-        which = pending.pop()
-        source, target = pairs.source[which], pairs.target[which]
-        source_bins, target_bins = used_bins(pairs.sources, source), used_bins(pairs.targets, target)
-        needed = max(entries, 2 * math.prod(int(side.max()) for side in pairs.take(which).supports()))
-        if len(source_bins) * len(target_bins) <= needed or len(which) == 1:
-            yield which, source_bins, target_bins
-            continue
-        side = source if source[0] != source[-1] else target
-        first_half = side <= (int(side.min()) + int(side.max())) // 2
-        pending += [which[~first_half], which[first_half]]
+        return device.cached(self, ("whole", np.dtype(dtype)), compute)
+
+    def _computed_on(self, device: Device, source_bins: np.ndarray, target_bins: np.ndarray) -> Array:
+        if device.is_host:
+            return self.block(source_bins, target_bins)
+        block = self.cost.block_on(device, source_bins, target_bins)
+        block /= self.reg
+        return block

@@ -1,13 +1,13 @@
-"""Before a process trusts a card, each GPU path solves a small problem that the CPU solves too.
+"""Before a process trusts a GPU, each of its solvers solves a small problem that the CPU solves too.
 
-The solvers are called one by one, since on the ladder a later rung would hide an earlier one's failure.
+Each solver is called alone, because in the fallback chain a later solver would hide an earlier one's failure.
 """
 
 import os
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -15,32 +15,46 @@ from scipy import sparse
 from dsink.costs import Cost, Grid, Matrix
 from dsink.devices import CPU, CudaDevice, Device, Gpu, cards_for
 from dsink.errors import InputError
-from dsink.solvers.batched import solve_batched
+from dsink.problem.formulation import Balanced
+from dsink.problem.settings import Dtype
+from dsink.solvers.array.log_domain import LogDomainSolver
+from dsink.solvers.base import PairBatch, Solver, never_cancelled
+from dsink.solvers.cuda.block_per_pair import BlockPerPairSolver
 from dsink.solvers.cuda.launch import PAIR, UPDATE
-from dsink.solvers.cuda.pairs import solve_on_chip
 from dsink.solvers.geometry import Geometry
-from dsink.solvers.goal import Goal, Pairs
-from dsink.solvers.logdomain import solve_log_domain
+from dsink.solvers.newton.balanced import BalancedNewton
+from dsink.solvers.newton.solver import NewtonSolver
+from dsink.solvers.selection import batched_solver
+from dsink.solvers.stopping import StoppingRule, tolerance
 
-SKIP = "DSINK_SKIP_KERNELS"  # names kernels that are not even to be tried
-TRANSPORT = Goal(transport=True, relative=1e-3, absolute=1e-4, marginal=np.inf, widest=np.inf, passes=200, fixed=0)
-GOALS = (TRANSPORT, TRANSPORT._replace(transport=False), TRANSPORT._replace(fixed=3))
+SKIP = "DSINK_SKIP_KERNELS"  # This variable names the CUDA kernels that are not even to be tried.
+BOTH_DTYPES: tuple[Dtype, ...] = ("float32", "float64")
+TRANSPORT_RULE = StoppingRule(
+    transport=True,
+    relative=1e-3,
+    absolute=1e-4,
+    max_marginal_error=np.inf,
+    max_cost_range=np.inf,
+    max_iter=200,
+    fixed_iterations=0,
+)
+RULES = (TRANSPORT_RULE, TRANSPORT_RULE._replace(transport=False), TRANSPORT_RULE._replace(fixed_iterations=3))
 
 
-class ProbeError(Exception):
-    """A path ran, but its results were wrong."""
+class WrongResultError(Exception):
+    """A check ran, but its results were wrong."""
 
 
 class SelfTestResult(NamedTuple):
-    """What a card's probes found."""
+    """What the self-test of a card found."""
 
-    device: Gpu | None  # with the kernels that passed, or None if the card cannot be used
-    faults: dict[str, str | None]  # for each path that was tried
+    device: Gpu | None  # The card with the CUDA kernels that passed, or None if it cannot be used at all.
+    faults: dict[str, str | None]  # For each check that was run, what went wrong, or None.
     warnings: tuple[str, ...]
 
 
 _lock = threading.Lock()
-_vettings: dict[CudaDevice, SelfTestResult] = {}
+_results: dict[CudaDevice, SelfTestResult] = {}
 
 
 def trusted_device(wanted: str, index: int = 0) -> tuple[Device, tuple[str, ...]]:
@@ -48,61 +62,67 @@ def trusted_device(wanted: str, index: int = 0) -> tuple[Device, tuple[str, ...]
     cards = cards_for(wanted)
     if not cards:
         return CPU, ()
-    vetting = self_test(cards[index % len(cards)])
-    if vetting.device:
-        return vetting.device, vetting.warnings
+    result = self_test(cards[index % len(cards)])
+    if result.device:
+        return result.device, result.warnings
     if wanted == "gpu":
-        raise InputError(f"device is 'gpu', but {vetting.warnings[0]}")
-    return CPU, (f"solving on the CPU, because {vetting.warnings[0]}",)
+        raise InputError(f"device is 'gpu', but {result.warnings[0]}")
+    return CPU, (f"solving on the CPU, because {result.warnings[0]}",)
 
 
 def self_test(card: CudaDevice) -> SelfTestResult:
-    """Probe a card, once in a process. One that was merely full is tried again the next time."""
+    """Test a card, once in a process. One that failed only for want of memory is tested again the next time."""
     with _lock:
-        vetting = _vettings.get(card) or _examine(card)
-        if vetting.device or not any(str(fault).startswith("MemoryError") for fault in vetting.faults.values()):
-            _vettings[card] = vetting
-        return vetting
+        result = _results.get(card) or _run_checks(card)
+        was_full = any(str(fault).startswith("MemoryError") for fault in result.faults.values())
+        if result.device or not was_full:
+            _results[card] = result
+        return result
 
 
-def _examine(card: CudaDevice) -> SelfTestResult:
-    plain = Gpu.on(card)
+def _run_checks(card: CudaDevice) -> SelfTestResult:
+    without_kernels = Gpu.on(card)
     faults: dict[str, str | None] = {}
 
-    def unusable(path: str, fix: str) -> SelfTestResult:
-        return SelfTestResult(None, faults, (f"{plain.name} failed the probe '{path}' ({faults[path]}); {fix}",))
+    def unusable(name: str, fix: str) -> SelfTestResult:
+        return SelfTestResult(
+            None, faults, (f"{without_kernels.name} failed the self-test '{name}' ({faults[name]}); {fix}",)
+        )
 
-    for path, check in ARRAY_CHECKS.items():
-        faults[path] = _fault(check, plain)
-        if faults[path]:
+    for name, check in ARRAY_CHECKS.items():
+        faults[name] = _fault_of(check, without_kernels)
+        if faults[name]:
             return unusable(
-                path, "install the extra, cuda12 or cuda13, that matches the driver, and run `dsink doctor`"
+                name, "install the extra, cuda12 or cuda13, that matches the driver, and run `dsink doctor`"
             )
-    trusted, warnings = set(), []
+
+    skipped = os.environ.get(SKIP, "").replace(",", " ").split()
+    trusted = set()
+    warnings = []
     for kernel, check in KERNEL_CHECKS.items():
-        if kernel in os.environ.get(SKIP, "").replace(",", " ").split():
+        if kernel in skipped:
             continue
-        path = f"{kernel} kernel"
-        faults[path] = _fault(check, Gpu.on(card, frozenset({kernel})))
-        if not faults[path]:
+        name = f"{kernel} kernel"
+        faults[name] = _fault_of(check, Gpu.on(card, frozenset({kernel})))
+        if not faults[name]:
             trusted.add(kernel)
-        elif _fault(_check_products, plain):  # a bad access spoils the process's CUDA context for good
-            return unusable(path, f"start again with {SKIP}={kernel} in the worker's environment")
+        elif _fault_of(_check_products, without_kernels):  # A bad memory access spoils the CUDA context for good.
+            return unusable(name, f"start again with {SKIP}={kernel} in the worker's environment")
         else:
             warnings.append(
-                f"the CUDA kernel '{kernel}' is set aside on {plain.name}, so jobs there are slower but as "
-                f"accurate. It failed its probe ({faults[path]})"
+                f"the CUDA kernel '{kernel}' is set aside on {without_kernels.name}, so jobs there are slower but as "
+                f"accurate. It failed its self-test ({faults[name]})"
             )
     return SelfTestResult(Gpu.on(card, frozenset(trusted)), faults, tuple(warnings))
 
 
-def _fault(check: Callable[[Device], None], device: Device) -> str | None:
+def _fault_of(check: Callable[[Device], None], device: Device) -> str | None:
     try:
         with np.errstate(all="ignore"):
             device.run(partial(check, device))
-    except ProbeError as error:
+    except WrongResultError as error:
         return str(error)
-    except Exception as error:  # noqa: BLE001 - a compiler, a driver and a missing library each raise their own
+    except Exception as error:  # noqa: BLE001 - A compiler, a driver and a missing library each raise their own kind.
         return f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"
     return None
 
@@ -111,58 +131,72 @@ def _check_products(device: Device) -> None:
     """The error bounds assume float32, and TF32 keeps only the first 10 bits of each factor."""
     factor = device.upload(np.full((256, 256), 1 + 2**-12, np.float32))
     if not np.allclose(device.download(factor @ factor), 256 * (1 + 2**-11), rtol=2**-14, atol=0):
-        raise ProbeError("float32 matrix products are inexact, as they are if CUPY_TF32 is set")
+        raise WrongResultError("float32 matrix products are inexact, as they are if CUPY_TF32 is set")
 
 
-def _problem(cost: Cost, supports: tuple[int, ...]) -> tuple[Pairs, Geometry]:
-    rng = np.random.default_rng(0)
-    masses = (0.1 + rng.random((len(supports), cost.bins))) * (np.arange(cost.bins) < np.array(supports)[:, None])
-    rows = sparse.csr_array(rng.permuted(masses / masses.sum(axis=1, keepdims=True), axis=1))
-    source, target = np.divmod(np.arange(len(supports) ** 2), len(supports))
-    return Pairs(rows, rows, source, target, np.zeros(len(source))), Geometry(cost, cost.median() / 6)
+def _check_batched(device: Device, largest_support: int = 33) -> None:
+    _compare([batched_solver(dtype, device) for dtype in BOTH_DTYPES], _asymmetric_batch(1, 7, largest_support))
 
 
-def _scattered(*supports: int) -> tuple[Pairs, Geometry]:
-    """Under a cost with no symmetry, which would hide a transposition."""
-    return _problem(Matrix(np.random.default_rng(1).random((max(supports) + 3,) * 2)), supports)
+def _check_separable(device: Device) -> None:
+    _compare([batched_solver("float32", device)], _random_batch(Grid((12, 11), "cityblock"), (132, 120)))
 
 
-def _compare(
-    solve: Callable[..., np.ndarray], problem: tuple[Pairs, Geometry], device: Device, dtypes: tuple[Any, ...]
-) -> None:
-    for goal in GOALS:
-        tight = goal._replace(relative=1e-6, absolute=1e-7)
-        expected = _solve_logs(*problem, tight, np.float64, _carry_on, CPU)  # another method, and nothing to compile
-        for dtype in dtypes:
-            found = solve(*problem, goal, dtype, _carry_on, device)
-            wrong = ~(np.abs(found - expected) <= goal.relative * np.abs(expected) + goal.absolute)
+def _check_last_resorts(device: Device) -> None:
+    _compare(_last_resorts(device), _asymmetric_batch(1, 7, 12))
+
+
+def _check_block_per_pair(device: Device) -> None:
+    _compare([BlockPerPairSolver(dtype, device) for dtype in BOTH_DTYPES], _asymmetric_batch(1, 33, 113))
+
+
+ARRAY_CHECKS: dict[str, Callable[[Device], None]] = {
+    "products": _check_products,
+    "batched": _check_batched,
+    "separable": _check_separable,
+    "log domain": _check_last_resorts,
+}
+# The largest supports of these need several warps, and more shared memory than a block has unless it asks.
+KERNEL_CHECKS: dict[str, Callable[[Device], None]] = {
+    UPDATE: partial(_check_batched, largest_support=150),
+    PAIR: _check_block_per_pair,
+}
+
+
+def _last_resorts(device: Device) -> list[Solver]:
+    return [NewtonSolver(BalancedNewton, device), LogDomainSolver(device)]
+
+
+def _compare(solvers: list[Solver], batch: PairBatch) -> None:
+    """Compare each solver, on the pairs that it accepts, with the CPU's last resort, which needs no compiling."""
+    for stop in RULES:
+        (reference,) = (solver for solver in _last_resorts(CPU) if solver.accepts(batch, stop).all())
+        all_expected = reference.solve(batch, stop._replace(relative=1e-6, absolute=1e-7), never_cancelled).values
+        for solver in solvers:
+            accepted = solver.accepts(batch, stop)
+            expected = all_expected[accepted]
+            found = solver.solve(batch.take(accepted), stop, never_cancelled).values
+            wrong = ~(np.abs(found - expected) <= tolerance(stop, expected, 0.0))
             if wrong.any():
                 k = wrong.argmax()
-                raise ProbeError(
-                    f"{wrong.sum()} of {wrong.size} values in {np.dtype(dtype)} differ from the CPU's, "
+                raise WrongResultError(
+                    f"{wrong.sum()} of {wrong.size} values of {solver.name} differ from the CPU's, "
                     f"such as {found[k]:.6g} for {expected[k]:.6g}"
                 )
 
 
-def _carry_on() -> None:
-    """A probe is never abandoned."""
+def _random_batch(cost: Cost, support_sizes: tuple[int, ...]) -> PairBatch:
+    """Every ordered pair of seeded random rows with these supports."""
+    rng = np.random.default_rng(0)
+    count = len(support_sizes)
+    masses = (0.1 + rng.random((count, cost.bins))) * (np.arange(cost.bins) < np.array(support_sizes)[:, None])
+    rows = sparse.csr_array(rng.permuted(masses / masses.sum(axis=1, keepdims=True), axis=1))
+    source, target = np.divmod(np.arange(count**2), count)
+    geometry = Geometry(cost, cost.median() / 6)
+    return PairBatch(geometry, Balanced("sinkhorn"), rows, rows, source, target, np.zeros(count**2))
 
 
-def _solve_logs(pairs: Pairs, geometry: Geometry, goal: Goal, _: Any, pause: Any, device: Device) -> np.ndarray:
-    return solve_log_domain(pairs, geometry, goal, pause, device)[0]
-
-
-BOTH = (np.float32, np.float64)
-ARRAY_CHECKS: dict[str, Callable[[Device], None]] = {
-    "products": _check_products,
-    "batched": lambda device: _compare(solve_batched, _scattered(1, 7, 33), device, BOTH),
-    "separable": lambda device: _compare(
-        solve_batched, _problem(Grid((12, 11), "cityblock"), (132, 120)), device, (np.float32,)
-    ),
-    "log domain": lambda device: _compare(_solve_logs, _scattered(1, 7, 12), device, (np.float64,)),
-}
-# The largest supports need several warps, and more shared memory than a block has unless it asks.
-KERNEL_CHECKS: dict[str, Callable[[Device], None]] = {
-    UPDATE: lambda device: _compare(solve_batched, _scattered(1, 7, 150), device, BOTH),
-    PAIR: lambda device: _compare(solve_on_chip, _scattered(1, 33, 113), device, BOTH),
-}
+def _asymmetric_batch(*support_sizes: int) -> PairBatch:
+    """A symmetric cost would hide a transposition."""
+    bins = max(support_sizes) + 3
+    return _random_batch(Matrix(np.random.default_rng(1).random((bins, bins))), support_sizes)

@@ -1,8 +1,6 @@
 """What callers use: rows in, and values in the cost's units out."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -10,12 +8,19 @@ from scipy import sparse
 
 from dsink.devices import CPU, Device
 from dsink.problem.flags import Flag
+from dsink.problem.formulation import Balanced
 from dsink.problem.settings import DEFAULT_MAX_ITER
 from dsink.problem.solver_stats import SolverStats
 from dsink.problem.spec import DistanceSpec
-from dsink.solvers import ABSOLUTE, RELATIVE, Solved, Solver
-from dsink.solvers.variants.plans import solve_plan
-from dsink.solvers.variants.rows import Row
+from dsink.solvers.base import CheckCancelled, PairBatch, Solution, never_cancelled
+from dsink.solvers.chain import run_chain
+from dsink.solvers.geometry import Geometry
+from dsink.solvers.rows import are_equal
+from dsink.solvers.selection import Method, last_resort, select_solvers
+from dsink.solvers.stopping import ABSOLUTE_TOLERANCE, RELATIVE_TOLERANCE, StoppingRule
+
+SELF_TERM_SHARE = 0.25  # The two self terms of a divergence get this share of its absolute tolerance.
+PLAN_MARGINAL_ERROR = 1e-9  # A plan's entries need a far smaller error than its value does. `tol` overrides it.
 
 
 class PairValues(NamedTuple):
@@ -24,32 +29,45 @@ class PairValues(NamedTuple):
     values: np.ndarray  # In float64 and in the cost's units. A flagged pair has NaN.
     flags: np.ndarray
     marginal_errors: np.ndarray  # Of a pair that did not converge, its last plan's L1 marginal error. Otherwise NaN.
-    solvers: dict[str, SolverStats]  # The work done, by the solver's name.
+    solvers: dict[str, SolverStats]  # The work that was done, by the solver's name.
 
-
-def never_cancelled() -> None:
-    """The `check_cancelled` of work that nobody can cancel."""
+    def take(self, which: np.ndarray) -> "PairValues":
+        """The outcome of some of the pairs. The work stays that of them all."""
+        return PairValues(self.values[which], self.flags[which], self.marginal_errors[which], self.solvers)
 
 
 @dataclass(frozen=True)
 class Evaluator:
-    """Finds the values of pairs of rows, as `DistanceSpec.rows` gives them. Threads may share one."""
+    """Finds the values of pairs of rows, as `DistanceSpec.rows` gives them. Threads may share one.
+
+    Its methods call `check_cancelled` often, which may raise to abandon the work.
+    """
 
     spec: DistanceSpec
     device: Device = CPU
     max_iter: int = DEFAULT_MAX_ITER
+    method: Method | None = None  # Tests and benchmarks set this. Otherwise it is chosen for each batch.
+    geometry: Geometry = field(init=False)
 
-    @cached_property
-    def _solver(self) -> Solver:
-        return Solver(self.spec, self.device, self.max_iter)
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "geometry", Geometry(self.spec.cost, self.spec.reg))
+
+    @property
+    def stop(self) -> StoppingRule:
+        return StoppingRule.of(self.spec, self.max_iter)
 
     @property
     def needs_self_terms(self) -> bool:
-        return self._solver.needs_own
+        """A divergence is the pair's objective, less half of each row's *self term*: its objective against itself."""
+        return self.spec.settings.value == "divergence"
 
-    def self_terms(self, rows: sparse.csr_array, check_cancelled: Callable[[], None] = never_cancelled) -> PairValues:
-        """Each row's objective against itself, which a divergence subtracts."""
-        return _described(self._solver.own(rows, check_cancelled))
+    def batch(
+        self, sources: sparse.csr_array, targets: sparse.csr_array, source: np.ndarray, target: np.ndarray
+    ) -> PairBatch:
+        """These pairs, which must be sorted by source, as a solver takes them."""
+        source = np.ascontiguousarray(source, np.int64)
+        target = np.ascontiguousarray(target, np.int64)
+        return PairBatch(self.geometry, self.spec.formulation, sources, targets, source, target, np.zeros(len(source)))
 
     def solve(
         self,
@@ -57,28 +75,83 @@ class Evaluator:
         targets: sparse.csr_array,
         source: np.ndarray,
         target: np.ndarray,
-        check_cancelled: Callable[[], None] = never_cancelled,
+        check_cancelled: CheckCancelled = never_cancelled,
         self_terms: tuple[PairValues, PairValues] | None = None,
     ) -> PairValues:
-        """Pair k moves row `source[k]` of `sources` to row `target[k]` of `targets`. They may come in any order."""
-        wanted = np.zeros((sources.shape[0], targets.shape[0]), bool)
-        wanted[source, target] = True
-        own = self_terms and (Solved(*self_terms[0][:2], ""), Solved(*self_terms[1][:2], ""))
-        values, flags, path = self._solver.solve(sources, targets, wanted, check_cancelled, own)
-        rank = np.argsort(np.lexsort((target, source)))
-        return _described(Solved(values[rank], flags[rank], path))
+        """Pair k moves row `source[k]` of `sources` to row `target[k]` of `targets`. They may come in any order.
+
+        A caller that has the `self_terms` of both sets of rows can save solving them again.
+        """
+        if (source[1:] < source[:-1]).any():
+            order = np.lexsort((target, source))
+            found = self.solve(sources, targets, source[order], target[order], check_cancelled, self_terms)
+            return found.take(np.argsort(order))
+        batch = self.batch(sources, targets, source, target)
+        if not self.needs_self_terms:
+            return self._run(batch, self.stop, check_cancelled)
+        if self_terms is None:
+            self_terms = self.self_terms(sources, check_cancelled), self.self_terms(targets, check_cancelled)
+        return self._divergences(batch, *self_terms, check_cancelled)
+
+    def self_terms(self, rows: sparse.csr_array, check_cancelled: CheckCancelled = never_cancelled) -> PairValues:
+        """Each row's objective against itself. If unbalanced, it is less reg times the square of the row's total.
+
+        Of the work, only the seconds are counted. These are not pairs of the job, and each worker solves its own copy.
+        """
+        each = np.arange(rows.shape[0])
+        stop = self.stop._replace(relative=0.0, absolute=SELF_TERM_SHARE * self.stop.absolute)
+        solved = self._run(self.batch(rows, rows, each, each), stop, check_cancelled)
+        return solved._replace(
+            solvers={name: SolverStats(seconds=work.seconds) for name, work in solved.solvers.items()}
+        )
 
     def plan(self, source: sparse.csr_array, target: sparse.csr_array) -> tuple[np.ndarray, Flag]:
-        """The plan between two single rows, on their supports: `source.indices` by `target.indices`."""
-        solver = self._solver
-        return solve_plan(self.spec, Row.of(source, 0), Row.of(target, 0), solver.geometry, solver._goal())
+        """The plan between two single rows, on their supports. It means nothing unless the flag is OK."""
+        first = np.zeros(1, int)
+        max_error = min(self.stop.max_marginal_error, self.spec.settings.tol or PLAN_MARGINAL_ERROR)
+        stop = self.stop._replace(transport=True, max_marginal_error=max_error)
+        with np.errstate(all="ignore"):
+            return last_resort(self.spec, CPU).plan(self.batch(source, target, first, first), stop)
 
     def allowed_error(self, value: float, source: sparse.csr_array, target: sparse.csr_array) -> float:
         """How far the accuracy promise lets a value be from the true `value` of two single rows."""
-        return RELATIVE * abs(value) + ABSOLUTE * self.spec.median * self.spec.mass(source, target).item()
+        mass = (self.spec.masses(source) + self.spec.masses(target)).item() / 2
+        return RELATIVE_TOLERANCE * abs(value) + ABSOLUTE_TOLERANCE * self.spec.median * mass
 
+    def _run(self, batch: PairBatch, stop: StoppingRule, check_cancelled: CheckCancelled) -> PairValues:
+        """Choose the solvers, run them, and bring the values into the cost's units."""
 
-def _described(solved: Solved) -> PairValues:
-    errors = np.where(solved.flags == Flag.NOT_CONVERGED, 1.0, np.nan)
-    count = len(solved.values)
-    return PairValues(solved.values, solved.flags, errors, {solved.path: SolverStats(count, count)})
+        def work() -> tuple[Solution, dict[str, SolverStats]]:
+            attempts = select_solvers(self.spec, self.device, batch, stop, self.method) if batch.size else []
+            return run_chain(attempts, batch, stop, check_cancelled)
+
+        solution, stats = self.device.run(work)
+        values = solution.values
+        if isinstance(batch.formulation, Balanced) and not stop.fixed_iterations:
+            values = np.maximum(values, 0)  # The dual approaches from below, and no objective is negative.
+        return PairValues(values * self.spec.reg, solution.flags, solution.marginal_errors, stats)
+
+    def _divergences(
+        self, batch: PairBatch, source_terms: PairValues, target_terms: PairValues, check_cancelled: CheckCancelled
+    ) -> PairValues:
+        # A pair takes the flag of a self term that has one, and is then not solved.
+        first = source_terms.take(batch.source)
+        second = target_terms.take(batch.target)
+        flags = np.maximum(first.flags, second.flags)
+        marginal_errors = np.fmax(first.marginal_errors, second.marginal_errors)
+        offset = (first.values + second.values) / 2
+        solvable = flags == Flag.OK
+
+        stop = self.stop._replace(absolute=(1 - SELF_TERM_SHARE) * self.stop.absolute)
+        objectives = self._run(batch._replace(offset=offset / self.spec.reg).take(solvable), stop, check_cancelled)
+        values = np.full(batch.size, np.nan)
+        values[solvable] = objectives.values - offset[solvable]
+        flags[solvable] = objectives.flags
+        marginal_errors[solvable] = objectives.marginal_errors
+
+        # A divergence can be truly negative. Only what the self terms' own error can explain becomes 0.
+        mass = (self.spec.masses(batch.sources)[batch.source] + self.spec.masses(batch.targets)[batch.target]) / 2
+        noise = min(SELF_TERM_SHARE * ABSOLUTE_TOLERANCE, self.spec.settings.tol or np.inf) * self.spec.median * mass
+        values[(values < 0) & (values > -noise)] = 0
+        values[are_equal(batch.sources, batch.source, batch.targets, batch.target) & (flags == Flag.OK)] = 0
+        return PairValues(values, flags, marginal_errors, objectives.solvers)

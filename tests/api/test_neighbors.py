@@ -11,7 +11,7 @@ from sklearn.pipeline import make_pipeline
 import dsink
 from dsink.cli import main
 from dsink.estimators import SinkhornNeighbors
-from dsink.solvers import neighbors as searching
+from dsink.search import knn
 from tests.processes import DIGITS, records, started, wait_until
 
 pytestmark = pytest.mark.usefixtures("active_client")
@@ -49,7 +49,7 @@ def jobs(digits):
 
 @pytest.mark.parametrize("name", jobs(np.load(DIGITS)["images"]))
 def test_the_neighbours_are_those_of_the_full_matrix(digits, name, monkeypatch):
-    monkeypatch.setattr(searching, "MOST_CANDIDATES", 25)
+    monkeypatch.setattr(knn, "MAX_GROUP_ROWS", 25)
     job = {"value": "divergence"} | jobs(digits)[name]
     found = dsink.neighbors(**job, k=4, tile=16)
     assert_nearest(found, dsink.pairwise(**job).to_numpy(), "y" not in job)

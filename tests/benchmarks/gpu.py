@@ -74,7 +74,7 @@ class Trial:
             raise StageError(fault.strip())
         return printed
 
-    def probes(self):
+    def self_test(self):
         report = self.output(120, "dsink", "doctor", "--device", "gpu")
         return "pass", re.search(r"gpu 0: (.*)", report)[1]
 
@@ -130,7 +130,7 @@ class Trial:
 
     def rows(self):
         stages = {
-            "probes": self.probes,
+            "self-test": self.probes,
             "kill and resume": self.kill_and_resume,
             "dsink, end to end": lambda: self.rate("dsink", 70),
             "POT on CuPy": lambda: self.rate("pot", 40),

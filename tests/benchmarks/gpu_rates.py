@@ -82,7 +82,7 @@ def dsink_rate(scale, data):
     with tempfile.TemporaryDirectory() as folder:
         run = partial(dsink.pairwise, reg=REG, device="gpu", workers=1, progress=False)
         rows = images(scale.most, data)
-        run(rows[:2])  # probes the card
+        run(rows[:2])  # This runs the self-test.
         seconds = timed(lambda: run(rows[: scale.warm]))[1]
         count = int(np.clip(scale.warm * math.sqrt(scale.seconds / seconds), scale.warm, scale.most))
         result, seconds = timed(lambda: run(rows[:count], out=f"{folder}/timed.zarr"))

@@ -19,7 +19,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 import dsink
-from dsink.solvers import Solver
+from dsink.solvers.values import Evaluator
 from tests.benchmarks import peers
 from tests.benchmarks.sizes import resident_peak
 from tests.benchmarks.workloads import WORKLOADS
@@ -34,28 +34,16 @@ def peak_flops():
         return 2 * 1536**3 / min(peers.seconds_per_pair(lambda: [square @ square]) for _ in range(5))
 
 
-def pass_flops(work):
-    """The arithmetic that one pass over a typical pair cannot avoid."""
+def iteration_flops(work):
+    """The arithmetic that one iteration of a typical pair cannot avoid."""
     if work.separable_shape:
         return 4 * work.rows.shape[1] * sum(work.separable_shape)
     return 4 * np.count_nonzero(work.rows, axis=1).mean() ** 2
 
 
-def mean_passes(work):
-    """Found from outside: the share of a sample that a float32 solver has not finished after each number of passes."""
-    from dsink.solvers.goal import Pairs
-    from tests.problems import make_solver, weights
-
-    solver, rows = make_solver(work.cost, reg=work.reg), weights(work.rows[-16:])
-    pairs, goal = Pairs(rows, rows, np.arange(8), np.arange(8, 16), np.zeros(8)), solver._goal()
-    rung = next(solver._rungs(solver._choose_path(pairs), goal))
-    left = [np.isnan(rung(pairs, solver.geometry, goal._replace(passes=n), pause=lambda: None)) for n in range(1, 80)]
-    return 1 + np.sum(left, axis=0)[~left[-1]].mean()
-
-
 def whole_job(name, data):
     """In a process of its own, so that its peak memory is its own. Returns its figures and its first rows."""
-    work, solving, solve = peers.typical_rows_first(WORKLOADS[name](data)), [], Solver.solve
+    work, solving, solve = peers.typical_rows_first(WORKLOADS[name](data)), [], Evaluator.solve
 
     def timed_solve(*arguments):
         began = time.thread_time()
@@ -66,11 +54,12 @@ def whole_job(name, data):
     run = partial(dsink.pairwise, cost=work.cost, reg=work.reg, device="cpu", progress=False)
     with tempfile.TemporaryDirectory() as folder:
         run(work.rows[-40:], out=f"{folder}/warm.zarr")
-        with mock.patch.object(Solver, "solve", timed_solve):
+        with mock.patch.object(Evaluator, "solve", timed_solve):
             began = time.perf_counter()
             result = run(work.rows, out=f"{folder}/timed.zarr")
             seconds = time.perf_counter() - began
         matrix = result.to_numpy()
+        status = result.status()
     if not np.isfinite(matrix).all():
         raise SystemExit(f"{name}: {np.isnan(matrix).sum()} values are NaN")
     figures = {
@@ -78,9 +67,11 @@ def whole_job(name, data):
         "seconds": seconds,
         "outside the solver": 1 - sum(solving) / CORES / seconds,
         "peak MB": resident_peak(os.getpid()) / 1024,
-        "passes": mean_passes(work),
+        "iterations": sum(counts["iterations"] for counts in status.solvers.values()) / status.pairs_done,
     }
-    return figures | {"flops": figures["dsink"] * figures["passes"] * pass_flops(work)}, matrix[: peers.SOURCES]
+    return figures | {"flops": figures["dsink"] * figures["iterations"] * iteration_flops(work)}, matrix[
+        : peers.SOURCES
+    ]
 
 
 def with_matrix(name, data):
@@ -102,7 +93,8 @@ def measure(name, data, with_peers):
 
 def describe(name, figures, peak):
     line = (
-        f"{name}: {figures['dsink']:,.0f} pairs/s/core in {figures['seconds']:.1f} s, {figures['passes']:.0f} passes, "
+        f"{name}: {figures['dsink']:,.0f} pairs/s/core in {figures['seconds']:.1f} s, "
+        f"{figures['iterations']:.1f} iterations, "
         f"{figures['flops'] / peak:.0%} of the peak, {figures['outside the solver']:.0%} outside the solver, "
         f"{figures['peak MB']:,.0f} MB"
     )
@@ -123,7 +115,9 @@ def draw(results, file):
         series[label] = [max(found, default=np.nan) for found in rates]
     for shift, (label, rates) in zip((-0.28, 0, 0.28), series.items(), strict=True):
         axes.bar_label(axes.bar(places + shift, rates, 0.27, label=label), fmt="{:,.0f}", fontsize=7)
-    axes.set(yscale="log", ylabel="pairs a second a core", xticks=places, xticklabels=[*results], ylim=(10, None))
+    axes.set(
+        yscale="last_resort", ylabel="pairs a second a core", xticks=places, xticklabels=[*results], ylim=(10, None)
+    )
     axes.legend(ncols=3, frameon=False)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(file, dpi=120)

@@ -1,4 +1,4 @@
-"""Solve seeded random problems on every path, and judge each value against the reference.
+"""Solve seeded random problems on every method, and judge each value against the reference.
 
 python -m tests.benchmarks.sweep [COUNT]
 """
@@ -12,13 +12,13 @@ from scipy.optimize import linprog
 from threadpoolctl import threadpool_limits
 
 from dsink.problem.flags import Flag
-from dsink.solvers.fused.abreast import solve_abreast
+from dsink.solvers.cpu.slab_x4 import SlabX4Solver
 from tests import reference
-from tests.problems import draw, make_solver, random_rows, solve_all, solve_by_rung, true_value
+from tests.problems import draw, make_evaluator, random_rows, solve_all, solve_alone, true_value
 
-PATHS = ("fused", "abreast", "batched", "log")
+METHODS = ("slab", "slab_x4", "batched", "last_resort")
 WARM = "warm start"
-COMPANY = 40
+OTHER_ROWS = 40
 
 
 def unmovable_mass(a, b, cost):
@@ -28,44 +28,46 @@ def unmovable_mass(a, b, cost):
     return linprog(np.isinf(cost).ravel(), A_eq=marginals, b_eq=np.r_[a, b], options=options).fun
 
 
-def among_others(solver, a, b, masses, seed):
-    """The pair's value from the first rung of the abreast path, where other rows give it a start and a history."""
-    others = random_rows(np.random.default_rng([seed, 1]), masses, COMPANY, len(a))
-    return solve_by_rung(solver, solve_abreast, [*others[8:], a], [*others[:8], b], passes=300)[-1, -1]
+def among_others(evaluator, a, b, masses, seed):
+    """The pair's value from the solver `slab_x4` alone, where other rows give it a start and a history."""
+    others = random_rows(np.random.default_rng([seed, 1]), masses, OTHER_ROWS, len(a))
+    return solve_alone(SlabX4Solver("float32"), evaluator, [*others[8:], a], [*others[:8], b], max_iter=300)[-1, -1]
 
 
 def judge(seed):
-    """For each path, the verdict and the error as a share of what the promise allows."""
+    """For each method, the verdict and the error as a share of what the promise allows."""
     (a, b), cost, lam, value, kind = draw(seed)
-    solvers = {path: make_solver(cost, lam=lam, value=value, solver={"path": path}) for path in PATHS}
-    spec = solvers["log"].spec
+    evaluators = {method: make_evaluator(cost, lam=lam, value=value, method=method) for method in METHODS}
+    spec = evaluators["last_resort"].spec
     infeasible = np.isinf(cost).any() and unmovable_mass(*reference.normalise([a, b]), cost) > 1e-9
     try:
         with np.errstate(all="ignore"):
             true = None if infeasible else true_value(a, b, cost, spec.reg, value)
     except (RuntimeError, ValueError):
-        return dict.fromkeys((*PATHS, WARM), ("beyond the reference", 0.0))
-    results = {path: [array.item() for array in solve_all(solver, [a], [b])] for path, solver in solvers.items()}
-    if value != "divergence" and not np.isnan(found := among_others(solvers["abreast"], a, b, kind[1], seed)):
+        return dict.fromkeys((*METHODS, WARM), ("beyond the reference", 0.0))
+    results = {
+        method: [array.item() for array in solve_all(evaluator, [a], [b])] for method, evaluator in evaluators.items()
+    }
+    if value != "divergence" and not np.isnan(found := among_others(evaluators["slab_x4"], a, b, kind[1], seed)):
         results[WARM] = found, Flag.OK
     verdicts = {WARM: ("left to another solver", 0.0)}
-    for path, (found, flag) in results.items():
+    for method, (found, flag) in results.items():
         if infeasible:
-            verdicts[path] = "infeasible, flagged so" if flag == Flag.INFEASIBLE else "WRONG", 0.0
+            verdicts[method] = "infeasible, flagged so" if flag == Flag.INFEASIBLE else "WRONG", 0.0
         elif flag:
-            verdicts[path] = "flagged", 0.0
+            verdicts[method] = "flagged", 0.0
         else:
             share = abs(found - true) / (1e-3 * abs(true) + 1e-4 * spec.median)
-            verdicts[path] = "right" if share <= 1 else "WRONG", share
+            verdicts[method] = "right" if share <= 1 else "WRONG", share
     return verdicts
 
 
 def main(count):
     with ProcessPoolExecutor(initializer=threadpool_limits, initargs=(1,)) as pool:
         results = list(pool.map(judge, range(count), chunksize=10))
-    for path in (*PATHS, WARM):
-        verdicts, shares = zip(*(result[path] for result in results), strict=True)
-        print(f"{path}: {dict(Counter(verdicts))}; largest error {max(shares):.2f} of the promise")
+    for method in (*METHODS, WARM):
+        verdicts, shares = zip(*(result[method] for result in results), strict=True)
+        print(f"{method}: {dict(Counter(verdicts))}; largest error {max(shares):.2f} of the promise")
         print(
             "  seeds to look at:",
             [seed for seed, verdict in enumerate(verdicts) if verdict in ("WRONG", "flagged")],

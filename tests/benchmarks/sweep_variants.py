@@ -11,7 +11,7 @@ import numpy as np
 from dsink.problem.flags import Flag
 from tests import reference, reference_variants
 from tests.benchmarks.sweep import unmovable_mass
-from tests.problems import draw, make_solver, solve_all
+from tests.problems import draw, make_evaluator, solve_all
 
 KINDS = ("emd", "alpha", "unbalanced")
 
@@ -41,21 +41,21 @@ def truth(kind, a, b, cost, settings):
     return reference_variants.bounded(a, b, cost, settings.alpha)
 
 
-def judge(kind, seed, **solver):
+def judge(kind, seed, **options):
     """The verdict, and the error as a share of what the promise allows."""
     (a, b), cost, settings = problem(kind, seed)
-    solver = make_solver(cost, **settings, solver=solver)
-    found, flag = (array.item() for array in solve_all(solver, [a], [b]))
+    evaluator = make_evaluator(cost, **settings, **options)
+    found, flag = (array.item() for array in solve_all(evaluator, [a], [b]))
     try:
         with np.errstate(all="ignore"):
-            true = truth(kind, a, b, cost, solver.spec.settings)
+            true = truth(kind, a, b, cost, evaluator.spec.settings)
     except (RuntimeError, ValueError):
         return "beyond the reference", 0.0
     if np.isinf(true):
         return "infeasible, flagged so" if flag == Flag.INFEASIBLE else "WRONG", 0.0
     if flag:
         return "WRONG" if flag == Flag.INFEASIBLE else "flagged", 0.0
-    share = abs(found - true) / (1e-3 * abs(true) + 1e-4 * solver.spec.median * (a.sum() + b.sum()) / 2)
+    share = abs(found - true) / (1e-3 * abs(true) + 1e-4 * evaluator.spec.median * (a.sum() + b.sum()) / 2)
     return "right" if share <= 1 else "WRONG", share
 
 

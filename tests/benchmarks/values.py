@@ -10,7 +10,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from dsink import Grid
-from tests.problems import make_solver, solve_all
+from tests.problems import make_evaluator, solve_all
 
 PIXELS = Grid((28, 28))
 # The cost, the settings, and the numbers of sources and targets.
@@ -29,11 +29,11 @@ def main(path):
     images = np.load(path)["images"][:1024]
     rows = images / images.sum(axis=(1, 2)).mean()
     for cost, settings, down, across in CASES:
-        solver = make_solver(cost, **settings)
-        solve_all(solver, rows[:2])
+        evaluator = make_evaluator(cost, **settings)
+        solve_all(evaluator, rows[:2])
         with threadpool_limits(1):
             began = time.perf_counter()
-            values, flags = solve_all(solver, rows[:down], rows[-across:])
+            values, flags = solve_all(evaluator, rows[:down], rows[-across:])
             rate = values.size / (time.perf_counter() - began)
         print(f"{cost} {settings}: {rate:,.0f} pairs/s, {np.count_nonzero(flags)} flagged")
 

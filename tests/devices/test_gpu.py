@@ -10,18 +10,18 @@ import pytest
 from dsink import Grid
 from dsink.devices import NoGpuError, gpu
 from tests.emulation.machine import Machine, needs_compiler
-from tests.problems import make_solver, solve_all
+from tests.problems import make_evaluator, solve_all
 
 pytestmark = needs_compiler
 
 
-def solver_on(machine, path="batched"):
-    return make_solver(Grid((8, 8)), lam=3, solver={"device": machine.device(), "path": path})
+def evaluator_on(machine, method="batched"):
+    return make_evaluator(Grid((8, 8)), lam=3, device=machine.device(), method=method)
 
 
 @pytest.fixture(scope="module")
 def expected(digits):
-    return solve_all(make_solver(Grid((8, 8)), lam=3, solver={"path": "batched"}), digits[:14])[0]
+    return solve_all(make_evaluator(Grid((8, 8)), lam=3, method="batched"), digits[:14])[0]
 
 
 def test_with_no_driver_cupy_is_never_imported():
@@ -46,34 +46,34 @@ def test_each_missing_piece_is_named(monkeypatch):
 
 
 def test_batches_follow_the_free_memory(digits, expected, monkeypatch):
-    monkeypatch.setattr(gpu, "USUAL_BATCH", 0)
+    monkeypatch.setattr(gpu, "USUAL_BATCH_BYTES", 0)
     largest = []
     for memory in (2**20, 2**21):
         machine = Machine(memory=memory)
-        np.testing.assert_allclose(solve_all(solver_on(machine), digits[:14])[0], expected, rtol=1e-3)
+        np.testing.assert_allclose(solve_all(evaluator_on(machine), digits[:14])[0], expected, rtol=1e-3)
         assert machine.cards[0].refusals == 0
         largest.append(max(blocks for _, blocks, _, _ in machine.launches))
     assert largest[0] < largest[1] < 14**2
 
 
-@pytest.mark.parametrize("path", ["batched", "log"])
-def test_running_out_of_memory_frees_the_pool_and_retries_smaller(digits, expected, path):
+@pytest.mark.parametrize("method", ["batched", "last_resort"])
+def test_running_out_of_memory_frees_the_pool_and_retries_smaller(digits, expected, method):
     machine = Machine(memory=2**19)
-    solver = solver_on(machine, path)
-    np.testing.assert_allclose(solve_all(solver, digits[:14])[0], expected, rtol=1e-3)
+    evaluator = evaluator_on(machine, method)
+    np.testing.assert_allclose(solve_all(evaluator, digits[:14])[0], expected, rtol=1e-3)
     assert machine.pool_frees == machine.cards[0].refusals > 0
     refusals = machine.cards[0].refusals
-    solve_all(solver, digits[:14])
+    solve_all(evaluator, digits[:14])
     assert machine.cards[0].refusals <= refusals + 1  # it remembers what fitted
 
 
 def test_a_full_card_fails_the_task_and_serves_the_next(digits, expected):
     machine = Machine(memory=100)
-    solver = solver_on(machine, "fused")
+    evaluator = evaluator_on(machine, "block_per_pair")
     with pytest.raises(MemoryError, match="no room for even the smallest batch"):
-        solve_all(solver, digits[:3])
+        solve_all(evaluator, digits[:3])
     machine.cards[0].size = 2**30
-    np.testing.assert_allclose(solve_all(solver, digits[:3])[0], expected[:3, :3], rtol=1e-3)
+    np.testing.assert_allclose(solve_all(evaluator, digits[:3])[0], expected[:3, :3], rtol=1e-3)
 
 
 def test_a_librarys_failure_to_allocate_is_retried_and_no_other():
@@ -91,8 +91,8 @@ def test_a_librarys_failure_to_allocate_is_retried_and_no_other():
 
 def test_a_finished_job_gives_its_memory_back(digits):
     machine = Machine()
-    solver = solver_on(machine, "fused")
-    solve_all(solver, digits[:2])
+    evaluator = evaluator_on(machine, "block_per_pair")
+    solve_all(evaluator, digits[:2])
     assert machine.cards[0].used > 0 and machine.pool_frees == 0
-    del solver
+    del evaluator
     assert machine.cards[0].used == 0 and machine.pool_frees == 1

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import dsink
-from dsink.solvers.cuda.pairs import solve_on_chip
+from dsink.solvers.cuda.block_per_pair import BlockPerPairSolver
 from tests.emulation import signatures
 from tests.emulation.arrays import MixedError
 from tests.emulation.machine import Machine, needs_compiler
-from tests.solvers.rungs import rows_with, rung_values
+from tests.problems import make_evaluator, rows_with, solve_alone
 
 needs_cupy = pytest.mark.skipif(not signatures.INSTALLED, reason="needs CuPy, which `make install-nvrtc` adds")
 
@@ -79,7 +79,7 @@ def test_a_missing_barrier_shows():
 
     cost, rows = np.random.default_rng(0).random((70, 70)), rows_with(70, 70)
     sound, *broken = (
-        rung_values(solve_on_chip, machine.device(), np.float32, cost, rows, rows, reg=0.1)
+        solve_alone(BlockPerPairSolver("float32", machine.device()), make_evaluator(cost, reg=0.1), rows, rows)
         for machine in (Machine(), Machine(edit=unguarded), Machine(edit=unguarded, backwards=True))
     )
     assert not all(np.array_equal(found, sound) for found in broken)

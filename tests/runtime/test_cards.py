@@ -56,7 +56,7 @@ def test_each_card_gets_a_worker_and_is_left_empty(digits, store, on_cpu):
         assert local_layout(None, "auto")[0] == 3
         found = dsink.pairwise(digits[:24], out=store, tile=4, workers=None, cluster={"kind": "local"}).to_numpy()
     assert_promise(found, on_cpu, COST)
-    assert solved_by(store) == ({f"gpu {index}: emulated card" for index in range(3)}, {"fused"})
+    assert solved_by(store) == ({f"gpu {index}: emulated card" for index in range(3)}, {"cuda.block_per_pair/float32"})
     wait_until(lambda: not any(card.used for card in machine.cards), 20)
 
 
@@ -75,7 +75,7 @@ def test_a_kernel_that_is_set_aside_is_reported_once_and_the_values_are_right(di
         found = dsink.pairwise(digits[:24], out=store, tile=12, workers=1, device="gpu").to_numpy()
     assert sum(warning.category is DsinkWarning for warning in caught) == 1
     assert_promise(found, on_cpu, COST)
-    assert solved_by(store)[1] == {"batched"}
+    assert solved_by(store)[1] == {"array.batched/float32"}
 
 
 def test_a_card_that_fails_is_left_loudly_or_refused(digits, store, capsys):

@@ -15,6 +15,7 @@ import dsink
 from dsink.api.progress import describe_fallbacks
 from dsink.cli import main
 from dsink.problem.solver_stats import SolverStats
+from dsink.solvers import values
 from dsink.solvers.values import Evaluator
 from dsink.storage.records import Tiles
 from tests.processes import assert_totals_match_records, read_records
@@ -73,9 +74,14 @@ def test_records_name_the_worker_and_count_each_pair_once(store, client, value, 
 
 
 def test_the_time_of_self_terms_is_counted_and_their_pairs_are_not(store, monkeypatch):
-    self_terms = Evaluator.self_terms
-    work = {"self": SolverStats(pairs=4, iterations=40, seconds=100.0)}
-    monkeypatch.setattr(Evaluator, "self_terms", lambda *given: self_terms(*given)._replace(solvers=work))
+    run_chain = values.run_chain
+
+    def mark_self_terms(attempts, batch, stop, check_cancelled):
+        solution, work = run_chain(attempts, batch, stop, check_cancelled)
+        is_self_terms = stop.relative == 0
+        return solution, {"self": SolverStats(pairs=4, iterations=40, seconds=100.0)} if is_self_terms else work
+
+    monkeypatch.setattr(values, "run_chain", mark_self_terms)
     status = run(store, ROWS[:4], value="divergence").status()
     assert status.solvers["self"] == {"pairs": 0, "iterations": 0, "fallbacks": 0, "seconds": 100.0}
 

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from dsink.devices import CPU
-from tests.problems import draw, make_solver, solve_all
-from tests.solvers.test_properties import assert_agree
+from tests.problems import assert_agree, draw, make_evaluator, solve_all
 
 SETTINGS = [
     {"lam": 9},
@@ -28,21 +27,19 @@ def test_array_operations_alone_agree_with_the_cpu(one_card, settings, forbidden
     rng = np.random.default_rng(0)
     cost, rows = np.abs(np.subtract.outer(*[rng.random(9)] * 2)), rng.random((3, 9)) * (rng.random((3, 9)) < 0.8)
     cost[cost > 0.6] += np.inf if forbidden else 0
-    (expected, flagged), (found, flags) = (
-        solve_all(make_solver(cost, solver={"device": where, "path": path, "max_iter": 200}, **settings), rows)
-        for where, path in ((CPU, "log"), (replace(one_card, kernels=frozenset()), "batched"))
+    expected, found = (
+        solve_all(make_evaluator(cost, device=where, method=method, max_iter=200, **settings), rows)
+        for where, method in ((CPU, "last_resort"), (replace(one_card, kernels=frozenset()), "batched"))
     )
-    np.testing.assert_array_equal(flags, flagged)
     assert_agree(found, expected, cost)
 
 
-@pytest.mark.parametrize("path", ["fused", "batched"])
+@pytest.mark.parametrize("method", ["block_per_pair", "batched"])
 @pytest.mark.parametrize("seed", range(8))
-def test_hard_problems_agree_with_the_cpu(card, seed, path):
+def test_hard_problems_agree_with_the_cpu(card, seed, method):
     rows, cost, lam, value, _ = draw(900 + seed, lams=(1, 1000))
-    (expected, flagged), (found, flags) = (
-        solve_all(make_solver(cost, lam=lam, value=value, solver=solver), rows)
-        for solver in ({"path": "log"}, {"device": card, "path": path, "max_iter": 200})
+    expected, found = (
+        solve_all(make_evaluator(cost, lam=lam, value=value, **options), rows)
+        for options in ({"method": "last_resort"}, {"device": card, "method": method, "max_iter": 200})
     )
-    np.testing.assert_array_equal(flags, flagged)
     assert_agree(found, expected, cost)

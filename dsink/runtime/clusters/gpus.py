@@ -14,6 +14,7 @@ from distributed import Worker, get_worker
 from dsink.devices import Device, cards_for
 from dsink.devices.gpu import THREADS_PER_GPU
 from dsink.errors import warn
+from dsink.problem.formulation import Exact, formulation_of
 from dsink.problem.settings import Settings
 
 _gpu_index: WeakKeyDictionary[Worker, int] = WeakKeyDictionary()
@@ -21,7 +22,7 @@ _gpu_index: WeakKeyDictionary[Worker, int] = WeakKeyDictionary()
 
 def device_for(settings: Settings, wanted: str) -> str:
     """The device that a job asks its workers for. The exact distance has no GPU solver, so it takes every core."""
-    if settings.value != "emd":
+    if not isinstance(formulation_of(settings), Exact):
         return wanted
     if wanted == "gpu":
         warn("device is 'gpu', but emd is solved on the CPU")

@@ -13,6 +13,7 @@ from numba.core import event
 from scipy import sparse
 
 from dsink.devices import CPU
+from dsink.problem.formulation import Exact
 from dsink.problem.spec import DistanceSpec
 from dsink.runtime.clusters.gpus import worker_device
 from dsink.runtime.worker.context import one_blas_thread
@@ -109,7 +110,7 @@ class Benchmark:
         return np.reshape(self._on_threads(solve, range(queries * candidates)), (queries, candidates))
 
     def _evaluator(self, spec: DistanceSpec) -> Evaluator:
-        device = CPU if spec.settings.value == "emd" else worker_device(self.device)[0]
+        device = CPU if isinstance(spec.formulation, Exact) else worker_device(self.device)[0]
         return Evaluator(spec, device, self.max_iter)
 
     def _time_round(self, solve_strip: Callable[[int], Strip], seeds: range) -> tuple[list[Strip], float]:

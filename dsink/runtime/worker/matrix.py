@@ -69,15 +69,12 @@ class MatrixContext:
         return self.evaluator.spec.rows(self.store.inputs.rows(block.side, slice(block.start, block.stop)))
 
     def _solve_self_terms(self, block: RowBlock, check_cancelled: Callable[[], None]) -> dict[str, SolverStats]:
-        """Find a block's self terms unless they are known, and return the work that it took.
-
-        Only their time is counted. They are not pairs of the matrix, and every worker solves its own copy.
-        """
+        """Find a block's self terms unless they are known, and return the work that it took."""
         if block in self._self_terms:
             return {}
         solved = self.evaluator.self_terms(self._rows(block), check_cancelled)
         self._self_terms[block] = solved
-        return {name: SolverStats(seconds=stats.seconds) for name, stats in solved.solvers.items()}
+        return solved.solvers
 
     def _starting_point(self, tile: Tile, retry: bool) -> tuple[Contents, np.ndarray]:
         """What is known of a tile, from a first try or from before an extension, and a mask of the pairs to solve."""

@@ -1,5 +1,5 @@
 // What the threads of one block do together. No header is included, so NVRTC needs no toolkit on disk.
-// REAL and the other names in capitals that are not defined here come from launch.py.
+// REAL, and the other names in capitals that no file here defines, come from launch.py.
 
 typedef REAL real;
 typedef long long index_t;
@@ -8,17 +8,17 @@ typedef long long index_t;
 
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffffu;
-constexpr int MOST_WARPS = MOST_THREADS / WARP;
-constexpr int SUMS = 16;  // the numbers that `sum_over_warps` takes at once
+constexpr int MAX_WARPS = MAX_THREADS / WARP;
+constexpr int SUMS = 16;  // `sum_over_warps` adds up this many numbers at once.
 
-// All shared memory is in this one pool, whose size each launch gives.
+// All shared memory is in this one array, whose size each launch gives.
 extern __shared__ __align__(16) unsigned char pool[];
 
 INLINE double infinity() { return __longlong_as_double(0x7ff0000000000000LL); }
 INLINE double not_a_number() { return __longlong_as_double(0x7ff8000000000000LL); }
 INLINE bool is_finite(double number) { return fabs(number) < infinity(); }
 
-// Unlike fmax and fmin these keep a NaN, so that a pair that has failed is seen to have.
+// Unlike fmax and fmin, these keep a NaN in their first argument, so that a failure cannot go unseen.
 template <typename T> INLINE T at_least(T number, T bound) { return number < bound ? bound : number; }
 template <typename T> INLINE T at_most(T number, T bound) { return number > bound ? bound : number; }
 
@@ -28,9 +28,13 @@ struct Add {
 struct Larger {
     template <typename T> INLINE T operator()(T left, T right) const { return at_least(left, right); }
 };
+struct Smaller {
+    template <typename T> INLINE T operator()(T left, T right) const { return at_most(left, right); }
+};
 
 INLINE int warp_count() { return blockDim.x / WARP; }
 
+// Combine one number from each thread of a warp.
 template <typename T, typename Combine> INLINE T over_warp(T number, Combine combine) {
 #pragma unroll
     for (int distance = WARP / 2; distance > 0; distance /= 2)
@@ -38,8 +42,8 @@ template <typename T, typename Combine> INLINE T over_warp(T number, Combine com
     return number;
 }
 
-// Every thread gets the same bits, so all may branch on them. `scratch` has a place for each warp.
-// The first barrier lets a call follow another at once.
+// Combine one number from each thread of the block. Every thread gets the same bits, so all may branch on them.
+// `scratch` has a place for each warp. The first barrier lets one call follow another at once.
 template <typename T, typename Combine> INLINE T over_block(T number, double* scratch, Combine combine) {
     T* parts = reinterpret_cast<T*>(scratch);
     number = over_warp(number, combine);
@@ -51,17 +55,19 @@ template <typename T, typename Combine> INLINE T over_block(T number, double* sc
     return number;
 }
 
-// A lane hands half of its first 2 * KEPT numbers to its partner, and adds the partner's to the other half.
+// A lane sends half of its first 2 * KEPT numbers to its partner, and adds the partner's to the other half.
 template <int KEPT> INLINE void halve(real (&sums)[SUMS]) {
     const bool upper = threadIdx.x & (2 * KEPT);
 #pragma unroll
     for (int k = 0; k < KEPT; ++k) {
-        const real low = sums[k], high = sums[k + KEPT];
+        const real low = sums[k];
+        const real high = sums[k + KEPT];
         sums[k] = (upper ? high : low) + __shfl_xor_sync(ALL_LANES, upper ? low : high, 2 * KEPT);
     }
 }
 
-// Each warp's totals of 16 numbers, in 16 shuffles where one sum at a time would take 80. Spoils `sums`.
+// Write each warp's totals of 16 numbers to `parts`. It takes 16 shuffles, where one sum at a time would take 80.
+// It overwrites `sums`.
 INLINE void sum_over_warps(real (&sums)[SUMS], real (*parts)[SUMS]) {
     halve<8>(sums);
     halve<4>(sums);

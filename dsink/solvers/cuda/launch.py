@@ -1,4 +1,4 @@
-"""How the .cu files are compiled and called. Every constant that both languages need is defined here or above."""
+"""How the .cu files are compiled and called. Every constant that both languages need is defined in Python."""
 
 from functools import cache
 from importlib import resources
@@ -7,24 +7,34 @@ from typing import Any
 import numpy as np
 
 from dsink.devices import Array, Device, Gpu
-from dsink.solvers.goal import FAILED, HISTORY, MOST_LOST, READY, RIDGE, RUNNING, TRANSPORT_SHARE, Goal, Precision
+from dsink.solvers.acceleration.anderson import HISTORY, RIDGE
+from dsink.solvers.stopping import (
+    COST_TO_DUAL_RATIO,
+    FAILED,
+    MAX_UNDERFLOW_MASS,
+    READY,
+    RUNNING,
+    Precision,
+    StoppingRule,
+)
 
-UPDATE, PAIR = "update", "pair"  # the files, and the names by which a device trusts them
+# The names of the .cu files. `Device.kernels` and the variable DSINK_SKIP_KERNELS use them too.
+UPDATE = "update"
+PAIR = "pair"
 KERNELS = frozenset({UPDATE, PAIR})
-HEADERS = ("block.cuh", "mixing.cuh")
+HEADERS = ("block.cuh", "anderson.cuh", "stopping.cuh")
 
 WARP = 32
-MOST_THREADS = 512  # in a block that solves a pair, which has a thread for each bin of the larger support
+MAX_THREADS = 512  # A block that solves a pair has a thread for each bin of the larger support.
 UPDATE_THREADS = 256
-ROW_GROUP = 8  # rows of the cost that a thread fetches at once
+ROW_GROUP = 8  # A thread fetches this many rows of the cost at once.
 STATE_ROWS = 3 + 2 * (HISTORY - 1)
-MEMO_SIZE = 2 + (HISTORY - 1) ** 2
-RULES = ("transport", "relative", "absolute", "marginal", "widest", "passes", "fixed", "tiny", "limit", "rounding")
+SCALARS = 2 + (HISTORY - 1) ** 2
 
 
-def board_bytes(dtype: Any) -> int:
-    """The shared memory that every block needs for its sums and its verdict."""
-    return MOST_THREADS // WARP * 16 * (np.dtype(dtype).itemsize + 1) + 320
+def block_state_bytes(dtype: Any) -> int:
+    """The shared memory of `BlockState`: 18 numbers and two float64 for each warp, and the rest for the block."""
+    return MAX_THREADS // WARP * (18 * np.dtype(dtype).itemsize + 16) + 320
 
 
 @cache
@@ -36,18 +46,19 @@ def source_of(file: str) -> str:
 
 @cache
 def options_for(dtype: Any) -> tuple[str, ...]:
+    """The compiler's options for one precision."""
     defined = {
         "REAL": {"float32": "float", "float64": "double"}[np.dtype(dtype).name],
-        "BOARD_BYTES": board_bytes(dtype),
-        "MOST_THREADS": MOST_THREADS,
+        "BLOCK_STATE_BYTES": block_state_bytes(dtype),
+        "MAX_THREADS": MAX_THREADS,
         "UPDATE_THREADS": UPDATE_THREADS,
         "ROW_GROUP": ROW_GROUP,
         "STATE_ROWS": STATE_ROWS,
-        "MEMO_SIZE": MEMO_SIZE,
+        "SCALARS": SCALARS,
         "HISTORY": HISTORY,
         "RIDGE": RIDGE,
-        "MOST_LOST": MOST_LOST,
-        "TRANSPORT_SHARE": TRANSPORT_SHARE,
+        "MAX_UNDERFLOW_MASS": MAX_UNDERFLOW_MASS,
+        "COST_TO_DUAL_RATIO": COST_TO_DUAL_RATIO,
         "RUNNING": RUNNING,
         "READY": READY,
         "FAILED": FAILED,
@@ -56,13 +67,14 @@ def options_for(dtype: Any) -> tuple[str, ...]:
 
 
 def kernel_on(device: Device, file: str, name: str, dtype: Any) -> Any:
+    """The compiled function `name` of a .cu file."""
     assert isinstance(device, Gpu)
     return device.card.kernel(source_of(file), options_for(np.dtype(dtype)), name)
 
 
-def rules_on(device: Device, goal: Goal, dtype: Any) -> Array:
-    fields = goal._asdict() | Precision.of(dtype)._asdict()
-    return device.upload(np.array([fields[name] for name in RULES], np.float64))
+def rules_on(device: Device, stop: StoppingRule, dtype: Any) -> Array:
+    """The `Rules` of stopping.cuh, on the device."""
+    return device.upload(np.array([*stop, *Precision.of(dtype)], np.float64))
 
 
 def round_up(count: Any, multiple: int) -> Any:

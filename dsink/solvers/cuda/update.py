@@ -1,63 +1,70 @@
-"""`Iterate` in two launches a pass, where array operations take about a hundred."""
+"""The batched solver's update in two launches an iteration, where array operations take about a hundred."""
+
+from typing import Any
 
 import numpy as np
 
 from dsink.devices import Array, Device
-from dsink.solvers.batched.iterate import Batch
+from dsink.solvers.array.update import DenseBatch, Update
 from dsink.solvers.cuda.launch import (
-    MEMO_SIZE,
+    SCALARS,
     STATE_ROWS,
     UPDATE,
     UPDATE_THREADS,
     WARP,
-    board_bytes,
+    block_state_bytes,
     kernel_on,
     round_up,
     rules_on,
 )
-from dsink.solvers.goal import TRANSPORT_SHARE, Goal
+from dsink.solvers.stopping import StoppingRule
 
-FUSED_ARRAYS_PER_PAIR = STATE_ROWS + 9  # of one histogram's length, with the products and the copies of retiring
-BINS_PER_THREAD = 4  # at least, so that a thread's share of the block's sums is not most of its work
+MIN_BINS_PER_THREAD = 4  # With fewer, a thread's share of the block's sums would be most of its work.
+F = 0  # The row of a pair's state that holds f, as in update.cu.
 
 
-class FusedIterate:
-    MOVING = ("u", "source", "target", "home", "shift", "spread", "offset", "share", "status", "dual", "bound")
+class CudaUpdate(Update):
+    ARRAYS_PER_PAIR = STATE_ROWS + 9
+    PER_PAIR = (*Update.PER_PAIR, "source", "target", "state_index")
 
-    def __init__(self, device: Device, batch: Batch, dtype: np.dtype, goal: Goal) -> None:
-        xp, count = device.xp, len(batch.source)
-        self.device, self.xp, self.goal, self.rules = device, xp, goal, rules_on(device, goal, dtype)
-        self._fit, self._advance = (kernel_on(device, UPDATE, name, dtype) for name in ("fit_targets", "advance"))
-        self.a, self.b = (xp.ascontiguousarray(masses, dtype=dtype) for masses in (batch.a, batch.b))
-        self.source, self.target, self.home = batch.source, batch.target, xp.arange(count, dtype="int64")
-        self.shift, self.spread, self.offset = batch.shift, batch.spread, batch.offset
-        self.u = self.v = self.a[self.source]
-        self.states = xp.zeros((count, STATE_ROWS, self.a.shape[1]), dtype=dtype)
-        self.memos, self.status = xp.zeros((count, MEMO_SIZE)), xp.zeros(count, dtype="int32")
-        self.dual, self.bound, self.b_y, self.v_total = (xp.zeros(count) for _ in range(4))
-        self.share = xp.full(count, TRANSPORT_SHARE if goal.transport else 1.0)
-
-    def keep(self, which: Array) -> None:
-        """Drop all other pairs. The histories, which are most of the memory, are not copied."""
-        for name in self.MOVING:
-            setattr(self, name, getattr(self, name)[which])
+    def __init__(self, device: Device, batch: DenseBatch, dtype: Any, stop: StoppingRule) -> None:
+        super().__init__(device, batch, dtype, stop)
+        xp = device.xp
+        count, n = self.u.shape
+        self._fit_targets = kernel_on(device, UPDATE, "fit_targets", dtype)
+        self._advance = kernel_on(device, UPDATE, "advance", dtype)
+        self.rules = rules_on(device, stop, dtype)
+        self.a = xp.ascontiguousarray(batch.a, dtype=dtype)
+        self.b = xp.ascontiguousarray(batch.b, dtype=dtype)
+        self.source = batch.source
+        self.target = batch.target
+        # The states are most of the memory, so each stays in its row when other pairs are dropped.
+        self.state_index = xp.arange(count, dtype="int64")
+        self.states = xp.zeros((count, STATE_ROWS, n), dtype=dtype)
+        self.scalars = xp.zeros((count, SCALARS))
+        self.b_dot_g = xp.zeros(count)
+        self.v_total = xp.zeros(count)
 
     def fit_targets(self, t: Array) -> Array:
-        """v, which takes the place of `t`."""
-        self.v, m = self.xp.ascontiguousarray(t), np.int32(t.shape[1])
-        arguments = self.rules, self.b, self.target, m, self.v, self.b_y, self.v_total
-        self._fit((len(t),), _block(m), arguments, shared_mem=board_bytes(t.dtype))
+        self.v = self.device.xp.ascontiguousarray(t)
+        m = np.int32(t.shape[1])
+        arguments = self.rules, self.b, self.target, m, self.v, self.b_dot_g, self.v_total
+        self._fit_targets((len(t),), _threads_for(m), arguments, shared_mem=block_state_bytes(t.dtype))
         return self.v
 
     def advance(self, s: Array) -> None:
-        n, m = np.int32(s.shape[1]), np.int32(self.b.shape[1])
+        n = np.int32(s.shape[1])
+        m = np.int32(self.b.shape[1])
         arguments = (
-            self.rules, self.a, self.source, n, m, self.xp.ascontiguousarray(s), self.b_y, self.v_total,
-            self.shift, self.spread, self.offset, self.share, self.home,
-            self.states, self.memos, self.u, self.status, self.dual, self.bound,
+            self.rules, self.a, self.source, n, m, self.device.xp.ascontiguousarray(s), self.b_dot_g, self.v_total,
+            self.shift, self.cost_range, self.offset, self.ratio, self.state_index,
+            self.states, self.scalars, self.u, self.status, self.dual, self.bound,
         )  # fmt: skip
-        self._advance((len(s),), _block(n), arguments, shared_mem=board_bytes(s.dtype))
+        self._advance((len(s),), _threads_for(n), arguments, shared_mem=block_state_bytes(s.dtype))
+
+    def potentials(self, which: Array) -> Array:
+        return self.states[self.state_index[which], F]
 
 
-def _block(bins: np.int32) -> tuple[int]:
-    return (min(round_up(-(-int(bins) // BINS_PER_THREAD), WARP), UPDATE_THREADS),)
+def _threads_for(bins: np.int32) -> tuple[int]:
+    return (min(round_up(-(-int(bins) // MIN_BINS_PER_THREAD), WARP), UPDATE_THREADS),)

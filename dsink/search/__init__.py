@@ -1,0 +1,1 @@
+"""Finding the nearest rows without solving every pair."""

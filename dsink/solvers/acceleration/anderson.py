@@ -1,0 +1,13 @@
+"""Anderson acceleration, as every iterating solver applies it to the potential f.
+
+The *plain step* is the f that one Sinkhorn iteration would move to, and the *residual* is that move, weighted by
+sqrt(a). The solver keeps a *history* of how both changed over its last iterations. It finds, by least squares, the mix
+of those changes that best cancels the residual, and corrects the plain step by the same mix.
+
+A plain step never lowers the dual, but a mixed one can. If it does, the solver goes back to the plain step that the
+mixed one replaced, and clears the history.
+"""
+
+HISTORY = 5  # The number of changes that are kept.
+LONG_HISTORY = 10  # This repays its cost where a pair has thousands of bins and takes dozens of iterations.
+RIDGE = 1e-5  # The diagonal of the changes' Gram matrix is raised by this share, which makes it positive definite.

@@ -1,0 +1,1 @@
+"""Solvers written in array operations, which run on NumPy or on CuPy."""

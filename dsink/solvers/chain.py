@@ -1,0 +1,74 @@
+"""The fallback chain: each solver gets the pairs that those before it could not finish. No other module falls back."""
+
+import logging
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from dsink.problem.flags import Flag
+from dsink.problem.solver_stats import SolverStats
+from dsink.solvers.base import CheckCancelled, PairBatch, Solution
+from dsink.solvers.selection import Attempt
+from dsink.solvers.stopping import StoppingRule
+
+logger = logging.getLogger(__name__)
+
+MAX_ITER_BEFORE_FALLBACK = 2_000  # A pair that needs more iterations is solved sooner by the next solver.
+
+
+def run_chain(
+    attempts: Sequence[Attempt], batch: PairBatch, stop: StoppingRule, check_cancelled: CheckCancelled
+) -> tuple[Solution, dict[str, SolverStats]]:
+    """Each pair's value or flag, and the work that each solver did.
+
+    A pair that is left at the end has the last solver's flag, or TOO_LARGE if that solver does not accept it.
+    """
+    solution = Solution.unsolved(batch)
+    stats: dict[str, SolverStats] = {}
+    is_finished = np.zeros(batch.size, bool)
+    was_tried = np.zeros(batch.size, bool)
+    for number, attempt in enumerate(attempts, start=1):
+        is_last = number == len(attempts)
+        attempt_stop = stop if is_last else stop._replace(max_iter=min(stop.max_iter, MAX_ITER_BEFORE_FALLBACK))
+        waiting = np.flatnonzero(~is_finished)
+        for solver in attempt:
+            if not len(waiting):
+                break
+            accepted = solver.accepts(batch.take(waiting), attempt_stop)
+            which = waiting[accepted]
+            waiting = waiting[~accepted]
+            if not len(which):
+                continue
+
+            began = time.perf_counter()
+            with np.errstate(all="ignore"):  # Every solver checks its own results.
+                part = solver.solve(batch.take(which), attempt_stop, check_cancelled)
+            solution.values[which] = part.values
+            solution.flags[which] = part.flags
+            solution.n_iter[which] = part.n_iter
+            solution.marginal_errors[which] = part.marginal_errors
+
+            finished = (part.flags == Flag.OK) | (part.flags == Flag.INFEASIBLE) | is_last
+            stats[solver.name] = SolverStats(
+                pairs=int(np.count_nonzero(finished)),
+                iterations=int(part.n_iter.sum(where=finished, dtype=np.int64)),
+                fallbacks=int(np.count_nonzero(finished & was_tried[which])),
+                seconds=time.perf_counter() - began,
+            )
+            _log(solver.name, len(which), stats[solver.name])
+            is_finished[which] = finished
+            was_tried[which] = True
+    solution.flags[~is_finished] = Flag.TOO_LARGE
+    return solution, stats
+
+
+def _log(name: str, given: int, stats: SolverStats) -> None:
+    logger.debug(
+        "%s finished %d of %d pairs in %.3f s, with %.1f iterations a pair",
+        name,
+        stats.pairs,
+        given,
+        stats.seconds,
+        stats.iterations / max(stats.pairs, 1),
+    )

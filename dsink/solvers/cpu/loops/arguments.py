@@ -1,0 +1,53 @@
+"""A batch and its solution as plain arrays, which is how the compiled loops take them."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from dsink.solvers.base import PairBatch, Solution
+
+
+class Rows(NamedTuple):
+    """Sparse rows in CSR form, whose bins are positions in a block of the cost."""
+
+    indptr: np.ndarray
+    bins: np.ndarray
+    masses: np.ndarray
+
+    @classmethod
+    def on(cls, rows: sparse.csr_array, bins: np.ndarray) -> "Rows":
+        """The rows on the block that has these bins. A row with mass in any other bin must not be used."""
+        positions = np.zeros(rows.shape[1], np.int64)
+        positions[bins] = np.arange(len(bins))
+        return cls(rows.indptr.astype(np.int64), positions[rows.indices], rows.data)
+
+
+class Pairs(NamedTuple):
+    """The pairs of one call, as in `PairBatch`."""
+
+    source: np.ndarray
+    target: np.ndarray
+    offset: np.ndarray
+    position: np.ndarray  # Where each pair's results go in the `Output`.
+
+    @classmethod
+    def of(cls, batch: PairBatch, which: np.ndarray) -> "Pairs":
+        return cls(batch.source[which], batch.target[which], batch.offset[which], which)
+
+
+class Output(NamedTuple):
+    """The arrays of a `Solution` that a loop writes to."""
+
+    values: np.ndarray
+    n_iter: np.ndarray
+    potentials: np.ndarray  # This and the next are empty unless the potentials are wanted.
+    potential_starts: np.ndarray
+
+    @classmethod
+    def of(cls, solution: Solution) -> "Output":
+        if solution.potentials is None:
+            return cls(solution.values, solution.n_iter, np.empty(0), np.empty(0, np.int64))
+        return cls(
+            solution.values, solution.n_iter, solution.potentials.data, solution.potentials.indptr.astype(np.int64)
+        )

@@ -1,0 +1,286 @@
+"""A vector of eight floats for Numba, which LLVM maps onto whatever registers the CPU has.
+
+Numba vectorises a sum only under fast-math, which reorders arithmetic as it likes, and never
+vectorises exp or log. Explicit vectors give the speed with the order of operations fixed.
+
+The loops index single entries with `np.uintp`, because Numba tests every signed index for being negative.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_jitable, register_model, type_callable
+
+LANES = 8
+
+Vector = Any  # This names a vector in the annotations of compiled functions.
+_I32 = ir.IntType(32)
+
+
+class VectorType(types.Type):
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = dtype
+        super().__init__(f"{dtype}x{LANES}")
+
+
+@register_model(VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: VectorType) -> None:
+        super().__init__(manager, kind, ir.VectorType(manager.lookup(kind.dtype).get_value_type(), LANES))
+
+
+def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_I32, len(lanes)), lanes))
+
+
+def _as_vector(context: Any, builder: Any, value: Any, given: Any, wanted: VectorType) -> Any:
+    """A scalar takes the vector's precision, so that a Python literal never widens float32."""
+    if isinstance(given, VectorType):
+        return value
+    empty = ir.Constant(context.get_value_type(wanted), ir.Undefined)
+    first = builder.insert_element(empty, context.cast(builder, value, given, wanted.dtype), _I32(0))
+    return _shuffle(builder, first, empty, [0] * LANES)
+
+
+def _address(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
+    array = context.make_array(kinds[0])(context, builder, values[0])
+    index = context.cast(builder, values[1], kinds[1], types.intp)
+    return builder.bitcast(
+        builder.gep(array.data, [index]), context.get_value_type(VectorType(kinds[0].dtype)).as_pointer()
+    )
+
+
+@intrinsic
+def load(typer: Any, array: Any, start: Any) -> Any:
+    """`array.flat[start : start + LANES]`, of a contiguous array."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(_address(context, builder, signature.args, values), align=4)
+
+    return VectorType(array.dtype)(array, start), emit
+
+
+@intrinsic
+def store(typer: Any, array: Any, start: Any, vector: Any) -> Any:
+    """`array.flat[start : start + LANES] = vector`, of a contiguous array."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        value = _as_vector(context, builder, values[2], vector, VectorType(array.dtype))
+        builder.store(value, _address(context, builder, signature.args, values), align=4)
+
+    return types.void(array, start, vector), emit
+
+
+@intrinsic
+def eight(typer: Any, array: Any, start: Any) -> Any:
+    """`tuple(array[start : start + 8])`, without the tests for negative indices that a hot loop would pay for."""
+    kind = types.UniTuple(array.dtype, LANES)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        first = builder.gep(context.make_array(array)(context, builder, values[0]).data, [values[1]])
+        items = [builder.load(builder.gep(first, [_I32(lane)])) for lane in range(LANES)]
+        return context.make_tuple(builder, kind, items)
+
+    return kind(array, types.intp), emit
+
+
+@intrinsic
+def splat(typer: Any, like: Any, number: Any) -> Any:
+    """`number` in every lane, in the precision of the array `like`."""
+    kind = VectorType(like.dtype)
+    return kind(like, number), lambda context, builder, _, values: _as_vector(context, builder, values[1], number, kind)
+
+
+@intrinsic
+def widen(typer: Any, vector: Any) -> Any:
+    """The vector in float64."""
+    kind = VectorType(types.float64)
+    return kind(vector), lambda context, builder, _, values: builder.fpext(values[0], context.get_value_type(kind))
+
+
+def _call(builder: Any, name: str, *vectors: Any) -> Any:
+    kind = vectors[0].type
+    signature = ir.FunctionType(kind, [kind] * len(vectors))
+    full_name = f"llvm.{name}.v{LANES}{kind.element.intrinsic_name}"
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, full_name), vectors)
+
+
+def _lanewise(build: Callable[..., Any], *operands: Any) -> Any:
+    """The signature and code of `build(builder, *vectors)`, for operands that may include scalars."""
+    (kind,) = {operand for operand in operands if isinstance(operand, VectorType)}
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pairs = zip(values, operands, strict=True)
+        return build(builder, *(_as_vector(context, builder, value, given, kind) for value, given in pairs))
+
+    return kind(*operands), emit
+
+
+def _binary(build: Callable[..., Any]) -> Any:
+    return intrinsic(lambda typer, left, right: _lanewise(build, left, right))
+
+
+def _unary(build: Callable[..., Any]) -> Any:
+    return intrinsic(lambda typer, vector: _lanewise(build, vector))
+
+
+def _define_operator(symbol: Any, instruction: Callable[..., Any]) -> None:
+    """Lower `symbol` straight to an instruction, which compiles far faster than an overload."""
+
+    @type_callable(symbol)
+    def _(context: Any) -> Any:
+        return lambda left, right: next((side for side in (left, right) if isinstance(side, VectorType)), None)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _lanewise(instruction, *signature.args)[1](context, builder, signature, values)
+
+    for operands in ((VectorType, VectorType), (VectorType, types.Number), (types.Number, VectorType)):
+        lower_builtin(symbol, *operands)(emit)
+
+
+@intrinsic
+def fma(typer: Any, left: Any, right: Any, addend: Any) -> Any:
+    """`left * right + addend`."""
+    return _lanewise(lambda builder, *vectors: _call(builder, "fmuladd", *vectors), left, right, addend)
+
+
+def _larger(builder: Any, vector: Any, bound: Any) -> Any:
+    return builder.select(builder.fcmp_ordered("<", vector, bound), bound, vector)
+
+
+def _smaller(builder: Any, vector: Any, bound: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", vector, bound), bound, vector)
+
+
+def _layout(vector: Any) -> tuple[Any, Callable[[float], Any], Callable[[int], Any]]:
+    """The precision's `finfo`, and makers of constant vectors of its floats and of integers as wide."""
+    info = np.finfo(np.float32 if isinstance(vector.type.element, ir.FloatType) else np.float64)
+    integers = ir.VectorType(ir.IntType(info.bits), LANES)
+    return (
+        info,
+        lambda number: ir.Constant(vector.type, [float(number)] * LANES),
+        lambda number: ir.Constant(integers, [int(number)] * LANES),
+    )
+
+
+def _polynomial(builder: Any, vector: Any, coefficients: list[Any]) -> Any:
+    result = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        result = _call(builder, "fmuladd", result, vector, coefficient)
+    return result
+
+
+def _exp(builder: Any, x: Any) -> Any:
+    """exp(x) = 2^k exp(r) with |r| <= ln(2) / 2. What would be denormal is 0; x must not overflow."""
+    info, real, whole = _layout(x)
+    magic = real(1.5 * 2.0**info.nmant)  # Adding this rounds to a whole number, which is left in the low bits.
+    shifted = _call(builder, "fmuladd", x, real(1 / math.log(2)), magic)
+    k = builder.fsub(shifted, magic)
+    # ln 2 in two parts, of which the first has so few bits that its product with k is exact.
+    r = _call(builder, "fmuladd", k, real(-0.693359375), x)
+    r = _call(builder, "fmuladd", k, real(2.1219444005469058277e-4), r)
+    series = _polynomial(builder, r, [real(1 / math.factorial(n)) for n in range(8 if info.bits == 32 else 14)])
+    exponent = builder.add(builder.bitcast(shifted, whole(0).type), whole(info.maxexp - 1))
+    result = builder.fmul(series, builder.bitcast(builder.shl(exponent, whole(info.nmant)), x.type))
+    return builder.select(builder.fcmp_ordered("<", x, real(math.log(info.tiny) + 1)), real(0), result)
+
+
+def _log(builder: Any, x: Any) -> Any:
+    """log(x) = k ln(2) + 2 atanh((m - 1) / (m + 1)) with m near 1, for positive, normal x."""
+    info, real, whole = _layout(x)
+    bits = builder.bitcast(x, whole(0).type)
+    root_half = np.array(math.sqrt(0.5), info.dtype).view(f"i{info.bits // 8}")
+    k = builder.ashr(builder.sub(bits, whole(int(root_half))), whole(info.nmant))
+    m = builder.bitcast(builder.sub(bits, builder.shl(k, whole(info.nmant))), x.type)
+    z = builder.fdiv(builder.fsub(m, real(1)), builder.fadd(m, real(1)))
+    terms = [real(2 / (2 * n + 1)) for n in range(4 if info.bits == 32 else 10)]
+    series = builder.fmul(z, _polynomial(builder, builder.fmul(z, z), terms))
+    k = builder.sitofp(builder.trunc(k, ir.VectorType(_I32, LANES)), x.type)
+    return _call(builder, "fmuladd", k, real(math.log(2)), series)
+
+
+def _reduction(combine: Callable[..., Any]) -> Any:
+    """The function that combines a vector's lanes into one float64."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        (vector,) = values
+        for distance in (4, 2, 1):
+            partners = _shuffle(builder, vector, vector, [lane ^ distance for lane in range(LANES)])
+            vector = combine(builder, vector, partners)
+        return builder.fpext(builder.extract_element(vector, _I32(0)), ir.DoubleType())
+
+    return intrinsic(lambda typer, vector: (types.float64(vector), emit))
+
+
+@intrinsic
+def totals(typer: Any, vectors: Any) -> Any:
+    """From a tuple of eight vectors, the vector of their eight sums."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        parts = cgutils.unpack_tuple(builder, values[0])
+        # Each round adds lanes of two vectors in pairs, which halves the number of vectors.
+        neighbours = [0, 2, 8, 10, 4, 6, 12, 14], [1, 3, 9, 11, 5, 7, 13, 15]
+        halves = [0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15]
+        for picks in (neighbours, neighbours, halves):
+            parts = [
+                builder.fadd(*(_shuffle(builder, first, second, lanes) for lanes in picks))
+                for first, second in zip(parts[::2], parts[1::2], strict=True)
+            ]
+        return parts[0]
+
+    return vectors.dtype(vectors), emit
+
+
+@intrinsic
+def transpose(typer: Any, out: Any, at: Any, pitch: Any, array: Any, starts: Any) -> Any:
+    """Store the eight vectors at `starts` in `array`, transposed, at `at` in `out` and then every `pitch` entries."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        places = (
+            _address(context, builder, (array, types.intp), (values[3], start))
+            for start in cgutils.unpack_tuple(builder, values[4])
+        )
+        parts = [builder.load(place, align=4) for place in places]
+        for bit in (1, 2, 4):  # Each round exchanges one bit of the vector's number with that bit of the lane's.
+            low = [lane + (LANES - bit if lane & bit else 0) for lane in range(LANES)]
+            picks = low, [lane + bit for lane in low]
+            parts = [_shuffle(builder, parts[k & ~bit], parts[k | bit], picks[k & bit > 0]) for k in range(LANES)]
+        start = values[1]
+        for part in parts:
+            builder.store(part, _address(context, builder, (out, types.intp), (values[0], start)), align=4)
+            start = builder.add(start, values[2])
+
+    return types.void(out, types.intp, types.intp, array, starts), emit
+
+
+_define_operator(operator.add, ir.IRBuilder.fadd)
+_define_operator(operator.sub, ir.IRBuilder.fsub)
+_define_operator(operator.mul, ir.IRBuilder.fmul)
+_define_operator(operator.truediv, ir.IRBuilder.fdiv)
+at_least = _binary(_larger)  # This and the next keep a NaN in their first operand.
+at_most = _binary(_smaller)
+absolute = _unary(lambda builder, vector: _call(builder, "fabs", vector))
+sqrt = _unary(lambda builder, vector: _call(builder, "sqrt", vector))
+exp = _unary(_exp)
+log = _unary(_log)
+total = _reduction(ir.IRBuilder.fadd)
+largest = _reduction(_larger)
+smallest = _reduction(_smaller)
+
+
+@register_jitable(forceinline=True, _nrt=False)
+def padded(length: int) -> int:
+    """The length of the whole vectors that hold `length` entries."""
+    return (length + LANES - 1) // LANES * LANES
+
+
+def aligned(size: int, dtype: Any) -> np.ndarray:
+    """Uninitialised memory in which no vector straddles two cache lines, which would take two loads."""
+    memory = np.empty(size + 16, dtype)
+    return memory[-memory.ctypes.data % 64 // memory.itemsize :][:size]

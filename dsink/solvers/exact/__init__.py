@@ -1,0 +1,1 @@
+"""Solvers for the values that need no Sinkhorn iteration."""

@@ -1,0 +1,111 @@
+"""K as an operator on a batch of scalings, which has one pair a row. Both kinds work on any device."""
+
+import math
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dsink.costs import Cost
+from dsink.devices import Array, Device
+from dsink.solvers.geometry import Geometry
+from dsink.solvers.stopping import Precision
+
+# These two times are counted in multiply-adds of a large matrix product.
+BIN_UPDATE_WORK = 400  # The update of one bin between two products.
+AXIS_PRODUCT_WORK = 2  # One multiply-add of the small product along an axis.
+
+
+class DenseKernel(NamedTuple):
+    """K as a matrix. Each column's least cost is taken out, so that its largest entry is 1."""
+
+    entries: Array
+    weighted: Array  # K * C, entry by entry.
+    shifts: Array  # The cost that was taken out of each column.
+    cost_ranges: Array  # Of each column.
+
+    @classmethod
+    def of(cls, cost: Array, dtype: Any, device: Device) -> "DenseKernel":
+        """The kernel of a float64 block of C, which is on the device."""
+        xp = device.xp
+        shifts = xp.min(cost, axis=0)
+        shifts = xp.where(xp.isfinite(shifts), shifts, 0.0)
+        entries = xp.exp(shifts - cost)
+        entries = xp.where(entries < Precision.of(dtype).tiny, 0.0, entries)  # Denormal numbers are slow.
+        weighted = entries * xp.where(entries > 0, cost, 0.0)
+        return cls(entries.astype(dtype), weighted.astype(dtype), shifts, xp.max(cost, axis=0) - shifts)
+
+    def on_sources(self, which: Array) -> "DenseKernel":
+        """The kernel on only some of its source bins."""
+        return self._replace(entries=self.entries[which], weighted=self.weighted[which])
+
+    def to_targets(self, u: Array) -> Array:
+        return u @ self.entries
+
+    def to_sources(self, v: Array) -> Array:
+        return v @ self.entries.T
+
+    def transport_cost(self, u: Array, v: Array) -> Array:
+        return ((u @ self.weighted) * v).sum(axis=1, dtype="float64")
+
+
+class SeparableKernel(NamedTuple):
+    """K on a grid whose cost is a sum over its axes. It takes one small product an axis, and no d x d matrix.
+
+    No axis's factor exceeds 1. So an entry of K that a flushed factor removes was itself below `tiny`, and what
+    underflows between two axes is never magnified by a later one: `underflow_bound` holds as it does for a dense K.
+    """
+
+    factors: list[Array]  # Each axis's K, which is symmetric.
+    weighted: list[Array]  # Each axis's K * C.
+    shifts: Array  # These are zeros, since every bin is a source bin, and mass that stays in its bin costs nothing.
+    cost_ranges: Array  # Of each column of the whole C.
+
+    @classmethod
+    def of(cls, geometry: Geometry, dtype: Any, device: Device) -> "SeparableKernel":
+        costs = [axis / geometry.reg for axis in geometry.cost.axis_costs() or ()]
+        factors = [np.exp(-cost) for cost in costs]
+        for factor in factors:
+            factor[factor < Precision.of(dtype).tiny] = 0  # Denormal numbers are slow.
+        cost_ranges = reduce(np.add.outer, [cost.max(axis=0) for cost in costs]).ravel()
+        return cls(
+            [device.upload(factor.astype(dtype)) for factor in factors],
+            [device.upload((factor * cost).astype(dtype)) for factor, cost in zip(factors, costs, strict=True)],
+            device.xp.zeros(len(cost_ranges)),
+            device.upload(cost_ranges),
+        )
+
+    @staticmethod
+    def is_faster(cost: Cost, source_bins: float, target_bins: float) -> bool:
+        """Whether an iteration on the whole grid, axis by axis, beats one with a dense kernel of this size."""
+        if not cost.axis_lengths:
+            return False
+        dense_work = source_bins * target_bins + BIN_UPDATE_WORK * (source_bins + target_bins) / 2
+        return cost.bins * (AXIS_PRODUCT_WORK * sum(cost.axis_lengths) + BIN_UPDATE_WORK) < dense_work
+
+    def to_targets(self, u: Array) -> Array:
+        for axis, factor in enumerate(self.factors):
+            u = self._along(axis, factor, u)
+        return u
+
+    def to_sources(self, v: Array) -> Array:
+        return self.to_targets(v)
+
+    def transport_cost(self, u: Array, v: Array) -> Array:
+        """K * C is a sum with one term for each axis, and the product rule builds it an axis at a time."""
+        costs = self._along(0, self.weighted[0], u)
+        for axis in range(1, len(self.factors)):
+            u = self._along(axis - 1, self.factors[axis - 1], u)
+            costs = self._along(axis, self.factors[axis], costs)
+            costs += self._along(axis, self.weighted[axis], u)
+        return (costs * v).sum(axis=1, dtype="float64")
+
+    def _along(self, axis: int, matrix: Array, rows: Array) -> Array:
+        """Apply a symmetric `matrix` along one axis of each row's grid, without transposing the rows."""
+        stride = math.prod(len(factor) for factor in self.factors[axis + 1 :])
+        if stride == 1:
+            return (rows.reshape(-1, len(matrix)) @ matrix).reshape(rows.shape)
+        return (matrix @ rows.reshape(-1, len(matrix), stride)).reshape(rows.shape)
+
+
+Kernel = DenseKernel | SeparableKernel

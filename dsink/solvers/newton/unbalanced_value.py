@@ -1,0 +1,110 @@
+"""The value of an unbalanced pair from its semi-dual, and the rule by which it has converged.
+
+The best plan is a mass times a *shape*. The shape, which has mass 1, is the plan of `dual.py` on the normalised rows.
+With A and B the rows' totals, and r for rho over reg, the rest follows in closed form from the shape's dual:
+
+    log mass = ((r + 1) log(A B) - dual) / (2 r + 1)
+    objective = r (A + B) - (2 r + 1) mass + A B
+
+So totals of any size cost nothing. The last term cancels out of the divergence, and is left out of its parts.
+
+The duality gap bounds the dual's error. It also bounds the KL from the shape to the best one, and so their squared
+Hellinger distance, which by Cauchy-Schwarz gives
+
+    |<P - best, C>| <= 2 sqrt(gap * <P, C ** 2>) + gap * max(C)
+"""
+
+from typing import Any, NamedTuple
+
+from dsink.devices import Array
+from dsink.problem.formulation import Unbalanced
+from dsink.solvers.base import PairBatch
+from dsink.solvers.newton.dual import Iterate, SemiDual
+from dsink.solvers.newton.iteration import InnerTolerance
+from dsink.solvers.stopping import StoppingRule
+
+# The first duality gaps to aim at. They are about what the relative tolerance needs.
+FIRST_TRANSPORT_GAP = 2e-7
+FIRST_OBJECTIVE_GAP = 1e-3
+MAX_UNDERFLOW_GAP = 1e-15  # Underflow may add this much to the gap, which is far below any gap that is aimed at.
+
+
+class Penalty(NamedTuple):
+    """An `Unbalanced` formulation in the solvers' units."""
+
+    rho_over_reg: float
+    has_product_term: bool  # Whether the objective includes A B.
+
+    @classmethod
+    def of(cls, batch: PairBatch) -> "Penalty":
+        assert isinstance(batch.formulation, Unbalanced)
+        return cls(batch.formulation.rho / batch.geometry.reg, batch.formulation.value == "objective")
+
+
+class PairTerms(NamedTuple):
+    """The numbers that turn each pair's shape into its value."""
+
+    source_total: Array
+    target_total: Array
+    max_cost: Array  # The largest finite cost between the two supports.
+    offset: Array
+
+    def mean_total(self, xp: Any) -> Array:
+        """The geometric mean of the two totals."""
+        return xp.sqrt(self.source_total) * xp.sqrt(self.target_total)
+
+    def log_mass_ratio(self, xp: Any, dual: Array, penalty: Penalty) -> Array:
+        """The logarithm of the plan's mass over `mean_total`."""
+        return (xp.log(self.mean_total(xp)) - dual) / (2 * penalty.rho_over_reg + 1)
+
+    def plan_mass(self, xp: Any, dual: Array, penalty: Penalty) -> Array:
+        return self.mean_total(xp) * xp.exp(self.log_mass_ratio(xp, dual, penalty))
+
+    def absolute_tolerance(self, stop: StoppingRule) -> Array:
+        return stop.absolute * (self.source_total + self.target_total) / 2
+
+    def first_tolerance(self, xp: Any, stop: StoppingRule, penalty: Penalty) -> InnerTolerance:
+        """What to aim at while the value is not yet known."""
+        gap = self.absolute_tolerance(stop) / (2 * self.plan_mass(xp, 0.0, penalty))
+        gap = xp.minimum(gap, FIRST_TRANSPORT_GAP if stop.transport else FIRST_OBJECTIVE_GAP)
+        return InnerTolerance(xp.full(len(gap), stop.max_marginal_error), gap)
+
+
+def normalised(rows: Array) -> tuple[Array, Array]:
+    """The rows scaled to sum 1, and their totals."""
+    totals = rows.sum(axis=1)
+    return rows / totals[:, None], totals
+
+
+def value_of(
+    problem: SemiDual, iterate: Iterate, terms: PairTerms, penalty: Penalty, stop: StoppingRule
+) -> tuple[Array, Array, InnerTolerance]:
+    """The pairs' values, whether each is accurate, and a tolerance that should make the others so."""
+    xp = problem.xp
+    r = penalty.rho_over_reg
+    rounding = problem.kernel.precision.rounding
+    mass = terms.plan_mass(xp, iterate.dual, penalty)
+    gap = (xp.sqrt(iterate.gap) + rounding * (r + 1) ** 0.5) ** 2
+    if stop.transport:
+        mean_cost = problem.kernel.moment(iterate.u, iterate.v, 1)
+        mean_square_cost = problem.kernel.moment(iterate.u, iterate.v, 2)
+        value = mass * mean_cost
+        error = 2 * xp.sqrt(gap * mean_square_cost) + gap * terms.max_cost
+        error += mean_cost * (rounding + (gap + problem.rounding(iterate)) / (2 * r + 1))
+    else:
+        # This is the objective of the module's docstring, arranged so that nothing cancels when r is large.
+        mean_total = terms.mean_total(xp)
+        value = r * (xp.sqrt(terms.source_total) - xp.sqrt(terms.target_total)) ** 2
+        value -= mean_total * (1 + (2 * r + 1) * xp.expm1(terms.log_mass_ratio(xp, iterate.dual, penalty)))
+        if penalty.has_product_term:
+            value = xp.maximum(value + mean_total**2, 0.0)
+        error = gap + problem.rounding(iterate)
+
+    allowed_over_error = (stop.relative * xp.abs(value - terms.offset) + terms.absolute_tolerance(stop)) / (
+        mass * error
+    )
+    accurate = (allowed_over_error >= 1) & (iterate.error <= stop.max_marginal_error) & xp.isfinite(value)
+    accurate &= iterate.underflow * (r + 1) <= MAX_UNDERFLOW_GAP
+    # A transport cost's error falls only as the square root of the gap.
+    tighter_gap = iterate.gap * xp.minimum(allowed_over_error, 1.0) ** (2 if stop.transport else 1) / 2
+    return value, accurate, InnerTolerance(xp.full(len(gap), stop.max_marginal_error), tighter_gap)

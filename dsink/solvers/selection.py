@@ -1,0 +1,166 @@
+"""Which solvers a batch goes to, and in what order.
+
+The choice depends only on the batch and the device, never on a timing. So a result's bits do not depend on how busy
+a machine is.
+"""
+
+from typing import Literal, assert_never
+
+import numpy as np
+
+from dsink.devices import Device
+from dsink.problem.formulation import Balanced, Exact, Independent, KLBounded, Unbalanced
+from dsink.problem.settings import Dtype
+from dsink.problem.spec import DistanceSpec
+from dsink.solvers.array.batched import OWN_BATCH_PAIRS, BatchedSolver
+from dsink.solvers.array.log_domain import LogDomainSolver
+from dsink.solvers.array.unbalanced import UnbalancedSolver
+from dsink.solvers.array.update import ArrayUpdate, Update
+from dsink.solvers.base import PairBatch, PlanSolver, Solver
+from dsink.solvers.cpu.epsilon_scaling import EpsilonScalingSolver
+from dsink.solvers.cpu.grid import GridSolver
+from dsink.solvers.cpu.loops.microkernel import SLOTS
+from dsink.solvers.cpu.slab import SlabSolver
+from dsink.solvers.cpu.slab_x4 import SlabX4Solver
+from dsink.solvers.cpu.update import NumbaUpdate
+from dsink.solvers.cuda.block_per_pair import BlockPerPairSolver
+from dsink.solvers.cuda.launch import PAIR, UPDATE
+from dsink.solvers.cuda.update import CudaUpdate
+from dsink.solvers.exact.independence import IndependenceSolver
+from dsink.solvers.exact.line import LineSolver
+from dsink.solvers.exact.simplex import SimplexSolver
+from dsink.solvers.newton.balanced import BalancedNewton
+from dsink.solvers.newton.kl_bounded import KLBoundedNewton
+from dsink.solvers.newton.solver import NewtonSolver
+from dsink.solvers.newton.unbalanced import UnbalancedNewton
+from dsink.solvers.stopping import Precision, StoppingRule
+
+# One try at each pair. The pair goes to the first of these solvers that accepts it, and to no other.
+Attempt = tuple[Solver, ...]
+
+# The ways to begin a balanced batch. "last_resort" skips every faster solver.
+Method = Literal["slab", "slab_x4", "grid", "batched", "block_per_pair", "last_resort"]
+
+# The time of one iteration on a CPU, in nanoseconds, as fitted on one AVX2 core. Only the ratios matter.
+SLAB_NS_PER_ENTRY = 0.085
+SLAB_NS_PER_UNCACHED_ENTRY = 0.12
+X4_NS_PER_ENTRY = 0.05  # This allows for the iterations that its warm starts save.
+X4_NS_PER_BIN = 0.5
+BATCHED_NS_PER_ENTRY = 0.055
+BATCHED_NS_PER_BIN = 3.0
+GRID_NS_PER_AXIS_ENTRY = 0.055
+GRID_NS_PER_BIN = 4.0
+SLAB_FILL_NS_PER_ENTRY = 1.2  # This is paid once for a source, and is divided among its pairs' iterations.
+TYPICAL_ITERATIONS = 8
+CACHED_PLAN_ENTRIES = 100_000  # The kernel of a pair up to this size stays in the second-level cache.
+CACHED_SLAB_ENTRIES = 2_000_000  # A larger slab comes from main memory, at half the speed.
+
+SMALL_PLAN_ENTRIES = (
+    64 * 64
+)  # On a GPU, even dense rows of this size are solved sooner by a block each than in a batch.
+
+
+def select_solvers(
+    spec: DistanceSpec, device: Device, batch: PairBatch, stop: StoppingRule, method: Method | None = None
+) -> list[Attempt]:
+    """The attempts to make, in order: the fastest solver in float32, then in float64, then ever more robust ones."""
+    dtypes: list[Dtype] = ["float64"]
+    if spec.settings.dtype == "float32" and stop.max_marginal_error > 2 * Precision.of("float32").rounding:
+        dtypes.insert(0, "float32")
+    attempts: list[Attempt] = []
+    if isinstance(batch.formulation, Balanced) and method != "last_resort":
+        method = method or (fastest_on_cpu(batch) if device.is_host else fastest_on_gpu(batch, device, spec))
+        attempts = [_balanced_attempt(method, dtype, device) for dtype in dtypes]
+        if device.is_host:
+            attempts.append((EpsilonScalingSolver(),))
+    elif isinstance(batch.formulation, Unbalanced) and method != "last_resort":
+        attempts = [(UnbalancedSolver(dtype, device),) for dtype in dtypes]
+    return [*attempts, (last_resort(spec, device),)]
+
+
+def last_resort(spec: DistanceSpec, device: Device) -> PlanSolver:
+    """The most robust solver of a formulation. A pair that it does not finish is flagged."""
+    match spec.formulation:
+        case Balanced(iterations=None):
+            return NewtonSolver(BalancedNewton, device)
+        case Balanced():
+            return LogDomainSolver(device)
+        case Unbalanced():
+            return NewtonSolver(UnbalancedNewton, device)
+        case KLBounded():
+            return NewtonSolver(KLBoundedNewton, device)
+        case Independent():
+            return IndependenceSolver(device)
+        case Exact():
+            spec.require_packages()
+            return LineSolver(spec.line) if spec.line else SimplexSolver()
+        case _:
+            assert_never(spec.formulation)
+
+
+def batched_solver(dtype: Dtype, device: Device) -> BatchedSolver:
+    """The batched solver, with the fastest update that the device has."""
+    update: type[Update] = ArrayUpdate
+    if device.is_host:
+        update = NumbaUpdate
+    elif UPDATE in device.kernels:
+        update = CudaUpdate
+    return BatchedSolver(dtype, device, update)
+
+
+def _balanced_attempt(method: Method, dtype: Dtype, device: Device) -> Attempt:
+    """The solver of a method, and after it those for the pairs that it does not accept. The batched one accepts all."""
+    batched = batched_solver(dtype, device)
+    match method:
+        case "slab":
+            return SlabSolver(dtype), GridSolver(dtype), batched
+        case "slab_x4":
+            return SlabX4Solver(dtype), GridSolver(dtype), batched
+        case "grid":
+            return GridSolver(dtype), batched
+        case "block_per_pair":
+            return BlockPerPairSolver(dtype, device), batched
+        case _:
+            return (batched,)
+
+
+def fastest_on_cpu(batch: PairBatch) -> Method:
+    """The method in which one iteration of a typical pair should take the least time."""
+    cost = batch.geometry.cost
+    n, m = (float(sizes.mean()) for sizes in batch.support_sizes())
+    all_n, all_m = (len(bins) for bins in batch.used_bins())
+    pairs_per_source = batch.size / np.count_nonzero(np.bincount(batch.source))
+    fill_ns = SLAB_FILL_NS_PER_ENTRY * n * min(all_m, m * pairs_per_source) / (TYPICAL_ITERATIONS * pairs_per_source)
+
+    slab_ns_per_entry = SLAB_NS_PER_ENTRY if n * m <= CACHED_PLAN_ENTRIES else SLAB_NS_PER_UNCACHED_ENTRY
+    x4_ns_per_entry = X4_NS_PER_ENTRY if n * all_m <= CACHED_SLAB_ENTRIES else 2 * X4_NS_PER_ENTRY
+    idle_slots = 1 + (SLOTS - 1) / pairs_per_source  # Slots fall idle as a source's pairs run out.
+    batched_n = n if pairs_per_source >= OWN_BATCH_PAIRS else all_n
+    nanoseconds: dict[Method, float] = {
+        "slab": n * m * slab_ns_per_entry + fill_ns,
+        "slab_x4": n * _bins_of_four_targets(batch) * idle_slots * x4_ns_per_entry + X4_NS_PER_BIN * all_m + fill_ns,
+        "batched": BATCHED_NS_PER_ENTRY * batched_n * all_m + BATCHED_NS_PER_BIN * (batched_n + all_m),
+    }
+    if cost.axis_lengths:
+        padded_lengths = sum(-(-length // 16) * 16 for length in cost.axis_lengths)
+        nanoseconds["grid"] = cost.bins * (GRID_NS_PER_AXIS_ENTRY * padded_lengths + GRID_NS_PER_BIN)
+    return min(nanoseconds, key=nanoseconds.__getitem__)
+
+
+def fastest_on_gpu(batch: PairBatch, device: Device, spec: DistanceSpec) -> Method:
+    """A block for each pair, if typical rows fit in one and are so sparse that products would mostly multiply zeros."""
+    if PAIR not in device.kernels:
+        return "batched"
+    n = round(batch.sources.nnz / batch.sources.shape[0])
+    m = round(batch.targets.nnz / batch.targets.shape[0])
+    filled_share = m / np.count_nonzero(np.bincount(batch.targets.indices))
+    is_worthwhile = filled_share < 1 / 2 or n * m <= SMALL_PLAN_ENTRIES
+    fits = BlockPerPairSolver(spec.settings.dtype, device).fits(n, m)
+    return "block_per_pair" if fits and is_worthwhile else "batched"
+
+
+def _bins_of_four_targets(batch: PairBatch) -> float:
+    """How many bins four of the targets, drawn at random, fill between them on average."""
+    targets = batch.targets[np.flatnonzero(np.bincount(batch.target))]
+    chance_of_mass = np.bincount(targets.indices) / targets.shape[0]
+    return float((1 - (1 - chance_of_mass) ** SLOTS).sum())

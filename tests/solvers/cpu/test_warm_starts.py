@@ -1,0 +1,77 @@
+"""The solvers in which a pair starts from its neighbours' results, each alone."""
+
+import numpy as np
+import pytest
+
+from dsink import Grid
+from dsink.solvers.base import never_cancelled
+from dsink.solvers.cpu import grid as grid_module
+from dsink.solvers.cpu import slab_x4
+from dsink.solvers.cpu.grid import GridSolver
+from dsink.solvers.cpu.slab_x4 import SlabX4Solver
+from tests.problems import all_pairs, assert_promise, make_evaluator, solve_alone, true_matrix
+
+GRID = Grid((8, 8), "sqeuclidean")
+COST = GRID.block(np.arange(64), np.arange(64))
+KINDS = [SlabX4Solver, GridSolver]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("value", "dtype"), [("sinkhorn", "float32"), ("objective", "float32"), ("sinkhorn", "float64")]
+)
+def test_pairs_that_start_warm_match_the_reference(digits, kind, value, dtype):
+    evaluator = make_evaluator(GRID, reg=2.0, value=value, dtype=dtype)
+    found = solve_alone(kind(dtype), evaluator, digits[:30], digits[30:41])
+    assert np.isfinite(found).all()
+    assert_promise(found[::14], true_matrix(digits[:30:14], COST, 2.0, value, digits[30:41]), COST)
+
+
+@pytest.mark.parametrize(("kind", "module"), [(SlabX4Solver, slab_x4), (GridSolver, grid_module)])
+def test_a_warm_start_finishes_similar_sources_in_two_iterations(digits, kind, module, monkeypatch):
+    rows = digits[0] * (1 + 1e-4 * np.random.default_rng(0).random((20, 8, 8)))
+    evaluator = make_evaluator(GRID, reg=4.0)
+    batch = evaluator.batch(*all_pairs(evaluator, rows, digits[1:21]))
+    assert (kind("float32").solve(batch, evaluator.stop, never_cancelled).n_iter <= 2).mean() > 0.9
+    monkeypatch.setattr(module, "warm_start_pays", lambda *_, **__: False)
+    assert (kind("float32").solve(batch, evaluator.stop, never_cancelled).n_iter <= 2).mean() < 0.1
+
+
+@pytest.mark.parametrize("targets", [1, 3, 4, 5, 300])
+def test_any_number_of_targets_fills_the_slots(digits, targets):
+    found = solve_alone(SlabX4Solver("float32"), make_evaluator(GRID, reg=2.0), digits[:2], digits[2 : 2 + targets])
+    some = np.unique(np.linspace(0, targets - 1, 5, dtype=int))
+    assert np.isfinite(found).all()
+    assert_promise(found[:, some], true_matrix(digits[:2], COST, 2.0, others=digits[2 + some]), COST)
+
+
+def test_a_pair_whose_cost_is_far_below_its_estimate_is_solved_again():
+    """Near-duplicates at a small reg have an objective that is nearly all entropy, so the estimate stops them early."""
+    rng = np.random.default_rng(0)
+    cost = 1 - np.eye(12)
+    rows = 1 + 0.01 * rng.random((9, 12))
+    found = solve_alone(SlabX4Solver("float32"), make_evaluator(cost, reg=0.15), rows[:2], rows)
+    assert_promise(found, true_matrix(rows[:2], cost, 0.15, others=rows), cost)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_pair_that_leaves_the_range_spoils_no_other(kind):
+    """Half of the targets hold their mass so far from the sources that float32 cannot carry it there."""
+    grid, rng = Grid((2, 30), "sqeuclidean"), np.random.default_rng(0)
+    rows, cost = rng.random((28, 2, 30)) * (np.arange(30) < 3), grid.block(*[np.arange(60)] * 2)
+    rows[20::2] = rows[20::2, :, ::-1]
+    evaluator = make_evaluator(grid, reg=0.5)
+    found = solve_alone(kind("float32"), evaluator, rows[:20], rows[20:], max_iter=200)[[0, -1]]
+    assert np.isnan(found[:, ::2]).all()
+    assert_promise(found[:, 1::2], true_matrix(rows[[0, 19]], cost, 0.5, others=rows[21::2]), cost)
+
+
+@pytest.mark.parametrize("wobble", [0, 1e-3])
+@pytest.mark.parametrize("value", ["objective", "sinkhorn"])
+def test_a_start_from_afar_is_not_trusted_where_the_cost_is_flat(value, wobble):
+    """The last target is about equally far from every source bin, so a marginal error says little about the dual."""
+    rng = np.random.default_rng(0)
+    cost, rows = 1 - np.eye(20) + wobble * rng.random((20, 20)), rng.random((30, 20)) * (np.arange(20) < 10)
+    rows[-1] = rows[-1, ::-1]
+    found = solve_alone(SlabX4Solver("float32"), make_evaluator(cost, reg=0.1, value=value), rows[:20], rows[20:])
+    assert_promise(found[::6, -1:], true_matrix(rows[:20:6], cost, 0.1, value, rows[-1:]), cost)

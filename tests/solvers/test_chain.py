@@ -1,0 +1,138 @@
+"""Which solvers a batch is given to, and how pairs pass from one to the next."""
+
+import logging
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+from dsink import Grid
+from dsink.problem.flags import Flag
+from dsink.solvers import base
+from dsink.solvers.base import Solution, never_cancelled
+from dsink.solvers.chain import MAX_ITER_BEFORE_FALLBACK, run_chain
+from tests.problems import assert_promise, make_evaluator, rows_with, solve_pairs, true_matrix, weights
+
+
+@dataclass
+class Scripted:
+    """A solver that accepts the targets in `outcomes`, and gives each its flag there."""
+
+    name: str
+    outcomes: dict
+    given: tuple = ()
+
+    def accepts(self, batch, stop):
+        return np.isin(batch.target, list(self.outcomes))
+
+    def solve(self, batch, stop, check_cancelled, *, potentials=False):
+        self.given = batch.target.tolist(), stop.max_iter
+        solution = Solution.unsolved(batch)
+        solution.flags[:] = [self.outcomes[target] for target in batch.target]
+        solution.values[solution.flags == Flag.OK] = len(self.name)
+        solution.n_iter[:] = 7
+        return solution
+
+
+def test_only_unfinished_pairs_go_on_and_each_is_counted_once(caplog):
+    evaluator = make_evaluator(Grid(6))
+    rows = weights(np.eye(6))
+    batch = evaluator.batch(rows, rows, np.zeros(6, int), np.arange(6))
+    first = Scripted("a", {0: Flag.OK, 1: Flag.NOT_CONVERGED, 2: Flag.INFEASIBLE, 5: Flag.NOT_CONVERGED})
+    beside = Scripted("bb", {1: Flag.OK, 3: Flag.NOT_CONVERGED})
+    last = Scripted("ccc", {1: Flag.OK, 2: Flag.OK, 3: Flag.NOT_CONVERGED, 4: Flag.OK})
+    with caplog.at_level(logging.DEBUG, "dsink"):
+        solution, stats = run_chain([(first, beside), (last,)], batch, evaluator.stop, never_cancelled)
+
+    assert first.given == ([0, 1, 2, 5], MAX_ITER_BEFORE_FALLBACK)
+    assert beside.given == ([3], MAX_ITER_BEFORE_FALLBACK)
+    assert last.given == ([1, 3, 4], evaluator.max_iter)
+    np.testing.assert_array_equal(solution.values, [1, 3, np.nan, np.nan, 3, np.nan])
+    assert solution.flags.tolist() == [0, 0, Flag.INFEASIBLE, Flag.NOT_CONVERGED, 0, Flag.TOO_LARGE]
+    counts = {name: (work.pairs, work.iterations, work.fallbacks) for name, work in stats.items()}
+    assert counts == {"a": (2, 14, 0), "bb": (0, 0, 0), "ccc": (3, 21, 2)}
+    assert "a finished 2 of 4 pairs" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("side", "filled", "metric", "solver"),
+    [
+        (28, 0.2, "euclidean", "cpu.slab/float32"),
+        (28, 0.5, "euclidean", "cpu.slab_x4/float32"),
+        (42, 1, "euclidean", "array.batched/float32"),
+        (28, 1, "sqeuclidean", "cpu.grid/float32"),
+    ],
+)
+def test_the_solver_follows_the_supports_and_needs_no_fallback(side, filled, metric, solver):
+    rows = np.random.default_rng(0).random((40, side, side)) < filled
+    work = solve_pairs(make_evaluator(Grid((side, side), metric)), rows[:2], rows).solvers
+    assert {name: stats.pairs for name, stats in work.items()} == {solver: 80}
+
+
+@pytest.mark.parametrize(
+    ("settings", "solver"),
+    [
+        ({}, "cpu.slab/float32"),
+        ({"dtype": "float64"}, "cpu.slab/float64"),
+        ({"tol": 1e-9}, "cpu.slab/float64"),
+        ({"iterations": 3}, "cpu.slab/float32"),
+        ({"unbalanced": 1.0}, "array.unbalanced/float32"),
+        ({"unbalanced": 1e6}, "array.unbalanced/float64"),
+        ({"alpha": 0.5}, "newton.kl_bounded/float64"),
+        ({"alpha": 0}, "exact.independence/float64"),
+        ({"value": "emd"}, "exact.simplex/float64"),
+    ],
+)
+def test_the_solver_follows_the_settings(digits, settings, solver):
+    work = solve_pairs(make_evaluator(Grid((8, 8)), **settings), digits[:1], digits[1:3]).solvers
+    assert {name: stats.pairs for name, stats in work.items()} == {solver: 2}
+
+
+def test_a_pair_too_large_for_a_slab_is_solved_by_axes(monkeypatch):
+    monkeypatch.setattr(base, "MAX_PLAN_ENTRIES", 1000)
+    grid = Grid((50, 50), "sqeuclidean")
+    rows = rows_with(2500, 5, 40)
+    solved = solve_pairs(make_evaluator(grid, reg=90.0, method="slab"), rows)
+    assert {name: stats.pairs for name, stats in solved.solvers.items()} == {
+        "cpu.slab/float32": 3,
+        "cpu.grid/float32": 1,
+    }
+    used = np.flatnonzero(rows.any(axis=0))
+    cost = grid.block(used, used)
+    assert_promise(solved.values.reshape(2, 2), true_matrix(rows[:, used], cost, 90.0), cost)
+
+
+@pytest.mark.parametrize("value", ["sinkhorn", "divergence"])
+def test_pairs_may_come_in_any_order_or_not_at_all(digits, value):
+    evaluator = make_evaluator(Grid((8, 8)), value=value)
+    rows = weights(digits[:5])
+    source = np.array([4, 0, 2, 0, 4])
+    target = np.array([1, 3, 2, 1, 1])
+    matrix = solve_pairs(evaluator, digits[:5]).values.reshape(5, 5)
+    np.testing.assert_allclose(evaluator.solve(rows, rows, source, target).values, matrix[source, target], rtol=2e-3)
+    assert evaluator.solve(rows, rows, source[:0], target[:0]).values.shape == (0,)
+
+
+@pytest.mark.parametrize("settings", [{"lam": 300}, {"lam": 300, "unbalanced": 9.0}, {"alpha": 2.0}])
+def test_a_flagged_pair_reports_an_error_that_falls_with_more_iterations(digits, settings):
+    def solve(max_iter):
+        return solve_pairs(make_evaluator(Grid((8, 8)), max_iter=max_iter, **settings), digits[:1], digits[1:4])
+
+    early = solve(1)
+    later = solve(3)
+    assert (early.flags == Flag.NOT_CONVERGED).all() and (later.flags == Flag.NOT_CONVERGED).all()
+    assert (later.marginal_errors > 0).all() and (early.marginal_errors <= 2).all()
+    assert later.marginal_errors.sum() < early.marginal_errors.sum()
+    assert np.isnan(solve(10_000).marginal_errors).all()
+
+
+def test_the_error_of_a_flagged_pair_is_that_at_the_jobs_reg(digits):
+    """After one iteration f is still 0, so the error is that of Sinkhorn's first half step."""
+    evaluator = make_evaluator(Grid((8, 8)), reg=0.05, max_iter=1)
+    a = weights(digits[:1])
+    b = weights(digits[1:2])
+    first, second = (a, b) if a.nnz <= b.nnz else (b, a)
+    plan = first.data[:, None] * np.exp(-Grid((8, 8)).block(first.indices, second.indices) / 0.05)
+    plan *= second.data / plan.sum(axis=0)
+    found = solve_pairs(evaluator, digits[:1], digits[1:2]).marginal_errors.item()
+    assert found == pytest.approx(np.abs(plan.sum(axis=1) - first.data).sum())
