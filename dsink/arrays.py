@@ -51,6 +51,12 @@ def computed(values: Any) -> Any:
     return values.compute()
 
 
+def rows_per_block(data: Any) -> int:
+    """How many rows hold about `BLOCK_ENTRIES` stored entries."""
+    per_row = data.nnz / data.shape[0] if hasattr(data, "nnz") else math.prod(data.shape[1:])
+    return max(1, int(BLOCK_ENTRIES / max(per_row, 1)))
+
+
 def row_blocks(data: Any, step: int) -> Iterator[tuple[int, Any]]:
     """Yield the first row's index and the values of each block of `step` rows, without loading the whole array."""
     chunk_rows = int(np.max((getattr(data, "chunks", None) or [1])[0]))

@@ -16,9 +16,21 @@ def as_text(labels: Iterable[Any]) -> list[str]:
 
 
 def row_labels(values: Any) -> list[str] | None:
-    """The names of the rows of a pandas object, or of a table that dsink read."""
-    labels = values.index if hasattr(values, "iloc") else getattr(values, "row_names", None)
+    """The names of the rows of a pandas or xarray object, or of a table that dsink read."""
+    if hasattr(values, "iloc"):
+        return as_text(values.index)
+    if hasattr(values, "dims") and hasattr(values, "indexes"):
+        return coordinate_labels(values, 0)
+    labels = getattr(values, "row_names", None)
     return None if labels is None else as_text(labels)
+
+
+def coordinate_labels(array: Any, axis: int) -> list[str] | None:
+    """The coordinates along an axis of a DataArray, unless it has none or they only count."""
+    if axis >= array.ndim or array.dims[axis] not in array.indexes:
+        return None
+    labels = as_text(array.indexes[array.dims[axis]])
+    return None if is_positional(labels) else labels
 
 
 def key(name: str) -> str:
@@ -26,15 +38,27 @@ def key(name: str) -> str:
     return unicodedata.normalize("NFC", name.strip())
 
 
-def is_positional(names: Sequence[str]) -> bool:
+def is_positional(names: Iterable[str]) -> bool:
     """Whether the names are 0, 1, 2, ..., which is how pandas labels an axis that has no names."""
     return all(name == str(place) for place, name in enumerate(names))
+
+
+def are_named_alike(first: str, second: str) -> bool:
+    """Whether two names begin alike or differ only at the end, as bin1 and bin2, geneA and geneB, or x and y do."""
+    first, second = (re.sub(r"[\d.,]+", "", name.strip().casefold()) for name in (first, second))
+    return first[:3] == second[:3] or first[:-1] == second[:-1]
+
+
+def shortened(text: str, most: int = 60) -> str:
+    """Text from a file as one line of at most `most` characters, for a message."""
+    text = re.sub(r"\s*[\r\n]\s*", " ", text[: 2 * most])
+    return text if len(text) <= most else f"{text[: most - 3]}..."
 
 
 def listed(names: Sequence[Any], most: int = 3) -> str:
     """The first few names, for a message."""
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(f'"{name}"' for name in names[:most]) + more
+    return ", ".join(f'"{shortened(str(name))}"' for name in names[:most]) + more
 
 
 def to_cell(label: str) -> str:

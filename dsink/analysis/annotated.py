@@ -12,6 +12,8 @@ import numpy as np
 from dsink.errors import InputError
 from dsink.extras import optional
 from dsink.labels import as_text, listed
+from dsink.readers.annotated import index_of
+from dsink.readers.files import parsing
 
 
 @contextmanager
@@ -50,16 +52,14 @@ def create_dense(file: Any, place: str, shape: tuple[int, int], dtype: np.dtype)
 
 
 def _refuse_taken(file: Any, place: str) -> None:
-    if place in file:
+    # Old files keep their neighbours in uns, and AnnData reads those over anything of the same name in obsp.
+    if place in file or (place.startswith("obsp/") and place.replace("obsp", "uns/neighbors", 1) in file):
         raise InputError(f"the file to annotate already has {place}; choose another name with --key (key=)")
 
 
 def _require_cells(base: Path, ids: list[str]) -> None:
-    try:
-        with optional("h5py", "formats").File(base, "r") as file:
-            cells = as_text(optional("anndata.io", "formats").read_elem(file["obs"][file["obs"].attrs["_index"]]))
-    except (OSError, KeyError) as error:
-        raise InputError(f"cannot read {base} as AnnData: {error}") from None
+    with parsing(base, "AnnData", KeyError), optional("h5py", "formats").File(base, "r") as file:
+        cells = index_of(file["obs"])
     if cells != ids:
         at = next((at for at, (cell, id) in enumerate(zip(cells, ids, strict=False)) if cell != id), 0)
         raise InputError(

@@ -3,16 +3,16 @@
 from typing import Any
 
 from dsink import readers
-from dsink.api.options import Place
 from dsink.errors import InputError
 from dsink.problem.matrix import Problem
-from dsink.problem.settings import Settings, positive_count
+from dsink.problem.settings import Negatives, Settings, one_of, positive_count
 from dsink.readers import Hints, is_path
+from dsink.readers.hints import Role, Selection
 from dsink.samples.histograms import Histograms
 
 
 def read(
-    path: Place,
+    path: Any,
     *,
     transpose: bool = False,
     header: int | str | None = None,
@@ -20,21 +20,86 @@ def read(
     separator: str | None = None,
     decimal: str | None = None,
     encoding: str | None = None,
+    columns: Selection | None = None,
+    drop_columns: Selection | None = None,
+    rows: Selection | None = None,
+    drop_rows: Selection | None = None,
+    role: Role = "histograms",
 ) -> readers.Table:
-    """A file as a table with `data`, `row_names` and `column_names`, to give as x, y, a cost or `Points`.
+    """Read a file as a table, to give as a collection, as a cost or to `Points`.
+
+    `pairwise` takes a path too. Use this function to see what is read, or to set the option that a warning or an
+    error names: the flag `--drop-columns` is the argument `drop_columns`, and so on.
 
     Parameters
     ----------
     path
-        Any file or folder that `pairwise` takes. `FILE:NAME` picks an array in a container.
+        A file or folder in any format that `pairwise` takes, or a DataFrame, AnnData or DataArray. `FILE:NAME` picks
+        an array or a sheet in a file that holds several.
     transpose
-        The file has one histogram a column.
-    header, id_column, separator, decimal, encoding
-        For a table of text, as the command line's flags of the same names. An error says when one is needed.
+        The file has one histogram a column. The other options describe the file as it is, before it is transposed.
+    header
+        The number, from 1, of the line that names the columns of a text table or a sheet, or "none".
+    id_column
+        The name or the number, from 1, of the column that holds the ids, or "none".
+    separator
+        What separates the cells of a text table: a character, "tab" or "space". Without it, it is detected.
+    decimal
+        The decimal mark, "." or ",", of a text table whose numbers can be read both ways, such as 1,234.
+    encoding
+        The encoding of a text file, if it is not UTF-8.
+    columns
+        The columns that hold the values, in order: names, numbers from 1, ranges that include both ends ("b:e",
+        "2:5", "3:"), and patterns ("px*", or a compiled regular expression). Give a list, or one string with commas.
+        Columns that are chosen are not checked for being unlike the others.
+    drop_columns
+        The columns to leave out, given in the same way.
+    rows, drop_rows
+        The same for the rows of values.
+    role
+        "points" or "cost" if that is what the file holds. It decides what counts as unusual in the file.
+
+    Returns
+    -------
+    Table
+        Its `data` holds the values, and `row_names` and `column_names` their labels, or None. A large file stays on
+        disk until `data` is used, and `shape` gives its size.
+
+    Raises
+    ------
+    InputError
+        If the file cannot be read, or can be read in two ways. The message names the option that settles it.
+
+    Warns
+    -----
+    DsinkWarning
+        If a line or a column of numbers is left out, or a column or row is kept that does not look like the others.
+
+    Examples
+    --------
+    >>> import dsink, pathlib
+    >>> _ = pathlib.Path("birds.csv").write_text("site,year,robin,wren\\nwood,2024,3,1\\nfield,2025,0,2\\n")
+    >>> table = dsink.read("birds.csv", drop_columns="year")
+    >>> table.row_names, table.column_names
+    (['wood', 'field'], ['robin', 'wren'])
+    >>> table.data
+    array([[3., 1.],
+           [0., 2.]])
     """
-    header, id_column = ("none" if str(given).lower() == "none" and given else given for given in (header, id_column))
-    table = readers.read(path, readers.Hints(header, id_column, separator, decimal, encoding))
-    return table.transposed() if transpose else table
+    hints = Hints(
+        header=header,
+        id_column=id_column,
+        separator=separator,
+        decimal=decimal,
+        encoding=encoding,
+        role=one_of(role, "role", Role),
+        transpose=transpose,
+        columns=columns,
+        drop_columns=drop_columns,
+        rows=rows,
+        drop_rows=drop_rows,
+    )
+    return readers.read(path, hints)
 
 
 def build_problem(
@@ -47,23 +112,27 @@ def build_problem(
     settings: Settings = Settings(),
     tile: int | None = None,
     k: int | None = None,
+    negatives: Negatives = "error",
 ) -> Problem:
     """Read and check the inputs of `pairwise`, or with `k` those of `neighbors`."""
     settings = Settings.within(settings)
     if y is None and y_ids is not None:
         raise InputError("y_ids labels the rows of y, but there is no y; use ids")
     k = positive_count(k, "k")
-    sources = collection(x, "x", ids)
-    targets = None if y is None else collection(y, "y", y_ids)
+    sources = collection(x, "x", ids, negatives)
+    targets = None if y is None else collection(y, "y", y_ids, negatives)
     return Problem.of(sources, targets, read_cost(cost), settings, tile, k)
 
 
 def read_cost(given: Any) -> Any:
-    """A path or a DataFrame as a table with its names. Any other cost as it is."""
-    return readers.read(given, Hints(role="cost")) if is_path(given) or hasattr(given, "columns") else given
+    """A path, a DataFrame or a DataArray as a table with its names. Any other cost as it is."""
+    has_names = is_path(given) or hasattr(given, "columns") or hasattr(given, "indexes")
+    return readers.read(given, Hints(role="cost")) if has_names else given
 
 
-def collection(source: Any, name: str, ids: Any = None) -> Histograms:
+def collection(source: Any, name: str, ids: Any = None, negatives: Negatives = "error") -> Histograms:
+    """Anything that `pairwise` takes as `x`, as histograms that messages call `name`."""
+    clips_negatives = one_of(negatives, "negatives", Negatives) == "clip"
     table = readers.read(source)
     ids = table.row_names if ids is None else ids
-    return Histograms.of(table.data, name, ids, table.column_names, table.if_negative)
+    return Histograms.of(table.source, name, ids, table.column_names, table.if_negative, clips_negatives)

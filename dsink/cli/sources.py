@@ -4,19 +4,25 @@ import math
 import re
 import sys
 from dataclasses import dataclass
+from itertools import product
 from typing import TYPE_CHECKING, Any, Literal
 
 from dsink.errors import InputError
 from dsink.labels import as_text, listed
+from dsink.problem.settings import Negatives
 from dsink.problem.tables import FileName
 
 if TYPE_CHECKING:
     from dsink.readers import Table
 
+# These options describe the collections. With `cost_` or `points_` before them, they describe that file.
+LAYOUT_OPTIONS = ("transpose", "header", "id_column", "separator", "columns", "drop_columns", "rows", "drop_rows")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Sources:
-    """
+    """The flags that name a job's files and say how to read them.
+
     Parameters
     ----------
     against
@@ -39,15 +45,58 @@ class Sources:
     transpose
         The inputs have one histogram a column.
     header
-        The number of the line that names a text table's columns, or `none`. Needed only if dsink asks.
+        The number of the line that names the columns of a text table or a sheet, or `none`. Needed only if dsink asks.
     id_column
-        The name or number, from 1, of a text table's column of ids, or `none`. Needed only if dsink asks.
+        The name or number, from 1, of a table's column of ids, or `none`. Needed only if dsink asks.
     separator
         What separates a text table's cells: a character, `tab` or `space`. Without it, it is detected.
     decimal
         The decimal mark, `.` or `,`, of any text table whose numbers can be read both ways, such as 1,234.
     encoding
         The encoding of the text tables, if it is not UTF-8.
+    columns
+        The columns that hold the values: names, numbers from 1, ranges such as `b:e` or `2:5`, and patterns such as
+        `px*`, with commas between them. They are the file's columns, before any --transpose.
+    drop_columns
+        The columns to leave out, given in the same way.
+    rows
+        The rows to keep, given in the same way.
+    drop_rows
+        The rows to leave out, given in the same way.
+    negatives
+        `clip` takes a negative value as 0, which suits spectra with a noisy baseline.
+    cost_transpose
+        As --transpose, for the file of --cost.
+    cost_header
+        As --header, for the file of --cost.
+    cost_id_column
+        As --id-column, for the file of --cost.
+    cost_separator
+        As --separator, for the file of --cost.
+    cost_columns
+        As --columns, for the file of --cost.
+    cost_drop_columns
+        As --drop-columns, for the file of --cost.
+    cost_rows
+        As --rows, for the file of --cost.
+    cost_drop_rows
+        As --drop-rows, for the file of --cost.
+    points_transpose
+        As --transpose, for the file of --points.
+    points_header
+        As --header, for the file of --points.
+    points_id_column
+        As --id-column, for the file of --points.
+    points_separator
+        As --separator, for the file of --points.
+    points_columns
+        As --columns, for the file of --points.
+    points_drop_columns
+        As --drop-columns, for the file of --points.
+    points_rows
+        As --rows, for the file of --points.
+    points_drop_rows
+        As --drop-rows, for the file of --points.
     """
 
     against: FileName | None = None
@@ -64,34 +113,57 @@ class Sources:
     separator: str | None = None
     decimal: str | None = None
     encoding: str | None = None
+    columns: list[str] | None = None
+    drop_columns: list[str] | None = None
+    rows: list[str] | None = None
+    drop_rows: list[str] | None = None
+    negatives: Negatives = "error"
+    cost_transpose: bool = False
+    cost_header: int | str | None = None
+    cost_id_column: int | str | None = None
+    cost_separator: str | None = None
+    cost_columns: list[str] | None = None
+    cost_drop_columns: list[str] | None = None
+    cost_rows: list[str] | None = None
+    cost_drop_rows: list[str] | None = None
+    points_transpose: bool = False
+    points_header: int | str | None = None
+    points_id_column: int | str | None = None
+    points_separator: str | None = None
+    points_columns: list[str] | None = None
+    points_drop_columns: list[str] | None = None
+    points_rows: list[str] | None = None
+    points_drop_rows: list[str] | None = None
 
     def load(self, input: str) -> dict[str, Any]:
-        """`x`, `y` and `cost`, as `pairwise` takes them. Says on standard error what each collection holds."""
+        """The arguments of `pairwise` that these flags give. Says on standard error what each file holds."""
         given = [f"--{name}" for name in ("cost", "grid", "points", "features") if getattr(self, name)]
         if len(given) > 1:
             raise InputError(f"{' and '.join(given)} each give the cost; keep one")
         x = self.collection(input)
         y = None if self.against is None else self.collection(self.against)
-        return {"x": x, "y": y, "cost": self._cost(x.data.shape[1:])}
+        return {"x": x, "y": y, "cost": self._cost(x)}
 
     def collection(self, path: str) -> "Table":
-        from dsink.api.inputs import read
-
-        layout = {name: getattr(self, name) for name in ("header", "id_column", "separator", "decimal", "encoding")}
-        table = read(path, transpose=self.transpose, **layout)
-        if len(table.data.shape) > 1:
-            rows, *bins = table.data.shape
-            histograms = _counted(f"{rows:,} histogram{'s' * (rows != 1)}", table.row_names)
-            size = f"{math.prod(bins):,} bins" + (f" ({' x '.join(map(str, bins))})" if len(bins) > 1 else "")
-            print(f"{path}: {histograms} of {_counted(size, table.column_names)}", file=sys.stderr, flush=True)
+        """Read a file of histograms, and say what it holds."""
+        for role, option in product(("cost", "points"), LAYOUT_OPTIONS):
+            if getattr(self, f"{role}_{option}") and not getattr(self, role):
+                raise InputError(f"--{role}-{option.replace('_', '-')} applies only to --{role}; give both or neither")
+        table = self._read(path, "", is_shared=self.against is not None)
+        _report(path, table, "histogram", "bin")
         return table
 
-    def _cost(self, bin_shape: tuple[int, ...]) -> Any:
-        from dsink.costs import Features, Grid, Points
+    def _read(self, path: str, prefix: str, **hints: Any) -> "Table":
         from dsink.readers import Hints, read
 
+        layout = {option: getattr(self, prefix + option) for option in LAYOUT_OPTIONS}
+        return read(path, Hints(decimal=self.decimal, encoding=self.encoding, **layout, **hints))
+
+    def _cost(self, x: "Table") -> Any:
+        from dsink.costs import Features, Grid, Points
+
+        bin_shape = x.shape[1:]
         metric: dict[str, Any] = {} if self.metric is None else {"metric": self.metric}
-        hints: dict[str, Any] = {"decimal": self.decimal, "encoding": self.encoding, "bins": math.prod(bin_shape)}
         if self.spacing is not None and (self.cost or self.points or self.features):
             raise InputError("--spacing applies only to a grid; leave it out")
         if self.features_from and not self.features:
@@ -99,9 +171,15 @@ class Sources:
         if self.cost:
             if metric:
                 raise InputError("--metric does not apply to --cost, which is used as given; leave it out")
-            return read(self.cost, Hints(role="cost", **hints))
+            cost = self._read(self.cost, "cost_", role="cost")
+            _report(self.cost, cost, "row", "cost")
+            return cost
         if self.points:
-            return Points(read(self.points, Hints(role="points", **hints)), **metric)
+            points = self._read(
+                self.points, "points_", role="points", bins=math.prod(bin_shape), bin_names=x.column_names
+            )
+            _report(self.points, points, "point", "coordinate")
+            return Points(points, **metric)
         if self.features:
             return Features(source={"input": "x", "against": "y"}.get(self.features_from or ""), **metric)
         if self.grid is None and len(bin_shape) != 2:
@@ -110,11 +188,31 @@ class Sources:
         return Grid(shape, spacing=1 if self.spacing is None else _axes(self.spacing, float, "--spacing"), **metric)
 
 
-def _counted(what: str, names: Any) -> str:
-    return what if names is None else f"{what} [{listed(as_text(names[:2]))}{', ...' * (len(names) > 2)}]"
+def _report(path: str, table: "Table", row_noun: str, column_noun: str) -> None:
+    """Print a line such as `x.csv: 3 histograms ["a", "b", ...] of 12 bins`."""
+    if not table.shape:
+        return
+    height, *row_shape = table.shape
+    size = _counted(math.prod(row_shape), column_noun)
+    if len(row_shape) > 1:
+        size += f" ({' x '.join(map(str, row_shape))})"
+    rows = _counted(height, row_noun) + _first_names(table.row_names)
+    print(f"{path}: {rows} of {size}{_first_names(table.column_names)}", file=sys.stderr, flush=True)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def _first_names(names: Any) -> str:
+    if names is None:
+        return ""
+    more = ", ..." if len(names) > 2 else ""
+    return f" [{listed(as_text(names[:2]))}{more}]"
 
 
 def _axes(text: str, number: type, flag: str) -> list[Any]:
+    """The numbers in a flag such as 28x28."""
     # A comma separates whole numbers. In a spacing it may be a decimal mark, so it is refused there.
     separators = "[xX*\N{MULTIPLICATION SIGN},]" if number is int else "[xX*\N{MULTIPLICATION SIGN}]"
     try:

@@ -82,6 +82,12 @@ class LabeledCost:
                 f"the rows of {rows.name} have shape {rows.bin_shape}, and the bins of {self.owner} {self.shape}; "
                 "they must share their bins"
             )
+        if _has_unused_names(self.names, rows):
+            otherwise = ", or if it is the same, give the cost without names" if self.owner == COST else ""
+            warn(
+                f"the bins of {self.owner} have names ({listed(self.names or ())}), but those of {rows.name} have "
+                f"none, so they are matched by position; name them if their order may differ{otherwise}"
+            )
         if rows.placement is not None and self.owner != COST:
             absent = np.setdiff1d(np.arange(rows.bins), rows.placement.places)
             if len(absent):
@@ -119,6 +125,13 @@ def _fixed_cost(given: Any, x: Histograms) -> tuple[Cost, Sequence[str] | None]:
     if places.min() < 0:
         raise InputError(f'the cost has a row "{rows[places.argmin()]}" but no such column; name both axes alike')
     return Matrix(cost.values[:, places]), rows
+
+
+def _has_unused_names(names: Sequence[str] | None, rows: Histograms) -> bool:
+    """Whether the job's bins have names, but `rows` goes by position. Numbers in order from 0 or 1 are not names."""
+    if names is None or rows.placement is not None or is_positional(names) or is_positional(["0", *names]):
+        return False
+    return is_positional(rows.bin_names or ())
 
 
 def _require_fit(cost: Cost, x: Histograms) -> None:

@@ -9,6 +9,7 @@ from dsink.errors import InputError
 
 Value = Literal["sinkhorn", "objective", "divergence", "independence", "emd"]
 Dtype = Literal["float32", "float64"]
+Negatives = Literal["error", "clip"]  # It changes the rows before they are stored, so it is not one of the Settings.
 
 UNREGULARISED = ("independence", "emd")
 

@@ -6,12 +6,13 @@ import numpy as np
 import zarr
 from scipy import sparse
 
-from dsink.readers.annotated import from_stored_anndata
+from dsink.readers.annotated import from_stored_anndata, is_stored_anndata
 from dsink.readers.files import parsing, pick, refuse_name
-from dsink.readers.lazy import lazy_file
+from dsink.readers.labeled import from_stored, main_array
 from dsink.readers.table import Table
 
 CSR_PARTS = ("data", "indices", "indptr", "shape")
+ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
 
 
 def read_npy(path: Path, name: str | None) -> Table:
@@ -21,6 +22,7 @@ def read_npy(path: Path, name: str | None) -> Table:
 
 
 def read_npz(path: Path, name: str | None) -> Table:
+    """One array of an archive, or a sparse matrix: as SciPy saves it, or as the four parts of a CSR matrix."""
     with parsing(path, "a NumPy archive"), path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
         if name is None and "format" in archive and "data" in archive:
             matrix = sparse.load_npz(path)
@@ -34,14 +36,24 @@ def read_npz(path: Path, name: str | None) -> Table:
         return Table(matrix)
 
 
+def is_zarr(folder: Path) -> bool:
+    return any((folder / file).exists() for file in ZARR_METADATA)
+
+
 def read_zarr(path: Path, name: str | None) -> Table:
-    with parsing(path, "a Zarr array"):
+    """An array, or an array in a group, which AnnData or xarray may have written."""
+    with parsing(path, "a Zarr array", KeyError):
         node = zarr.open(path, mode="r")
-        if node.attrs.get("encoding-type") == "anndata":
-            return from_stored_anndata(path, node, name)
-        if isinstance(node, zarr.Group):
-            arrays = {key: member for key, member in node.members(None) if isinstance(member, zarr.Array)}
-            node = arrays[pick(path, name, sorted(arrays))]
-        else:
+        if isinstance(node, zarr.Array):
             refuse_name(path, name)
-        return Table(lazy_file(node))
+            if not is_zarr(path.absolute().parent):
+                return from_stored(path, node, None)
+            # The array's coordinates are in its group.
+            group = zarr.open_group(path.absolute().parent, mode="r", use_consolidated=False)
+            return from_stored(path.absolute().parent, group[path.absolute().name], group)
+        if is_stored_anndata(node):
+            return from_stored_anndata(path, node, name)
+        arrays = {key: member for key, member in node.members(None) if isinstance(member, zarr.Array)}
+        chosen = pick(path, name or main_array(arrays), sorted(arrays))
+        parent = chosen.rpartition("/")[0]
+        return from_stored(path, arrays[chosen], node[parent] if parent else node)

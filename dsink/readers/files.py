@@ -5,24 +5,48 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
 from dsink.errors import InputError, warn
-from dsink.labels import listed
+from dsink.labels import listed, shortened
+from dsink.samples.source import RowSource
 
 FAULTS: tuple[type[Exception], ...] = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
+MAX_LISTED_CHOICES = 12
 
 
 @contextmanager
-def parsing(path: Path, kind: str, *faults: type[Exception]) -> Iterator[None]:
-    """Turn a library's complaint about a file into a message that names the file."""
+def parsing(origin: object, kind: str, *faults: type[Exception]) -> Iterator[None]:
+    """Turn a library's complaint about a file into a short message that names the file."""
     try:
         yield
     except InputError:
         raise
     except FAULTS + faults as error:
-        raise InputError(f"cannot read {path} as {kind}: {error}") from None
+        raise InputError(f"cannot read {origin} as {kind}: {shortened(str(error), 300)}") from None
+
+
+def checked_source(origin: object, source: RowSource) -> RowSource:
+    """A file's sparse rows, checked as they are read. SciPy would crash on indices that are out of range."""
+
+    @parsing(origin, "a sparse matrix", IndexError, RuntimeError)
+    def read(start: int, stop: int) -> Any:
+        block = source[start:stop]
+        block.check_format()
+        return block
+
+    return replace(source, read=read)
+
+
+def format_suffix(path: Path) -> str:
+    """The suffix that names a file's format, which comes before any .gz."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def open_bytes(path: Path) -> Any:
+    return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
 
 
 def open_text(path: Path, encoding: str | None = None) -> IO[str]:
@@ -30,14 +54,17 @@ def open_text(path: Path, encoding: str | None = None) -> IO[str]:
     return opener(path, "rt", encoding=encoding or "utf-8-sig", newline="")
 
 
-def pick(path: Path, name: str | None, names: Sequence[str]) -> str:
-    """The array meant in a container."""
+def pick(path: Path, name: str | None, names: Sequence[str], noun: str = "array") -> str:
+    """Which of a container's arrays is meant: the one named, or else the only one."""
     if name in names or (name is None and len(names) == 1):
         return name or names[0]
     if not names:
-        raise InputError(f"{path} holds no array of numbers")
-    fault = f"has no array {name!r}" if name is not None else f"holds {len(names)} arrays"
-    raise InputError(f"{path} {fault}; pick one as {path.name}:NAME, from: {', '.join(names)}")
+        raise InputError(f"{path} holds no {noun} of numbers")
+    fault = f"has no {noun} {name!r}" if name is not None else f"holds {len(names):,} {noun}s"
+    choices = ", ".join(shortened(choice) for choice in names[:MAX_LISTED_CHOICES])
+    if len(names) > MAX_LISTED_CHOICES:
+        choices += f" and {len(names) - MAX_LISTED_CHOICES:,} more"
+    raise InputError(f"{path} {fault}; pick one as {path.name}:NAME, from: {choices}")
 
 
 def refuse_name(path: Path, name: str | None) -> None:

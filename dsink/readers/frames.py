@@ -1,70 +1,105 @@
-"""pandas' DataFrames, and the Parquet files that hold them."""
+"""pandas' DataFrames."""
 
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from dsink.errors import InputError
+from dsink.errors import InputError, warn
 from dsink.extras import optional
-from dsink.labels import as_text, is_positional
-from dsink.readers.files import note_left_out, parsing, refuse_name
+from dsink.labels import as_text, is_positional, listed, shortened
+from dsink.readers.columns import assign_columns, headed_as_labels, is_label_heading
+from dsink.readers.hints import NONE, Hints
+from dsink.readers.review import review
+from dsink.readers.selection import Axis, select
 from dsink.readers.table import Table
-from dsink.readers.text.notation import ID_HEADING, Kind, count, is_padded
+from dsink.readers.text.notation import CellKind, count, is_padded
 
-NUMERIC = ("integer", "floating", "mixed-integer-float", "decimal", "boolean")  # as pandas infers types
-
-
-def read_parquet(path: Path, name: str | None) -> Table:
-    refuse_name(path, name)
-    pandas, arrow = optional("pandas", "formats"), optional("pyarrow", "formats")
-    with parsing(path, "Parquet", arrow.ArrowException):
-        frame = pandas.read_parquet(path)
-    # A file, unlike a frame, cannot be told by its user which numbers are labels.
-    for heading in {*frame.columns[:1], *frame.columns[-1:]} if frame.shape[1] > 1 else ():
-        if ID_HEADING.fullmatch(str(heading)):
-            frame[heading] = frame[heading].astype(str)
-    return from_frame(frame, path)
+NUMERIC = ("integer", "floating", "mixed-integer-float", "decimal", "boolean")  # As pandas infers types.
+FRAME = "the DataFrame"
 
 
-def from_frame(frame: Any, source: object = "the DataFrame") -> Table:
-    """Columns of numbers are bins. The ids are the index, or if that only counts, the first column of text."""
-    ids: Any = as_text(frame.index)
-    ids = None if is_positional(ids) else ids
-    others = [at for at, dtype in enumerate(frame.dtypes) if dtype.kind not in "biuf"]
-    labels = [at for at in others if _holds_labels(frame.iloc[:, at], source)]
-    if labels:
-        unused = labels if ids else labels[1:]
-        ids = ids or as_text(frame.iloc[:, labels[0]])
-        note_left_out(source, "columns that hold labels", frame.columns[unused])
-        frame = frame.iloc[:, np.delete(np.arange(frame.shape[1]), labels)]
+def from_frame(frame: Any, hints: Hints, origin: object = FRAME) -> Table:
+    """Columns of numbers are bins. The ids are the index, or if that only counts, the first column of labels."""
+
+    def values_at(places: list[int]) -> Any:
+        return values_of(frame if places == [*range(frame.shape[1])] else frame.iloc[:, places])
+
+    return from_columns(frame, frame.index, lambda at: frame.iloc[:, at], values_at, hints, origin)
+
+
+def from_columns(
+    frame: Any,
+    index: Any,
+    column_at: Callable[[int], Any],
+    values_at: Callable[[list[int]], Any],
+    hints: Hints,
+    origin: object,
+) -> Table:
+    """As `from_frame`, for columns that may be on disk.
+
+    `frame` gives the headings and the types. `column_at` gives one column as a Series, and `values_at`
+    gives several as a matrix.
+    """
+    ids = None if is_positional(map(str, index)) else as_text(index)
+    headings = as_text(frame.columns)
+    if ids and hints.id_column not in (*headings, NONE):
+        hints = replace(hints, id_column=None)  # It means the index, which is a column once the frame is saved as text.
+    axis = Axis(origin, "column", headings, len(headings), hints)
+    chosen = set(axis.chosen() or range(axis.count))
+    kinds = [dtype.kind for dtype in frame.dtypes]
+    others = [at for at, kind in enumerate(kinds) if kind not in "biuf"]
+    text = {at for at in others if _holds_labels(column_at(at), axis, at, is_wanted=at in chosen)}
+    # A frame's owner can move labels to its index, but a file is taken as it comes.
+    labels = sorted(text if origin is FRAME else text.union(headed_as_labels(axis)))
+    unique = [0] if 0 in labels and 0 not in text and column_at(0).is_unique else []
+    columns = assign_columns(axis, labels, text, unique=unique, has_index=ids is not None)
+    if columns.ids is not None:
+        ids = as_text(column_at(columns.ids))
     try:
-        if frame.shape[1] == 1 and len(frame) and np.ndim(frame.iloc[0, 0]) == 1:
-            return Table(np.stack(frame.iloc[:, 0].tolist()), ids)  # a column of vectors
-        return Table(_values(frame), ids, as_text(frame.columns))
+        data = values_at(columns.values)
     except (TypeError, ValueError) as error:
-        raise InputError(f"{source} is not a table of numbers: {error}") from None
+        raise InputError(f"{origin} is not a table of numbers: {shortened(str(error), 200)}") from None
+    if data.shape[1] != len(columns.values):  # The one column of values holds a vector in each row.
+        return select(Table(data, ids), origin, replace(hints, columns=None, drop_columns=None))
+    booleans = [axis.name(at) for at in columns.values if kinds[at] == "b"]
+    if 0 < 2 * len(booleans) < len(columns.values) and hints.columns is None:
+        warn(
+            f"{origin}: True counts as 1 in {listed(booleans)}; if those are labels, give {hints.flag('drop-columns')}"
+        )
+    table = Table(data, ids, [axis.name(at) for at in columns.values])
+    return review(table, columns, first_cells=lambda: as_text(column_at(0)), is_file=origin is not FRAME)
 
 
-def _holds_labels(column: Any, source: object) -> bool:
+def _holds_labels(column: Any, axis: Axis, at: int, is_wanted: bool) -> bool:
+    """Whether a column of objects holds labels. One that is wanted, and holds numbers as text, is refused."""
     if optional("pandas", "formats").api.types.infer_dtype(column) in NUMERIC or not len(column):
         return False
     if np.ndim(column.iloc[0]):
         return False
     cells = as_text(column.iloc[:400])
-    if 2 * count(Kind.NUMBER, cells) <= len(cells) or is_padded(cells) or ID_HEADING.fullmatch(str(column.name)):
+    if 2 * count(CellKind.NUMBER, cells) <= len(cells) or is_padded(cells) or is_label_heading(axis.name(at)):
+        return True
+    if not is_wanted or str(axis.hints.id_column) in (axis.name(at), str(at + 1)):
         return True
     raise InputError(
-        f'column "{column.name}" of {source} holds numbers as text, such as "{cells[0]}"; '
-        "convert it to numbers, or make it the index if they are ids"
+        f'column "{shortened(axis.name(at))}" of {axis.origin} holds numbers as text, such as "{shortened(cells[0])}"; '
+        f"convert it to numbers, or if they are ids, make it the index or give {axis.hints.flag('id-column', at + 1)}"
     )
 
 
-def _values(frame: Any) -> Any:
+def values_of(frame: Any) -> Any:
+    """A frame of numbers, or of one column of vectors, as an array. It is sparse if any column is."""
+    if frame.shape[1] == 1 and len(frame) and np.ndim(frame.iloc[0, 0]) == 1:
+        return np.stack(frame.iloc[:, 0].tolist())
     if not any(hasattr(dtype, "fill_value") for dtype in frame.dtypes):
-        plain = all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in frame.dtypes)
-        return frame.to_numpy() if plain else frame.astype("Float64").to_numpy(np.float64, na_value=np.nan)
+        if all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in frame.dtypes):
+            values = frame.to_numpy()
+            if values.dtype != object:  # Booleans beside numbers give objects.
+                return values
+        return frame.astype("Float64").to_numpy(np.float64, na_value=np.nan)
     rows, masses = zip(*(_entries(column.array) for _, column in frame.items()), strict=True)
     ends = np.cumsum([0, *map(len, rows)])
     return sparse.csc_array((np.concatenate(masses, dtype=np.float64), np.concatenate(rows), ends), frame.shape)

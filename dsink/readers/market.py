@@ -1,6 +1,9 @@
 """Matrix Market files, and the output of 10x Genomics' Cell Ranger, which has one cell a column."""
 
 import re
+from collections.abc import Mapping
+from difflib import SequenceMatcher
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -8,72 +11,136 @@ import numpy as np
 import scipy
 from scipy import sparse
 
-from dsink.errors import InputError
-from dsink.labels import as_text
-from dsink.readers.files import note_left_out, open_text, parsing, pick, refuse_name
-from dsink.readers.table import Table
+from dsink.errors import InputError, warn
+from dsink.labels import as_text, listed
+from dsink.readers.files import (
+    checked_source,
+    format_suffix,
+    note_left_out,
+    open_bytes,
+    open_text,
+    parsing,
+    pick,
+    refuse_name,
+)
+from dsink.readers.table import Table, take
+from dsink.samples.source import from_compressed
 
 GENES = "Gene Expression"
+LIST_SUFFIXES = (".tsv", ".txt", ".csv", ".bed")
 
 
 def matrices_in(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if re.fullmatch(r"[^.].*\.mtx(\.gz)?", path.name, re.I))
+    return sorted(path for path in folder.iterdir() if format_suffix(path) == ".mtx" and path.name[0] != ".")
 
 
-def read_mtx(path: Path, name: str | None) -> Table:
-    """A matrix as it stands, unless the files beside it show that Cell Ranger wrote it."""
+def read_mtx(path: Path, name: str | None, transpose: bool = False) -> Table:
+    """A matrix as it stands, unless the files beside it show that Cell Ranger wrote it.
+
+    `transpose` says that the caller will transpose the table.
+    """
     with parsing(path, "Matrix Market", OverflowError):
         matrix = scipy.io.mmread(path)
-    barcodes, features = _beside(path, "barcodes"), _beside(path, "features") or _beside(path, "genes")
-    if barcodes is None and features is None:
-        refuse_name(path, name)
-        return Table(matrix)
-    if barcodes is None or features is None:
+    barcodes = _standard_list(path, "barcodes")
+    features = _standard_list(path, "features") or _standard_list(path, "genes")
+    if barcodes and features:
+        return _from_lists(path, name, matrix, barcodes, features)
+
+    lengths = _list_lengths(path, max(matrix.shape) + 2)
+    cells = barcodes or _renamed_list(path, "barcode", lengths, matrix.shape[1])
+    genes = features or _renamed_list(path, "feature|gene|peak", lengths, matrix.shape[0])
+    if cells and genes:
+        warn(f"{path} is read as 10x output, with its cells in {cells.name} and its features in {genes.name}")
+        table = _from_lists(path, name, matrix, cells, genes)
+        return table.transposed() if transpose else table  # The columns that the user asks for are already the rows.
+    if standard := barcodes or features:
         raise InputError(
-            f"{path} has {(barcodes or features or path).name} beside it, but no "
-            f"{'features' if barcodes else 'barcodes'}.tsv.gz; a 10x folder needs both"
+            f"{path} has {standard.name} beside it, but no {'features' if barcodes else 'barcodes'}.tsv.gz; "
+            "a 10x folder needs both"
         )
-    cells, genes = _rows(barcodes), _rows(features)
-    kinds = [row[2] if len(row) > 2 else GENES for row in genes]
-    return _cells_as_rows(path, name, matrix, [row[0] for row in cells], [row[0] for row in genes], kinds)
+    refuse_name(path, name)
+    # A list may have a header, and so one line more.
+    fitting = [[file.name for file, lines in lengths.items() if lines - size in (0, 1)] for size in matrix.shape]
+    if fitting[1] and (fitting[0] or any("barcode" in file.lower() for file in fitting[1])):
+        files = listed([*dict.fromkeys(fitting[0] + fitting[1])])
+        advice = "" if transpose else " Its rows are the histograms; if its cells are columns, give --transpose."
+        warn(
+            f"{path}: the names in {files} are not used.{advice} To have it read as 10x output, with cells as columns, "
+            "name the files matrix.mtx, barcodes.tsv and features.tsv"
+        )
+    return Table(matrix)
+
+
+def _standard_list(matrix: Path, what: str) -> Path | None:
+    """The list that Cell Ranger would put beside a matrix. GEO puts the sample's name before each file's."""
+    prefix = re.sub(r"(matrix)?\.mtx(\.gz)?$", "", matrix.name, flags=re.IGNORECASE)
+    paths = (matrix.with_name(f"{prefix}{what}.tsv{ending}") for ending in (".gz", ""))
+    return next((path for path in paths if path.exists()), None)
+
+
+def _list_lengths(matrix: Path, most: int) -> dict[Path, int]:
+    """The number of lines, up to `most`, in each text file beside a matrix."""
+    lengths = {}
+    for path in sorted(matrix.parent.iterdir()):
+        if format_suffix(path) in LIST_SUFFIXES and path.is_file():
+            try:
+                with open_bytes(path) as file:
+                    lengths[path] = sum(1 for _ in islice(filter(bytes.strip, file), most))
+            except (OSError, EOFError):
+                continue  # An unreadable file may have nothing to do with the matrix.
+    return lengths
+
+
+def _renamed_list(matrix: Path, word: str, lengths: dict[Path, int], length: int) -> Path | None:
+    """The list of the right length whose name holds `word`. Of several, it is the one named most like the matrix."""
+    paths = [path for path, lines in lengths.items() if lines == length and re.search(word, path.name, re.IGNORECASE)]
+    return max(paths, key=lambda path: SequenceMatcher(None, path.name, matrix.name).ratio(), default=None)
+
+
+def _from_lists(path: Path, name: str | None, matrix: Any, barcodes: Path, features: Path) -> Table:
+    cells = [row[0] for row in _read_list(barcodes)]
+    rows = _read_list(features)
+    if format_suffix(features) == ".bed":
+        rows = [["-".join(row[:3])] for row in rows]
+    kinds = [row[2] if len(row) > 2 else GENES for row in rows]
+    return _one_feature_type(path, name, Table(sparse.csr_array(matrix).T, cells, [row[0] for row in rows]), kinds)
+
+
+def _read_list(path: Path) -> list[list[str]]:
+    with parsing(path, "a list of names"), open_text(path) as file:
+        return [line.strip().split("," if format_suffix(path) == ".csv" else "\t") for line in file if line.strip()]
 
 
 def is_10x_group(group: Any) -> bool:
     return hasattr(group, "keys") and {"barcodes", "data", "indices", "indptr", "shape"} <= set(group)
 
 
-def from_10x_group(path: Path, name: str | None, group: Any) -> Table:
-    parts = tuple(group[part][...] for part in ("data", "indices", "indptr"))
-    matrix = sparse.csc_array(parts, tuple(group["shape"][...]))
-    matrix.check_format()
+def from_10x_groups(path: Path, name: str | None, groups: Mapping[str, Any]) -> Table:
+    """The matrix in Cell Ranger's HDF5 file. `name` is a genome's group, a type of feature, or `GROUP/TYPE`."""
+    group_name, _, kind = (name or "").partition("/")
+    if len(groups) == 1 and group_name not in groups:
+        kind = name or ""
+        group_name = ""
+    group = groups[pick(path, group_name or None, [*groups], "genome")]
+    # One cell a column in CSC form is one cell a row in CSR form.
+    cells = from_compressed(group["data"], group["indices"], group["indptr"], int(group["shape"][0]))
     genes = as_text(group["features/id" if "features" in group else "genes"][...])
     kinds = as_text(group["features/feature_type"][...]) if "features" in group else [GENES] * len(genes)
-    return _cells_as_rows(path, name, matrix, as_text(group["barcodes"][...]), genes, kinds)
+    table = Table(checked_source(path, cells).loaded_if_small(), as_text(group["barcodes"][...]), genes)
+    return _one_feature_type(path, kind or None, table, kinds)
 
 
-def _beside(matrix: Path, what: str) -> Path | None:
-    prefix = re.sub(r"(matrix)?\.mtx(\.gz)?$", "", matrix.name, flags=re.I)  # GEO puts the sample's name first
-    paths = (matrix.with_name(f"{prefix}{what}.tsv{ending}") for ending in (".gz", ""))
-    return next((path for path in paths if path.exists()), None)
-
-
-def _rows(path: Path) -> list[list[str]]:
-    with parsing(path, "a list of names"), open_text(path) as file:
-        return [line.strip().split("\t") for line in file if line.strip()]
-
-
-def _cells_as_rows(
-    path: Path, name: str | None, matrix: Any, cells: list[str], genes: list[str], kinds: list[str]
-) -> Table:
+def _one_feature_type(path: Path, name: str | None, table: Table, kinds: list[str]) -> Table:
     """Counts of antibodies or peaks are on other scales than those of genes, so one type of feature is taken."""
-    if matrix.shape != (len(genes), len(cells)):
+    cells, features = table.shape
+    barcodes = len(table.row_names or ())
+    if (cells, features) != (barcodes, len(kinds)):
         raise InputError(
-            f"{path} is {matrix.shape[0]:,} x {matrix.shape[1]:,}, but comes with {len(genes):,} features and "
-            f"{len(cells):,} barcodes; give files from one run of Cell Ranger"
+            f"{path} is {features:,} x {cells:,}, but comes with {len(kinds):,} features and {barcodes:,} barcodes; "
+            "give files from one run of Cell Ranger"
         )
     types = [*dict.fromkeys(kinds)]
     chosen = pick(path, GENES if name is None and GENES in types else name, types)
     if name is None:
         note_left_out(path, "other types of feature", (kind for kind in types if kind != chosen))
-    wanted = np.flatnonzero(np.array(kinds) == chosen)
-    return Table(sparse.csr_array(matrix)[wanted].T, cells, [genes[at] for at in wanted])
+    return table if len(types) == 1 else take(table, columns=np.flatnonzero(np.array(kinds) == chosen).tolist())

@@ -11,9 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from dsink.arrays import BLOCK_ENTRIES, real_array, row_blocks
+from dsink.arrays import real_array, row_blocks, rows_per_block
 from dsink.errors import InputError, warn
-from dsink.labels import as_text, listed
+from dsink.labels import as_text, listed, shortened
+
+NEGATIVE_ADVICE = (
+    "masses cannot be negative. If that is noise about a baseline, give --negatives clip (negatives='clip') to take "
+    "it as 0; if the data is centred, use the original values"
+)
 
 
 class Block(NamedTuple):
@@ -48,6 +53,7 @@ class Histograms:
     ids: Sequence[str] | None = None
     bin_names: Sequence[str] | None = None  # In the order of `data`, before any placement.
     if_negative: str | None = None  # The end of the error for a negative mass.
+    clips_negatives: bool = False  # Whether a negative mass is taken as 0, and not refused.
     placement: Placement | None = field(default=None, repr=False)
     kept: np.ndarray | None = field(default=None, repr=False)  # The bins that have a cost, or None if all have.
 
@@ -59,6 +65,7 @@ class Histograms:
         ids: Sequence[Any] | None = None,
         bin_names: Sequence[Any] | None = None,
         if_negative: str | None = None,
+        clips_negatives: bool = False,
     ) -> "Histograms":
         """Check all that can be checked without reading the rows."""
         data = real_array(data, name)
@@ -75,7 +82,8 @@ class Histograms:
                 raise InputError(f"{name} is sparse with {data.ndim} axes; reshape it to one histogram a row")
             data = sparse.csr_array(data.astype(np.float64) if data.format != "csr" else data)
         names = None if bin_names is None else as_text(bin_names)
-        return cls(data, name, None if ids is None else _checked_ids(ids, data.shape[0], name), names, if_negative)
+        ids = None if ids is None else _checked_ids(ids, data.shape[0], name)
+        return cls(data, name, ids, names, if_negative, clips_negatives)
 
     def __len__(self) -> int:
         return int(self.data.shape[0])
@@ -90,7 +98,7 @@ class Histograms:
         return math.prod(self.bin_shape)
 
     def describe_row(self, row: int) -> str:
-        label = "" if self.ids is None else f' ("{self.ids[row]}")'
+        label = "" if self.ids is None else f' ("{shortened(self.ids[row])}")'
         return f"row {row}{label} of {self.name}"
 
     def describe_bin(self, index: int) -> str:
@@ -99,13 +107,13 @@ class Histograms:
     def raw_blocks(self, step: int | None = None) -> Iterator[tuple[int, sparse.csr_array]]:
         """Yield the first row's index and the checked masses of each `step` rows, on the job's bins and unscaled."""
         width = math.prod(self.data.shape[1:])
-        per_row = self.data.nnz / len(self) if sparse.issparse(self.data) else width
-        step = step or max(1, int(BLOCK_ENTRIES / max(per_row, 1)))
-        for start, part in row_blocks(self.data, step):
+        for start, part in row_blocks(self.data, step or rows_per_block(self.data)):
             if not sparse.issparse(part):
                 part = np.asarray(part, np.float64).reshape(-1, width)
             block = sparse.csr_array(part).astype(np.float64)
             block.sum_duplicates()
+            if self.clips_negatives:
+                block.data[np.isfinite(block.data) & (block.data < 0)] = 0
             block.eliminate_zeros()
             self._check(block, start)
             if self.placement:
@@ -145,8 +153,7 @@ class Histograms:
 
     def _check(self, block: sparse.csr_array, start: int) -> None:
         self._refuse_entry(block, start, ~np.isfinite(block.data), "replace it with a finite mass")
-        advice = self.if_negative or "masses cannot be negative, so use counts that are not centred"
-        self._refuse_entry(block, start, block.data < 0, advice)
+        self._refuse_entry(block, start, block.data < 0, self.if_negative or NEGATIVE_ADVICE)
         empty = np.flatnonzero(np.diff(block.indptr) == 0)
         if len(empty):
             raise InputError(f"{self.describe_row(start + empty[0])} sums to zero; drop it or add counts")
@@ -164,7 +171,7 @@ class Histograms:
 
 
 def _describe_bin(index: int, names: Sequence[str] | None) -> str:
-    return f"bin {index}" + ("" if names is None else f' ("{names[index]}")')
+    return f"bin {index}" + ("" if names is None else f' ("{shortened(names[index])}")')
 
 
 def survey_blocks(blocks: Iterator[Block]) -> InputStats:

@@ -30,16 +30,6 @@ def annotated(x, **parts):
     return anndata.AnnData(x, obs, var, **parts)
 
 
-@pytest.fixture(autouse=True)
-def writable_strings():
-    """Some releases of AnnData cannot write the strings that pandas 3 makes by default."""
-    with (
-        anndata.settings.override(allow_write_nullable_strings=True),
-        pd.option_context("mode.string_storage", "python"),
-    ):
-        yield
-
-
 def test_frames(tmp_path):
     frame = pd.DataFrame(COUNTS, CELLS, GENES)
     with_column = frame.reset_index(names="specimen")

@@ -1,5 +1,3 @@
-import gzip
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -13,16 +11,6 @@ CLEAN = "sample,apple,pear,plum\nfirst,1.5,0,1234.25\nsecond,2.25,3,0.5\nthird,0
 IDS, BINS = ["first", "second", "third"], ["apple", "pear", "plum"]
 VALUES = [[1.5, 0, 1234.25], [2.25, 3, 0.5], [0.125, 12, 4]]
 GERMAN = CLEAN.replace(",", ";").replace(".", ",")
-
-
-@pytest.fixture
-def saved(tmp_path):
-    def save(text, name="table.csv", encoding="utf-8"):
-        data = text.encode(encoding)
-        (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
-        return tmp_path / name
-
-    return save
 
 
 def contents(table):

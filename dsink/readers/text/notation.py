@@ -1,7 +1,7 @@
 """The text in one cell of a table: a number in some country's notation, a gap, or a label."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import Enum
 from functools import lru_cache
 
@@ -11,38 +11,40 @@ SPACES = "' \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}\N{RIGHT SI
 
 
 def _notation(mark: str, group: str) -> re.Pattern[str]:
+    """The numbers that have `mark` before their fraction, and may have `group` between their thousands."""
     whole = rf"\d+|[1-9]\d{{0,2}}(?:[{group}{SPACES}]\d{{3}})+"
     return re.compile(rf"{SIGN}(?:(?:(?:{whole})(?:[{mark}]\d*)?|[{mark}]\d+)(?:e{SIGN}\d+)?|inf(?:inity)?|nan)", re.I)
 
 
-NOTATIONS = {".": _notation(".", ","), ",": _notation(",", ".")}  # by decimal mark
+NOTATIONS = {".": _notation(".", ","), ",": _notation(",", ".")}  # The keys are the decimal marks.
 TO_PYTHON = {".": str.maketrans(MINUS, "-", "," + SPACES), ",": str.maketrans("," + MINUS, ".-", "." + SPACES)}
 
 GAP = re.compile(r"|n/?a|<na>|null|none|[-?.]|#(n/a|nv|name\?|[a-z/0]+!)", re.I)
 AMOUNT = re.compile(r"[-+$€£<>~]+ ?\d[\d.,]*|\d[\d.,]* ?[-%€]|\(\d[\d.,]*\)")
 PADDED = re.compile(r"0\d+")
-ID_HEADING = re.compile(
-    r"(?i:(.*[ _.-])?(id|name)s?|(row|col)[ _.]?names?|index|unnamed: 0|sample|barcode|cell|gene|word|token|"
-    r"doc(ument)?|file(name)?|patient|subject|label|class|target)|.*[a-z]I[dD]"
-)
 
 
-class Kind(Enum):
+class CellKind(Enum):
     NUMBER = "number"
-    GAP = "gap"  # stands where a number should, but cannot be used as one
+    GAP = "gap"  # It stands where a number should, but cannot be used as one.
     TEXT = "text"
 
 
 @lru_cache(4096)
-def kind_of(cell: str) -> Kind:
+def kind_of(cell: str) -> CellKind:
     cell = cell.strip()
     if any(notation.fullmatch(cell) for notation in NOTATIONS.values()):
-        return Kind.NUMBER
-    return Kind.GAP if GAP.fullmatch(cell) or AMOUNT.fullmatch(cell) else Kind.TEXT
+        return CellKind.NUMBER
+    return CellKind.GAP if GAP.fullmatch(cell) or AMOUNT.fullmatch(cell) else CellKind.TEXT
 
 
-def count(kind: Kind, cells: Iterable[str]) -> int:
+def count(kind: CellKind, cells: Iterable[str]) -> int:
     return sum(kind_of(cell) is kind for cell in cells)
+
+
+def is_text(cells: Sequence[str]) -> bool:
+    """Whether more of the cells hold text than numbers."""
+    return count(CellKind.TEXT, cells) > count(CellKind.NUMBER, cells)
 
 
 def marks_of(cell: str) -> list[str]:
@@ -51,6 +53,7 @@ def marks_of(cell: str) -> list[str]:
 
 
 def number(cell: str, mark: str) -> float | None:
+    """The value of `cell` with this decimal mark, or None if it is no number."""
     cell = cell.strip()
     return float(cell.translate(TO_PYTHON[mark])) if NOTATIONS[mark].fullmatch(cell) else None
 

@@ -105,3 +105,23 @@ def test_a_store_places_new_rows_on_its_bins(client, store):
 def test_a_single_pair_is_matched_too():
     found = dsink.distance(TRAIN.iloc[0][::-1], TEST.iloc[0], cost=COST, value="independence")
     assert found == pytest.approx(expected(TRAIN, TEST, COST.loc[NAMES, NAMES].to_numpy())[0, 0])
+
+
+@pytest.mark.parametrize(
+    "x, y, cost, owner",
+    [
+        (TRAIN.to_numpy(), None, dsink.Points(POINTS[:5]), "the cost"),
+        (pd.DataFrame(TRAIN.to_numpy()), None, COST.loc[NAMES, NAMES], "the cost"),
+        (TRAIN, TEST.to_numpy(), 1 - np.eye(5), "x"),
+    ],
+)
+def test_names_that_cannot_be_used_are_reported(x, y, cost, owner):
+    with pytest.warns(dsink.DsinkWarning, match=f'the bins of {owner} have names \\("a", .* matched by position'):
+        independence(x, y, cost)
+
+
+@pytest.mark.filterwarnings("error::dsink.DsinkWarning")
+def test_names_that_only_count_or_are_not_needed_are_not_reported():
+    counted = pd.DataFrame(1 - np.eye(5), range(1, 6), range(1, 6))
+    for x, cost in (TRAIN.to_numpy(), counted), (TRAIN, counted.to_numpy()):
+        np.testing.assert_allclose(independence(x, None, cost), expected(TRAIN, TRAIN, 1 - np.eye(5)))

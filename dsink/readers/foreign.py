@@ -1,0 +1,58 @@
+"""Formats that dsink recognises but does not read. Each is refused with the way to convert it."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from dsink.errors import InputError, warn
+
+SVMLIGHT = (
+    "in svmlight format; convert it with X, _ = sklearn.datasets.load_svmlight_file(path) and "
+    "scipy.sparse.save_npz('x.npz', X)"
+)
+GEO = (
+    "a GEO record, with its metadata; save the lines between those that end in table_begin and table_end as a .tsv, "
+    "and give --transpose, because its samples are columns"
+)
+LOOM = "a Loom file, whose cells are columns; convert it with anndata.io.read_loom(path).write_h5ad('x.h5ad')"
+BIOM = "a BIOM table; convert it with `biom convert -i FILE -o x.tsv --to-tsv`, and give --transpose"
+
+BY_SUFFIX = {
+    **dict.fromkeys((".svm", ".svmlight", ".libsvm"), SVMLIGHT),
+    **dict.fromkeys((".xls", ".ods", ".numbers"), "a workbook in another format; save it as .xlsx or as CSV UTF-8"),
+    ".soft": GEO,
+    ".loom": LOOM,
+    ".biom": BIOM,
+}
+SVMLIGHT_LINE = re.compile(r"[-+\d.,e]*(\s+qid:\d+)?(\s+\d+:[-+\d.e]+)*\s*(#.*)?\s*", re.IGNORECASE)
+GEO_LINE = re.compile(r'"?[!^](series|sample|platform|dataset|database)', re.IGNORECASE)
+
+
+def refuse_by_suffix(path: Path, suffix: str) -> None:
+    if suffix in BY_SUFFIX:
+        raise InputError(f"{path} is {BY_SUFFIX[suffix]}")
+
+
+def refuse_svmlight(path: Path, opening: list[str]) -> None:
+    """Refuse lines such as `1 4:0.5 9:2`, whose labels a table's reader would take for the only bin."""
+    has_entries = any(re.search(r"\s\d+:", line.partition("#")[0]) for line in opening)
+    if has_entries and all(SVMLIGHT_LINE.fullmatch(line) for line in opening):
+        raise InputError(f"{path} is {SVMLIGHT}")
+
+
+def refuse_foreign_text(path: Path, opening: list[str]) -> None:
+    """Say what a file is, after it could not be read as a table."""
+    if opening and GEO_LINE.match(opening[0]):
+        raise InputError(f"{path} is {GEO}") from None
+    if opening and opening[0].lstrip().startswith("{") and any("Biological Observation" in line for line in opening):
+        raise InputError(f"{path} is {BIOM}") from None
+
+
+def refuse_foreign_hdf5(path: Path, root: Any, arrays: list[str]) -> None:
+    """Refuse a Loom or BIOM file under another suffix. `arrays` are its arrays of numbers."""
+    if "observation/matrix" in root and "sample/matrix" in root:
+        raise InputError(f"{path} is {BIOM}")
+    if all(member in root for member in ("matrix", "row_attrs", "col_attrs")):
+        if len(arrays) > 1:
+            raise InputError(f"{path} is {LOOM}")
+        warn(f"{path} is read without its names, as it is {LOOM}")

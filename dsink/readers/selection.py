@@ -1,0 +1,133 @@
+"""The columns or rows that a user chooses by name, number, range or pattern."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import Any, Literal
+
+from dsink.errors import InputError, warn
+from dsink.labels import as_text, key, listed, shortened
+from dsink.readers.hints import Hints, Selection
+from dsink.readers.table import Table, take
+
+
+@dataclass(frozen=True)
+class Axis:
+    """The columns or the rows of a file, as its user sees them and messages name them. Numbers start at 1."""
+
+    origin: object  # The file, or what else messages call the table.
+    noun: Literal["column", "row"]
+    names: Sequence[str] | None
+    count: int
+    hints: Hints
+
+    @classmethod
+    def of(cls, table: Table, origin: object, noun: Literal["column", "row"], hints: Hints) -> "Axis":
+        names = table.row_names if noun == "row" else table.column_names
+        count = table.shape[0 if noun == "row" else 1]
+        return cls(origin, noun, None if names is None else as_text(names), count, hints)
+
+    @property
+    def wanted(self) -> Selection | None:
+        return self.hints.rows if self.noun == "row" else self.hints.columns
+
+    @property
+    def unwanted(self) -> Selection | None:
+        return self.hints.drop_rows if self.noun == "row" else self.hints.drop_columns
+
+    def name(self, at: int) -> str:
+        return self.names[at] if self.names else ""
+
+    def describe(self, at: int) -> str:
+        """Such as `column 3 ("Length")`."""
+        name = f' ("{shortened(self.name(at))}")' if self.name(at) else ""
+        return f"{self.noun} {at + 1}{name}"
+
+    def term(self, at: int) -> str:
+        """What a user would type to choose this column or row."""
+        name = self.name(at)
+        if name and name == shortened(name) and "," not in name and len(self._places[key(name)]) == 1:
+            return name
+        return f"#{at + 1}" if str(at + 1) in self._places else str(at + 1)
+
+    def span(self, first: int, last: int) -> str:
+        """What a user would type to choose every column or row from `first` to `last`."""
+        ends = [self.term(first), self.term(last)]
+        if ends != [self.name(first), self.name(last)] or ":" in "".join(ends):
+            ends = [f"#{at + 1}" if str(at + 1) in self._places else str(at + 1) for at in (first, last)]
+        return ":".join(ends)
+
+    def dropped(self) -> set[int]:
+        """The positions that the user drops."""
+        return set() if self.unwanted is None else set(self._find(self.unwanted, may_lack=self.hints.is_shared))
+
+    def chosen(self) -> list[int] | None:
+        """The positions that the user's options leave, in the order given, or None if no option is given."""
+        if self.wanted is None and self.unwanted is None:
+            return None
+        dropped = self.dropped()
+        wanted = range(self.count) if self.wanted is None else dict.fromkeys(self._find(self.wanted))
+        chosen = [at for at in wanted if at not in dropped]
+        if not chosen:
+            raise InputError(f"no {self.noun} of {self.origin} is left; choose at least one")
+        return chosen
+
+    @cached_property
+    def _places(self) -> dict[str, list[int]]:
+        places = defaultdict(list)
+        for at, name in enumerate(self.names or ()):
+            places[key(name)].append(at)
+        return dict(places)
+
+    def _find(self, selection: Any, may_lack: bool = False) -> Iterator[int]:
+        is_single = isinstance(selection, str) or not hasattr(selection, "__iter__")
+        for item in [selection] if is_single else selection:
+            is_list = isinstance(item, str) and key(item) not in self._places
+            for term in item.split(",") if is_list else [item]:
+                found = self._matching(term)
+                if not found and may_lack:
+                    warn(f'{self.origin} has no {self.noun} "{shortened(str(term))}" to drop')
+                elif not found:
+                    names = f"a name such as {listed(self.names)}, " if self.names else ""
+                    raise InputError(
+                        f'{self.origin} has no {self.noun} "{shortened(str(term))}"; give {names}a number from 1 to '
+                        f"{self.count:,}, a range such as 2:5, or a pattern such as 'px*'"
+                    )
+                yield from found
+
+    def _matching(self, term: Any) -> Sequence[int]:
+        """A term is tried as a name, a number, a range and a pattern, in that order."""
+        names = self.names or ()
+        if isinstance(term, re.Pattern):
+            return [at for at, name in enumerate(names) if term.search(name)]
+        text = key(str(term))
+        if text in self._places:
+            return self._places[text]
+        if number := self._numbered(text):
+            return number
+        first, mark, last = text.partition(":" if ":" in text else "-")
+        if mark == ":" or (first and last):
+            # Both ends are names, or both are numbers. Mixing them would mistake a wavelength for a position.
+            for find in (self._places.get, self._numbered):
+                starts = find(first.strip()) if first else [0]
+                stops = find(last.strip()) if last else [self.count - 1]
+                if starts and stops:
+                    return range(starts[0], stops[-1] + 1)
+        return [at for at, name in enumerate(names) if fnmatchcase(key(name), text)]
+
+    def _numbered(self, text: str) -> list[int]:
+        """`#3` is the third, even where another is named 3."""
+        digits = text.removeprefix("#")
+        return [int(digits) - 1] if digits.isdecimal() and 1 <= int(digits) <= self.count else []
+
+
+def select(table: Table, origin: object, hints: Hints) -> Table:
+    """The rows and columns that the user chose, of an array whose every column holds values."""
+    if all(option is None for option in (hints.rows, hints.drop_rows, hints.columns, hints.drop_columns)):
+        return table
+    if len(table.shape) != 2:
+        raise InputError(f"{origin} has shape {table.shape}; rows and columns can be chosen only from a table")
+    return take(table, Axis.of(table, origin, "row", hints).chosen(), Axis.of(table, origin, "column", hints).chosen())

@@ -1,0 +1,85 @@
+"""Word vectors in the text format of word2vec, fastText and GloVe.
+
+Each line holds a word and then its coordinates. There is no header and no comment, and a word may be a number or
+contain spaces. word2vec and fastText begin with a line that gives the number of words and of coordinates.
+"""
+
+import re
+from array import array
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from dsink.errors import InputError, warn
+from dsink.labels import from_cell
+from dsink.readers.files import format_suffix, open_text
+from dsink.readers.hints import Hints
+from dsink.readers.table import Table
+from dsink.readers.text.lines import split_at_spaces
+from dsink.readers.text.notation import MINUS
+
+COORDINATE = re.compile(rf"[-+{MINUS}]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+
+
+class VectorSizes(NamedTuple):
+    words: int | None  # None if the file does not begin with its sizes.
+    dimensions: int
+
+
+def vector_format(path: Path, opening: list[str], hints: Hints) -> VectorSizes | None:
+    """The sizes of the word vectors that the opening lines show, or None if the file is a table."""
+    if len(opening) < 2 or any(option is not None for option in (hints.header, hints.id_column, hints.separator)):
+        return None
+    first, second = (split_at_spaces(line) for line in opening[:2])
+    is_vec = format_suffix(path) == ".vec"
+    if len(first) == 2 and all(cell.isdecimal() for cell in first):
+        sizes = VectorSizes(int(first[0]), int(first[1]))
+        # With one coordinate, the sizes look like any other row of a table with two columns.
+        is_clear = sizes.dimensions > 1 or (sizes.dimensions == 1 and not COORDINATE.fullmatch(second[0]))
+        return sizes if is_clear and _ends_in_vector(second, sizes.dimensions) else None
+    dimensions = len(first) - 1
+    if dimensions < 2 or COORDINATE.fullmatch(first[0]) or not _ends_in_vector(first, dimensions):
+        return None
+    if not _ends_in_vector(second, dimensions) or not any("." in cell for cell in first[1:]):
+        return None
+    # Without sizes, the first line must not be a header of numbers, which would be in order, or a row of masses.
+    coordinates = np.array(_coordinates(first[1:]))
+    is_in_order = dimensions > 2 and abs(np.sign(np.diff(coordinates)).sum()) == dimensions - 1
+    is_signed = coordinates.min() < 0 and "\t" not in opening[0]
+    return VectorSizes(None, dimensions) if (is_vec or is_signed) and not is_in_order else None
+
+
+def _ends_in_vector(cells: list[str], dimensions: int) -> bool:
+    return len(cells) > dimensions and all(COORDINATE.fullmatch(cell) for cell in cells[-dimensions:])
+
+
+def _coordinates(cells: list[str]) -> list[float]:
+    return [float(cell.replace(MINUS, "-")) for cell in cells]
+
+
+def read_vectors(path: Path, sizes: VectorSizes, hints: Hints) -> Table:
+    """The vectors, with their words as the names of the rows."""
+    words = []
+    values = array("d")
+    with open_text(path, hints.encoding) as file:
+        lines = ((number, text) for number, text in enumerate(file, 1) if text.strip())
+        if sizes.words is not None:
+            next(lines)
+        for number, text in lines:
+            cells = split_at_spaces(text)
+            word = cells[: -sizes.dimensions]
+            try:
+                # A word that ends in a fraction is a line with too many coordinates.
+                if not word or (len(word) > 1 and "." in word[-1] and COORDINATE.fullmatch(word[-1])):
+                    raise ValueError
+                values.extend(_coordinates(cells[-sizes.dimensions :]))
+            except ValueError:
+                raise InputError(
+                    f"line {number} of {path} is not a word and {sizes.dimensions} numbers; correct it, or give "
+                    f"{hints.flag('separator', 'space')} if the file is a table and not word vectors"
+                ) from None
+            words.append(from_cell(" ".join(word)))
+    if sizes.words not in (None, len(words)):
+        warn(f"{path} begins by announcing {sizes.words:,} words, but holds {len(words):,}; it may have been cut short")
+    return Table(np.frombuffer(values).reshape(-1, sizes.dimensions), words)
