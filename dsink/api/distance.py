@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from dsink.api.inputs import read_cost
+from dsink.api.inputs import collection, read_cost
 from dsink.arrays import dense_array
 from dsink.costs import Features
 from dsink.devices import require_memory
@@ -13,7 +13,8 @@ from dsink.errors import ConvergenceError, InputError
 from dsink.labels import row_labels
 from dsink.problem.flags import Flag
 from dsink.problem.matrix import Problem
-from dsink.problem.settings import DEFAULT_MAX_ITER, Dtype, Settings, Value, positive_count
+from dsink.problem.settings import DEFAULT_MAX_ITER, Dtype, Negatives, Settings, Value, positive_count
+from dsink.readers import Table
 from dsink.samples.histograms import Histograms
 from dsink.solvers.values import Evaluator
 
@@ -32,6 +33,7 @@ def distance(
     dtype: Dtype = "float32",
     cost: Any = None,
     max_iter: int | None = None,
+    negatives: Negatives = "error",
 ) -> float:
     """The value that `pairwise` gives for one pair of histograms.
 
@@ -45,6 +47,8 @@ def distance(
         What is computed, as for `pairwise`.
     cost
         A d x d array or its path, a `Grid` or `Points`. Two 2-D images need none.
+    negatives
+        What a negative value in a or b means, as for `pairwise`.
     max_iter
         The most iterations that each solver spends on the pair; 10,000 unless given.
 
@@ -76,7 +80,8 @@ def distance(
     settings = Settings(
         value=value, reg=reg, lam=lam, alpha=alpha, unbalanced=unbalanced, tol=tol, iterations=iterations, dtype=dtype
     )
-    evaluator, source, target = _prepare(a, b, cost, settings, max_iter)
+    evaluator, source, target = _prepare(a, b, cost, settings, max_iter, negatives)
+    evaluator.spec.settings.warn_if_no_dissimilarity()
     first_row = np.array([0])
     solved = evaluator.solve(source, target, first_row, first_row)
     _require_solved(Flag(solved.flags[0]), "value")
@@ -97,6 +102,7 @@ def transport_plan(
     dtype: Dtype = "float32",
     cost: Any = None,
     max_iter: int | None = None,
+    negatives: Negatives = "error",
 ) -> np.ndarray:
     """The plan behind `distance`: how much mass goes from each bin of a to each bin of b.
 
@@ -114,6 +120,8 @@ def transport_plan(
         The most that the plan's L1 marginal error may be; 1e-9 unless given.
     cost
         A d x d array or its path, a `Grid` or `Points`. Two 2-D images need none.
+    negatives
+        What a negative value in a or b means, as for `pairwise`.
     max_iter
         The most iterations that each solver spends on the pair; 10,000 unless given.
 
@@ -146,7 +154,7 @@ def transport_plan(
     settings = Settings(
         value=value, reg=reg, lam=lam, alpha=alpha, unbalanced=unbalanced, tol=tol, iterations=iterations, dtype=dtype
     )
-    evaluator, source, target = _prepare(a, b, cost, settings, max_iter)
+    evaluator, source, target = _prepare(a, b, cost, settings, max_iter, negatives)
     bins = evaluator.spec.cost.bins
     require_memory(8 * bins**2, f"a {bins:,} x {bins:,} plan", "keep only the bins that a or b uses")
     on_supports, flag = evaluator.plan(source, target)
@@ -157,14 +165,16 @@ def transport_plan(
 
 
 def _prepare(
-    a: Any, b: Any, cost: Any, settings: Settings, max_iter: int | None
+    a: Any, b: Any, cost: Any, settings: Settings, max_iter: int | None, negatives: Negatives
 ) -> tuple[Evaluator, sparse.csr_array, sparse.csr_array]:
     """Check the arguments, and return what solves the pair, with a and b as the single rows that it takes."""
     settings = Settings.within(settings)
     max_iter = positive_count(max_iter, "max_iter") or DEFAULT_MAX_ITER
     if isinstance(cost, Features):
         raise InputError("Features measures its cost across many rows, so it needs pairwise; give another cost")
-    problem = Problem.of(_collection_of_one(a, "a"), _collection_of_one(b, "b"), read_cost(cost), settings, None)
+    sources = _collection_of_one(a, "a", negatives)
+    targets = _collection_of_one(b, "b", negatives)
+    problem = Problem.of(sources, targets, read_cost(cost), settings, None)
     assert problem.y is not None
     source = problem.spec.rows(next(problem.x.blocks()))
     target = problem.spec.rows(next(problem.y.blocks()))
@@ -176,11 +186,11 @@ def _require_solved(flag: Flag, what: str) -> None:
         raise ConvergenceError(f"the pair has no {what} ({flag.reason}): {flag.advice}")
 
 
-def _collection_of_one(histogram: Any, name: str) -> Histograms:
+def _collection_of_one(histogram: Any, name: str, negatives: Negatives) -> Histograms:
     values = dense_array(histogram, name)
     if values.ndim == 0:
         raise InputError(f"{name} must be a histogram, not the single number {values}")
     bin_names = row_labels(histogram) if values.ndim == 1 else None
     # A row cut from a sparse matrix keeps its two axes, and is not an image of height 1.
     is_sparse_row = sparse.issparse(histogram) and values.ndim == 2 and len(values) == 1
-    return Histograms.of(values if is_sparse_row else values[None], name, None, bin_names)
+    return collection(Table(values if is_sparse_row else values[None], None, bin_names), name, negatives=negatives)

@@ -16,7 +16,7 @@ from dsink.api.options import DeviceName, Execution, Place, as_keywords
 from dsink.api.pairwise import pairwise
 from dsink.errors import DsinkWarning, InputError
 from dsink.problem.matrix import Problem
-from dsink.problem.settings import DEFAULT_MAX_ITER, Dtype, Settings, Value, positive_number
+from dsink.problem.settings import DEFAULT_MAX_ITER, Dtype, Negatives, Settings, Value, positive_number
 from dsink.problem.spec import DistanceSpec
 from dsink.runtime.clusters.connect import connect
 from dsink.runtime.clusters.gpus import device_for
@@ -154,6 +154,7 @@ def estimate(
     cost: Any = None,
     ids: Sequence[Any] | None = None,
     y_ids: Sequence[Any] | None = None,
+    negatives: Negatives = "error",
     out: Place | None = None,
     value: Value = "sinkhorn",
     reg: float | None = None,
@@ -179,7 +180,7 @@ def estimate(
 
     Parameters
     ----------
-    x, y, cost, ids, y_ids
+    x, y, cost, ids, y_ids, negatives
         The inputs, as for `pairwise`.
     out, overwrite, progress
         Accepted so that a call of `pairwise` can be estimated as it is. Nothing is written to `out`.
@@ -221,7 +222,9 @@ def estimate(
     with connect(execution.cluster, execution.workers, solving_device) as connected:
         pool = workers_of(connected, solving_device)
         began = time.perf_counter()
-        problem = build_problem(x, y, cost=cost, ids=ids, y_ids=y_ids, settings=settings, tile=tile)
+        problem = build_problem(
+            x, y, cost=cost, ids=ids, y_ids=y_ids, negatives=negatives, settings=settings, tile=tile
+        )
         checking_seconds = time.perf_counter() - began
         sample = sample_rows(problem)
         tiling = problem.tiling

@@ -121,7 +121,9 @@ def build_problem(
     k = positive_count(k, "k")
     sources = collection(x, "x", ids, negatives)
     targets = None if y is None else collection(y, "y", y_ids, negatives)
-    return Problem.of(sources, targets, read_cost(cost), settings, tile, k)
+    problem = Problem.of(sources, targets, read_cost(cost), settings, tile, k)
+    settings.warn_if_no_dissimilarity()
+    return problem
 
 
 def read_cost(given: Any) -> Any:

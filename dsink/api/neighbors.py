@@ -10,7 +10,7 @@ from dsink.api.options import DeviceName, Execution, Place, Storing
 from dsink.api.results.neighbors import Neighbors
 from dsink.api.run import compute, launch
 from dsink.errors import InputError
-from dsink.problem.settings import Dtype, Settings, Value
+from dsink.problem.settings import Dtype, Negatives, Settings, Value
 
 
 def neighbors(
@@ -20,6 +20,7 @@ def neighbors(
     cost: Any = None,
     ids: Sequence[Any] | None = None,
     y_ids: Sequence[Any] | None = None,
+    negatives: Negatives = "error",
     out: Place | None = None,
     value: Value = "divergence",
     reg: float | None = None,
@@ -46,7 +47,7 @@ def neighbors(
 
     Parameters
     ----------
-    x, y, cost, ids, y_ids
+    x, y, cost, ids, y_ids, negatives
         The inputs, as for `pairwise`.
     out, overwrite
         The store, as for `pairwise`.
@@ -96,7 +97,9 @@ def neighbors(
         value=value, reg=reg, lam=lam, alpha=alpha, unbalanced=unbalanced, tol=tol, iterations=iterations, dtype=dtype
     )
     execution = Execution(max_iter=max_iter, cluster=cluster, workers=workers, device=device, progress=progress)
-    read_problem = partial(build_problem, x, y, cost=cost, ids=ids, y_ids=y_ids, settings=settings, tile=tile, k=k)
+    read_problem = partial(
+        build_problem, x, y, cost=cost, ids=ids, y_ids=y_ids, negatives=negatives, settings=settings, tile=tile, k=k
+    )
     return compute(Neighbors, read_problem, out, Storing(overwrite=overwrite, tile=tile), execution)
 
 
@@ -107,6 +110,7 @@ def submit_neighbors(
     cost: Any = None,
     ids: Sequence[Any] | None = None,
     y_ids: Sequence[Any] | None = None,
+    negatives: Negatives = "error",
     out: Place | None = None,
     value: Value = "divergence",
     reg: float | None = None,
@@ -129,7 +133,7 @@ def submit_neighbors(
 
     Parameters
     ----------
-    x, y, cost, ids, y_ids, k
+    x, y, cost, ids, y_ids, negatives, k
         The inputs, and how many neighbours each row gets, as for `neighbors`.
     out
         The store's path or URL. It must be given.
@@ -165,7 +169,9 @@ def submit_neighbors(
         value=value, reg=reg, lam=lam, alpha=alpha, unbalanced=unbalanced, tol=tol, iterations=iterations, dtype=dtype
     )
     execution = Execution(max_iter=max_iter, cluster=cluster, workers=workers, device=device, progress=progress)
-    read_problem = partial(build_problem, x, y, cost=cost, ids=ids, y_ids=y_ids, settings=settings, tile=tile, k=k)
+    read_problem = partial(
+        build_problem, x, y, cost=cost, ids=ids, y_ids=y_ids, negatives=negatives, settings=settings, tile=tile, k=k
+    )
     return Job(launch(read_problem, out, Storing(overwrite=overwrite, tile=tile), execution))
 
 

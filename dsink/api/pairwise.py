@@ -12,7 +12,7 @@ from dsink.api.run import compute, launch, running
 from dsink.api.store import result_of
 from dsink.errors import InputError, warn
 from dsink.problem.matrix import require_pair_memory
-from dsink.problem.settings import Dtype, Settings, Value
+from dsink.problem.settings import Dtype, Negatives, Settings, Value
 from dsink.storage.extension import add_rows, fingerprint
 from dsink.storage.files import files_at
 from dsink.storage.lease import lease
@@ -26,6 +26,7 @@ def pairwise(
     cost: Any = None,
     ids: Sequence[Any] | None = None,
     y_ids: Sequence[Any] | None = None,
+    negatives: Negatives = "error",
     out: Place | None = None,
     value: Value = "sinkhorn",
     reg: float | None = None,
@@ -55,7 +56,7 @@ def pairwise(
     Parameters
     ----------
     x
-        One histogram a row: a NumPy, SciPy sparse, pandas, Dask or Zarr array, an AnnData, or a file's path.
+        One histogram a row: a NumPy, SciPy sparse, pandas, Dask or Zarr array, an AnnData, a DataArray or a path.
         Rows are scaled to sum 1, unless `unbalanced` is given.
     y
         A second collection on the same bins. Bins with names are matched by name. Without it, x is compared
@@ -68,6 +69,9 @@ def pairwise(
         A label for each row of x. Without it, the rows' own names if they have any.
     y_ids
         A label for each row of y.
+    negatives
+        `"error"` refuses a negative value in x or y. `"clip"` takes it as 0, which suits spectra with a noisy
+        baseline. The store holds the clipped rows.
     out
         The store's path, or an s3:// URL. Without it the store is temporary, and is removed with the result.
     value
@@ -157,7 +161,9 @@ def pairwise(
         value=value, reg=reg, lam=lam, alpha=alpha, unbalanced=unbalanced, tol=tol, iterations=iterations, dtype=dtype
     )
     execution = Execution(max_iter=max_iter, cluster=cluster, workers=workers, device=device, progress=progress)
-    read_problem = partial(build_problem, x, y, cost=cost, ids=ids, y_ids=y_ids, settings=settings, tile=tile)
+    read_problem = partial(
+        build_problem, x, y, cost=cost, ids=ids, y_ids=y_ids, negatives=negatives, settings=settings, tile=tile
+    )
     return compute(Result, read_problem, out, Storing(overwrite=overwrite, tile=tile), execution)
 
 
@@ -168,6 +174,7 @@ def submit(
     cost: Any = None,
     ids: Sequence[Any] | None = None,
     y_ids: Sequence[Any] | None = None,
+    negatives: Negatives = "error",
     out: Place | None = None,
     value: Value = "sinkhorn",
     reg: float | None = None,
@@ -192,7 +199,7 @@ def submit(
 
     Parameters
     ----------
-    x, y, cost, ids, y_ids
+    x, y, cost, ids, y_ids, negatives
         The inputs, as for `pairwise`.
     out
         The store's path or URL. It must be given.
@@ -228,7 +235,9 @@ def submit(
         value=value, reg=reg, lam=lam, alpha=alpha, unbalanced=unbalanced, tol=tol, iterations=iterations, dtype=dtype
     )
     execution = Execution(max_iter=max_iter, cluster=cluster, workers=workers, device=device, progress=progress)
-    read_problem = partial(build_problem, x, y, cost=cost, ids=ids, y_ids=y_ids, settings=settings, tile=tile)
+    read_problem = partial(
+        build_problem, x, y, cost=cost, ids=ids, y_ids=y_ids, negatives=negatives, settings=settings, tile=tile
+    )
     return Job(launch(read_problem, out, Storing(overwrite=overwrite, tile=tile), execution))
 
 
@@ -290,6 +299,7 @@ def extend(
     device: DeviceName = "auto",
     progress: bool | None = None,
     ids: Sequence[Any] | None = None,
+    negatives: Negatives = "error",
 ) -> Result:
     """Add rows to a finished matrix, and solve only the new pairs, with the store's cost and reg.
 
@@ -307,6 +317,8 @@ def extend(
         How the job runs, as for `pairwise`.
     ids
         A label for each new row, if the store's rows have labels.
+    negatives
+        What a negative value in the new rows means, as for `pairwise`.
 
     Returns
     -------
@@ -336,13 +348,13 @@ def extend(
             f"{files.url} holds neighbours, and only a matrix can be extended; search the larger collection"
         )
     with running(execution) as runner, lease(files) as token:
-        extended = _with_rows(Store.open(files), new, ids)
+        extended = _with_rows(Store.open(files), new, ids, negatives)
         return Result(runner.finish(extended, token))
 
 
-def _with_rows(store: Store, new: Any, ids: Sequence[Any] | None) -> Store:
+def _with_rows(store: Store, new: Any, ids: Sequence[Any] | None, negatives: Negatives) -> Store:
     """The store with the new rows among its inputs, unless an earlier call added them. Nothing is solved yet."""
-    rows = store.inputs.ground().place(collection(new, "new", ids))
+    rows = store.inputs.ground().place(collection(new, "new", ids, negatives))
     spec = store.inputs.spec()
     require_pair_memory(spec, rows, rows)
     spec.require_totals(rows)

@@ -124,7 +124,8 @@ def extend(
     for name in FLAGS_FIXED_BY_THE_STORE:
         if getattr(sources, name):
             raise InputError(f"the store's cost and columns stay as they are; leave out --{name.replace('_', '-')}")
-    return _report_finished(dsink.extend(store, sources.collection(new), **as_keywords(_with_progress(execution))))
+    options = as_keywords(_with_progress(execution))
+    return _report_finished(dsink.extend(store, sources.collection(new), negatives=sources.negatives, **options))
 
 
 def resume(store: str, /, *, detach: bool = False, execution: ExecutionFlags = Execution()) -> int:

@@ -142,7 +142,7 @@ class Sources:
             raise InputError(f"{' and '.join(given)} each give the cost; keep one")
         x = self.collection(input)
         y = None if self.against is None else self.collection(self.against)
-        return {"x": x, "y": y, "cost": self._cost(x)}
+        return {"x": x, "y": y, "cost": self._cost(x), "negatives": self.negatives}
 
     def collection(self, path: str) -> "Table":
         """Read a file of histograms, and say what it holds."""

@@ -13,10 +13,12 @@ from dsink.costs.base import Cost, Piece, checked_metric, places
 from dsink.costs.median import Parts, streamed_median
 from dsink.costs.on_device import CANCELLATION_SHARE, PRODUCT_DIMENSIONS, distances_on
 from dsink.devices import Array, Device
-from dsink.errors import InputError
-from dsink.labels import row_labels
+from dsink.errors import InputError, warn
+from dsink.labels import as_text, row_labels, shortened
+from dsink.outliers import Sample, find_outliers, series_of
 
 EXACT_MEDIAN_POINTS = 16_384  # The median of more points is taken over this many of them.
+MAX_JUDGED_POINTS = 2000  # This many points show whether a column holds ids.
 MEDIAN_COORDINATES = 2**22  # The median prepares points with this many coordinates in all at one time.
 
 
@@ -55,6 +57,8 @@ class Points(Cost):
             _refuse(~points.any(axis=1), "is all zeros, so it has no cosine distance")
         if metric == "correlation":
             _refuse(np.ptp(points, axis=1) == 0, "is constant, so it has no correlation distance")
+        if hasattr(coordinates, "iloc") and points.shape[1] > 1:
+            _warn_of_other_columns(points, as_text(coordinates.columns))
         self.coordinates = points
         self.names = row_labels(coordinates)
         self.is_metric = metric in ("euclidean", "cityblock")
@@ -156,6 +160,16 @@ def _squared_distances(first: np.ndarray, second: np.ndarray) -> Callable[[slice
         return squares
 
     return part
+
+
+def _warn_of_other_columns(points: np.ndarray, names: list[str]) -> None:
+    """Warn of a DataFrame's columns that look like ids or labels. A file's columns are judged when it is read."""
+    in_series, suspect = series_of(names, len(names))
+    for at, sign in find_outliers(Sample(points[:MAX_JUDGED_POINTS], "coordinates", suspect, in_series)).items():
+        warn(
+            f'column "{shortened(names[at])}" of the points {sign.value}, but is used as a coordinate; if it is not '
+            "one, drop it or make it the index. Giving dsink.read(frame, columns=':') to Points silences this"
+        )
 
 
 def _refuse(bad: Any, fault: str) -> None:

@@ -12,7 +12,7 @@ from dsink.api.inputs import collection, read_cost
 from dsink.api.options import as_keywords
 from dsink.problem.labeled_cost import COST
 from dsink.problem.matrix import Problem
-from dsink.problem.settings import Settings
+from dsink.problem.settings import Negatives, Settings
 from dsink.readers import Table
 
 EXECUTION_PARAMETERS = ("max_iter", "workers", "device", "progress")
@@ -21,16 +21,17 @@ EXECUTION_PARAMETERS = ("max_iter", "workers", "device", "progress")
 class TrainingRowsTransformer(TransformerMixin, BaseEstimator):
     """A transformer with one output for each training row.
 
-    A subclass has these parameters: `cost`, the fields of `Settings`, and the names in `EXECUTION_PARAMETERS`.
+    A subclass's parameters are `cost`, `negatives`, the fields of `Settings`, and the names in `EXECUTION_PARAMETERS`.
     """
 
     cost: Any
+    negatives: Negatives
 
     def _keep_training_rows(self, x: Any) -> None:
         """Copy the rows, and fix the cost, its bins and reg."""
         given = Settings(**{name: getattr(self, name, default) for name, default in vars(Settings()).items()})
         self._settings = Settings.within(given)
-        rows = collection(x, "x")
+        rows = collection(x, "x", negatives=self.negatives)
         problem = Problem.of(rows, None, read_cost(self.cost), self._settings, None)
         self._labeled_cost = problem.ground
         if self._labeled_cost.owner != COST:  # The bins are those of x, and later messages must not call it that.
@@ -47,7 +48,8 @@ class TrainingRowsTransformer(TransformerMixin, BaseEstimator):
         check_is_fitted(self)
         collections = {"x": self._rows} if x is None else {"x": x, "y": self._rows}
         execution = {name: getattr(self, name) for name in EXECUTION_PARAMETERS}
-        return {**collections, "cost": self._labeled_cost, **as_keywords(self._settings), **execution}
+        inputs = {**collections, "cost": self._labeled_cost, "negatives": self.negatives}
+        return {**inputs, **as_keywords(self._settings), **execution}
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """The name of each output column.
@@ -69,6 +71,6 @@ class TrainingRowsTransformer(TransformerMixin, BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         tags.input_tags.three_d_array = True
-        tags.input_tags.positive_only = True
+        tags.input_tags.positive_only = self.negatives != "clip"
         tags.transformer_tags.preserves_dtype = []
         return tags

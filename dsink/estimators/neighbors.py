@@ -7,7 +7,7 @@ from scipy import sparse
 from dsink.api.neighbors import neighbors
 from dsink.api.options import DeviceName
 from dsink.estimators.base import TrainingRowsTransformer
-from dsink.problem.settings import Dtype, Value, positive_count
+from dsink.problem.settings import Dtype, Negatives, Value, positive_count
 
 
 class SinkhornNeighbors(TrainingRowsTransformer):
@@ -18,7 +18,7 @@ class SinkhornNeighbors(TrainingRowsTransformer):
 
     Parameters
     ----------
-    cost, value, reg, lam, alpha, unbalanced, tol, iterations, dtype, max_iter, workers, device, progress
+    cost, negatives, value, reg, lam, alpha, unbalanced, tol, iterations, dtype, max_iter, workers, device, progress
         As for `dsink.neighbors`. `Features` is measured on the training rows.
     n_neighbors
         How many neighbours each training row gets, apart from itself.
@@ -65,6 +65,7 @@ class SinkhornNeighbors(TrainingRowsTransformer):
         workers: int | None = None,
         device: DeviceName = "auto",
         progress: bool | None = None,
+        negatives: Negatives = "error",
     ) -> None:
         self.cost = cost
         self.n_neighbors = n_neighbors
@@ -80,6 +81,7 @@ class SinkhornNeighbors(TrainingRowsTransformer):
         self.workers = workers
         self.device = device
         self.progress = progress
+        self.negatives = negatives
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Keep the training rows, and fix the cost, its bins and reg. Nothing is solved.

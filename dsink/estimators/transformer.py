@@ -13,7 +13,7 @@ from dsink.api.options import DeviceName, Place
 from dsink.api.pairwise import pairwise
 from dsink.errors import BusyError
 from dsink.estimators.base import TrainingRowsTransformer
-from dsink.problem.settings import Dtype, Value, one_of
+from dsink.problem.settings import Dtype, Negatives, Value, one_of
 
 Output = Literal["distance", "kernel"]
 
@@ -28,7 +28,7 @@ class SinkhornTransformer(TrainingRowsTransformer):
 
     Parameters
     ----------
-    cost, value, reg, lam, alpha, unbalanced, tol, iterations, dtype, max_iter, workers, device, progress
+    cost, negatives, value, reg, lam, alpha, unbalanced, tol, iterations, dtype, max_iter, workers, device, progress
         As for `dsink.pairwise`. `Features` is measured on the training rows.
     output
         `kernel` gives `exp(-distance / t)`. Only `fit_transform` adds the diagonal term that makes it
@@ -96,6 +96,7 @@ class SinkhornTransformer(TrainingRowsTransformer):
         workers: int | None = None,
         device: DeviceName = "auto",
         progress: bool | None = None,
+        negatives: Negatives = "error",
     ) -> None:
         self.cost = cost
         self.value = value
@@ -115,6 +116,7 @@ class SinkhornTransformer(TrainingRowsTransformer):
         self.workers = workers
         self.device = device
         self.progress = progress
+        self.negatives = negatives
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Keep the training rows, and fix the cost, its bins and reg. Only for a kernel are any pairs solved.
@@ -192,6 +194,10 @@ class SinkhornTransformer(TrainingRowsTransformer):
 
     def _cache_key(self, job: dict[str, Any]) -> str:
         """The name of a job's store. Any change to it, or to `repr(Settings)`, orphans every user's cache."""
-        sides = [self._labeled_cost.place(collection(job[side], side)) for side in ("x", "y") if side in job]
+        sides = [
+            self._labeled_cost.place(collection(job[side], side, negatives=self.negatives))
+            for side in ("x", "y")
+            if side in job
+        ]
         contents = [(rows.survey.digest, rows.ids) for rows in sides]
         return joblib.hash((contents, self._labeled_cost.cost.digest(), repr(self._settings)))

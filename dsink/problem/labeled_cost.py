@@ -16,6 +16,9 @@ from dsink.problem.spec import DistanceSpec
 from dsink.samples.histograms import Histograms
 
 COST = "the cost"
+# A cost may stand for "forbidden" if it is at least this large, and this many times the usual costs.
+MIN_FORBIDDING_COST = 9999
+MIN_FORBIDDING_RATIO = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +55,8 @@ class LabeledCost:
         if isinstance(given, Features):
             return cls._from_features(x, y, given)
         cost, names = _fixed_cost(given, x)
+        if isinstance(cost, Matrix):
+            _warn_of_huge_costs(cost)
         if names is not None and x.bin_names is not None and match(x.bin_names, names, x.name, COST) is not None:
             return cls(cost, (cost.bins,), names)
         _require_fit(cost, x)
@@ -125,6 +130,19 @@ def _fixed_cost(given: Any, x: Histograms) -> tuple[Cost, Sequence[str] | None]:
     if places.min() < 0:
         raise InputError(f'the cost has a row "{rows[places.argmin()]}" but no such column; name both axes alike')
     return Matrix(cost.values[:, places]), rows
+
+
+def _warn_of_huge_costs(cost: Matrix) -> None:
+    """Warn if the largest finite costs lie so far above all the others that they probably stand for "forbidden"."""
+    largest = cost.ceiling()
+    if largest < MIN_FORBIDDING_COST:
+        return
+    usual = max(row.max(where=row < largest / 10, initial=0) for row in cost.values)
+    if 0 < usual * MIN_FORBIDDING_RATIO <= largest:
+        warn(
+            f"the cost jumps from {usual:g} to entries of up to {largest:g}. If those forbid a move, write inf "
+            "instead: a finite cost can inflate the median and reg, and can keep pairs from converging"
+        )
 
 
 def _has_unused_names(names: Sequence[str] | None, rows: Histograms) -> bool:

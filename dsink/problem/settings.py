@@ -5,7 +5,7 @@ import numbers
 from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args
 
-from dsink.errors import InputError
+from dsink.errors import InputError, warn
 
 Value = Literal["sinkhorn", "objective", "divergence", "independence", "emd"]
 Dtype = Literal["float32", "float64"]
@@ -79,13 +79,21 @@ class Settings:
             raise InputError(f"tol is {settings.tol:g}, which is below float64's rounding; use {MIN_TOL:g} or more")
         return settings
 
+    def warn_if_no_dissimilarity(self) -> None:
+        if self.unbalanced is not None and self.value == "sinkhorn":
+            warn(
+                "with unbalanced, value 'sinkhorn' is no dissimilarity: it counts only the mass that is moved, so rows "
+                "that are far apart can get a small value; use value 'divergence' to compare rows"
+            )
+
     def _refuse_clashes(self) -> None:
         def given(*names: str) -> list[str]:
             return [name for name in names if getattr(self, name) is not None]
 
         extra = given("reg", "lam", "alpha", "unbalanced", "iterations")
         if self.value in UNREGULARISED and extra:
-            raise InputError(f"value {self.value!r} takes no {extra[0]}; leave it out, or use value 'sinkhorn'")
+            other = "sinkhorn" if self.unbalanced is None else "divergence"
+            raise InputError(f"value {self.value!r} takes no {extra[0]}; leave it out, or use value {other!r}")
         rivals = given("reg", "lam", "alpha")
         if len(rivals) > 1:
             raise InputError(f"{rivals[0]} and {rivals[1]} both set the regularisation; give only one")

@@ -31,6 +31,8 @@ def checked_table(table: Mapping[str, Any], types: Mapping[str, Any], where: str
         expected = types[key]
         if expected in TEXT_TYPES:
             value = _as_text(value)
+        elif expected == list[str] | None:
+            value = [_as_text(item) for item in (value if isinstance(value, list) else [value])]
         try:
             value = msgspec.convert(value, expected)
         except msgspec.ValidationError as error:

@@ -20,7 +20,7 @@ class _LoadedOnUse:
 
     def __get__(self, table: "Table | None", owner: type) -> Any:
         if table is None:
-            raise AttributeError("data")  # This tells dataclasses that the field has no default.
+            return self
         if isinstance(table.source, RowSource):
             vars(table)["source"] = table.source.load()
         return table.source

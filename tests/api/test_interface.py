@@ -8,6 +8,7 @@ import pytest
 
 import dsink
 from dsink.cli.jobfile import KEYS
+from dsink.cli.sources import LAYOUT_OPTIONS
 from tests.api.interface import ROWS, arguments_of, broken, describe
 
 RELEASES = sorted(Path(__file__).parent.glob("interface-*.txt"))
@@ -26,7 +27,8 @@ FUNCTIONS = [*COMMANDS, "distance", "transport_plan"]
 # The table under "Flags and arguments" in docs/usage.md says what stands for each of these on the other side.
 ONLY_IN_PYTHON = {"x", "y", "ids", "y_ids"}
 COST_FLAGS = {"against", "cost", "grid", "spacing", "points", "features", "features_from", "metric"}
-READING_FLAGS = set(inspect.signature(dsink.read).parameters) - {"path"}
+READING_FLAGS = set(inspect.signature(dsink.read).parameters) - {"path", "role"}
+READING_FLAGS |= {f"{role}_{option}" for role in ("cost", "points") for option in LAYOUT_OPTIONS}
 NOT_IN_JOB_FILES = {"detach", "json", "lams", "store", "new"}
 
 

@@ -16,8 +16,7 @@ GUIDES = Path(__file__).parents[2] / "docs" / "guides"
 
 
 def block(guide, language):
-    (code,) = re.findall(rf"```{language}\n(.*?)```", (GUIDES / f"{guide}.md").read_text("utf-8"), re.S)
-    return code
+    return "".join(re.findall(rf"```{language}\n(.*?)```", (GUIDES / f"{guide}.md").read_text("utf-8"), re.S))
 
 
 @pytest.fixture
@@ -47,13 +46,17 @@ def test_cells(follow):
     assert [*anndata.read_h5ad("all.h5ad").obs_names] == [*found["result"].row_ids]
 
 
-def test_documents(follow):
+def test_documents(follow, active_client):
     counts, topics = grouped_counts(22, 24)
     words = np.array([letter * 4 for letter in "abcdefghijklmnopqrstuvwxyz"])
     vectors = np.eye(3)[np.arange(26) % 3] + np.random.default_rng(1).normal(0, 0.1, (26, 3))
     pd.DataFrame(counts, columns=words[:24]).assign(TOPIC=topics).to_parquet("counts.parquet")
     pd.DataFrame(vectors, words).sample(frac=1, random_state=0).to_csv("vectors.txt", sep=" ", header=False)
-    assert follow("documents")["score"] == 1
+    found = follow("documents")
+    assert found["score"] == 1
+    texts = [" ".join(np.repeat(words[:24], row)) for row in counts[:3]]
+    by_name = found["model"][0].fit_transform(found["counts"][:3])
+    np.testing.assert_allclose(found["to_distances"].fit_transform(texts), by_name, rtol=2e-3, atol=1e-4)
 
 
 def test_digits(follow):
