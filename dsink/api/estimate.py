@@ -290,7 +290,7 @@ def _specs_for_other_lams(spec: DistanceSpec, lams: Sequence[float]) -> list[Dis
 def _time_one_pair(problem: Problem, settings: Settings, rows: sparse.csr_array) -> float:
     """The seconds that a job of one pair takes, to store and load the cost and to start and stop its workers."""
     bins = rows.shape[1]
-    cost = replace(problem.ground, shape=(bins,), names=None, kept=None)
+    cost = replace(problem.labeled_cost, shape=(bins,), names=None, kept=None)
     one_filled_bin = sparse.csr_array(([1.0], ([0], rows.indices[:1])), (1, bins))
     began = time.perf_counter()
     with warnings.catch_warnings(action="ignore", category=DsinkWarning):

@@ -354,7 +354,7 @@ def extend(
 
 def _with_rows(store: Store, new: Any, ids: Sequence[Any] | None, negatives: Negatives) -> Store:
     """The store with the new rows among its inputs, unless an earlier call added them. Nothing is solved yet."""
-    rows = store.inputs.ground().place(collection(new, "new", ids, negatives))
+    rows = store.inputs.labeled_cost().place(collection(new, "new", ids, negatives))
     spec = store.inputs.spec()
     require_pair_memory(spec, rows, rows)
     spec.require_totals(rows)

@@ -33,7 +33,7 @@ class TrainingRowsTransformer(TransformerMixin, BaseEstimator):
         self._settings = Settings.within(given)
         rows = collection(x, "x", negatives=self.negatives)
         problem = Problem.of(rows, None, read_cost(self.cost), self._settings, None)
-        self._labeled_cost = problem.ground
+        self._labeled_cost = problem.labeled_cost
         if self._labeled_cost.owner != COST:  # The bins are those of x, and later messages must not call it that.
             self._labeled_cost = replace(self._labeled_cost, owner="the training rows")
         copy = sparse.vstack([block for _, block in rows.raw_blocks()], "csr")

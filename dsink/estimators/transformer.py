@@ -199,5 +199,5 @@ class SinkhornTransformer(TrainingRowsTransformer):
             for side in ("x", "y")
             if side in job
         ]
-        contents = [(rows.survey.digest, rows.ids) for rows in sides]
+        contents = [(rows.stats.digest, rows.ids) for rows in sides]
         return joblib.hash((contents, self._labeled_cost.cost.digest(), repr(self._settings)))

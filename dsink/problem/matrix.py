@@ -26,7 +26,7 @@ class Problem:
     y: Histograms | None
     spec: DistanceSpec
     tiling: Tiling
-    ground: LabeledCost
+    labeled_cost: LabeledCost
     k: int | None = None  # This is set if only each row's nearest are wanted.
 
     @classmethod
@@ -35,31 +35,31 @@ class Problem:
     ) -> "Problem":
         """Read and check everything, so that a problem that exists can be solved."""
         tile = positive_count(tile, "tile", MAX_TILE)
-        ground = LabeledCost.of(x, y, cost)
-        x = ground.place(x)
+        labeled_cost = LabeledCost.of(x, y, cost)
+        x = labeled_cost.place(x)
         if y is not None:
-            y = ground.place(y)
+            y = labeled_cost.place(y)
             _refuse_unknown_order(x, y)
         targets = x if y is None else y
-        spec = ground.spec(settings)
+        spec = labeled_cost.spec(settings)
         require_pair_memory(spec, x, targets)
         spec.require_totals(x, y)
 
         shape = len(x), len(targets)
         size = tile or default_tile(shape, _work_per_pair(spec, x, targets), not spec.is_solved_by_axes)
-        tiling = Tiling(shape, size, mirrored=y is None and ground.cost.symmetric)
+        tiling = Tiling(shape, size, mirrored=y is None and labeled_cost.cost.symmetric)
         if k is not None:
             tiling = _search_tiling(tiling, k, tile, spec, against_itself=y is None)
         require_tile_count(tiling)
-        return cls(x, y, spec, tiling, ground, k)
+        return cls(x, y, spec, tiling, labeled_cost, k)
 
 
 def require_pair_memory(spec: DistanceSpec, x: Histograms, y: Histograms) -> None:
     """Refuse a job whose largest pair cannot fit in memory."""
     if not spec.needs_whole_plan:
         return
-    n = x.survey.largest_support
-    m = y.survey.largest_support
+    n = x.stats.largest_support
+    m = y.stats.largest_support
     fix = "use coarser bins"
     if isinstance(spec.cost, Grid) and len(spec.cost.shape) > 1:
         fix += ", or the metric sqeuclidean or cityblock, whose balanced values with a reg need no such memory"
@@ -77,8 +77,8 @@ def require_tile_count(tiling: Tiling) -> None:
 def _work_per_pair(spec: DistanceSpec, x: Histograms, y: Histograms) -> float:
     """The time of a typical pair, as the number of plan entries that would take as long at the default settings."""
     if spec.is_exact_on_line:
-        return ENTRIES_PER_AXIS_BIN * (x.survey.entries / len(x) + y.survey.entries / len(y))
-    entries = x.survey.entries / len(x) * y.survey.entries / len(y)
+        return ENTRIES_PER_AXIS_BIN * (x.stats.entries / len(x) + y.stats.entries / len(y))
+    entries = x.stats.entries / len(x) * y.stats.entries / len(y)
     if spec.is_solved_by_axes:
         entries = min(entries, ENTRIES_PER_AXIS_BIN * spec.cost.bins)
     return entries * spec.relative_time

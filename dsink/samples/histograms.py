@@ -147,9 +147,9 @@ class Histograms:
             yield Block(block, totals)
 
     @cached_property
-    def survey(self) -> InputStats:
+    def stats(self) -> InputStats:
         """Found by reading every row once, which also refuses any row that is not a histogram."""
-        return survey_blocks(self.blocks())
+        return stats_of_blocks(self.blocks())
 
     def _check(self, block: sparse.csr_array, start: int) -> None:
         self._refuse_entry(block, start, ~np.isfinite(block.data), "replace it with a finite mass")
@@ -174,7 +174,7 @@ def _describe_bin(index: int, names: Sequence[str] | None) -> str:
     return f"bin {index}" + ("" if names is None else f' ("{shortened(names[index])}")')
 
 
-def survey_blocks(blocks: Iterator[Block]) -> InputStats:
+def stats_of_blocks(blocks: Iterator[Block]) -> InputStats:
     """The statistics of a whole collection, from its blocks in order."""
     # Each array has its own hash, so that the digest does not depend on where the blocks end.
     hashes = [hashlib.sha256() for _ in range(4)]

@@ -7,7 +7,7 @@ import numpy as np
 
 from dsink.errors import InputError
 from dsink.problem.matrix import require_tile_count
-from dsink.samples.histograms import Histograms, survey_blocks
+from dsink.samples.histograms import Histograms, stats_of_blocks
 from dsink.storage.inputs import AXES, Inputs, append_rows
 from dsink.storage.manifest import ids_digest, write_manifest
 from dsink.storage.store import INPUT_ENTRY_BYTES, Store, disk_bytes, require_room, writing
@@ -16,7 +16,7 @@ from dsink.storage.store import INPUT_ENTRY_BYTES, Store, disk_bytes, require_ro
 def fingerprint(rows: Histograms) -> str:
     """A hash of the rows and their ids, by which the manifest remembers an extension."""
     ids = rows.ids and ids_digest([*rows.ids])
-    return hashlib.sha256(f"{rows.survey.digest} {ids}".encode()).hexdigest()
+    return hashlib.sha256(f"{rows.stats.digest} {ids}".encode()).hexdigest()
 
 
 def add_rows(store: Store, rows: Histograms) -> Store:
@@ -31,7 +31,7 @@ def add_rows(store: Store, rows: Histograms) -> Store:
     shape = (count, count) if old.against_itself else (count, old.shape[1])
     manifest = msgspec.structs.replace(old, shape=shape, extensions=[*old.extensions, fingerprint(rows)])
     require_tile_count(manifest.tiling)
-    require_room(files, manifest, disk_bytes(manifest) - disk_bytes(old) + INPUT_ENTRY_BYTES * rows.survey.entries)
+    require_room(files, manifest, disk_bytes(manifest) - disk_bytes(old) + INPUT_ENTRY_BYTES * rows.stats.entries)
     store.inputs.check()
 
     hashes = dict(old.hashes)
@@ -45,7 +45,7 @@ def add_rows(store: Store, rows: Histograms) -> Store:
         for side in ("x", "y") if old.against_itself else ("x",):
             root[AXES[side]].resize((count,))
             root[AXES[side]][old.shape[0] :] = labels[old.shape[0] :]
-    hashes["x"] = survey_blocks(Inputs(files, manifest).blocks("x")).digest
+    hashes["x"] = stats_of_blocks(Inputs(files, manifest).blocks("x")).digest
     manifest = msgspec.structs.replace(manifest, hashes=hashes)
     write_manifest(files, manifest)
     return Store(files, manifest)

@@ -16,7 +16,7 @@ from dsink.errors import DamagedStoreError, InputError
 from dsink.problem.labeled_cost import LabeledCost
 from dsink.problem.matrix import Problem
 from dsink.problem.spec import DistanceSpec
-from dsink.samples.histograms import Block, Histograms, survey_blocks
+from dsink.samples.histograms import Block, Histograms, stats_of_blocks
 from dsink.storage.files import Files
 from dsink.storage.manifest import Manifest, ids_digest
 
@@ -26,8 +26,8 @@ AXES = {"x": "row", "y": "column"}
 
 def write_inputs(root: zarr.Group, problem: Problem) -> None:
     """Copy the collections, their ids, the bins and the cost into a new store."""
-    names = [*(problem.ground.names or ())]
-    bins = {"bin_shape": [*problem.ground.shape], "bin_names": ids_digest(names) if names else None}
+    names = [*(problem.labeled_cost.names or ())]
+    bins = {"bin_shape": [*problem.labeled_cost.shape], "bin_names": ids_digest(names) if names else None}
     inputs = root.create_group("inputs", attributes=bins)
     if names:
         _put(inputs, "bin_names", np.array(names, "T"))
@@ -73,7 +73,7 @@ def append_rows(group: Any, before: int, rows: Histograms) -> None:
     indptr, indices, weights, totals = (group[name] for name in ("indptr", "indices", "weights", "totals"))
     row_ends = [indptr[before : before + 1]]
     row_totals = []
-    entries = int(row_ends[0][0]) + rows.survey.entries
+    entries = int(row_ends[0][0]) + rows.stats.entries
     indptr.resize((before + len(rows) + 1,))
     indices.resize((entries,))
     weights.resize((entries,))
@@ -92,7 +92,7 @@ def append_rows(group: Any, before: int, rows: Histograms) -> None:
             row_totals.append(block.totals)
             yield block
 
-    if survey_blocks(write_blocks()) != rows.survey:
+    if stats_of_blocks(write_blocks()) != rows.stats:
         raise InputError(f"{rows.name} changed while it was being read; run again once it is stable")
     indptr[before:] = np.concatenate(row_ends)
     totals[before:] = np.concatenate(row_totals)
@@ -161,7 +161,7 @@ class Inputs:
             _require_hash(cost.digest(), self.manifest.hashes["cost"])
         return DistanceSpec(cost, self.manifest.median, self.manifest.settings)
 
-    def ground(self) -> LabeledCost:
+    def labeled_cost(self) -> LabeledCost:
         """The job's cost and bins, on which to place new rows."""
         cost = self.spec().cost
         with self._checking("the bins"):
@@ -196,11 +196,11 @@ class Inputs:
 
     def check(self) -> None:
         """Read everything, and compare it with the manifest's hashes."""
-        self.ground()
+        self.labeled_cost()
         for side in AXES:
             self.ids(side)
             if side in self.manifest.hashes:
-                digest = survey_blocks(self.blocks(side)).digest
+                digest = stats_of_blocks(self.blocks(side)).digest
                 with self._checking(side):
                     _require_hash(digest, self.manifest.hashes[side])
 

@@ -125,7 +125,7 @@ def ids_digest(ids: list[str]) -> str:
 def _hashes(side: str, rows: Histograms | None) -> dict[str, str]:
     if rows is None:
         return {}
-    hashes = {side: rows.survey.digest}
+    hashes = {side: rows.stats.digest}
     if rows.ids is not None:
         hashes[f"{side}_ids"] = ids_digest([*rows.ids])
     return hashes

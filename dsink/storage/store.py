@@ -95,7 +95,7 @@ def disk_bytes(manifest: Manifest) -> int:
 
 def input_bytes(problem: Problem) -> int:
     """The most space that the copy of the inputs takes."""
-    entries = sum(rows.survey.entries for rows in (problem.x, problem.y) if rows is not None)
+    entries = sum(rows.stats.entries for rows in (problem.x, problem.y) if rows is not None)
     return INPUT_ENTRY_BYTES * entries + sum(array.nbytes for array in problem.spec.cost.arrays().values())
 
 

@@ -95,11 +95,11 @@ def test_features_says_which_collection_it_measured(client, store):
 def test_a_store_places_new_rows_on_its_bins(client, store):
     with pytest.warns(dsink.DsinkWarning, match="1 of 5 bins are empty"):
         dsink.pairwise(TRAIN.assign(b=0), cost=dsink.Features(), out=store, cluster=client)
-    ground = Store.open(files_at(store)).inputs.ground()
-    block = next(ground.place(collection(TEST.assign(b=0)[NAMES[::-1]], "new")).blocks())
+    labeled_cost = Store.open(files_at(store)).inputs.labeled_cost()
+    block = next(labeled_cost.place(collection(TEST.assign(b=0)[NAMES[::-1]], "new")).blocks())
     np.testing.assert_allclose(block.weights.toarray() * block.totals[:, None], TEST.drop(columns="b"))
     with pytest.raises(dsink.InputError, match=r'\("b"\); that bin has no cost'):
-        next(ground.place(collection(TEST[NAMES[::-1]], "new")).blocks())
+        next(labeled_cost.place(collection(TEST[NAMES[::-1]], "new")).blocks())
 
 
 def test_a_single_pair_is_matched_too():
