@@ -1,7 +1,7 @@
 """Index arithmetic: which tiles a matrix has, and which pairs a tile holds.
 
-A tile is a block of the matrix that one worker solves and stores at once. It is the unit of work, of storage (one
-Zarr chunk) and of resuming.
+A *tile* is a rectangle of the matrix that one worker solves and stores at once. It is the unit of work and of resuming,
+and is stored as one chunk of each Zarr array. If the matrix is *mirrored*, the tile's transpose is stored too.
 """
 
 import math
@@ -60,8 +60,8 @@ class Tiling:
         rows, columns = self.shape
         return rows * (rows + 1) // 2 if self.mirrored else rows * columns
 
-    def solved_tiles(self) -> np.ndarray:
-        """A mask over the grid of the tiles that are solved, as opposed to mirrored."""
+    def tiles_to_solve(self) -> np.ndarray:
+        """A mask over the grid of the tiles that have a task, as opposed to being a transpose."""
         everything = np.ones(self.grid, bool)
         return np.triu(everything) if self.mirrored else everything
 

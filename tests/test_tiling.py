@@ -9,12 +9,12 @@ def test_the_tiles_cover_each_pair_once(seed):
     rows, columns, size = np.random.default_rng(seed).integers(1, 30, 3).tolist()
     mirrored = seed % 2 == 0
     tiling = Tiling((rows, rows if mirrored else columns), size, mirrored)
-    covered, tiles = np.zeros(tiling.shape), [Tile(*place) for place in np.argwhere(tiling.solved_tiles())]
+    covered, tiles = np.zeros(tiling.shape), [Tile(*place) for place in np.argwhere(tiling.tiles_to_solve())]
     for tile in tiles:
         covered[tiling.extent(tile)] += tiling.pairs(tile)
         assert tiling.pairs_in(tile) == tiling.pairs(tile).sum()
     np.testing.assert_array_equal(covered, np.triu(np.ones(tiling.shape)) if mirrored else 1)
-    assert tiling.pair_count == tiling.count_pairs(tiling.solved_tiles()) == covered.sum()
+    assert tiling.pair_count == tiling.count_pairs(tiling.tiles_to_solve()) == covered.sum()
     assert tiling.tile_count == len(tiles)
 
 

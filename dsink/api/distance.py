@@ -50,7 +50,7 @@ def distance(
     negatives
         What a negative value in a or b means, as for `pairwise`.
     max_iter
-        The most iterations that each solver spends on the pair; 10,000 unless given.
+        A limit on the iterations of each solver on the pair; 10,000 unless given.
 
     Returns
     -------
@@ -123,7 +123,7 @@ def transport_plan(
     negatives
         What a negative value in a or b means, as for `pairwise`.
     max_iter
-        The most iterations that each solver spends on the pair; 10,000 unless given.
+        A limit on the iterations of each solver on the pair; 10,000 unless given.
 
     Returns
     -------

@@ -228,9 +228,9 @@ def estimate(
         checking_seconds = time.perf_counter() - began
         sample = sample_rows(problem)
         tiling = problem.tiling
-        slots = min(pool.slots, tiling.tile_count)
+        concurrent_tiles = min(pool.concurrent_tiles, tiling.tile_count)
         benchmark = Benchmark(
-            sample.sources, sample.targets, tiling, solving_device, max_iter, min(pool.threads, slots)
+            sample.sources, sample.targets, tiling, solving_device, max_iter, min(pool.threads, concurrent_tiles)
         )
         other_specs = _specs_for_other_lams(problem.spec, lams)
         timings = [pool.call(benchmark.measure, problem.spec, JOB_SECONDS)]
@@ -242,7 +242,7 @@ def estimate(
             quality = compare_with_exact(problem, specs, benchmark, pool.call, slowest_pair_seconds)
 
     starting_seconds = checking_seconds + copying_seconds(sample) + _time_one_pair(problem, settings, sample.sources)
-    seconds = [starting_seconds + solving_seconds(problem, timing, slots) for timing in timings]
+    seconds = [starting_seconds + solving_seconds(problem, timing, concurrent_tiles) for timing in timings]
     choices = [
         Choice(spec.settings.lam or spec.median / spec.reg, spec.reg, job_seconds, score.gap, score.agreement)
         for spec, job_seconds, score in zip(specs, seconds, quality.scores, strict=False)
@@ -259,7 +259,7 @@ def estimate(
         memory_bytes=timings[0].peak_bytes,
         matrix_bytes=math.prod(tiling.shape) * np.dtype(settings.dtype).itemsize,
         seconds=seconds[0],
-        workers=slots,
+        workers=concurrent_tiles,
         flagged=timings[0].flagged,
         reg=problem.spec.settings.reg,
         choices=tuple(sorted(choices, key=lambda choice: choice.lam)),

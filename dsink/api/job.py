@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any, Literal
 
 from dsink.api import store as stores
-from dsink.api.findings import warn_of_findings
+from dsink.api.final_warning import warn_of_unusual_values
 from dsink.api.options import Execution, Place
 from dsink.api.progress import showing_progress
 from dsink.errors import BusyError, JobError
@@ -134,7 +134,7 @@ class Job:
                 f"the job in {self.path} is {status.state}, with {status.tiles_done:,} of {status.tiles_total:,} "
                 f"tiles: {cause}{log}"
             )
-        warn_of_findings(status)
+        warn_of_unusual_values(status)
         return stores.open(self.path)
 
     def cancel(self) -> Status:

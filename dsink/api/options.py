@@ -21,7 +21,7 @@ class Execution:
     Parameters
     ----------
     max_iter
-        The most iterations that each solver spends on one pair; 10,000 for a new job. A larger number on a
+        A limit on the iterations of each solver on one pair; 10,000 for a new job. A larger number on a
         finished store retries the pairs that did not converge.
     cluster
         A Dask scheduler's address. Without it, dsink starts workers on this machine.

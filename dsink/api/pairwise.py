@@ -102,7 +102,7 @@ def pairwise(
         The side of a tile: the square of pairs that is solved, stored and resumed as a unit. Without it, the side
         is chosen from the data.
     max_iter
-        The most iterations that each solver spends on one pair; 10,000 for a new job. A larger number on a
+        A limit on the iterations of each solver on one pair; 10,000 for a new job. A larger number on a
         finished store retries the pairs that did not converge.
     cluster
         A Dask Client or cluster, a scheduler's address, or a dict like a job file's `cluster` table. Without it,

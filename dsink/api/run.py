@@ -1,6 +1,7 @@
 """Claiming a store, and solving what is left in it, in this process or in the background.
 
-A run may write a store only while it holds the store's lease, a lock that expires if the run dies. The lease's
+A *job* is all the work of one store. A *run* is one spell of working on it, so a job that is resumed has several.
+A run may write a store only while it holds the store's *lease*, a lock that expires if the run dies. The lease's
 token identifies the run to its workers. Nothing here depends on the kind of job.
 """
 
@@ -13,11 +14,11 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
-from dsink.api.findings import warn_of_findings
+from dsink.api.final_warning import warn_of_unusual_values
 from dsink.api.options import Execution, Place, Storing
 from dsink.api.progress import showing_progress
 from dsink.api.results.base import StoredResult
-from dsink.errors import InputError, warn
+from dsink.errors import InputError, JobError, warn
 from dsink.problem.matrix import Problem
 from dsink.problem.settings import DEFAULT_MAX_ITER
 from dsink.runtime.clusters.connect import (
@@ -29,7 +30,7 @@ from dsink.runtime.clusters.connect import (
 )
 from dsink.runtime.clusters.gpus import device_for
 from dsink.runtime.driver.detached import detach
-from dsink.runtime.driver.loop import Driver
+from dsink.runtime.driver.loop import Driver, resume_advice
 from dsink.runtime.worker.task import TaskSpec
 from dsink.storage.files import files_at
 from dsink.storage.manifest import Manifest
@@ -40,7 +41,7 @@ logger = logging.getLogger(__name__)
 
 ResultType = TypeVar("ResultType", bound=StoredResult)
 
-# Reading the inputs can take minutes, so it is put off until the cluster and the store's location have been checked.
+# Reading the inputs can take minutes, so it is put off until the cluster and the form of `out` have been checked.
 ProblemReader = Callable[[], Problem]
 
 
@@ -60,7 +61,13 @@ def compute(
             folder = TemporaryFolder()
             out = folder.path
         with runner.claim_store(read_problem, out, storing) as (store, token):
-            return result_type(runner.finish(store, token), keep_alive=folder)
+            try:
+                return result_type(runner.finish(store, token), keep_alive=folder)
+            except JobError as error:
+                if folder is None:
+                    raise
+                advice = "Give out= to keep the finished tiles of a job that stops"
+                raise type(error)(str(error).replace(resume_advice(store.files.url), advice)) from None
 
 
 def launch(read_problem: ProblemReader, out: Place | None, storing: Storing, execution: Execution) -> Place:
@@ -105,7 +112,7 @@ class Runner:
         if task is not None:
             with open_cluster(self.cluster, task.device) as handle, showing_progress(self.execution.progress) as show:
                 Driver(progress, task, handle, show).run()
-        warn_of_findings(progress.status(running=False))
+        warn_of_unusual_values(progress.status(running=False))
         return store
 
     def start(self, store: Store, token: str) -> None:

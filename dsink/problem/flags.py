@@ -2,6 +2,8 @@
 
 from enum import IntEnum
 
+MAX_PLAN_ENTRIES = 2**25  # The solvers of last resort take no pair with a larger plan, and it is flagged TOO_LARGE.
+
 
 class Flag(IntEnum):
     """The codes in a store's `flags` array. They are part of the store format."""
@@ -24,5 +26,5 @@ _ADVICE = {
     Flag.OK: "solved",
     Flag.NOT_CONVERGED: "the accuracy was not reached; raise max_iter, or use a larger reg",
     Flag.INFEASIBLE: "every plan needs a move of infinite cost",
-    Flag.TOO_LARGE: "the pair needs a solver that holds its whole plan, and has too many filled bins; use a larger reg",
+    Flag.TOO_LARGE: "the pair has too many filled bins for the solver that it needs; use a larger reg or coarser bins",
 }

@@ -5,17 +5,19 @@ from typing import Any
 
 from dsink.costs import Grid
 from dsink.devices import require_memory
-from dsink.errors import InputError
+from dsink.errors import InputError, warn
 from dsink.labels import is_positional
+from dsink.problem.flags import MAX_PLAN_ENTRIES
+from dsink.problem.formulation import KLBounded
 from dsink.problem.labeled_cost import LabeledCost
 from dsink.problem.settings import Settings, positive_count
 from dsink.problem.spec import DistanceSpec
 from dsink.samples.histograms import Histograms
 from dsink.tiling import MAX_TILE, MAX_TILES, Tiling, default_tile
 
-BYTES_PER_PLAN_ENTRY = 48  # No solver holds more than this for each entry of one pair's plan.
+BYTES_PER_PLAN_ENTRY = 48  # A solver that holds a pair's whole plan needs about this much for each entry.
 ENTRIES_PER_AXIS_BIN = 100  # A bin of a separable grid, or of a line, takes as long as this many entries of a plan.
-MAX_SEARCH_TILE_ROWS = 512  # Their bounds against a whole group of candidates are held at once.
+MAX_SEARCH_TILE_ROWS = 512  # A tile's lower bounds against a group of candidates are all held at once.
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Problem:
     def of(
         cls, x: Histograms, y: Histograms | None, cost: Any, settings: Settings, tile: int | None, k: int | None = None
     ) -> "Problem":
-        """Read and check everything, so that a problem that exists can be solved."""
+        """Read and check every input, so that a bad one is refused before a store is made."""
         tile = positive_count(tile, "tile", MAX_TILE)
         labeled_cost = LabeledCost.of(x, y, cost)
         x = labeled_cost.place(x)
@@ -64,6 +66,11 @@ def require_pair_memory(spec: DistanceSpec, x: Histograms, y: Histograms) -> Non
     if isinstance(spec.cost, Grid) and len(spec.cost.shape) > 1:
         fix += ", or the metric sqeuclidean or cityblock, whose balanced values with a reg need no such memory"
     require_memory(BYTES_PER_PLAN_ENTRY * n * m, f"a pair of rows with {n:,} and {m:,} filled bins", fix)
+    if isinstance(spec.formulation, KLBounded) and n * m > MAX_PLAN_ENTRIES:
+        warn(
+            f"with alpha, a pair will be flagged if the product of its rows' filled bins exceeds {MAX_PLAN_ENTRIES:,}, "
+            f"and these rows have up to {n:,} and {m:,}; use coarser bins, or give lam instead"
+        )
 
 
 def require_tile_count(tiling: Tiling) -> None:

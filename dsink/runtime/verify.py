@@ -84,7 +84,7 @@ def _check_tiles(store: Store) -> tuple[np.ndarray, dict[tuple[int, int], str]]:
     reported_done = TileProgress.cached(tiles).done
     sound = np.zeros_like(reported_done)
     damaged = {}
-    for tile in tiles_in(tiles.tiling.solved_tiles()):
+    for tile in tiles_in(tiles.tiling.tiles_to_solve()):
         if tiles.record(tile, whole=False):
             try:
                 tiles.check(tile)

@@ -18,7 +18,7 @@ from scipy import sparse
 from dsink.devices import Array, Device
 from dsink.problem.formulation import Balanced
 from dsink.solvers.base import CheckCancelled, PairBatch
-from dsink.solvers.geometry import BLOCK_ENTRIES, WHOLE_BINS, Geometry
+from dsink.solvers.geometry import COST_BLOCK_ENTRIES, WHOLE_BINS, Geometry
 from dsink.solvers.kernels import SeparableKernel
 from dsink.solvers.rows import used_bins
 
@@ -58,7 +58,7 @@ class DenseDualBounds:
         self.masses = xp.empty(rows.shape, dtype="float32")
         self.coefficients = xp.empty(rows.shape, dtype="float32")  # These are g + a.f, since every b sums to 1.
         rounding = (bins + 4) * float(np.finfo(np.float32).eps)  # This is the most that a float32 product can add.
-        step = max(1, BLOCK_ENTRIES // 8 // bins)
+        step = max(1, COST_BLOCK_ENTRIES // 8 // bins)
         for start in range(0, rows.shape[0], step):
             a = device.upload(rows[start : start + step].toarray())
             u, a_dot_f = _self_scaling(xp, a, apply_kernel)
@@ -92,7 +92,7 @@ class SparseDualBounds:
     def against(self, others: "SparseDualBounds", check_cancelled: CheckCancelled) -> np.ndarray:
         bounds = np.zeros((others.rows.shape[0], self.rows.shape[0]))
         u_total = self.u.sum(axis=1)[:, None]
-        step = max(1, BLOCK_ENTRIES // max(self.u.shape))
+        step = max(1, COST_BLOCK_ENTRIES // max(self.u.shape))
         for start in range(0, len(others.bins), step):
             check_cancelled()
             bins = others.bins[start : start + step]

@@ -6,13 +6,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from scipy import sparse
 
-from dsink.problem.flags import Flag
+from dsink.problem.flags import MAX_PLAN_ENTRIES, Flag
 from dsink.problem.formulation import Formulation
-from dsink.solvers.geometry import BLOCK_ENTRIES, Geometry
+from dsink.solvers.geometry import COST_BLOCK_ENTRIES, Geometry
 from dsink.solvers.rows import used_bins
 from dsink.solvers.stopping import StoppingRule
-
-MAX_PLAN_ENTRIES = 2**25  # Of one pair, in a solver whose memory was not checked when the job began.
 
 CheckCancelled = Callable[[], None]  # A solver calls it often. It raises if the work is no longer wanted.
 
@@ -30,7 +28,7 @@ class PairBatch(NamedTuple):
     targets: sparse.csr_array
     source: np.ndarray
     target: np.ndarray
-    offset: np.ndarray  # The self terms that a divergence will subtract from each value. The tolerance follows them.
+    offset: np.ndarray  # A divergence subtracts this from each value, and the tolerance is that of the difference.
 
     @property
     def size(self) -> int:
@@ -51,7 +49,7 @@ class PairBatch(NamedTuple):
     def fits_dense_kernel(self) -> np.ndarray:
         """For each pair, whether its kernel may be held as a matrix.
 
-        A job is refused if its largest pair does not fit in memory, unless its cost is a large separable grid.
+        Other costs passed a check of the memory when the job began, so only a large separable grid is tested here.
         """
         if not self.geometry.cost.is_separable:
             return np.ones(self.size, bool)
@@ -61,7 +59,7 @@ class PairBatch(NamedTuple):
         """The bins in which any pair's source has mass, and those in which any pair's target has."""
         return used_bins(self.sources, self.source), used_bins(self.targets, self.target)
 
-    def compact_groups(self, max_entries: int = BLOCK_ENTRIES) -> Iterator["PairGroup"]:
+    def compact_groups(self, max_entries: int = COST_BLOCK_ENTRIES) -> Iterator["PairGroup"]:
         """Split the pairs until the block of the cost that each group needs is small.
 
         Sources are split first, since the set-up for a source is repeated in every group that has it.

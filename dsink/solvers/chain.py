@@ -14,15 +14,14 @@ from dsink.solvers.stopping import StoppingRule
 
 logger = logging.getLogger(__name__)
 
-MAX_ITER_BEFORE_FALLBACK = 2_000  # A pair that needs more iterations is solved sooner by the next solver.
-
 
 def run_chain(
     attempts: Sequence[Attempt], batch: PairBatch, stop: StoppingRule, check_cancelled: CheckCancelled
 ) -> tuple[Solution, dict[str, SolverStats]]:
     """Each pair's value or flag, and the work that each solver did.
 
-    A pair that is left at the end has the last solver's flag, or TOO_LARGE if that solver does not accept it.
+    A pair that is left at the end has the last solver's flag. If that solver does not accept it, it is TOO_LARGE,
+    unless its last try ran out of iterations. It is then NOT_CONVERGED, so that a larger `max_iter` retries it.
     """
     solution = Solution.unsolved(batch)
     stats: dict[str, SolverStats] = {}
@@ -30,7 +29,7 @@ def run_chain(
     was_tried = np.zeros(batch.size, bool)
     for number, attempt in enumerate(attempts, start=1):
         is_last = number == len(attempts)
-        attempt_stop = stop if is_last else stop._replace(max_iter=min(stop.max_iter, MAX_ITER_BEFORE_FALLBACK))
+        attempt_stop = stop if is_last else stop.shortened()  # A slow pair is solved sooner by the next solver.
         waiting = np.flatnonzero(~is_finished)
         for solver in attempt:
             if not len(waiting):
@@ -59,7 +58,8 @@ def run_chain(
             _log(solver.name, len(which), stats[solver.name])
             is_finished[which] = finished
             was_tried[which] = True
-    solution.flags[~is_finished] = Flag.TOO_LARGE
+    ran_out = (solution.n_iter >= stop.shortened().max_iter) & (not stop.fixed_iterations)
+    solution.flags[~is_finished & ~ran_out] = Flag.TOO_LARGE
     return solution, stats
 
 

@@ -9,7 +9,7 @@ from dsink.costs import Cost
 from dsink.devices import Array, Device
 
 WHOLE_BINS = 2048  # The host computes a cost of up to this many bins once, and keeps it.
-BLOCK_ENTRIES = 2**22
+COST_BLOCK_ENTRIES = 2**22
 MAX_GPU_BLOCK_ENTRIES = 2**26  # A larger block would be mostly bins that any one pair does not use.
 BYTES_PER_BLOCK_ENTRY = 64  # This counts the kernel that is made from the block, and the temporaries.
 
@@ -17,7 +17,7 @@ BYTES_PER_BLOCK_ENTRY = 64  # This counts the kernel that is made from the block
 def block_entries(device: Device) -> int:
     """The most entries that a block of the cost should have on this device."""
     if device.is_host:
-        return BLOCK_ENTRIES
+        return COST_BLOCK_ENTRIES
     return min(device.batch_bytes // BYTES_PER_BLOCK_ENTRY, MAX_GPU_BLOCK_ENTRIES)
 
 
@@ -75,7 +75,7 @@ class Geometry:
         def compute() -> Array:
             whole = device.xp.empty((bins, bins), dtype=dtype)
             every_bin = np.arange(bins)
-            step = max(1, min(BLOCK_ENTRIES, block_entries(device)) // bins)
+            step = max(1, min(COST_BLOCK_ENTRIES, block_entries(device)) // bins)
             for start in range(0, bins, step):
                 whole[start : start + step] = self._computed_on(device, every_bin[start : start + step], every_bin)
             return whole

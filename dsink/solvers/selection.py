@@ -1,7 +1,7 @@
 """Which solvers a batch goes to, and in what order.
 
 The choice depends only on the batch and the device, never on a timing. So a result's bits do not depend on how busy
-a machine is.
+a machine is. `cpu/__init__.py` defines a slab, and `slab_x4` solves four pairs on one at a time, each in a *slot*.
 """
 
 from typing import Literal, assert_never

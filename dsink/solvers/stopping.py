@@ -18,6 +18,8 @@ most: the largest difference between two source bins' costs to one target bin. S
 The gap between the dual and the objective also grows with the range of f. From a cold start, f = 0, that is about the
 cost range or less. From a warm start it may be far more, so the bound on an objective uses the larger of the two.
 
+The rule is an estimate to first order, and not a proof. The sweeps in `tests/benchmarks` test it on hard problems.
+
 The rule is written three times: in `cpu/loops/convergence.py`, `array/update.py` and `cuda/stopping.cuh`.
 `tests/solvers/test_stopping.py` gives all three the same states.
 """
@@ -46,6 +48,10 @@ COST_TO_DUAL_RATIO = 0.7
 
 # If underflow may hide more mass than this, the scalings have left the range of their precision.
 MAX_UNDERFLOW_MASS = 1e-3
+
+# A shortened attempt gets a fifth of `max_iter`, but no less than this unless `max_iter` itself is less.
+SHORTENED_MIN_ITER = 2_000
+SHORTENED_DIVISOR = 5
 
 # A pair's status while it iterates. READY means that it has converged, if the estimate of its value is right.
 RUNNING = 0
@@ -87,6 +93,11 @@ class StoppingRule(NamedTuple):
             max_iter=max_iter,
             fixed_iterations=spec.settings.iterations or 0,
         )
+
+    def shortened(self) -> "StoppingRule":
+        """The rule for a solver that should give up before `max_iter`. Raising `max_iter` still raises its limit."""
+        limit = max(SHORTENED_MIN_ITER, self.max_iter // SHORTENED_DIVISOR)
+        return self._replace(max_iter=min(self.max_iter, limit))
 
 
 class Precision(NamedTuple):

@@ -94,7 +94,7 @@ class Evaluator:
         return self._divergences(batch, *self_terms, check_cancelled)
 
     def self_terms(self, rows: sparse.csr_array, check_cancelled: CheckCancelled = never_cancelled) -> PairValues:
-        """Each row's objective against itself. If unbalanced, it is less reg times the square of the row's total.
+        """Each row's objective against itself. If unbalanced, a term that cancels in the divergence is left out.
 
         Of the work, only the seconds are counted. These are not pairs of the job, and each worker solves its own copy.
         """

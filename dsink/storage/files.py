@@ -154,7 +154,10 @@ class LocalFiles(Files):
 
     def room(self, replacing: bool) -> float:
         existing = next(path for path in (self.root, *self.root.parents) if path.exists())
-        held = sum(path.stat().st_size for path in self.root.rglob("*")) if replacing else 0
+        held = 0
+        for path in self.root.rglob("*") if replacing else ():
+            with suppress(FileNotFoundError):  # A heartbeat's partial file may vanish.
+                held += path.stat().st_size
         return shutil.disk_usage(existing).free + held
 
 

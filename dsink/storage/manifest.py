@@ -93,10 +93,10 @@ class Manifest(msgspec.Struct, frozen=True):
             "y_ids": "the second input's ids",
         }
         found = [name for key, name in names.items() if self.hashes.get(key) != wanted.hashes.get(key)]
-        # Features and a median go through matrix products, whose last bits vary from machine to machine.
         if self.cost != wanted.cost:
             found.append(f"the cost ({_describe(self.cost)} there, {_describe(wanted.cost)} here)")
         elif self.hashes["cost"] != wanted.hashes["cost"] and (self.extensions or not self.cost.get("features")):
+            # A cost that Features measures is not compared, since its last bits vary from machine to machine.
             found.append("the cost's numbers")
         there = asdict(self.settings) | {"tile": self.tile, "k": self.k}
         here = asdict(wanted.settings) | {"tile": wanted.tile, "k": wanted.k}

@@ -60,7 +60,7 @@ class Status:
     solvers : dict of str to dict
         The work in the finished tiles, by the solver's name: the `pairs` that it finished, their `iterations`, the
         `fallbacks` among them that a faster solver had given up, and its `seconds` summed over all threads. A retried
-        pair counts once for each try. A divergence's self terms add only to `seconds`.
+        pair counts once for each try. Solving each row against itself, for a divergence, adds only to `seconds`.
     settings : dict
         The arguments that decide the values, with the absolute `reg`, and `cost`, `k`, `tile` and `max_iter`.
     elapsed_seconds : float or None
@@ -125,7 +125,7 @@ class Summary(msgspec.Struct):
 
 
 class TileProgress:
-    """Which of a job's tiles are finished, and totals over them. An ordinary tile takes one byte here."""
+    """Which of a job's tiles are finished, and totals over them. A tile with no flagged or negative pair takes a byte."""
 
     def __init__(self, tiles: Tiles) -> None:
         self.tiles = tiles
@@ -181,7 +181,7 @@ class TileProgress:
             match = re.fullmatch(r"(\d+)\.(\d+)", name)
             if match and int(match[1]) < down and int(match[2]) < across:
                 listed[int(match[1]), int(match[2])] = True
-        return listed & self.tiling.solved_tiles()
+        return listed & self.tiling.tiles_to_solve()
 
     def _is_retryable(self, tile: Tile) -> bool:
         return tile in self.stats and self.stats[tile].max_iter > 0
@@ -203,7 +203,7 @@ class TileProgress:
 
     def pending(self, max_iter: int) -> np.ndarray:
         """A mask of the tiles that are unfinished, or have pairs that this `max_iter` may now solve."""
-        pending = self.tiling.solved_tiles() & ~self.done
+        pending = self.tiling.tiles_to_solve() & ~self.done
         for tile, stats in self.stats.items():
             pending[tile] = stats.worth_retrying(max_iter)
         return pending

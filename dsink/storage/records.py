@@ -172,7 +172,7 @@ class Tiles(ABC, Generic[TileContents]):
             )
 
     def record(self, tile: Tile, whole: bool = True) -> Record | None:
-        """This job's record of `tile`. Unless `whole`, it may cover only the part from before an extension."""
+        """This job's record of `tile`. With `whole=False`, also one that covers only its part before an extension."""
         try:
             record = msgspec.json.decode(self.files.read(_record_key(tile)) or b"", type=Record)
         except msgspec.DecodeError:
@@ -186,7 +186,7 @@ class Tiles(ABC, Generic[TileContents]):
         return record
 
     def read(self, array: str, tile: Tile, whole: bool = True) -> np.ndarray:
-        """A chunk, checked against its record. Unless `whole`, it may be only the part from before an extension."""
+        """A chunk, checked against its record. With `whole=False`, perhaps only its part before an extension."""
         record = self._require_record(tile, whole)
         key = _chunk_key(array, tile)
         dtype = self.layouts[array].dtype

@@ -194,7 +194,7 @@ def _attributes_of(files: Files, node: str) -> dict[str, Any]:
 
 
 def fit_arrays(store: Store) -> None:
-    """Give the arrays the manifest's shape, which an extension changes first. Needs the lease."""
+    """Resize the arrays to the manifest's shape, which an extension writes before they grow. Needs the lease."""
     rows, columns = store.manifest.shape
     shapes = dict.fromkeys(store.tiles.layouts, store.tiles.array_shape) | {"row": (rows,), "column": (columns,)}
     with store.files.reporting("read"):

@@ -17,7 +17,7 @@ def test_blocks_are_the_means_of_the_reordered_matrix(seed):
     matrix = np.where(draw.random(shape) < 0.02, np.nan, draw.random(shape))
     matrix = matrix + matrix.T if mirrored else matrix
     tiling = Tiling(shape, int(draw.integers(2, 20)), mirrored)
-    done = tiling.solved_tiles() & (draw.random(tiling.grid) < 0.8)
+    done = tiling.tiles_to_solve() & (draw.random(tiling.grid) < 0.8)
     solved = np.kron(done | done.T if mirrored else done, np.ones((tiling.size,) * 2, bool))[: shape[0], : shape[1]]
     orders = draw.permutation(shape[0]), draw.permutation(shape[1])
     view = overview.overview(lambda tile: matrix[tiling.extent(tile)], tiling, done, orders, 7)

@@ -130,7 +130,7 @@ class Trial:
 
     def rows(self):
         stages = {
-            "self-test": self.probes,
+            "self-test": self.self_test,
             "kill and resume": self.kill_and_resume,
             "dsink, end to end": lambda: self.rate("dsink", 70),
             "POT on CuPy": lambda: self.rate("pot", 40),

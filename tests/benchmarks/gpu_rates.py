@@ -4,7 +4,7 @@
 
 Prints one JSON object. Everything solves 28 x 28 digits at lam 9, and must be within 1e-3 of the converged values.
 A peer gets every advantage: float32, empty bins trimmed, its data already on the card, compile time left out, and
-for each source the fewest passes that are accurate on a sample of its targets.
+for each source the fewest iterations that are accurate on a sample of its targets.
 """
 
 import argparse
@@ -28,7 +28,7 @@ from tests.processes import DIGITS
 ACCURACY, LAM, GRID = 1e-3, 9, dsink.Grid((28, 28))
 COST = GRID.block(np.arange(GRID.bins), np.arange(GRID.bins))
 REG = float(np.median(COST)) / LAM
-PASSES = sorted({round(2 * 1.15**step) for step in range(35)})
+ITERATIONS = sorted({round(2 * 1.15**step) for step in range(35)})
 
 
 class Scale(NamedTuple):
@@ -103,8 +103,8 @@ def pot_runs(a, targets, cost, rehearse):
     xp = np if rehearse else cards_for("gpu")[0].cupy
     given = [xp.asarray(array, order="C") for array in (a, targets.T, cost)]
 
-    def run(passes):
-        values = ot.sinkhorn2(*given, REG, numItermax=passes, stopThr=0, warn=False)
+    def run(iterations):
+        values = ot.sinkhorn2(*given, REG, numItermax=iterations, stopThr=0, warn=False)
         return values if rehearse else xp.asnumpy(values)
 
     yield run
@@ -124,32 +124,34 @@ def ott_runs(a, targets, cost, rehearse):
     geometry = Geometry(cost, epsilon=REG)
     weighted = geometry.kernel_matrix * cost
 
-    def solve(passes, b):
-        solver = Sinkhorn(lse_mode=False, min_iterations=passes, max_iterations=passes, inner_iterations=passes)
+    def solve(iterations, b):
+        solver = Sinkhorn(
+            lse_mode=False, min_iterations=iterations, max_iterations=iterations, inner_iterations=iterations
+        )
         found = solver(LinearProblem(geometry, a, b))
         return jnp.exp(found.f / REG) @ jnp.dot(weighted, jnp.exp(found.g / REG), precision="highest")
 
     for precision in ("default", "highest"):  # the default is TF32, which it may use wherever that is accurate
-        compiled = {passes: jax.jit(jax.vmap(partial(solve, passes))) for passes in PASSES}
+        compiled = {iterations: jax.jit(jax.vmap(partial(solve, iterations))) for iterations in ITERATIONS}
 
-        def run(passes, compiled=compiled, precision=precision):
+        def run(iterations, compiled=compiled, precision=precision):
             with jax.default_matmul_precision(precision):
-                return np.asarray(compiled[passes](targets))
+                return np.asarray(compiled[iterations](targets))
 
         yield run
 
 
-def fewest_passes(run, true):
+def fewest_iterations(run, true):
     """None if no number of them is accurate."""
 
     def accurate(place):
-        return np.abs(run(PASSES[place])[: len(true)] / true - 1).max() <= ACCURACY
+        return np.abs(run(ITERATIONS[place])[: len(true)] / true - 1).max() <= ACCURACY
 
-    low, high = -1, len(PASSES)
+    low, high = -1, len(ITERATIONS)
     while high - low > 1:
         middle = (low + high) // 2
         low, high = (low, middle) if accurate(middle) else (middle, high)
-    return PASSES[high] if high < len(PASSES) else None
+    return ITERATIONS[high] if high < len(ITERATIONS) else None
 
 
 def peer_rate(runs, scale, data):
@@ -158,13 +160,13 @@ def peer_rate(runs, scale, data):
     for a in rows[: scale.sources]:
         true = converged(a, targets[: scale.checked])
         for run in runs(*(array.astype(np.float32) for array in trimmed(a, targets)), scale is REHEARSAL):
-            if passes := fewest_passes(run, true):
-                seconds += min(timed(partial(run, passes))[1] for _ in range(3))
-                chosen.append(passes)
+            if iterations := fewest_iterations(run, true):
+                seconds += min(timed(partial(run, iterations))[1] for _ in range(3))
+                chosen.append(iterations)
                 break
         else:
-            raise SystemExit(f"no number of passes is within {ACCURACY}")
-    return scale.sources * len(targets) / seconds, f"solver only, batches of {len(targets):,}; passes {chosen}"
+            raise SystemExit(f"no number of iterations is within {ACCURACY}")
+    return scale.sources * len(targets) / seconds, f"solver only, batches of {len(targets):,}; iterations {chosen}"
 
 
 def peak(scale, _):

@@ -115,9 +115,7 @@ def draw(results, file):
         series[label] = [max(found, default=np.nan) for found in rates]
     for shift, (label, rates) in zip((-0.28, 0, 0.28), series.items(), strict=True):
         axes.bar_label(axes.bar(places + shift, rates, 0.27, label=label), fmt="{:,.0f}", fontsize=7)
-    axes.set(
-        yscale="last_resort", ylabel="pairs a second a core", xticks=places, xticklabels=[*results], ylim=(10, None)
-    )
+    axes.set(yscale="log", ylabel="pairs a second a core", xticks=places, xticklabels=[*results], ylim=(10, None))
     axes.legend(ncols=3, frameon=False)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(file, dpi=120)

@@ -55,7 +55,7 @@ class Machine:
         self.cupy = Namespace(self, "", self._special())
 
     def device(self, kernels=KERNELS, index=0):
-        """A card as a solver takes it, with no probe."""
+        """A card as a solver takes it, with no self-test."""
         return Gpu.on(CudaDevice(self.cupy, index), frozenset(kernels))
 
     @contextmanager

@@ -31,7 +31,7 @@ def solved_by(store):
 
     opened = Store.open(files_at(store))
     records = [
-        opened.tiles.record(Tile(*map(int, tile))) for tile in np.argwhere(opened.manifest.tiling.solved_tiles())
+        opened.tiles.record(Tile(*map(int, tile))) for tile in np.argwhere(opened.manifest.tiling.tiles_to_solve())
     ]
     return {record.device for record in records}, {record.path for record in records}
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from dsink import Grid
+from dsink import DsinkWarning, Grid, distance
 from dsink.problem.flags import Flag
 from dsink.solvers import base
 from dsink.solvers.base import Solution, never_cancelled
-from dsink.solvers.chain import MAX_ITER_BEFORE_FALLBACK, run_chain
+from dsink.solvers.chain import run_chain
 from tests.problems import assert_promise, make_evaluator, rows_with, solve_pairs, true_matrix, weights
 
 
@@ -44,8 +44,8 @@ def test_only_unfinished_pairs_go_on_and_each_is_counted_once(caplog):
     with caplog.at_level(logging.DEBUG, "dsink"):
         solution, stats = run_chain([(first, beside), (last,)], batch, evaluator.stop, never_cancelled)
 
-    assert first.given == ([0, 1, 2, 5], MAX_ITER_BEFORE_FALLBACK)
-    assert beside.given == ([3], MAX_ITER_BEFORE_FALLBACK)
+    assert first.given == ([0, 1, 2, 5], 2000)
+    assert beside.given == ([3], 2000)
     assert last.given == ([1, 3, 4], evaluator.max_iter)
     np.testing.assert_array_equal(solution.values, [1, 3, np.nan, np.nan, 3, np.nan])
     assert solution.flags.tolist() == [0, 0, Flag.INFEASIBLE, Flag.NOT_CONVERGED, 0, Flag.TOO_LARGE]
@@ -124,6 +124,28 @@ def test_a_flagged_pair_reports_an_error_that_falls_with_more_iterations(digits,
     assert (later.marginal_errors > 0).all() and (early.marginal_errors <= 2).all()
     assert later.marginal_errors.sum() < early.marginal_errors.sum()
     assert np.isnan(solve(10_000).marginal_errors).all()
+
+
+@pytest.mark.parametrize(("max_iter", "limit"), [(50, 50), (3000, 2000), (10_000, 2000), (100_000, 20_000)])
+def test_raising_max_iter_raises_the_limit_of_the_fast_solvers(max_iter, limit):
+    evaluator = make_evaluator(Grid(2), max_iter=max_iter)
+    fast = Scripted("fast", {0: Flag.OK})
+    batch = evaluator.batch(weights(np.eye(2)), weights(np.eye(2)), np.zeros(1), np.zeros(1))
+    run_chain([(fast,), (Scripted("slow", {}),)], batch, evaluator.stop, never_cancelled)
+    assert fast.given == ([0], limit)
+
+
+def test_a_large_pair_that_only_ran_out_of_iterations_can_be_retried(digits, monkeypatch):
+    monkeypatch.setattr("dsink.solvers.newton.solver.MAX_PLAN_ENTRIES", 10)
+    for max_iter, flag in ((2, Flag.NOT_CONVERGED), (10_000, Flag.OK)):
+        assert solve_pairs(make_evaluator(Grid((8, 8)), max_iter=max_iter), digits[:1], digits[1:2]).flags == flag
+    assert solve_pairs(make_evaluator(Grid((8, 8)), alpha=1.0), digits[:1], digits[1:2]).flags == Flag.TOO_LARGE
+
+
+def test_a_job_with_alpha_warns_of_pairs_that_are_too_large(digits, monkeypatch):
+    monkeypatch.setattr("dsink.problem.matrix.MAX_PLAN_ENTRIES", 10)
+    with pytest.warns(DsinkWarning, match="will be flagged"):
+        distance(digits[0], digits[1], alpha=1.0)
 
 
 def test_the_error_of_a_flagged_pair_is_that_at_the_jobs_reg(digits):

@@ -117,7 +117,7 @@ class Neighbors(StoredResult):
     def _read(self, array: str) -> np.ndarray:
         tiles = self._store.tiles
         values = np.full(tiles.array_shape, tiles.layouts[array].fill, tiles.layouts[array].dtype)
-        for tile in tiles_in(self._tiling.solved_tiles()):
+        for tile in tiles_in(self._tiling.tiles_to_solve()):
             try:
                 values[self._tiling.extent(tile)[0]] = tiles.read(array, tile)
             except IncompleteError:

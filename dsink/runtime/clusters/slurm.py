@@ -214,7 +214,7 @@ class Allocations:
 
 
 def _ended(jobs: dict[str, str | None]) -> set[str]:
-    """Of these jobs' numbers by name, the names that have left the queue. None, if Slurm does not answer."""
+    """Of these jobs' numbers by name, the names that have left the queue. Empty, if Slurm does not answer."""
     if not jobs:
         return set()
     query = ["squeue", "--noheader", "--all", "--format=%i", f"--user={os.getuid()}"]

@@ -40,7 +40,7 @@ class TaskClient:
         """Run a task on that worker alone. Returns the key that its outcome will have."""
         self.require_scheduler()
         key = f"dsink-{function.__name__}-{uuid.uuid4().hex}"
-        # With no `fifo_timeout`, a worker runs tasks strictly in the order in which they were submitted.
+        # With a `fifo_timeout` of zero, a worker runs tasks strictly in the order in which they were submitted.
         future = self.client.submit(
             function, *arguments, key=key, workers=[worker], priority=int(urgent), fifo_timeout="0 ms"
         )

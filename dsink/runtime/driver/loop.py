@@ -42,6 +42,11 @@ class CancelledJobError(JobError):
     """A user asked the job to stop."""
 
 
+def resume_advice(url: str) -> str:
+    """The last sentence of the error of a job that stopped early."""
+    return f"The finished tiles are kept; continue with `dsink resume {url}`"
+
+
 class Driver:
     """One run of a job, whose lease the caller holds."""
 
@@ -63,7 +68,7 @@ class Driver:
         progress.activity = self.activity
 
         self.client = TaskClient(cluster.client)
-        self.pool = WorkerPool(self.client, spec, trusted=cluster.embedded)
+        self.pool = WorkerPool(self.client, spec, embedded=cluster.embedded)
         self.queue = TileQueue(progress.pending(progress.tiles.manifest.max_iter))
         self.in_flight: dict[str, WorkerState] = {}  # The worker that has each task, by the task's key.
         self.threads = 1  # Of all the ready workers, and never 0.
@@ -137,7 +142,7 @@ class Driver:
 
     @property
     def _advice(self) -> str:
-        return f"The finished tiles are kept; continue with `dsink resume {self.files.url}`"
+        return resume_advice(self.files.url)
 
     # Handing out tiles.
 
@@ -165,13 +170,13 @@ class Driver:
         if self.queue.retries and may_retry:
             tile = self.queue.retries.popleft()
             logger.info("retrying tile %s on worker %s", tuple(tile), worker.address)
-            return Assignment([tile], retry=True)
+            return Assignment([tile], has_failed=True)
         if self.queue.ordinary:
             return Assignment(self.queue.take(worker.rate, self.threads))
         if self.queue.quarantined and not worker.assignments:
             tile = self.queue.quarantined.popleft()
             logger.info("retrying tile %s alone on worker %s, since workers died on it", tuple(tile), worker.address)
-            return Assignment([tile], retry=True, alone=True)
+            return Assignment([tile], has_failed=True, alone=True)
         return None
 
     # Taking in what became of them.
@@ -195,7 +200,7 @@ class Driver:
         else:
             self._note_trouble(f"tile {tuple(assignment.tiles[0])} on {worker.address}: {describe(error)}", error)
             self.queue.note_failure(assignment.tiles, describe(error))
-            if not assignment.retry:
+            if not assignment.has_failed:
                 worker.failures += 1
             others_succeed = any(other.has_solved and not other.failures for other in self.pool.ready)
             if worker.failures >= MAX_WORKER_FAILURES and others_succeed:
@@ -208,7 +213,7 @@ class Driver:
             self.activity.error = f"worker {worker.address}: {warning}"  # For a job that nobody is watching.
             warn(self.activity.error)
         self.queue.give_back([tile for tile in assignment.tiles if tile not in report.finished])
-        if not report.finished:  # The task's fence stopped it.
+        if not report.finished:  # The task found that this run's lease was gone, and stopped.
             self._check_lease()
             worker.refuse(StoreError(f"it does not see this run's lease in {self.files.url}"))
             return

@@ -24,7 +24,7 @@ class Assignment(NamedTuple):
     """The tiles of a task in flight."""
 
     tiles: list[Tile]
-    retry: bool = False  # The tile has failed before, so another failure does not count against the worker.
+    has_failed: bool = False  # The tile has failed before, so another failure does not count against the worker.
     alone: bool = False  # The worker gets nothing else meanwhile.
 
 
@@ -84,11 +84,11 @@ def version_fault(found: object) -> InputError | None:
 class WorkerPool:
     """Follows the workers that join and leave the cluster, and checks each newcomer."""
 
-    def __init__(self, client: TaskClient, spec: TaskSpec, trusted: bool) -> None:
-        """`trusted` workers are threads of this process, and need no checks."""
+    def __init__(self, client: TaskClient, spec: TaskSpec, embedded: bool) -> None:
+        """`embedded` workers are threads of this process, and need no checks."""
         self._client = client
         self._spec = spec
-        self._trusted = trusted
+        self._embedded = embedded
         self._checks: dict[str, Check] = {}  # By the task's key.
         self.workers: dict[str, WorkerState] = {}  # By address.
 
@@ -110,7 +110,7 @@ class WorkerPool:
             del self._checks[key]
         for address in active.keys() - self.workers.keys():
             logger.info("worker %s joined; threads: %d", address, active[address])
-            self.workers[address] = WorkerState(address, active[address], deaths_in_a_row, ready=self._trusted)
+            self.workers[address] = WorkerState(address, active[address], deaths_in_a_row, ready=self._embedded)
         for worker in self.workers.values():
             if not worker.ready and time.monotonic() >= worker.next_check:
                 worker.next_check = math.inf

@@ -25,7 +25,7 @@ READS_PER_COPY = 3  # Copying the inputs into the store takes about as long as r
 class Workers(NamedTuple):
     """The workers that a job would have, and how to time a sample like one of them."""
 
-    slots: int  # How many tiles the job would solve at once.
+    concurrent_tiles: int  # How many tiles the job would solve at once.
     threads: int  # How many threads share one process or one GPU, and so must be timed together.
     call: Callable[..., Any]  # Calls a function, with its arguments, on the machine that is timed.
     notes: tuple[str, ...] = ()
@@ -42,9 +42,9 @@ def workers_of(cluster: ClusterChoice, device: str) -> Workers:
         return Workers(cores, cores, operator.call)
 
     if isinstance(cluster, Slurm):
-        slots_per_job = (cluster.processes or 1) if cluster.gpu else cluster.cores
+        tiles_per_job = (cluster.processes or 1) if cluster.gpu else cluster.cores
         note = "Timed on this machine, not on a Slurm node, and without the wait in the queue."
-        return Workers(cluster.max_jobs * slots_per_job, 1, operator.call, (note,))
+        return Workers(cluster.max_jobs * tiles_per_job, 1, operator.call, (note,))
 
     def call_on_a_worker(function: Callable[..., Any], *arguments: Any) -> Any:
         return cluster.submit(function, *arguments, pure=False).result()
@@ -60,13 +60,13 @@ def copying_seconds(sample: Sample) -> float:
     return READS_PER_COPY * sample.reading_seconds
 
 
-def solving_seconds(problem: Problem, timing: Timing, slots: int) -> float:
-    """The time to solve and store every tile, `slots` at a time."""
+def solving_seconds(problem: Problem, timing: Timing, concurrent_tiles: int) -> float:
+    """The time to solve and store every tile, `concurrent_tiles` at a time."""
     tiling = problem.tiling
     tile_bytes = tiling.size**2 * np.dtype(problem.spec.settings.dtype).itemsize
     storing = TILE_OVERHEAD_SECONDS + 2 * tile_bytes / DISK_BYTES_PER_SECOND  # A tile and its mirror image.
     rows = len(problem.x) + (0 if problem.y is None else len(problem.y))
     work = tiling.tile_count * (timing.per_tile + storing) + tiling.pair_count * timing.per_pair + rows * timing.per_row
     # At the end the other workers wait for the last tile, for half of its time on average.
-    waiting = work / tiling.tile_count * (1 - 1 / slots) / 2
-    return work / slots + waiting
+    waiting = work / tiling.tile_count * (1 - 1 / concurrent_tiles) / 2
+    return work / concurrent_tiles + waiting

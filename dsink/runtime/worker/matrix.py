@@ -22,7 +22,7 @@ from dsink.tiling import Tile
 ROW_BLOCKS_KEPT = 4
 
 
-class RowBlock(NamedTuple):
+class RowRange(NamedTuple):
     """The rows of the collection `x` or `y` that lie along one side of a tile."""
 
     side: str
@@ -31,7 +31,10 @@ class RowBlock(NamedTuple):
 
 
 class MatrixContext:
-    """What a worker keeps between the tiles of a matrix: the cost, recent rows, and every self term so far."""
+    """What a worker keeps between the tiles of a matrix: the cost, recent rows, and each row's self term.
+
+    A *self term* is a row's objective against itself, which a divergence subtracts.
+    """
 
     def __init__(self, store: Store, device: Device) -> None:
         self.store = store
@@ -39,15 +42,15 @@ class MatrixContext:
         self.evaluator = Evaluator(store.inputs.spec(), device, store.manifest.max_iter)
         # The cache refers to this object weakly, so that a GPU's memory is freed as soon as the run ends.
         self._rows = lru_cache(ROW_BLOCKS_KEPT)(partial(type(self)._read_rows, weakref.proxy(self)))
-        self._self_terms: dict[RowBlock, PairValues] = {}
+        self._self_terms: dict[RowRange, PairValues] = {}
 
     def solve(
         self, tile: Tile, retry: bool, check_cancelled: Callable[[], None]
     ) -> tuple[Contents, dict[str, SolverStats]]:
         """A tile's contents, and the work that each solver did. A `retry` solves only what did not converge."""
         rows, columns = self.tiling.extent(tile)
-        sources = RowBlock("x", rows.start, rows.stop)
-        targets = RowBlock("x" if self.store.manifest.against_itself else "y", columns.start, columns.stop)
+        sources = RowRange("x", rows.start, rows.stop)
+        targets = RowRange("x" if self.store.manifest.against_itself else "y", columns.start, columns.stop)
         contents, unsolved = self._starting_point(tile, retry)
 
         work = []
@@ -65,10 +68,10 @@ class MatrixContext:
         errors = np.concatenate([contents.errors, error_entries(source, target, solved.marginal_errors)])
         return contents._replace(errors=errors), total_stats([*work, solved.solvers])
 
-    def _read_rows(self, block: RowBlock) -> sparse.csr_array:
+    def _read_rows(self, block: RowRange) -> sparse.csr_array:
         return self.evaluator.spec.rows(self.store.inputs.rows(block.side, slice(block.start, block.stop)))
 
-    def _solve_self_terms(self, block: RowBlock, check_cancelled: Callable[[], None]) -> dict[str, SolverStats]:
+    def _solve_self_terms(self, block: RowRange, check_cancelled: Callable[[], None]) -> dict[str, SolverStats]:
         """Find a block's self terms unless they are known, and return the work that it took."""
         if block in self._self_terms:
             return {}

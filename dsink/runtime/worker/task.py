@@ -1,4 +1,4 @@
-"""The Dask task: for each of some tiles, read the rows, solve, and write. Running it twice is harmless.
+"""The Dask task: for each of some tiles, read the rows, solve, and write. Running it again is harmless.
 
 The scheduler and the driver import this module too, so the solvers are imported only when a function is called.
 """

@@ -125,7 +125,7 @@ class BatchedSolver:
     def _converge(
         self, batch: DenseBatch, kernel: Kernel, stop: StoppingRule, check_cancelled: CheckCancelled, potentials: bool
     ) -> _Found:
-        """Iterate until every pair has stopped. A pair's count of iterations includes those before it is dropped."""
+        """Iterate until every pair has stopped. A stopped pair's `n_iter` rises until it is dropped from the batch."""
         device = self.device
         xp = device.xp
         update = self.update(device, batch, np.dtype(self.dtype), stop)

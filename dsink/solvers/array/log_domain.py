@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from dsink.devices import Array, Device
-from dsink.problem.flags import Flag
+from dsink.problem.flags import MAX_PLAN_ENTRIES, Flag
 from dsink.problem.formulation import Balanced
-from dsink.solvers.base import MAX_PLAN_ENTRIES, CheckCancelled, PairBatch, Solution, never_cancelled
+from dsink.solvers.base import CheckCancelled, PairBatch, Solution, never_cancelled
 from dsink.solvers.feasibility import has_isolated_bin
 from dsink.solvers.stacks import FORBIDDEN_COST, Stack, similar_sizes, softmax
 from dsink.solvers.stopping import StoppingRule

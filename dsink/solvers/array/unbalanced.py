@@ -122,9 +122,9 @@ class UnbalancedSolver:
             )
             a, source_total = normalised(device.upload(source_rows.masses))
             b, target_total = normalised(device.upload(target_rows.masses))
-            log_scales = -dense.shifts[kernel.target_positions]
+            column_logs = -dense.shifts[kernel.target_positions]
             rho_over_reg = xp.full(len(which), penalty.rho_over_reg)
-            problem = SemiDual.of(xp, kernel, a, a, b, xp.zeros_like(a), log_scales, rho_over_reg)
+            problem = SemiDual.of(xp, kernel, a, a, b, xp.zeros_like(a), column_logs, rho_over_reg)
             max_cost = xp.max(highest_costs[kernel.target_positions], axis=1)
             terms = PairTerms(source_total, target_total, max_cost, device.upload(batch.offset[which]))
             values, n_iter = self._converge(problem, terms, penalty, stop, check_cancelled)

@@ -22,7 +22,7 @@ CALL_ENTRIES = 2**27  # The plans of one call of compiled code have this many en
 
 @dataclass(frozen=True)
 class SlabSolver:
-    """Every pair starts cold. It also runs a fixed number of iterations."""
+    """Every pair starts cold. It also takes jobs that ask for a fixed number of iterations."""
 
     dtype: Dtype
 

@@ -25,7 +25,7 @@ ORDERED_ROWS = 256  # Targets are ordered this many at a time, since the work gr
 
 @dataclass(frozen=True)
 class SlabX4Solver:
-    """Four pairs share each read of the slab, and each pair starts warm from the one before it."""
+    """Four pairs share each read of the slab, and a pair starts warm from the last pair in its slot."""
 
     dtype: Dtype
 
@@ -97,7 +97,8 @@ def _ordered_by_support(rows: sparse.csr_array, which: np.ndarray, bins: np.ndar
     for part in np.array_split(which, -(-len(which) // ORDERED_ROWS)):
         filled = (rows[part][:, bins].toarray() > 0).astype(np.float32)
         sizes = filled.sum(axis=1)
-        differences = sizes - 2 * filled @ filled.T  # Each row lacks its own size, which changes no choice.
+        # Entry [i, j] counts the bins that only one of i and j fills, less i's size, which is the same for every j.
+        differences = sizes - 2 * filled @ filled.T
         order = [int(sizes.argmin())]
         for _ in part[1:]:
             differences[:, order[-1]] = np.inf

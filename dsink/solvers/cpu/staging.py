@@ -18,7 +18,7 @@ class SlabGroup(NamedTuple):
     """Pairs that share a block of the cost, with that block."""
 
     pairs: PairGroup
-    cost: np.ndarray  # Its last column is repeated until its rows are whole vectors long.
+    cost: np.ndarray  # Its last column is repeated until its width is a multiple of LANES.
 
 
 def slab_groups(batch: PairBatch, dtype: Any) -> Iterator[SlabGroup]:

@@ -1,4 +1,7 @@
-"""The GPU solver for sparse rows: a block of threads for each pair, with the pair's kernel in shared memory."""
+"""The GPU solver for sparse rows: a block of threads for each pair, with the pair's K in shared memory.
+
+In this package a *kernel* is a CUDA function, and a *block* is a block of threads unless it is said to be of the cost.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

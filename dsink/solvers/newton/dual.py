@@ -121,12 +121,12 @@ class SemiDual(NamedTuple):
         a: Array,
         b: Array,
         absorbed_f: Array,
-        log_scales: Array,
+        column_logs: Array,
         rho_over_reg: Array | None,
     ) -> "SemiDual":
-        """The kernel has absorbed `absorbed_f`, and its columns have been divided by exp(`log_scales`)."""
+        """The kernel has absorbed `absorbed_f`, and its columns have been divided by exp(`column_logs`)."""
         source = DualTerm(a, xp.log(a), -absorbed_f, rho_over_reg)
-        target = DualTerm(b, xp.log(b), log_scales, None if rho_over_reg is None else rho_over_reg + 1)
+        target = DualTerm(b, xp.log(b), column_logs, None if rho_over_reg is None else rho_over_reg + 1)
         return cls(xp, kernel, u_at_zero, source, target)
 
     @property

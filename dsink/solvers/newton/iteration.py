@@ -35,7 +35,7 @@ class History(NamedTuple):
 def iterate_until(
     problem: SemiDual, f: Array, inner: InnerTolerance, max_iter: int, device: Device, check_cancelled: CheckCancelled
 ) -> tuple[Iterate, Array]:
-    """Iterate from f until each pair meets its tolerance or is stuck. Returns the last iterates, and their numbers."""
+    """Iterate from f until each pair meets its tolerance or is stuck. Returns its last iterate and its `n_iter`."""
     xp = device.xp
     limit = problem.kernel.precision.max_potential
     iterate = problem.at(f)

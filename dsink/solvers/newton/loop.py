@@ -25,7 +25,6 @@ MAX_SCALE_FACTOR = 4.0  # The most by which a round changes the scale.
 STEP_MARGINAL_ERROR = 1e-3  # A pair goes on to another scale once its marginal error is this or less.
 ROUNDS_BEFORE_NEXT_SCALE = 20  # It also goes on after this many rounds that have not halved its error.
 MAX_STALLED_ROUNDS = 100  # It is given up after this many.
-MAX_ROUNDS = 2_000
 ITERATIONS_PER_ROUND = 30  # These take about as long as a Newton step.
 ITERATIONS_BESIDE_NEWTON = 5  # Fewer are run where most pairs needed a Newton step anyway.
 
@@ -106,7 +105,7 @@ class NewtonLoop(ABC):
             potentials=xp.zeros((count, self.source_width)) if potentials else None,
         )
         iterations = ITERATIONS_PER_ROUND
-        max_rounds = min(self.stop.max_iter, MAX_ROUNDS)
+        max_rounds = self.stop.shortened().max_iter  # A round is as much work as dozens of iterations.
         for rounds in range(1, max_rounds + 1):
             problem = self._semi_dual(self.f, self.scale)
             inner = self.inner
@@ -156,7 +155,8 @@ class NewtonLoop(ABC):
     def scale_towards_one(self, iterate: Iterate) -> Array:
         """The next scale, for a formulation whose reg is given. This is epsilon scaling."""
         xp = self.device.xp
-        ready = (iterate.error <= self.step_error) | (self.stalled_rounds > ROUNDS_BEFORE_NEXT_SCALE)
+        is_new_scale = xp.isinf(self.least_error)  # The stalled rounds are then those of the scale before.
+        ready = (iterate.error <= self.step_error) | ((self.stalled_rounds > ROUNDS_BEFORE_NEXT_SCALE) & ~is_new_scale)
         return xp.where(ready, xp.minimum(self.scale * MAX_SCALE_FACTOR, 1.0), self.scale)
 
     def final_error(self) -> Array:
@@ -168,11 +168,11 @@ class NewtonLoop(ABC):
         xp = self.device.xp
         logs = self.cost * -scale[:, None, None]
         logs += (xp.log(self.a) + f)[:, :, None]
-        log_scales = xp.max(logs, axis=1)
-        logs -= log_scales[:, None, :]
+        column_logs = xp.max(logs, axis=1)
+        logs -= column_logs[:, None, :]
         kernel = StackedKernels(xp.exp(xp.maximum(logs, MIN_LOG_ENTRY, out=logs), out=logs), self.finite_cost)
         rho_over_reg = None if self.rho_over_reg is None else self.rho_over_reg * scale
-        return SemiDual.of(xp, kernel, xp.sign(self.a), self.a, self.b, f, log_scales, rho_over_reg)
+        return SemiDual.of(xp, kernel, xp.sign(self.a), self.a, self.b, f, column_logs, rho_over_reg)
 
     def _is_infeasible(self) -> Array:
         xp = self.device.xp

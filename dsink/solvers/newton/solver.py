@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from dsink.devices import Device
-from dsink.problem.flags import Flag
+from dsink.problem.flags import MAX_PLAN_ENTRIES, Flag
 from dsink.problem.formulation import Balanced
-from dsink.solvers.base import MAX_PLAN_ENTRIES, CheckCancelled, PairBatch, Solution, never_cancelled
+from dsink.solvers.base import CheckCancelled, PairBatch, Solution, never_cancelled
 from dsink.solvers.newton.loop import NewtonLoop
 from dsink.solvers.stacks import similar_sizes
 from dsink.solvers.stopping import StoppingRule

@@ -40,14 +40,14 @@ def _direction(xp: Any, problem: SemiDual, iterate: Iterate, column_shares: Arra
     inverse_r = xp.zeros((len(column_shares), 1)) if r is None else 1 / r[:, None]
     # Each bin is scaled by its own curvature, so that the ridge treats small and large masses alike.
     curvature = iterate.sent + inverse_r * iterate.wanted
-    scale = xp.sqrt(xp.maximum(curvature, iterate.wanted) + TINY_MASS)
-    factor = column_shares * xp.sqrt(iterate.received / (1 + inverse_r))[:, None, :] / scale[:, :, None]
+    root_mass = xp.sqrt(xp.maximum(curvature, iterate.wanted) + TINY_MASS)
+    factor = column_shares * xp.sqrt(iterate.received / (1 + inverse_r))[:, None, :] / root_mass[:, :, None]
     factor = xp.where(factor < 1e-100, 0.0, factor)  # Products of smaller entries would be denormal, and slow.
     hessian = -(factor @ factor.swapaxes(1, 2))
-    diagonal = xp.arange(scale.shape[1])
-    hessian[:, diagonal, diagonal] += curvature / scale**2 + xp.maximum(damping * iterate.error, 1e-14)[:, None]
-    gradient = (iterate.wanted - iterate.sent) / scale
-    direction = xp.linalg.solve(hessian, gradient[:, :, None])[:, :, 0] / scale
+    diagonal = xp.arange(root_mass.shape[1])
+    hessian[:, diagonal, diagonal] += curvature / root_mass**2 + xp.maximum(damping * iterate.error, 1e-14)[:, None]
+    gradient = (iterate.wanted - iterate.sent) / root_mass
+    direction = xp.linalg.solve(hessian, gradient[:, :, None])[:, :, 0] / root_mass
     return direction - (iterate.wanted * direction).sum(axis=1, keepdims=True)
 
 

@@ -6,7 +6,8 @@ With A and B the rows' totals, and r for rho over reg, the rest follows in close
     log mass = ((r + 1) log(A B) - dual) / (2 r + 1)
     objective = r (A + B) - (2 r + 1) mass + A B
 
-So totals of any size cost nothing. The last term cancels out of the divergence, and is left out of its parts.
+So very large or small totals need no extra iterations. The last term cancels out of the divergence, and is left out
+of its parts.
 
 The duality gap bounds the dual's error. It also bounds the KL from the shape to the best one, and so their squared
 Hellinger distance, which by Cauchy-Schwarz gives

@@ -1,6 +1,6 @@
 """One pair's source side, and the step that moves it between iterations. `acceleration/anderson.py` has the method.
 
-`state` is flat, and holds the rows named below. Each is `n` long, where `n` is a whole number of vectors, and the
+`state` is flat, and holds the fields named below. Each is `n` long, where `n` is a multiple of `LANES`, and the
 padding has no mass. `scalars` holds the few float64 numbers that go with it.
 """
 
@@ -27,7 +27,7 @@ from dsink.solvers.cpu.loops.simd import (
 )
 from dsink.solvers.stopping import Precision
 
-# The rows of `state`.
+# The fields of `state`.
 A = 0
 ROOT_A = 1
 F = 2
@@ -35,7 +35,7 @@ U = 3
 S = 4
 PLAIN = 5  # The plain step from the last f that was accepted.
 RESIDUAL = 6
-PLAIN_CHANGES = 7  # These two rows repeat for each entry of the history.
+PLAIN_CHANGES = 7  # These two fields repeat for each entry of the history.
 RESIDUAL_CHANGES = 8
 
 # The places in `scalars`.
@@ -63,7 +63,7 @@ def new_states(count: int, n: int, dtype: Any, max_depth: int = HISTORY) -> tupl
 
 @inlined
 def cold_start(state: np.ndarray, scalars: np.ndarray, n: int) -> None:
-    """Begin a pair from f = 0, with no history. The row A must be in place."""
+    """Begin a pair from f = 0, with no history. The field A must be in place."""
     scalars[CHANGES] = 0
     scalars[HAS_PREVIOUS] = 0
     scalars[MIXED] = 0
@@ -84,7 +84,7 @@ def warm_start(state: np.ndarray, scalars: np.ndarray, n: int, precision: Precis
 
 @compiled
 def advance(state: np.ndarray, scalars: np.ndarray, n: int, dual: float, precision: Precision) -> None:
-    """Choose the next f and u, after an iteration that gave the row S and this `dual`."""
+    """Choose the next f and u, after an iteration that gave the field S and this `dual`."""
     depth = 0
     if dual_decreased(scalars, dual, precision):
         scalars[CHANGES] = 0

@@ -28,7 +28,7 @@ def _three_products(
 ) -> tuple[Vector, Vector]:
     """The products of three rows with each slot's u. One vector has those of p and q, and one has r's twice."""
     rows = eight(row_starts, j)
-    pitch = states.shape[1]
+    slot_stride = states.shape[1]
     zero = splat(slab, 0.0)
     s0 = s1 = s2 = s3 = (zero, zero, zero)
     for i in range(0, n, LANES):
@@ -36,9 +36,9 @@ def _three_products(
         q = load(slab, rows[1] + i)
         r = load(slab, rows[2] + i)
         s0 = _add_to_three(p, q, r, load(states, U * n + i), s0)
-        s1 = _add_to_three(p, q, r, load(states, U * n + pitch + i), s1)
-        s2 = _add_to_three(p, q, r, load(states, U * n + 2 * pitch + i), s2)
-        s3 = _add_to_three(p, q, r, load(states, U * n + 3 * pitch + i), s3)
+        s1 = _add_to_three(p, q, r, load(states, U * n + slot_stride + i), s1)
+        s2 = _add_to_three(p, q, r, load(states, U * n + 2 * slot_stride + i), s2)
+        s3 = _add_to_three(p, q, r, load(states, U * n + 3 * slot_stride + i), s3)
     of_p_and_q = totals((s0[0], s1[0], s2[0], s3[0], s0[1], s1[1], s2[1], s3[1]))
     of_r = totals((s0[2], s1[2], s2[2], s3[2], s0[2], s1[2], s2[2], s3[2]))
     return of_p_and_q, of_r
@@ -50,7 +50,7 @@ def _add_three_rows(
 ) -> None:
     """Add three rows to each slot's s, each times that slot's entry of v."""
     rows = eight(row_starts, j)
-    pitch = states.shape[1]
+    slot_stride = states.shape[1]
     p0, p1, p2, p3, q0, q1, q2, q3 = eight(v, SLOTS * j)
     r0, r1, r2, r3, _, _, _, _ = eight(v, SLOTS * (j + 2))
     for i in range(0, n, LANES):
@@ -59,9 +59,9 @@ def _add_three_rows(
         r = load(slab, rows[2] + i)
         at = S * n + i
         store(states, at, fma(r, r0, fma(q, q0, fma(p, p0, load(states, at)))))
-        store(states, at + pitch, fma(r, r1, fma(q, q1, fma(p, p1, load(states, at + pitch)))))
-        store(states, at + 2 * pitch, fma(r, r2, fma(q, q2, fma(p, p2, load(states, at + 2 * pitch)))))
-        store(states, at + 3 * pitch, fma(r, r3, fma(q, q3, fma(p, p3, load(states, at + 3 * pitch)))))
+        store(states, at + slot_stride, fma(r, r1, fma(q, q1, fma(p, p1, load(states, at + slot_stride)))))
+        store(states, at + 2 * slot_stride, fma(r, r2, fma(q, q2, fma(p, p2, load(states, at + 2 * slot_stride)))))
+        store(states, at + 3 * slot_stride, fma(r, r3, fma(q, q3, fma(p, p3, load(states, at + 3 * slot_stride)))))
 
 
 @inlined

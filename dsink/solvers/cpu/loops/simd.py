@@ -238,8 +238,8 @@ def totals(typer: Any, vectors: Any) -> Any:
 
 
 @intrinsic
-def transpose(typer: Any, out: Any, at: Any, pitch: Any, array: Any, starts: Any) -> Any:
-    """Store the eight vectors at `starts` in `array`, transposed, at `at` in `out` and then every `pitch` entries."""
+def transpose(typer: Any, out: Any, at: Any, stride: Any, array: Any, starts: Any) -> Any:
+    """Store the eight vectors at `starts` in `array`, transposed, at `at` in `out` and then every `stride` entries."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         places = (

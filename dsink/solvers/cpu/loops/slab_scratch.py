@@ -1,7 +1,7 @@
 """The memory of the slab solvers, and how a source, its slab and a target are set up in it.
 
-A slab is flat, with one row of `n` entries for each target bin. `cost` is a block of C with the source bins on its
-rows, which are whole vectors long.
+A slab is flat, with one row of `n` entries for each target bin. `cost` is a block of C the other way round, with a
+column for each target bin. Both `n` and the width of `cost` are multiples of `LANES`.
 """
 
 from typing import Any, NamedTuple
@@ -40,7 +40,7 @@ class SlabScratch(NamedTuple):
     weighted: np.ndarray  # The slab of K * C.
     shifts: np.ndarray  # For each row of the slab, the cost that was taken out of it.
     cost_ranges: np.ndarray
-    source_bins: np.ndarray  # The source's bins, as rows of `cost`.
+    source_bins: np.ndarray  # The source's bins, as positions in `cost`.
     absorbed: np.ndarray  # The part of f that is already in the slab.
     state: np.ndarray
     scalars: np.ndarray
@@ -50,7 +50,7 @@ class SlabScratch(NamedTuple):
 
     @classmethod
     def allocate(cls, slab_rows: int, n: int, m: int, dtype: Any) -> "SlabScratch":
-        """Room for supports of up to `n` and `m` bins, which are whole vectors."""
+        """Room for supports of up to `n` and `m` bins, which are multiples of `LANES`."""
         states, scalars = new_states(1, n, dtype)
         return cls(
             kernel=aligned(slab_rows * n, dtype),
@@ -85,7 +85,10 @@ def place_source(scratch: SlabScratch, sources: Rows, source: int) -> int:
 
 @compiled
 def fill_slab(scratch: SlabScratch, cost: np.ndarray, n: int, targets: Rows, target: np.ndarray, scale: float) -> None:
-    """Fill the rows of the slab that the rows `target` use, for `scale` times the cost. Other rows may be spoilt."""
+    """Fill the slab, at `scale` times the cost, for each bin in which one of the targets listed in `target` has mass.
+
+    The slab's entries for other bins may be overwritten.
+    """
     for row in range(len(scratch.cost_ranges)):
         scratch.cost_ranges[row] = 0.0
     for index in target:

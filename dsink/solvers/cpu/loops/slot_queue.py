@@ -62,9 +62,9 @@ def solve_source(
                 _add_target_term(slots.states[slot], n, scratch.source_bins, target_terms[target], 1)
                 warm_start(slots.states[slot], slots.scalars[slot], n, precision)
                 assign(slots, slot, scratch, targets, target)
-                is_retry = queue_next >= n_pairs
+                is_requeued = queue_next >= n_pairs
                 slots.pair[slot] = queue[queue_next]
-                slots.ratio[slot] = 0.0 if is_retry else ratio
+                slots.ratio[slot] = 0.0 if is_requeued else ratio
                 queue_next += 1
                 slots_changed = True
         if slots_changed:
@@ -83,7 +83,7 @@ def solve_source(
             k = slots.pair[slot]
             if k == EMPTY:
                 continue
-            # With no ratio and no offset, a retry's tolerance has only its absolute part.
+            # With no ratio and no offset, a requeued pair's tolerance has only its absolute part.
             offset = pairs.offset[k] if slots.ratio[slot] else 0.0
             status = _check_and_advance(slots, slot, n, m, offset, stop, precision)
             if status == RUNNING:

@@ -8,7 +8,7 @@ from dsink.problem.flags import Flag
 from dsink.storage.progress import Status
 
 
-def warn_of_findings(status: Status) -> None:
+def warn_of_unusual_values(status: Status) -> None:
     """Warn if the job has flagged pairs or negative values, with their counts and what to do about them."""
     notes = []
     if status.pairs_failed:
