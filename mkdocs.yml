@@ -36,6 +36,7 @@ nav:
   - Internals:
       - Store format: store.md
       - Architecture: architecture.md
+      - Contributing: contributing.md
 
 # `make docs` is strict, so each of these fails the build.
 validation:
