@@ -125,7 +125,7 @@ class Summary(msgspec.Struct):
 
 
 class TileProgress:
-    """Which of a job's tiles are finished, and totals over them. A tile with no flagged or negative pair takes a byte."""
+    """Which of a job's tiles are finished, and their totals. A tile with no flagged or negative pair takes a byte."""
 
     def __init__(self, tiles: Tiles) -> None:
         self.tiles = tiles

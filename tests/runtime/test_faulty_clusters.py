@@ -93,6 +93,19 @@ def test_a_fault_in_every_tile_stops_the_job_early(client, digits, store, on_til
     assert len(tried) < 160  # of 1,600
 
 
+def test_only_a_store_that_is_kept_is_offered_for_resuming(client, images, store, on_tile):
+    def fail(worker, tile):
+        raise RuntimeError("always")
+
+    on_tile(fail)
+    with pytest.raises(dsink.JobError) as kept:
+        dsink.pairwise(images[:8], out=store, cluster=client)
+    assert loop.resume_advice(str(store)) in str(kept.value)
+    with pytest.raises(dsink.JobError, match=r"(?s)RuntimeError: always.*Give out= to keep") as temporary:
+        dsink.pairwise(images[:8], cluster=client)
+    assert "dsink resume" not in str(temporary.value)
+
+
 def test_a_cluster_with_no_usable_worker_is_an_error_and_not_a_hang(client, images, store, monkeypatch):
     monkeypatch.setattr(task, "holds", lambda *_: False)
     monkeypatch.setattr(loop, "SHORT_WAIT_SECONDS", 0.2)
