@@ -6,7 +6,7 @@ share is ordinary for that table, so only a few marked columns count as outliers
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
@@ -31,9 +31,10 @@ class Sign(Enum):
 
     STEADY = "rises or falls steadily"
     CYCLES = "counts up again and again"
-    IDS = "never repeats a value, as ids do not"
+    IDS = "holds distinct whole numbers, like ids"
     TOTAL = "is the sum of the others"
     MEAN = "is in proportion to the sum of the others"
+    NO_SHARE = "is not among the shares that add up to 1 or 100"
     CONSTANT = "is constant"
     SCALE = "is on another scale"
     WHOLE = "holds whole numbers among fractions"
@@ -155,7 +156,9 @@ def _evenly_spaced(sample: Sample) -> np.ndarray:
     """Row numbers, or an axis. An axis before the histograms may also be a log scale, as sieve sizes are."""
     is_long = sample.is_long(5 if sample.is_rough else 6)
     if sample.kind == "bins":
-        is_long |= sample.is_long(4) & sample.is_whole
+        counts_rows = np.isin(sample.values[0], (0, 1)) & (sample.steps[0] == 1) & ~sample.in_series
+        counts_rows[1:-1] = False
+        is_long |= (sample.is_long(4) & sample.is_whole) | (sample.is_long(3) & counts_rows)
     marked = sample.is_evenly_spaced & is_long
     if len(sample) >= 6 and sample.kind == "histograms":
         is_geometric = _are_equal(np.diff(np.log(sample.values[:, :2]), axis=0))
@@ -180,8 +183,10 @@ def _sorted(sample: Sample) -> np.ndarray:
         # Of all the orders of these values, this share is sorted one way or the other.
         ties = np.unique(column, return_counts=True)[1]
         chance = 2 * np.exp(gammaln(ties + 1).sum() - gammaln(len(column) + 1))
-        stands_out = sample.is_rough or sample.suspect[at] or np.median(column) > 2 * sample.largest_elsewhere[at]
-        marked[at] = stands_out and chance < (0.02 if sample.suspect[at] else MAX_CHANCE)
+        is_above = np.median(column) > 2 * sample.largest_elsewhere[at]
+        is_where_ids_go = at == 0 and sample.kind == "bins" and sample.could_be_ids[0] and not sample.in_series[0]
+        limit = 0.005 if is_where_ids_go else MAX_CHANCE
+        marked[at] = chance < 0.02 if sample.suspect[at] else chance < limit and (sample.is_rough or is_above)
     return marked
 
 
@@ -190,10 +195,11 @@ def _shuffled_ids(sample: Sample) -> np.ndarray:
     # This is the birthday problem, with as many days as there are whole numbers in the column's range.
     choices = np.ptp(sample.values, axis=0) + 1
     chance = np.exp(gammaln(choices + 1) - gammaln(choices - len(sample) + 1) - len(sample) * np.log(choices))
-    is_unlikely = chance < np.where(sample.suspect, 0.1, 10 * MAX_CHANCE)
+    is_unlikely = chance < np.where(sample.suspect & (sample.kind != "histograms"), 0.1, 10 * MAX_CHANCE)
     return sample.could_be_ids & is_unlikely & (choices < len(sample) ** 2)
 
 
+@np.errstate(all="ignore")
 def _relative_error(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
     """For each column, how far `found` is from `expected`, as a share of its size. NaN for a column of zeros."""
     return np.abs(found - expected).sum(axis=0) / np.abs(found).sum(axis=0)
@@ -212,28 +218,48 @@ def _totals(sample: Sample) -> np.ndarray:
     return (errors < tolerance) & _has_real_sums(sample.values)
 
 
-def _totals_beside_annotations(sample: Sample) -> np.ndarray:
-    """A total at either end of the columns that remain when up to three are set aside on each side."""
+def _inner_runs(sample: Sample) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The values that remain when up to three columns are set aside at each end, and the places of those set aside."""
     width = sample.values.shape[1]
-    marked = np.zeros(width, bool)
-    for start, stop in product(range(4), range(width - 3, width + 1)):
-        if len(sample) < 4 or stop - start < 3:
-            continue
-        inner = sample.values[:, start:stop]
-        ends = inner[:, [0, -1]]
-        errors = _relative_error(ends, (inner.sum(axis=1) + sample.rest)[:, None] - ends)
-        if (errors < 1e-3).any() and inner[:, 1:-1].sum() > 0.01 * ends.sum() and _has_real_sums(inner):
-            marked[[start, stop - 1]] |= errors < 1e-3
+    for start, stop in product(range(4), range(width, width - 4, -1)):
+        if len(sample) > 2 and 2 <= stop - start < width:
+            yield sample.values[:, start:stop], np.r_[:start, stop:width]
+
+
+def _totals_beside_annotations(sample: Sample) -> np.ndarray:
+    """Outer columns that are the sum of a run of others."""
+    marked = np.zeros_like(sample.is_whole)
+    for run, outside in _inner_runs(sample):
+        sums = run.sum(axis=1) + sample.rest
+        # A copy of one large column is nearly the sum of any run that holds that column.
+        has_parts = run.sum(axis=0).max() < 0.99 * sums.sum() and _has_real_sums(np.c_[run, sums])
+        if has_parts and (len(sample) > 3 or run.shape[1] > 3):
+            marked[outside] |= _relative_error(sample.values[:, outside], sums[:, None]) < 1e-3
     return marked
 
 
 def _means(sample: Sample) -> np.ndarray:
-    """A mean, or a share of the grand total: an outer column that follows the sum far more closely than the rest."""
-    others = sample.sum_of_others
-    errors = _relative_error(sample.values, others * sample.values.sum(axis=0) / others.sum(axis=0))
-    limit = min(SUM_TOLERANCE, np.nanmin(errors[1:-1], initial=np.inf) / 10)
-    marked = (errors < limit) & (sample.distinct_count >= np.where(sample.suspect, 3, 4))
-    return marked & (len(marked) > 2) & ~sample.in_series
+    """Means, or shares of the grand total: outer columns that follow a run's sum far more closely than its parts do."""
+    marked = np.zeros_like(sample.is_whole)
+    for run, outside in _inner_runs(sample):
+        sums = run.sum(axis=1) + sample.rest
+        errors = _relative_error(sample.values, np.outer(sums / sums.sum(), sample.values.sum(axis=0)))
+        closest_part = np.nanmin(np.delete(errors, outside), initial=np.inf)
+        # With several columns set aside there are more runs to match by accident.
+        limit = min(SUM_TOLERANCE, closest_part / (10 if len(outside) == 1 else 30))
+        marked[outside] |= (errors[outside] < limit) & (len(outside) == 1 or len(sample) > 4)
+    return marked & (sample.distinct_count >= np.where(sample.suspect, 3, 4)) & ~sample.in_series
+
+
+def _beside_shares(sample: Sample) -> np.ndarray:
+    """The columns outside a run of proportions or percentages, which already holds all of each histogram."""
+    marked = np.zeros_like(sample.is_whole)
+    for (run, outside), whole in product(_inner_runs(sample), (1, 100)):
+        misses = np.abs(run.sum(axis=1) + sample.rest - whole) / whole
+        excess = np.abs(sample.values[:, outside]).mean(axis=0) / whole
+        if sample.kind == "bins" and misses.max() < SUM_TOLERANCE / 2 and _has_real_sums(run):
+            marked[outside] |= excess > 2 * SUM_TOLERANCE
+    return marked
 
 
 def _constants(sample: Sample) -> np.ndarray:
@@ -324,7 +350,8 @@ def _ids_among_coordinates(sample: Sample) -> np.ndarray:
     """Coordinates may be in order too, so a column counts only if the points differ without it."""
     is_even = sample.is_evenly_spaced & (len(sample) > 2)
     stands_out = is_even | _sorted(sample) | _shuffled_ids(sample) | (~sample.is_whole).any() | sample.suspect
-    marked = sample.could_be_ids & stands_out & ~sample.in_series
+    is_only_whole = sample.is_whole.sum() == 1 and len(sample.is_whole) > 2
+    marked = sample.could_be_ids & stands_out & (~sample.in_series | is_only_whole)
     return marked & (len(np.unique(sample.values[:, ~marked], axis=0)) > max(1, len(sample) / 2))
 
 
@@ -338,6 +365,7 @@ TESTS: tuple[Test, ...] = (
     (Sign.IDS, _shuffled_ids),
     (Sign.CONSTANT, _constants),
     (Sign.MEAN, _means),
+    (Sign.NO_SHARE, _beside_shares),
     (Sign.SCALE, _larger_scale),
     (Sign.SCALE, _smaller_scale),
     (Sign.SCALE, _narrow_and_large),

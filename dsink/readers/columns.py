@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from dsink.errors import InputError, warn
-from dsink.labels import listed
+from dsink.labels import listed, shortened
 from dsink.readers.files import note_left_out
 from dsink.readers.hints import NONE
 from dsink.readers.selection import Axis
@@ -18,6 +18,7 @@ LABEL_WORD = re.compile(
     r"(.*[ _.-])?names?|sample|barcode|cell|gene|word|token|doc(ument)?|file(name)?|patient|subject|label|class|target",
     re.IGNORECASE,
 )
+MIN_SHUFFLED_IDS = 12  # Fewer counts than this often differ from each other by chance.
 
 
 class Columns(NamedTuple):
@@ -39,6 +40,16 @@ def headed_as_labels(axis: Axis) -> list[int]:
     return [at for at in ends if is_label_heading(axis.name(at))]
 
 
+def _are_plainly_ids(heading: str, cells: Sequence[str]) -> bool:
+    """Whether a first column of numbers could hardly be a bin, so that it can be taken for the ids with no warning."""
+    if not ID_HEADING.fullmatch(heading) or len(set(cells)) < len(cells):
+        return not heading
+    if heading.casefold() not in ("id", "ids", "index"):  # Only these can be words that are counted.
+        return True
+    are_whole = all(cell.strip().isdecimal() for cell in cells)
+    return are_whole and (len(cells) >= MIN_SHUFFLED_IDS or sorted(cells, key=float) == [*cells])
+
+
 def given_id_column(axis: Axis) -> int | None:
     """The position of the column that the user named as the ids."""
     given = axis.hints.id_column
@@ -50,8 +61,8 @@ def given_id_column(axis: Axis) -> int | None:
         return int(given) - 1
     names = f", or one of {listed(axis.names)}" if axis.names else ""
     raise InputError(
-        f"{axis.origin} has no column {given!r}; give {axis.hints.flag('id-column')} a number from 1 to {axis.count}, "
-        f"none{names}"
+        f"{axis.origin} has no column {shortened(repr(given))}; give {axis.hints.flag('id-column')} a number from 1 to "
+        f"{axis.count}, none{names}"
     )
 
 
@@ -60,7 +71,7 @@ def assign_columns(
     labels: Sequence[int],
     text: Collection[int],
     *,
-    unique: Collection[int] = (),
+    first_cells: Sequence[str],
     empty: Collection[int] = (),
     has_index: bool = False,
 ) -> Columns:
@@ -72,8 +83,8 @@ def assign_columns(
         The columns that seem to hold labels, with the best to take for ids first.
     text
         Those of them that cannot be values, because they do not hold plain numbers.
-    unique
-        Those of them in which no value repeats.
+    first_cells
+        Some cells of the first column that is not empty, as they are written.
     empty
         The columns that hold nothing.
     has_index
@@ -82,7 +93,8 @@ def assign_columns(
     hints = axis.hints
     chosen = axis.chosen() or range(axis.count)
     is_explicit = hints.columns is not None
-    plain_ids = {0} if not axis.name(0) or (0 in unique and ID_HEADING.fullmatch(axis.name(0))) else set()
+    first = min({*range(axis.count)} - {*empty}, default=0)
+    plain_ids = {first} if _are_plainly_ids(axis.name(first), first_cells) else set()
     not_labels = axis.dropped() | ({*chosen} - {*text} - plain_ids if is_explicit else set())
     labels = [at for at in labels if at not in not_labels]
     ids = given_id_column(axis)
@@ -98,7 +110,7 @@ def assign_columns(
     for at in labels:
         if at not in text and at in chosen and not (at == ids and at in plain_ids):
             _warn_of_numeric_labels(axis, at, ids)
-    unused = {at for at in labels if at in text} | {at for at in empty if axis.name(at) or 0 < at < values[-1]}
+    unused = {at for at in labels if at in text} | {at for at in empty if axis.name(at) or first < at < values[-1]}
     unused = unused.intersection(chosen) - {ids}
     headings = [axis.name(at) or f"column {at + 1}" for at in sorted(unused)]
     note_left_out(axis.origin, "columns that hold labels or nothing", headings)

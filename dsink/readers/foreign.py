@@ -24,7 +24,7 @@ BY_SUFFIX = {
     ".loom": LOOM,
     ".biom": BIOM,
 }
-SVMLIGHT_LINE = re.compile(r"[-+\d.,e]*(\s+qid:\d+)?(\s+\d+:[-+\d.e]+)*\s*(#.*)?\s*", re.IGNORECASE)
+SVMLIGHT_LINE = re.compile(r"([^\s,;]*|[\d,]+)(\s+qid:\d+)?(\s+\d+:[-+\d.e]+)*\s*(#.*)?\s*", re.IGNORECASE)
 GEO_LINE = re.compile(r'"?[!^](series|sample|platform|dataset|database)', re.IGNORECASE)
 
 
@@ -33,19 +33,19 @@ def refuse_by_suffix(path: Path, suffix: str) -> None:
         raise InputError(f"{path} is {BY_SUFFIX[suffix]}")
 
 
-def refuse_svmlight(path: Path, opening: list[str]) -> None:
-    """Refuse lines such as `1 4:0.5 9:2`, whose labels a table's reader would take for the only bin."""
+def refuse_foreign_text(path: Path, opening: list[str]) -> None:
+    """Refuse BIOM's JSON, and svmlight's lines such as `1 4:0.5 9:2`. Parts of both would pass for a table."""
     has_entries = any(re.search(r"\s\d+:", line.partition("#")[0]) for line in opening)
     if has_entries and all(SVMLIGHT_LINE.fullmatch(line) for line in opening):
         raise InputError(f"{path} is {SVMLIGHT}")
+    if opening and opening[0].lstrip().startswith("{") and any("Biological Observation" in line for line in opening):
+        raise InputError(f"{path} is {BIOM}")
 
 
-def refuse_foreign_text(path: Path, opening: list[str]) -> None:
-    """Say what a file is, after it could not be read as a table."""
+def refuse_geo(path: Path, opening: list[str]) -> None:
+    """Say that a file is a GEO record, after it could not be read as a table."""
     if opening and GEO_LINE.match(opening[0]):
         raise InputError(f"{path} is {GEO}") from None
-    if opening and opening[0].lstrip().startswith("{") and any("Biological Observation" in line for line in opening):
-        raise InputError(f"{path} is {BIOM}") from None
 
 
 def refuse_foreign_hdf5(path: Path, root: Any, arrays: list[str]) -> None:

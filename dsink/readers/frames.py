@@ -19,6 +19,7 @@ from dsink.readers.text.notation import CellKind, count, is_padded
 
 NUMERIC = ("integer", "floating", "mixed-integer-float", "decimal", "boolean")  # As pandas infers types.
 FRAME = "the DataFrame"
+JUDGED_CELLS = 400
 
 
 def from_frame(frame: Any, hints: Hints, origin: object = FRAME) -> Table:
@@ -54,8 +55,8 @@ def from_columns(
     text = {at for at in others if _holds_labels(column_at(at), axis, at, is_wanted=at in chosen)}
     # A frame's owner can move labels to its index, but a file is taken as it comes.
     labels = sorted(text if origin is FRAME else text.union(headed_as_labels(axis)))
-    unique = [0] if 0 in labels and 0 not in text and column_at(0).is_unique else []
-    columns = assign_columns(axis, labels, text, unique=unique, has_index=ids is not None)
+    first_cells = as_text(column_at(0).iloc[:JUDGED_CELLS]) if 0 in labels else []
+    columns = assign_columns(axis, labels, text, first_cells=first_cells, has_index=ids is not None)
     if columns.ids is not None:
         ids = as_text(column_at(columns.ids))
     try:
@@ -79,14 +80,15 @@ def _holds_labels(column: Any, axis: Axis, at: int, is_wanted: bool) -> bool:
         return False
     if np.ndim(column.iloc[0]):
         return False
-    cells = as_text(column.iloc[:400])
+    cells = as_text(column.iloc[:JUDGED_CELLS])
     if 2 * count(CellKind.NUMBER, cells) <= len(cells) or is_padded(cells) or is_label_heading(axis.name(at)):
         return True
     if not is_wanted or str(axis.hints.id_column) in (axis.name(at), str(at + 1)):
         return True
     raise InputError(
         f'column "{shortened(axis.name(at))}" of {axis.origin} holds numbers as text, such as "{shortened(cells[0])}"; '
-        f"convert it to numbers, or if they are ids, make it the index or give {axis.hints.flag('id-column', at + 1)}"
+        f"convert it to numbers, or if they are labels, make it the index or give "
+        f"{axis.hints.flag('id-column', at + 1)} or {axis.hints.flag('drop-columns', axis.term(at))}"
     )
 
 

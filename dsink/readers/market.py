@@ -27,7 +27,7 @@ from dsink.readers.table import Table, take
 from dsink.samples.source import from_compressed
 
 GENES = "Gene Expression"
-LIST_SUFFIXES = (".tsv", ".txt", ".csv", ".bed")
+LIST_SUFFIXES = (".tsv", ".txt", ".csv", ".bed", ".mtx_rows", ".mtx_cols")
 
 
 def matrices_in(folder: Path) -> list[Path]:
@@ -47,9 +47,9 @@ def read_mtx(path: Path, name: str | None, transpose: bool = False) -> Table:
         return _from_lists(path, name, matrix, barcodes, features)
 
     lengths = _list_lengths(path, max(matrix.shape) + 2)
-    cells = barcodes or _renamed_list(path, "barcode", lengths, matrix.shape[1])
+    cells = barcodes or _renamed_list(path, "barcode|cell", lengths, matrix.shape[1])
     genes = features or _renamed_list(path, "feature|gene|peak", lengths, matrix.shape[0])
-    if cells and genes:
+    if cells and genes and cells != genes:
         warn(f"{path} is read as 10x output, with its cells in {cells.name} and its features in {genes.name}")
         table = _from_lists(path, name, matrix, cells, genes)
         return table.transposed() if transpose else table  # The columns that the user asks for are already the rows.
@@ -93,7 +93,9 @@ def _list_lengths(matrix: Path, most: int) -> dict[Path, int]:
 
 def _renamed_list(matrix: Path, word: str, lengths: dict[Path, int], length: int) -> Path | None:
     """The list of the right length whose name holds `word`. Of several, it is the one named most like the matrix."""
-    paths = [path for path, lines in lengths.items() if lines == length and re.search(word, path.name, re.IGNORECASE)]
+    stem = matrix.name.lower().partition(".mtx")[0]  # In cells_x_genes.barcodes.txt, only the end says what it lists.
+    paths = [path for path, lines in lengths.items() if lines == length]
+    paths = [path for path in paths if re.search(word, path.name.lower().removeprefix(f"{stem}."))]
     return max(paths, key=lambda path: SequenceMatcher(None, path.name, matrix.name).ratio(), default=None)
 
 

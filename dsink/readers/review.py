@@ -24,7 +24,6 @@ LONG_SERIES = 8  # Beside this many bins that are named in one series, a bin nam
 TOTAL_HEADING = re.compile(r"(grand |row |column )?(totals?|totale|sum|summe|somme|suma|gesamt):?", re.IGNORECASE)
 
 
-@np.errstate(all="ignore")
 def review(
     table: Table,
     columns: Columns,

@@ -38,7 +38,8 @@ def test_frames(tmp_path):
         form.to_parquet(tmp_path / "t.parquet")
         assert_counts(read(tmp_path / "t.parquet"))
     frame.assign(id=[5, 6, 7]).to_parquet(tmp_path / "t.parquet", index=False)
-    assert_counts(read(tmp_path / "t.parquet"), cells=["5", "6", "7"])
+    with pytest.warns(dsink.DsinkWarning, match="taken for the ids"):
+        assert_counts(read(tmp_path / "t.parquet"), cells=["5", "6", "7"])
     pd.DataFrame({"word": CELLS, "vector": COUNTS.tolist()}).to_parquet(tmp_path / "t.parquet")
     assert_counts(read(tmp_path / "t.parquet"), genes=None)
     with pytest.raises(dsink.InputError, match=r'"g2" .* holds numbers as text'):

@@ -163,6 +163,12 @@ def test_any_word_can_have_a_vector(saved, name, sizes):
         assert "is not a word and 3 numbers" in read_and_listen(saved(text + damaged, name))[1]
 
 
+@pytest.mark.parametrize("words", [["a", '"a"', "'=", "="], ["3", "1", "2", "0"]])
+def test_words_are_kept_as_they_are_written(saved, words):
+    table, said = read_and_listen(saved("".join(f"{word} 0.5 -1.5 0.25\n" for word in words), "a.vec"))
+    assert (table.row_names, table.shape, said) == (words, (4, 3), "")
+
+
 def test_word_vectors_that_were_cut_short(saved):
     assert "announcing 9 words" in read_and_listen(saved("9 2\na 1 2\nb 2 1\n", "a.vec"))[1]
 
@@ -177,6 +183,29 @@ def test_10x_lists_under_other_names(saved, tmp_path):
     saved("g1,A\ng2,B\ng3,C\ng4,D\n", "S1.genes.csv")
     table, _ = read_and_listen(tmp_path)
     assert (table.row_names, table.column_names[0], np.asarray(table).tolist()) == (IDS, "g1", VALUES.tolist())
+
+
+@pytest.mark.parametrize(
+    "matrix, cells, genes, values",
+    [
+        ("matrix.mtx", "cells.tsv", "genes.tsv", VALUES.T),
+        ("cells_x_genes.mtx", "cells_x_genes.barcodes.txt", "cells_x_genes.genes.txt", VALUES),
+    ],
+)
+def test_cells_become_rows_whichever_way_they_are_stored(saved, tmp_path, matrix, cells, genes, values):
+    scipy.io.mmwrite(tmp_path / matrix, sparse.coo_array(values))
+    saved("p\nq\nr\n", cells)
+    saved("g1\ng2\ng3\ng4\n", genes)
+    table, said = read_and_listen(tmp_path)
+    assert cells in said
+    np.testing.assert_array_equal(table, VALUES)
+
+
+def test_the_lists_of_an_expression_atlas_are_named(saved, tmp_path):
+    scipy.io.mmwrite(tmp_path / "E.mtx", sparse.coo_array(VALUES.T))
+    saved("p\nq\nr\n", "E.mtx_cols")
+    saved("g1\ng2\ng3\ng4\n", "E.mtx_rows")
+    assert "if its cells are columns, give --transpose" in read_and_listen(tmp_path)[1]
 
 
 def test_10x_genomes_must_be_picked():
@@ -195,11 +224,15 @@ def test_foreign_formats_are_named(saved, tmp_path):
     for path, advice in [
         (tmp_path / "train.txt", "load_svmlight_file"),
         (saved("1 3:0.5\n", "a.libsvm"), "load_svmlight_file"),
+        (saved("pos 1:0.5 3:2\nneg 2:1\n", "named.txt"), "load_svmlight_file"),
         (saved(series + "!series_matrix_table_end\n", "GSE1_series_matrix.txt.gz"), "GEO"),
         (saved("", "a.loom"), "read_loom"),
         (tmp_path / "loom.h5", "read_loom"),
         (tmp_path / "biom.h5", "biom convert"),
-        (saved(json.dumps({"format": "Biological Observation Matrix 1.0.0", "rows": []}), "a.txt"), "biom convert"),
+        (
+            saved(json.dumps({"format": "Biological Observation Matrix 1.0.0", "data": [[0, 1, 2]]}), "a.txt"),
+            "biom convert",
+        ),
     ]:
         with pytest.raises(dsink.InputError, match=advice):
             dsink.read(path)

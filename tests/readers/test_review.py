@@ -17,6 +17,10 @@ def counts(rows=20, seed=0):
     return pd.DataFrame(values, [f"site {row}" for row in range(rows)], WORDS)
 
 
+def shares(rows):
+    return counts(rows).pipe(lambda table: table.div(table.sum(axis=1), axis=0).round(4))
+
+
 def save(frame, kind, folder, **options):
     if kind == "frame":
         return frame
@@ -84,10 +88,10 @@ def test_a_histogram_that_pools_the_others_is_kept(tmp_path):
 
 
 def test_a_total_of_rounded_percentages_is_found(tmp_path):
-    shares = counts().pipe(lambda table: (100 * table.div(table.sum(axis=1), axis=0)).round())
-    assert '"All") is the sum' in read_and_listen(save(shares.assign(All=100), "csv", tmp_path))[1]
-    table, _ = read_and_listen(save(shares.assign(Total=100), "csv", tmp_path))
-    np.testing.assert_array_equal(table, shares)
+    percentages = (100 * shares(20)).round()
+    assert '"All") is the sum' in read_and_listen(save(percentages.assign(All=100), "csv", tmp_path))[1]
+    table, _ = read_and_listen(save(percentages.assign(Total=100), "csv", tmp_path))
+    np.testing.assert_array_equal(table, percentages)
 
 
 @pytest.mark.parametrize("depth", [3, 9])
@@ -98,6 +102,12 @@ def test_gene_lengths_on_the_scale_of_the_counts_are_named(depth, tmp_path):
     assert not read_and_listen(save(frame, "csv", tmp_path), transpose=True)[1]
     frame.insert(0, "Length", draw.lognormal(7.5, 1, 500).astype(int))
     assert '("Length") does not vary' in read_and_listen(save(frame, "csv", tmp_path), transpose=True)[1]
+
+
+def test_a_warning_points_at_the_line_that_called_dsink():
+    with pytest.warns(dsink.DsinkWarning, match="is constant") as caught:
+        dsink.read(counts().assign(batch=7))
+    assert caught[0].filename == __file__
 
 
 def test_a_column_of_booleans_among_counts_is_named():
@@ -117,6 +127,55 @@ def test_one_annotation_does_not_hide_another(tmp_path):
     frame.insert(0, "no", np.arange(len(frame)))
     _, said = read_and_listen(save(frame, "csv", tmp_path))
     assert '"no"' in said and '("N") is the sum' in said
+
+
+@pytest.mark.parametrize(
+    "frame, names",
+    [
+        (counts(3).assign(no=[1, 2, 3]), ["no"]),
+        (counts(3).assign(N=lambda table: table.sum(axis=1), reads=lambda table: table.N), ["N", "reads"]),
+        (counts(6).assign(plot=[512, 130, 877, 301, 264, 745], N=counts(6).sum(axis=1)), ["plot", "N"]),
+        (pd.concat([shares(40), shares(40).agg(["mean", "std"]).round(4)]), ["mean"]),
+        (shares(3).assign(lat=[51.2, 50.4, 51.9], lon=[3.3, 4.8, 4.1]), ["lat", "lon"]),
+        (100 * shares(3).assign(age=[0.31, 0.25, 0.42]), ["age"]),
+        (counts(6).assign(depth=[12, 31, 40, 77, 90, 131])[["depth", *WORDS]], ["depth"]),
+        (counts(8).assign(rate=[0.02, 0.05, 0.01, 0.04, 0.03, 0.06, 0.02, 0.05]).mul([1.01] * 6 + [1]), ["rate"]),
+        ((30 * counts(4)).assign(year=[2021, 2019, 2022, 2019]), ["year"]),
+    ],
+)
+def test_annotations_are_named_in_a_small_table_and_beside_each_other(frame, names):
+    _, said = read_and_listen(frame)
+    assert all(f'("{name}")' in said for name in names)
+    assert not any(f'("{word}")' in said for word in WORDS)
+
+
+@pytest.mark.parametrize("kind", ["csv", "parquet"])
+@pytest.mark.parametrize("values, is_named", [([3, 0, 2], True), ([0.1, 0.2, 0.4], True), ([4, 7, 19], False)])
+def test_a_first_column_headed_index_is_named_unless_it_is_plainly_ids(kind, values, is_named, tmp_path):
+    frame = counts(3).assign(index=values)[["index", *WORDS]]
+    table, said = read_and_listen(save(frame, kind, tmp_path, index=False))
+    assert table.column_names == WORDS
+    assert ("--id-column none" in said) == is_named
+
+
+def test_a_table_may_begin_anywhere_on_a_sheet(tmp_path):
+    frame = counts(4).reset_index(drop=True)
+    table, said = read_and_listen(save(frame, "xlsx", tmp_path, startrow=3, startcol=2))
+    assert not said
+    np.testing.assert_array_equal(table, frame)
+
+
+def test_a_row_that_may_be_commented_out_is_named(saved):
+    path = saved("site,a,b\nwood,8,1\n#field,4,4\nmoor,1,7\n")
+    table, said = read_and_listen(path)
+    assert table.row_names == ["wood", "#field", "moor"]
+    table, said = read_and_listen(path, **advised(said, "drop-rows"))
+    assert (table.row_names, said) == (["wood", "moor"], "")
+
+
+@pytest.mark.parametrize("text", ["from,10,20,30\n10,0,1,9\n20,1,0,4\n30,9,4,0\n", "#10,20,30\n0,1,9\n1,0,4\n9,4,0\n"])
+def test_a_cost_whose_bins_are_named_by_numbers(saved, text):
+    assert dsink.read(saved(text), role="cost").data.tolist() == [[0, 1, 9], [1, 0, 4], [9, 4, 0]]
 
 
 @pytest.mark.parametrize("kind", FORMATS)
@@ -215,6 +274,11 @@ def test_ids_are_not_taken_for_coordinates(kind, ids, position, tmp_path):
     _, said = read_and_listen(source, role="points")
     table, said = read_and_listen(source, role="points", **advised(said, "id-column"))
     assert (table.row_names, table.data.tolist(), said) == ([*map(str, ids)], POINTS.tolist(), "")
+
+
+def test_ids_among_coordinates_are_named_under_a_heading_like_the_others(saved):
+    text = "V1,V2,V3\n1,0.1,0.1\n2,0.9,0.2\n3,0.2,0.7\n5,0.4,0.5\n"
+    assert "--points-id-column V1" in read_and_listen(saved(text), role="points")[1]
 
 
 @pytest.mark.parametrize(

@@ -65,11 +65,11 @@ def test_names_of_files(saved, name):
         ("specimen", ["007", "010", "123"]),
         ("", ["3", "1", "2"]),
         ("patient_id", ["17", "4", "9"]),
-        ("id", ["1.10", "1.1", "1e5"]),
+        ("run_id", ["1.10", "1.1", "1e5"]),
         ("sample", ["NA", "nan", "null"]),
         ("specimen", ["1_1", "1_2", "2_1"]),
         ("specimen", ["a;1", "b;2", "c;3"]),
-        ("specimen", ["Zoë", "#2", "细胞"]),
+        ("specimen", ["Zoë", "no #2", "细胞"]),
     ],
 )
 def test_ids_stay_text(saved, corner, ids):
@@ -153,6 +153,7 @@ def test_another_encoding_is_asked_for(saved, encoding):
         (GERMAN.replace("0,5", "0.5"), "one notation"),
         ("a,b\n10%,1\n20%,2\n", 'holds "10%"'),
         ("1,2,0\nabout 4,1,1\n7,0,3\n", 'holds "about 4"'),
+        ("id,40,41,42\np,1,2,0\nq,4,1,3\nid,40,41,42\nr,0,3,1\n", "line 4 .* repeats the header"),
         ("x\n1,5\n2,25\n", "1 headings"),
         ("sample,apple\n", "no row of numbers"),
         ("", "no row of numbers"),

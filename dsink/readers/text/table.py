@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 
 from dsink.arrays import BLOCK_ENTRIES
-from dsink.errors import InputError
-from dsink.labels import from_cell, shortened
+from dsink.errors import InputError, warn
+from dsink.labels import from_cell, listed, shortened
 from dsink.readers.columns import assign_columns, headed_as_labels
 from dsink.readers.files import parsing, refuse_name
-from dsink.readers.foreign import refuse_foreign_text, refuse_svmlight
+from dsink.readers.foreign import refuse_foreign_text, refuse_geo
 from dsink.readers.hints import Hints
 from dsink.readers.review import review, with_first_column_as_ids
 from dsink.readers.selection import Axis, select
@@ -49,14 +49,14 @@ def read_text(path: Path, name: str | None, hints: Hints) -> Table:
 
 def _read_table_or_vectors(path: Path, hints: Hints) -> Table:
     opening = opening_lines(path, hints)
-    refuse_svmlight(path, opening)
+    refuse_foreign_text(path, opening)
     if sizes := vector_format(path, opening, hints):
         return select(read_vectors(path, sizes, hints), path, hints)
     separator = find_separator(opening, hints)
     try:
         return TextTable(path, partial(read_lines, path, separator, hints), separator, hints).read()
     except InputError:
-        refuse_foreign_text(path, opening)
+        refuse_geo(path, opening)
         raise
 
 
@@ -83,8 +83,9 @@ class TextTable:
         blank = {at for at, cells in enumerate(self.layout.columns) if not any(map(str.strip, cells))}
         self.blank = sorted(blank.intersection(self.axis.chosen() or blank))
         text = self._text_columns()
-        unique = {at for at, cells in enumerate(self.layout.columns) if len(set(cells)) == len(cells)}
-        self.columns = assign_columns(self.axis, self._labels(text, unique, blank), text, unique=unique, empty=blank)
+        first = min({*range(self.width)} - blank, default=0)
+        labels = self._labels(text, blank, first)
+        self.columns = assign_columns(self.axis, labels, text, first_cells=self.layout.columns[first], empty=blank)
         self._pick_values = itemgetter(*self.columns.values, 0)  # The extra cell makes even one value a tuple.
 
     def read(self) -> Table:
@@ -93,6 +94,7 @@ class TextTable:
         data = stack(self._blocks(leading))
         names = self.layout.names and [self.layout.names[at] for at in columns.values]
         table = Table(data, None if columns.ids is None else leading, names)
+        self._warn_of_marked_rows(leading)
         if self._begins_with_padded_ids(leading):
             table, columns = with_first_column_as_ids(table, columns, leading)
         return review(table, columns, first_cells=lambda: leading, first_line=self.layout.start)
@@ -111,10 +113,16 @@ class TextTable:
         """Whether the shape of a cost or of points shows that a first row of numbers is a header."""
         if self.hints.role == "histograms" or self.hints.header is not None or self.layout.names:
             return False
-        needed = self.hints.bins
-        if self.hints.role == "cost":
-            needed = sum(not is_text(cells) and not is_padded(cells) and any(cells) for cells in self.layout.columns)
-        return is_doubtful_header(self.layout.body) and sum(1 for _ in self._data_lines()) - 1 == needed
+        body = self.layout.body
+        columns = self.layout.columns
+        has_corner = is_text(columns[0][:1]) and not count(CellKind.TEXT, columns[0][1:])
+        if not (has_corner or is_doubtful_header(body)):
+            return False
+        rows = sum(1 for _ in self._data_lines()) - 1
+        if self.hints.role == "points":
+            return rows == self.hints.bins
+        width = sum(not is_text(cells) and not is_padded(cells) and any(cells) for cells in columns)
+        return rows == width or (has_corner and rows == width - 1)  # Below a corner, the first column may hold ids.
 
     def _text_columns(self) -> set[int]:
         """The columns that hold text, numbers with leading zeros, or under a label's heading mostly marks like NA."""
@@ -126,12 +134,23 @@ class TextTable:
         padded = {at for at in range(self.width) if is_padded(cells[at])}
         return text | padded if 2 * len(padded) <= self.width else text
 
-    def _labels(self, text: set[int], unique: set[int], blank: set[int]) -> list[int]:
-        """The columns that seem to hold labels, with the best to take for ids first."""
+    def _labels(self, text: set[int], blank: set[int], first: int) -> list[int]:
+        """The columns that seem to hold labels, with the best to take for ids first. `first` is the first not blank."""
+        unique = {at for at, cells in enumerate(self.layout.columns) if len(set(cells)) == len(cells)}
         headed = set(headed_as_labels(self.axis))
-        if self.layout.names and not self.layout.names[0]:
-            headed.add(0)
+        if self.layout.names and not self.layout.names[first]:
+            headed.add(first)
         return sorted((text | headed) - blank, key=lambda at: (at not in unique, at not in headed, at))
+
+    def _warn_of_marked_rows(self, ids: list[str]) -> None:
+        """Warn of the few rows that begin with #, which their author may have meant to leave out."""
+        marked = [name for name in ids if name.startswith("#")]
+        is_settled = self.hints.rows is not None or self.hints.drop_rows is not None
+        if 0 < 2 * len(marked) < len(ids) and not self.columns.ids and not is_settled:
+            warn(
+                f"{self.path}: rows that begin with # are kept as data: {listed(marked)}. If they are comments, give "
+                f"{self.hints.flag('drop-rows', '#*')}; if not, {self.hints.flag('rows', ':')} silences this"
+            )
 
     def _begins_with_padded_ids(self, first_cells: list[str]) -> bool:
         """Whether a number such as 007, further down than the head, shows that the first column holds ids."""
@@ -148,7 +167,10 @@ class TextTable:
 
     def _body(self) -> Iterator[Line]:
         """The lines of data, each as wide as the table."""
+        header = self.layout.header
         for line in self._data_lines():
+            if header and line.cells == header.cells and not marks_of(line.cells[0]):
+                raise InputError(f"line {line.number} of {self.path} repeats the header; delete that line")
             if len(line.cells) > self.width:
                 fix = f"put quotes around any cell that contains {self.separator!r}" if self.separator else "clear them"
                 raise InputError(

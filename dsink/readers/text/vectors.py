@@ -12,7 +12,6 @@ from typing import NamedTuple
 import numpy as np
 
 from dsink.errors import InputError, warn
-from dsink.labels import from_cell
 from dsink.readers.files import format_suffix, open_text
 from dsink.readers.hints import Hints
 from dsink.readers.table import Table
@@ -20,6 +19,7 @@ from dsink.readers.text.lines import split_at_spaces
 from dsink.readers.text.notation import MINUS
 
 COORDINATE = re.compile(rf"[-+{MINUS}]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+TOKEN = re.compile(r"\S+", re.ASCII)  # A word may hold a quote or a no-break space.
 
 
 class VectorSizes(NamedTuple):
@@ -39,7 +39,9 @@ def vector_format(path: Path, opening: list[str], hints: Hints) -> VectorSizes |
         is_clear = sizes.dimensions > 1 or (sizes.dimensions == 1 and not COORDINATE.fullmatch(second[0]))
         return sizes if is_clear and _ends_in_vector(second, sizes.dimensions) else None
     dimensions = len(first) - 1
-    if dimensions < 2 or COORDINATE.fullmatch(first[0]) or not _ends_in_vector(first, dimensions):
+    words = [line.split()[0] for line in opening]
+    is_numbered = is_vec and len(set(words)) == len(words) > 2 and all(map(str.isdecimal, words))
+    if dimensions < 2 or (COORDINATE.fullmatch(first[0]) and not is_numbered) or not _ends_in_vector(first, dimensions):
         return None
     if not _ends_in_vector(second, dimensions) or not any("." in cell for cell in first[1:]):
         return None
@@ -60,14 +62,16 @@ def _coordinates(cells: list[str]) -> list[float]:
 
 def read_vectors(path: Path, sizes: VectorSizes, hints: Hints) -> Table:
     """The vectors, with their words as the names of the rows."""
-    words = []
+    words: list[str] = []
     values = array("d")
     with open_text(path, hints.encoding) as file:
         lines = ((number, text) for number, text in enumerate(file, 1) if text.strip())
         if sizes.words is not None:
             next(lines)
         for number, text in lines:
-            cells = split_at_spaces(text)
+            if not words:  # R quotes every word. Otherwise a quote is part of its word.
+                is_quoted = text.startswith('"')
+            cells = split_at_spaces(text) if is_quoted else TOKEN.findall(text)
             word = cells[: -sizes.dimensions]
             try:
                 # A word that ends in a fraction is a line with too many coordinates.
@@ -79,7 +83,7 @@ def read_vectors(path: Path, sizes: VectorSizes, hints: Hints) -> Table:
                     f"line {number} of {path} is not a word and {sizes.dimensions} numbers; correct it, or give "
                     f"{hints.flag('separator', 'space')} if the file is a table and not word vectors"
                 ) from None
-            words.append(from_cell(" ".join(word)))
+            words.append(" ".join(word))
     if sizes.words not in (None, len(words)):
         warn(f"{path} begins by announcing {sizes.words:,} words, but holds {len(words):,}; it may have been cut short")
     return Table(np.frombuffer(values).reshape(-1, sizes.dimensions), words)
