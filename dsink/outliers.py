@@ -218,47 +218,50 @@ def _totals(sample: Sample) -> np.ndarray:
     return (errors < tolerance) & _has_real_sums(sample.values)
 
 
-def _inner_runs(sample: Sample) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The values that remain when up to three columns are set aside at each end, and the places of those set aside."""
+def _inner_runs(sample: Sample) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """For each way to set aside up to three columns at each end: the others, their sums, and the places set aside."""
     width = sample.values.shape[1]
     for start, stop in product(range(4), range(width, width - 4, -1)):
         if len(sample) > 2 and 2 <= stop - start < width:
-            yield sample.values[:, start:stop], np.r_[:start, stop:width]
+            run = sample.values[:, start:stop]
+            yield run, run.sum(axis=1) + sample.rest, np.r_[:start, stop:width]
 
 
 def _totals_beside_annotations(sample: Sample) -> np.ndarray:
     """Outer columns that are the sum of a run of others."""
     marked = np.zeros_like(sample.is_whole)
-    for run, outside in _inner_runs(sample):
-        sums = run.sum(axis=1) + sample.rest
-        # A copy of one large column is nearly the sum of any run that holds that column.
-        has_parts = run.sum(axis=0).max() < 0.99 * sums.sum() and _has_real_sums(np.c_[run, sums])
-        if has_parts and (len(sample) > 3 or run.shape[1] > 3):
-            marked[outside] |= _relative_error(sample.values[:, outside], sums[:, None]) < 1e-3
+    for run, sums, outside in _inner_runs(sample):
+        are_sums = _relative_error(sample.values[:, outside], sums[:, None]) < 1e-3
+        if are_sums.any() and (len(sample) > 3 or run.shape[1] > 3) and _has_real_sums(np.c_[run, sums]):
+            # A copy of one large column is nearly the sum of any run that holds that column.
+            marked[outside] |= are_sums & (run.sum(axis=0).max() < 0.99 * sums.sum())
     return marked
+
+
+def _misses_of_proportion(values: np.ndarray, sums: np.ndarray) -> np.ndarray:
+    """For each column, how far it is from being a multiple of `sums`."""
+    return _relative_error(values, np.outer(sums / sums.sum(), values.sum(axis=0)))
 
 
 def _means(sample: Sample) -> np.ndarray:
     """Means, or shares of the grand total: outer columns that follow a run's sum far more closely than its parts do."""
     marked = np.zeros_like(sample.is_whole)
-    for run, outside in _inner_runs(sample):
-        sums = run.sum(axis=1) + sample.rest
-        errors = _relative_error(sample.values, np.outer(sums / sums.sum(), sample.values.sum(axis=0)))
-        closest_part = np.nanmin(np.delete(errors, outside), initial=np.inf)
+    for run, sums, outside in _inner_runs(sample):
+        errors = _misses_of_proportion(sample.values[:, outside], sums)
         # With several columns set aside there are more runs to match by accident.
-        limit = min(SUM_TOLERANCE, closest_part / (10 if len(outside) == 1 else 30))
-        marked[outside] |= (errors[outside] < limit) & (len(outside) == 1 or len(sample) > 4)
+        if (errors < SUM_TOLERANCE).any() and (len(outside) == 1 or len(sample) > 4):
+            closest_part = np.nanmin(_misses_of_proportion(run, sums), initial=np.inf)
+            marked[outside] |= errors < min(SUM_TOLERANCE, closest_part / (10 if len(outside) == 1 else 30))
     return marked & (sample.distinct_count >= np.where(sample.suspect, 3, 4)) & ~sample.in_series
 
 
 def _beside_shares(sample: Sample) -> np.ndarray:
     """The columns outside a run of proportions or percentages, which already holds all of each histogram."""
     marked = np.zeros_like(sample.is_whole)
-    for (run, outside), whole in product(_inner_runs(sample), (1, 100)):
-        misses = np.abs(run.sum(axis=1) + sample.rest - whole) / whole
-        excess = np.abs(sample.values[:, outside]).mean(axis=0) / whole
-        if sample.kind == "bins" and misses.max() < SUM_TOLERANCE / 2 and _has_real_sums(run):
-            marked[outside] |= excess > 2 * SUM_TOLERANCE
+    for run, sums, outside in _inner_runs(sample):
+        are_shares = any(np.allclose(sums, whole, rtol=SUM_TOLERANCE / 2) for whole in (1, 100))
+        if sample.kind == "bins" and are_shares and _has_real_sums(run):
+            marked[outside] |= np.abs(sample.values[:, outside]).mean(axis=0) > 2 * SUM_TOLERANCE * sums[0]
     return marked
 
 
@@ -277,7 +280,7 @@ def _constants(sample: Sample) -> np.ndarray:
         can_be_flat = sample.kind == "histograms" and not stands_out
         marked[at] = not (is_background or can_be_flat or sample.in_series[at])
     marked[0] &= not _starts_curves(sample.values)
-    return marked & sample.is_long(5)
+    return marked & sample.is_long(4 if sample.kind == "bins" else 5)
 
 
 def _starts_curves(values: np.ndarray) -> bool:

@@ -132,6 +132,7 @@ def test_one_annotation_does_not_hide_another(tmp_path):
 @pytest.mark.parametrize(
     "frame, names",
     [
+        (counts(4).assign(batch=2), ["batch"]),
         (counts(3).assign(no=[1, 2, 3]), ["no"]),
         (counts(3).assign(N=lambda table: table.sum(axis=1), reads=lambda table: table.N), ["N", "reads"]),
         (counts(6).assign(plot=[512, 130, 877, 301, 264, 745], N=counts(6).sum(axis=1)), ["plot", "N"]),

@@ -128,6 +128,13 @@ def test_a_doubt_names_the_flag_that_settles_it(saved, text, flag, answers):
         assert dsink.read(saved(text), **options).data.tolist() == expected
 
 
+def test_a_separator_can_be_given(saved):
+    path = saved(CLEAN.replace(",", ":"))
+    assert contents(dsink.read(path, separator=":")) == (IDS, BINS, VALUES)
+    with pytest.raises(dsink.InputError, match="must be one character, tab or space"):
+        dsink.read(path, separator="colon")
+
+
 def test_a_number_far_down_settles_the_decimal_mark(saved):
     text = "id;a;b\n" + "".join(f"r{row};1.000;2\n" for row in range(600)) + "last;0,5;1\n"
     assert dsink.read(saved(text)).data[[0, -1]].tolist() == [[1000, 2], [0.5, 1]]
