@@ -313,6 +313,21 @@ def _smaller_scale(sample: Sample) -> np.ndarray:
     return _larger_scale(replace(sample, values=1 / sample.values)) & sample.is_rough & sample.is_long(5)
 
 
+def _apart_from_like_bins(sample: Sample) -> np.ndarray:
+    """An outer column, such as an age or a class, beside bins that are all of one size. A smaller gap shows then."""
+    marked = np.zeros_like(sample.is_whole)
+    if sample.kind != "bins" or len(marked) < 5 or len(sample) < 4:
+        return marked
+    means = sample.values.mean(axis=0)
+    for at in (0, -1):
+        others = np.delete(means, at)
+        gap = max(means[at] / others.max(), others.min() / means[at])
+        low, high = np.quantile(np.delete(sample.values, at, axis=1), (0.05, 0.95))
+        is_outside = not low <= np.median(sample.values[:, at]) <= high
+        marked[at] = others.max() < 2 * others.min() and 3 < gap < np.inf and is_outside
+    return marked & ~sample.in_series
+
+
 def _narrow_and_large(sample: Sample) -> np.ndarray:
     """Values such as years or serial numbers, which hardly vary and lie above all the others."""
     least = sample.values.min(axis=0)
@@ -333,7 +348,7 @@ def _fractions_among_whole(sample: Sample) -> np.ndarray:
     """Columns such as weights or averages, beside counts. Columns of only 0 and 1 may be fractions too."""
     if sample.is_whole.sum() < 2 or (sample.distinct_count[sample.is_whole] > 2).mean() < 0.5:
         return np.zeros_like(sample.is_whole)
-    return ~sample.is_whole & sample.is_long(5 if sample.kind == "bins" else 8)
+    return ~sample.is_whole & sample.is_long(4 if sample.kind == "bins" else 8)
 
 
 def _unrelated(sample: Sample) -> np.ndarray:
@@ -374,6 +389,7 @@ TESTS: tuple[Test, ...] = (
     (Sign.SCALE, _narrow_and_large),
     (Sign.WHOLE, _whole_among_fractions),
     (Sign.FRACTIONS, _fractions_among_whole),
+    (Sign.SCALE, _apart_from_like_bins),
     (Sign.UNRELATED, _unrelated),
 )
 COORDINATE_TESTS: tuple[Test, ...] = (

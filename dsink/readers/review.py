@@ -224,11 +224,23 @@ def _report_rows(side: SampledAxis, unheaded_line: int | None, is_file: bool) ->
     """`unheaded_line` is the number of the first line, if the table has no header."""
     hints = side.axis.hints
     reasons = _reasons(side)
+    if unheaded_line is not None and side.axis.wanted is None and _begins_with_ordered_row(side):
+        reasons = {0: Sign.STEADY.value} | reasons
     if hints.header == NONE:
         reasons.pop(0, None)
     if reasons:
         could_be_header = unheaded_line is not None and 0 in reasons and side.places[0] == 0
         _warn_of_outliers(side, reasons, hints.flag("header", unheaded_line) if could_be_header else None, is_file)
+
+
+def _begins_with_ordered_row(side: SampledAxis) -> bool:
+    """Whether only the first row is in order, and in round numbers, as a header of sizes or doses would be."""
+    sample = side.sample
+    if len(sample) < 5 or len(side.places) < 4 or side.places[0] != 0 or side.axis.names or sample.kind != "histograms":
+        return False
+    is_ordered = (sample.steps.min(axis=0) > 0) | (sample.steps.max(axis=0) < 0)
+    is_round = all(float(f"{value:.3g}") == value for value in sample.values[:, 0])
+    return bool(is_ordered[0] and is_ordered.mean() <= 0.25 and is_round and sample.is_rough)
 
 
 def _probably_ids(side: SampledAxis) -> bool:

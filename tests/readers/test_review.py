@@ -9,6 +9,7 @@ import dsink
 from tests.readers.advice import advised, read_and_listen
 
 WORDS = ["apple", "river", "stone", "cloud", "horse", "tiger"]
+UNEQUAL = [3, 1, 5, 2, 8, 4]  # Factors that give the bins different sizes.
 FORMATS = ["csv", "parquet", "xlsx", "frame"]
 
 
@@ -114,6 +115,14 @@ def test_a_column_of_booleans_among_counts_is_named():
     assert 'True counts as 1 in "ill"' in read_and_listen(counts(4).assign(ill=[True, False, False, True]))[1]
 
 
+@pytest.mark.parametrize("kind", ["csv", "xlsx"])
+@pytest.mark.parametrize("sizes", [[1, 2, 5, 10, 15, 20], [4, 2, 1, 0.5, 0.25, 0.125]])
+def test_a_short_header_of_numbers_in_order_is_named(kind, sizes, tmp_path):
+    source = save(counts(5).set_axis(sizes, axis=1), kind, tmp_path, index=False)
+    table, said = read_and_listen(source, **advised(read_and_listen(source)[1], "header"))
+    assert (table.data.tolist(), said) == (counts(5).to_numpy().tolist(), "")
+
+
 def test_large_ids_are_named_even_under_a_heading_like_the_others(tmp_path):
     frame = counts().set_axis([f"V{at}" for at in range(2, 8)], axis=1)
     frame.insert(0, "V1", np.random.default_rng(0).choice(90_000, 20, replace=False) + 10_000)
@@ -142,6 +151,12 @@ def test_one_annotation_does_not_hide_another(tmp_path):
         (counts(6).assign(depth=[12, 31, 40, 77, 90, 131])[["depth", *WORDS]], ["depth"]),
         (counts(8).assign(rate=[0.02, 0.05, 0.01, 0.04, 0.03, 0.06, 0.02, 0.05]).mul([1.01] * 6 + [1]), ["rate"]),
         ((30 * counts(4)).assign(year=[2021, 2019, 2022, 2019]), ["year"]),
+        (counts(6).assign(age=[34, 71, 52, 45, 66, 34]), ["age"]),
+        (counts(6).assign(treated=[1, 0, 0, 1, 1, 0]), ["treated"]),
+        (counts(4).assign(pH=[6.5, 7.1, 5.9, 6.8]), ["pH"]),
+        ((counts(4) * UNEQUAL * 8).assign(year=[2021, 2019, 2022, 2019]), ["year"]),
+        ((counts(8) * UNEQUAL / 7.3).assign(rate=[0.02, 0.05, 0.01, 0.04, 0.03, 0.06, 0.02, 0.05]), ["rate"]),
+        ((counts(6) * UNEQUAL / 7.3).assign(grade=[3, 1, 2, 2, 3, 1]), ["grade"]),
     ],
 )
 def test_annotations_are_named_in_a_small_table_and_beside_each_other(frame, names):
@@ -174,7 +189,14 @@ def test_a_row_that_may_be_commented_out_is_named(saved):
     assert (table.row_names, said) == (["wood", "moor"], "")
 
 
-@pytest.mark.parametrize("text", ["from,10,20,30\n10,0,1,9\n20,1,0,4\n30,9,4,0\n", "#10,20,30\n0,1,9\n1,0,4\n9,4,0\n"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "from,10,20,30\n10,0,1,9\n20,1,0,4\n30,9,4,0\n",
+        "#10,20,30\n0,1,9\n1,0,4\n9,4,0\n",
+        "7,3,12\n0,1,9\n1,0,4\n9,4,0\n",
+    ],
+)
 def test_a_cost_whose_bins_are_named_by_numbers(saved, text):
     assert dsink.read(saved(text), role="cost").data.tolist() == [[0, 1, 9], [1, 0, 4], [9, 4, 0]]
 

@@ -116,7 +116,10 @@ class TextTable:
         body = self.layout.body
         columns = self.layout.columns
         has_corner = is_text(columns[0][:1]) and not count(CellKind.TEXT, columns[0][1:])
-        if not (has_corner or is_doubtful_header(body)):
+        # A cost's diagonal is zero, so it shows on which line the costs begin.
+        diagonal = [cells[at + 1] for at, cells in enumerate(columns[: len(body) - 1])]
+        starts_lower = self.hints.role == "cost" and {number(cell, ".") for cell in diagonal} == {0}
+        if not (has_corner or starts_lower or is_doubtful_header(body)):
             return False
         rows = sum(1 for _ in self._data_lines()) - 1
         if self.hints.role == "points":
