@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -12,6 +12,7 @@ from dsink.errors import InputError, warn
 from dsink.labels import as_text, key, listed, shortened
 from dsink.readers.hints import Hints, Selection
 from dsink.readers.table import Table, take
+from dsink.readers.text.notation import number
 
 
 @dataclass(frozen=True)
@@ -51,14 +52,17 @@ class Axis:
         name = self.name(at)
         if name and name == shortened(name) and "," not in name and len(self._places[key(name)]) == 1:
             return name
-        return f"#{at + 1}" if str(at + 1) in self._places else str(at + 1)
+        return self._position(at)
 
     def span(self, first: int, last: int) -> str:
         """What a user would type to choose every column or row from `first` to `last`."""
         ends = [self.term(first), self.term(last)]
         if ends != [self.name(first), self.name(last)] or ":" in "".join(ends):
-            ends = [f"#{at + 1}" if str(at + 1) in self._places else str(at + 1) for at in (first, last)]
+            ends = [self._position(first), self._position(last)]
         return ":".join(ends)
+
+    def _position(self, at: int) -> str:
+        return f"#{at + 1}" if str(at + 1) in self._places or self._scale else str(at + 1)
 
     def dropped(self) -> set[int]:
         """The positions that the user drops."""
@@ -106,17 +110,38 @@ class Axis:
         text = key(str(term))
         if text in self._places:
             return self._places[text]
-        if number := self._numbered(text):
-            return number
+        if numbered := (text and self._between(text, text)) or self._numbered(text):
+            return numbered
         first, mark, last = text.partition(":" if ":" in text else "-")
         if mark == ":" or (first and last):
-            # Both ends are names, or both are numbers. Mixing them would mistake a wavelength for a position.
-            for find in (self._places.get, self._numbered):
-                starts = find(first.strip()) if first else [0]
-                stops = find(last.strip()) if last else [self.count - 1]
-                if starts and stops:
-                    return range(starts[0], stops[-1] + 1)
+            # Both ends are of one kind. Mixing them would mistake a wavelength for a position.
+            ends = (first.strip(), last.strip())
+            found = self._range(self._places.get, *ends) or self._between(*ends) or self._range(self._numbered, *ends)
+            if found:
+                return found
         return [at for at, name in enumerate(names) if fnmatchcase(key(name), text)]
+
+    def _range(self, find: Callable[[str], list[int] | None], first: str, last: str) -> Sequence[int]:
+        starts = find(first) if first else [0]
+        stops = find(last) if last else [self.count - 1]
+        return range(starts[0], stops[-1] + 1) if starts and stops else ()
+
+    @cached_property
+    def _scale(self) -> dict[int, float]:
+        """The number that names each place, if the names are mostly numbers in order, other than 0, 1, 2, ..."""
+        values = {at: number(name, "," if "," in name else ".") for at, name in enumerate(self.names or ())}
+        scale = {at: value for at, value in values.items() if value is not None}
+        ticks = [*scale.values()]
+        is_axis = ticks in (sorted(ticks), sorted(ticks, reverse=True)) and ticks != [*range(len(ticks))]
+        return scale if is_axis and 2 * len(scale) > self.count else {}
+
+    def _between(self, first: str, last: str) -> list[int]:
+        """The places on the scale from one number to another, neither of which need be a name."""
+        low = number(first or "-inf", ".")
+        high = number(last or "inf", ".")
+        if low is None or high is None:
+            return []
+        return [at for at, value in self._scale.items() if min(low, high) <= value <= max(low, high)]
 
     def _numbered(self, text: str) -> list[int]:
         """`#3` is the third, even where another is named 3."""

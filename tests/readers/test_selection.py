@@ -94,3 +94,10 @@ def test_every_file_of_a_job_has_its_flags(saved, store, active_client, capsys):
         assert dsink.open(store)[0, 0] == pytest.approx(distance)
     assert 'y.csv has no column "age" to drop' in capsys.readouterr().err
     assert main([*job, "--grid", "2", "--points-header", "1"]) == 2
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("columns, kept", [("2:4", [2.0, 3.5]), ("2", [2.0]), ("4:", [4.5, 6.0]), ("#3:#3", [3.5])])
+def test_a_range_of_wavelengths_is_not_taken_for_positions(order, columns, kept):
+    frame = FRAME.set_axis([1.5, 2.0, 3.5, 4.5, 6.0], axis=1).iloc[:, ::order]
+    np.testing.assert_array_equal(dsink.read(frame, columns=columns), frame[kept[::order]])
