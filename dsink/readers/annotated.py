@@ -8,6 +8,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from dsink.errors import InputError
 from dsink.extras import optional
 from dsink.labels import as_text
 from dsink.readers.files import checked_source, parsing, pick
@@ -34,6 +35,8 @@ def from_anndata(cells: Any) -> Table:
     others = [f'adata.to_df("{layer}")' for layer in getattr(cells, "layers", ()) if layer is not None]
     if getattr(cells, "raw", None) is not None:
         others.insert(0, "adata.raw")
+    if cells.X is None:
+        raise InputError(f"the AnnData has no X; give {' or '.join(others[:MAX_SUGGESTED_LAYERS]) or 'it the counts'}")
     data = _sparse_rows("the AnnData", cells.X) if hasattr(cells.X, "to_memory") else cells.X
     return Table(data, [*cells.obs_names], [*cells.var_names], if_negative=_advice_on_negatives(others))
 
@@ -57,11 +60,12 @@ def from_stored_anndata(path: Path, root: Any, name: str | None) -> Table:
     candidates = (("X", "X"), ("raw", "raw/X"), ("raw", "raw.X"))
     places = {label: place for label, place in candidates if _holds_array(root, place)}
     layers = _members(root, "layers")
-    places |= {layer: f"layers/{layer}" for layer in layers if layer not in places}
+    # A layer goes by its bare name, unless that is taken, as "raw" often is.
+    places |= {f"layers/{layer}" if layer in places else layer: f"layers/{layer}" for layer in layers}
     counts = [*places]
     for group in ("obsm", "varm", "obsp", "varp"):
         places |= {f"{group}/{member}": f"{group}/{member}" for member in _members(root, group)}
-    aliases = {"raw/X": "raw", "raw.X": "raw"} | {f"layers/{layer}": layer for layer in layers}
+    aliases = {place: label for label, place in places.items()} | {"raw/X": "raw", "raw.X": "raw"}
     if name is None and "X" in places:
         name = "X"
     chosen = pick(path, aliases.get(name or "", name), [*places])

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,10 @@ from dsink.errors import InputError
 from dsink.labels import shortened
 from dsink.readers.annotated import from_anndata, read_h5ad
 from dsink.readers.arrays import is_zarr, read_npy, read_npz, read_zarr
-from dsink.readers.files import format_suffix, parsing, pick
-from dsink.readers.foreign import refuse_by_suffix
+from dsink.readers.files import FAULTS, format_suffix, parsing, pick
+from dsink.readers.foreign import refuse_by_suffix, refuse_foreign_text
 from dsink.readers.frames import from_frame
-from dsink.readers.hdf5 import read_hdf5
+from dsink.readers.hdf5 import read_hdf5, read_netcdf
 from dsink.readers.hints import Hints
 from dsink.readers.images import read_images
 from dsink.readers.labeled import from_xarray
@@ -21,6 +22,7 @@ from dsink.readers.matlab import read_mat
 from dsink.readers.parquet import read_parquet
 from dsink.readers.selection import select
 from dsink.readers.table import Table
+from dsink.readers.text.lines import opening_lines
 from dsink.readers.text.table import read_text
 from dsink.readers.workbook import read_workbook
 
@@ -37,7 +39,8 @@ ARRAY_READERS: dict[str, Callable[[Path, str | None], Table]] = {
     ".zarr": read_zarr,
     ".h5ad": read_h5ad,
     ".mat": read_mat,
-    **dict.fromkeys((".h5", ".hdf5", ".nc"), read_hdf5),
+    **dict.fromkeys((".h5", ".hdf5"), read_hdf5),
+    ".nc": read_netcdf,
 }
 NO_HINTS = Hints()
 
@@ -81,6 +84,10 @@ def _read_path(path: Path, name: str | None, hints: Hints) -> Table:
         if suffix in ARRAY_READERS:
             return select(ARRAY_READERS[suffix](path, name), path, hints)
     refuse_by_suffix(path, suffix)
+    opening = []
+    with suppress(*FAULTS):  # svmlight has no usual suffix.
+        opening = opening_lines(path, hints)
+    refuse_foreign_text(path, opening)
     suffixes = ", ".join([*TABLE_READERS, *ARRAY_READERS, ".mtx"])
     raise InputError(f"dsink does not read {path.name}; give a {suffixes} file, a 10x folder or a folder of images")
 

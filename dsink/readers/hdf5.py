@@ -7,7 +7,7 @@ from dsink.extras import optional
 from dsink.readers.annotated import from_stored_anndata, is_stored_anndata
 from dsink.readers.files import parsing, pick
 from dsink.readers.foreign import refuse_foreign_hdf5
-from dsink.readers.labeled import from_stored, main_array
+from dsink.readers.labeled import from_stored, from_xarray, main_array
 from dsink.readers.market import from_10x_groups, is_10x_group
 from dsink.readers.table import Table
 
@@ -30,6 +30,16 @@ def read_hdf5(path: Path, name: str | None) -> Table:
             refuse_foreign_hdf5(path, root, [*arrays])
         array = arrays[pick(path, name or main_array(arrays), [*arrays])]
         return from_stored(path, array, array.parent)
+
+
+def read_netcdf(path: Path, name: str | None) -> Table:
+    """Version 4 is HDF5. xarray writes version 3, which is not, where SciPy is its only engine."""
+    if optional("h5py", "formats").is_hdf5(path):
+        return read_hdf5(path, name)
+    with parsing(path, "netCDF", TypeError, IndexError):
+        dataset = optional("xarray", "formats").load_dataset(path, engine="scipy", decode_timedelta=False)
+        tables = [key for key, array in dataset.items() if array.ndim > 1]
+        return from_xarray(dataset[pick(path, name, tables)])
 
 
 def _is_numeric(member: Any) -> bool:

@@ -27,7 +27,7 @@ from dsink.readers.table import Table, take
 from dsink.samples.source import from_compressed
 
 GENES = "Gene Expression"
-LIST_SUFFIXES = (".tsv", ".txt", ".csv", ".bed", ".mtx_rows", ".mtx_cols")
+LIST_SUFFIXES = (".tsv", ".txt", ".csv", ".bed", ".mtx_rows", ".mtx_cols", "")
 
 
 def matrices_in(folder: Path) -> list[Path]:

@@ -27,10 +27,11 @@ def read_mat(path: Path, name: str | None) -> Table:
             root = optional("h5py", "formats").File(path, "r")
             variables = {key: _from_hdf5(member) for key, member in root.items() if not key.startswith("#")}
         arrays = dict(pair for key, value in variables.items() for pair in _arrays_in(key, value))
-        plain = [key for key, value in arrays.items() if key in variables and not isinstance(value, list)]
+        tables = [key for key, value in arrays.items() if _is_more_than_a_number(value)]
+        plain = [key for key in tables if key in variables and not isinstance(arrays[key], list)]
         if name is None and len(plain) == 1:
             name = plain[0]
-            others = [key for key, value in arrays.items() if key != name and _is_more_than_a_number(value)]
+            others = [key for key in tables if key != name]
             note_left_out(f"{path} is read as {path.name}:{name}", "cell arrays and fields of structs", others)
         chosen = pick(path, name, [*arrays])
         array = arrays[chosen]
@@ -56,7 +57,7 @@ def _from_classic(value: Any) -> Any:
         fields = {field: _from_classic(value[field]) for field in value.dtype.names}
         return {field: cells[0] for field, cells in fields.items()} if value.size == 1 else fields
     if value.dtype == object:
-        return [_from_classic(cell) for cell in value.ravel("F")]
+        return _cells([_from_classic(cell) for cell in value.ravel("F")], value.shape)
     return value if value.dtype.kind in "biuf" else None
 
 
@@ -70,11 +71,18 @@ def _from_hdf5(member: Any) -> Any:
     if "MATLAB_empty" in member.attrs or not hasattr(member, "dtype"):
         return None
     if member.dtype == object:
-        return [_from_hdf5(member.file[reference]) for reference in member[...].ravel()]
+        return _cells([_from_hdf5(member.file[reference]) for reference in member[...].ravel()], member.shape[::-1])
     if not kind.startswith(NUMBER_CLASSES):
         return None
     # MATLAB stores the axes in reverse. What a cell refers to is small, and is read at once.
     return member[...].T if member.name.startswith("/#refs#") else lazy_file(member).T
+
+
+def _cells(cells: list[Any], shape: tuple[int, ...]) -> list[Any]:
+    """The cells, which come column by column. A table with one number in each cell gives its rows instead."""
+    if len(shape) == 2 and min(shape) > 1 and all(getattr(cell, "shape", None) == (1, 1) for cell in cells):
+        return [*np.reshape(cells, shape, order="F")]
+    return cells
 
 
 def _arrays_in(name: str, value: Any) -> Iterator[tuple[str, Any]]:

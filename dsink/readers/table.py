@@ -64,7 +64,8 @@ class Table:
         return {**vars(self), "source": self.data}  # An open file cannot be pickled.
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(self.data.toarray() if sparse.issparse(self.data) else computed(self.data), dtype, copy=copy)
+        values = computed(self.data)
+        return np.array(values.toarray() if sparse.issparse(values) else values, dtype, copy=copy)
 
     def transposed(self) -> "Table":
         """The table with its last axis first, which also suits a stack of images as MATLAB keeps it."""

@@ -120,6 +120,12 @@ def test_matlab_cells_and_structs(tmp_path):
     assert (table.data.tolist(), said) == (VALUES.tolist(), "")
 
 
+def test_a_matlab_table_of_cells_and_a_table_beside_a_number(tmp_path):
+    for variables in {"cells": VALUES.astype(object)}, {"table": VALUES, "rows": 3}:
+        scipy.io.savemat(tmp_path / "a.mat", variables)
+        assert dsink.read(tmp_path / "a.mat").data.tolist() == VALUES.tolist()
+
+
 def test_matlab_73_cells_and_structs(tmp_path):
     with h5py.File(tmp_path / "m.mat", "w", userblock_size=512) as file:
 
@@ -163,7 +169,7 @@ def test_any_word_can_have_a_vector(saved, name, sizes):
         assert "is not a word and 3 numbers" in read_and_listen(saved(text + damaged, name))[1]
 
 
-@pytest.mark.parametrize("words", [["a", '"a"', "'=", "="], ["3", "1", "2", "0"]])
+@pytest.mark.parametrize("words", [["a", '"a"', "'=", "="], ["3", "1", "2", "0"], ["1990", "of", "a", "to"]])
 def test_words_are_kept_as_they_are_written(saved, words):
     table, said = read_and_listen(saved("".join(f"{word} 0.5 -1.5 0.25\n" for word in words), "a.vec"))
     assert (table.row_names, table.shape, said) == (words, (4, 3), "")
@@ -176,7 +182,7 @@ def test_word_vectors_that_were_cut_short(saved):
 def test_10x_lists_under_other_names(saved, tmp_path):
     scipy.io.mmwrite(tmp_path / "umi.mtx", sparse.coo_array(VALUES.T))
     saved("p\nq\nr\n", "columns.txt")
-    saved("g1\ng2\ng3\ng4\n", "rows.txt")
+    saved("g1\ng2\ng3\ng4\n", "rows")
     table, said = read_and_listen(tmp_path)
     assert table.shape == (4, 3) and "columns.txt" in said and "--transpose" in said
     saved("p\nq\nr\n", "S1.Barcodes.txt.gz")
@@ -223,6 +229,7 @@ def test_foreign_formats_are_named(saved, tmp_path):
         file["observation/matrix/data"] = file["sample/matrix/data"] = [1, 2]
     for path, advice in [
         (tmp_path / "train.txt", "load_svmlight_file"),
+        (saved("1 3:0.5\n", "a9a"), "load_svmlight_file"),
         (saved("1 3:0.5\n", "a.libsvm"), "load_svmlight_file"),
         (saved("pos 1:0.5 3:2\nneg 2:1\n", "named.txt"), "load_svmlight_file"),
         (saved(series + "!series_matrix_table_end\n", "GSE1_series_matrix.txt.gz"), "GEO"),
@@ -245,3 +252,28 @@ def test_no_error_is_long(saved, tmp_path):
     for source in tmp_path / "many.npz", tmp_path / "a.parquet", saved(f"a,{long}\n1,2\n3,4\n5,{long}\n"), long:
         table, said = read_and_listen(source)
         assert table is None and len(said) < 1200
+
+
+@pytest.mark.parametrize("layer", ["raw", "X"])
+def test_a_layer_may_be_named_like_another_element(layer, tmp_path):
+    cells = anndata.AnnData(VALUES, layers={layer: VALUES + 1})
+    cells.raw = anndata.AnnData(VALUES)
+    cells.write_h5ad(tmp_path / "a.h5ad")
+    np.testing.assert_array_equal(dsink.read(f"{tmp_path}/a.h5ad:layers/{layer}"), VALUES + 1)
+    np.testing.assert_array_equal(dsink.read(f"{tmp_path}/a.h5ad:{layer}"), VALUES)
+
+
+def test_an_anndata_that_is_lazy_or_has_no_x(tmp_path):
+    cells = anndata.AnnData(sparse.csr_matrix(VALUES), layers={"counts": VALUES})
+    cells.write_zarr(tmp_path / "a.zarr")
+    np.testing.assert_array_equal(np.asarray(dsink.read(anndata.experimental.read_lazy(tmp_path / "a.zarr"))), VALUES)
+    cells.X = None
+    assert read_and_listen(cells)[1] == 'the AnnData has no X; give adata.to_df("counts")'
+
+
+def test_netcdf_3(tmp_path):
+    packing = {"dtype": "i2", "scale_factor": 0.25, "add_offset": 1, "_FillValue": -99}
+    array = xarray.DataArray(VALUES, {"sample": IDS, "nm": BINS}, name="s")
+    array.to_netcdf(tmp_path / "a.nc", engine="scipy", encoding={"s": packing})
+    table = dsink.read(tmp_path / "a.nc")
+    assert (table.row_names, table.column_names, table.data.tolist()) == (IDS, [*map(str, BINS)], VALUES.tolist())

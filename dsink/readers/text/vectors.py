@@ -16,7 +16,7 @@ from dsink.readers.files import format_suffix, open_text
 from dsink.readers.hints import Hints
 from dsink.readers.table import Table
 from dsink.readers.text.lines import split_at_spaces
-from dsink.readers.text.notation import MINUS
+from dsink.readers.text.notation import MINUS, is_text
 
 COORDINATE = re.compile(rf"[-+{MINUS}]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 TOKEN = re.compile(r"\S+", re.ASCII)  # A word may hold a quote or a no-break space.
@@ -41,7 +41,8 @@ def vector_format(path: Path, opening: list[str], hints: Hints) -> VectorSizes |
     dimensions = len(first) - 1
     words = [line.split()[0] for line in opening]
     is_numbered = is_vec and len(set(words)) == len(words) > 2 and all(map(str.isdecimal, words))
-    if dimensions < 2 or (COORDINATE.fullmatch(first[0]) and not is_numbered) or not _ends_in_vector(first, dimensions):
+    has_words = not COORDINATE.fullmatch(first[0]) or (len(first) == len(second) and is_text(words))
+    if dimensions < 2 or not (has_words or is_numbered) or not _ends_in_vector(first, dimensions):
         return None
     if not _ends_in_vector(second, dimensions) or not any("." in cell for cell in first[1:]):
         return None
