@@ -43,6 +43,7 @@ app = App(
     exit_on_error=False,
     print_error=False,
 )
+app.meta.suppress_keyboard_interrupt = False
 for position, command in enumerate(COMMANDS):
     app.command(command, sort_key=position, help_format="markdown")
 

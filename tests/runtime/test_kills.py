@@ -47,6 +47,7 @@ def test_resume_redoes_nothing_and_gives_the_same_bits(long_job, store, how, cod
         process.send_signal(how)
         errors = process.communicate(timeout=120)[1]
     assert process.returncode == code and "Traceback" not in errors
+    assert ("interrupted. Finished tiles are kept" in errors) == (how == signal.SIGINT)
     finished, status = records(store), dsink.status(store)
     assert (status.state, status.tiles_done) == ("incomplete", len(finished))
     assert run("resume", store, "--workers", 3).returncode == 0

@@ -1,14 +1,19 @@
+import threading
+import time
+
 import numpy as np
 import pytest
 
 import dsink
+from dsink.runtime.driver.loop import Driver
 from dsink.runtime.driver.tile_queue import TileQueue
 from dsink.runtime.worker.task import TaskSpec, solve_tiles
+from dsink.solvers.values import Evaluator
 from dsink.storage.files import files_at
-from dsink.storage.lease import lease
+from dsink.storage.lease import lease, live_holder
 from dsink.storage.store import Store
 from dsink.tiling import Tile
-from tests.processes import chunks, records
+from tests.processes import chunks, records, wait_until
 
 
 @pytest.fixture
@@ -35,6 +40,55 @@ def test_a_late_task_cannot_spoil_an_overwritten_store(opened, digits, client, s
     before = chunks(store), records(store)
     assert not solve_tiles(late, [Tile(0, 1)]).finished
     assert (chunks(store), records(store)) == before
+
+
+def interrupt_while_solving(solve, digits, store, monkeypatch):
+    """Run a job whose solver is `solve`, and press Ctrl-C once that has begun."""
+    has_begun = threading.Event()
+    hand_out = Driver._hand_out
+
+    def hand_out_and_interrupt(driver):
+        hand_out(driver)
+        assert has_begun.wait(60)
+        raise KeyboardInterrupt
+
+    def run(evaluator, batch, stop, check_cancelled):
+        has_begun.set()
+        solve(check_cancelled)
+
+    monkeypatch.setattr(Driver, "_hand_out", hand_out_and_interrupt)
+    monkeypatch.setattr(Evaluator, "_run", run)
+    with pytest.raises(KeyboardInterrupt):
+        dsink.pairwise(digits[:4], out=store, workers=1)
+
+
+def test_ctrl_c_stops_a_solver_while_the_run_still_has_its_lease(digits, store, monkeypatch):
+    had_lease = []
+
+    def solve(check_cancelled):
+        try:
+            while True:
+                check_cancelled()
+                time.sleep(0.001)
+        finally:
+            had_lease.append(live_holder(files_at(store)) is not None)
+
+    monkeypatch.setattr("dsink.runtime.clusters.local.TASK_END_SECONDS", 60)
+    interrupt_while_solving(solve, digits, store, monkeypatch)
+    assert had_lease == [True]
+
+
+def test_ctrl_c_does_not_wait_for_a_solver_in_a_long_library_call(digits, store, monkeypatch):
+    has_returned = threading.Event()
+    outlasted_the_job = []
+
+    def solve(check_cancelled):
+        outlasted_the_job.append(has_returned.wait(20))  # Dask alone would wait for 30 s.
+        check_cancelled()
+
+    interrupt_while_solving(solve, digits, store, monkeypatch)
+    has_returned.set()
+    assert wait_until(lambda: outlasted_the_job) == [True]
 
 
 def test_tasks_grow_with_the_rate_and_shrink_near_the_end():

@@ -3,6 +3,7 @@
 The solvers release the GIL, so threads lose nothing. They also start at once, and need no `__main__` guard.
 """
 
+import asyncio
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,9 @@ import dask
 from distributed import LocalCluster
 
 from dsink.runtime.clusters.gpus import assign_gpus, local_layout
+
+# A stopped job waits this long for its tasks. One in a long library call is left to end at its solver's next check.
+TASK_END_SECONDS = 1.0
 
 NO_MONITORING = {
     "distributed.worker.profile.enabled": False,
@@ -40,4 +44,12 @@ def local_cluster(workers: int | None, device: str) -> Iterator[LocalCluster]:
         )
     with cluster:
         assign_gpus(cluster.workers.values())
-        yield cluster
+        try:
+            yield cluster
+        except BaseException:
+            cluster.sync(_close_workers, cluster)
+            raise
+
+
+async def _close_workers(cluster: LocalCluster) -> None:
+    await asyncio.gather(*(worker.close(timeout=TASK_END_SECONDS) for worker in cluster.workers.values()))

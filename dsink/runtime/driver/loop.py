@@ -78,6 +78,7 @@ class Driver:
         self.began = time.monotonic()
         self.earlier_runs_seconds = progress.elapsed_seconds or 0.0
         self.next_update = 0.0
+        self.next_stop_check = 0.0
         self.rate = RateMeter()
         self.tiles_solved = 0
         self.thread_seconds = 0.0  # What those tiles took.
@@ -117,6 +118,8 @@ class Driver:
         max_abandoned = max(MAX_ABANDONED_IN_A_ROW, 2 * self.progress.tiling.grid[1])
         try:
             while (self.queue or self.in_flight) and len(abandoned) - self.abandoned_before < max_abandoned:
+                if time.monotonic() >= self.next_stop_check:
+                    self._check_stop_request()
                 if time.monotonic() >= self.next_update:
                     self._update()
                 self._hand_out()
@@ -262,11 +265,15 @@ class Driver:
 
     # What is done at intervals.
 
-    def _update(self) -> None:
-        """Look for a reason to stop and for changes in the cluster, and then report the job's progress."""
-        self._check_lease()
+    def _check_stop_request(self) -> None:
+        """This is one small read, so it stays frequent when updates are slow and rare."""
         if is_asked_to_stop(self.files, self.spec.token):
             raise CancelledJobError(f"the job was cancelled. {self._advice}")
+        self.next_stop_check = time.monotonic() + UPDATE_SECONDS
+
+    def _update(self) -> None:
+        """Look at the lease and for changes in the cluster, and then report the job's progress."""
+        self._check_lease()
         for worker, died in self.pool.refresh(self.deaths_in_a_row):
             self._take_back(worker, died)
         self._check_refusals()

@@ -23,6 +23,8 @@ from dsink.tiling import Tile
 LEASE_CHECK_SECONDS = 0.5  # Between looks at the lease while solving.
 OVERRUN_SECONDS = 10.0  # After this long, a task hands back the tiles that it has not begun.
 
+_ended_runs: set[str] = set()  # Their tokens. A driver keeps its lease until its own cluster has closed.
+
 
 class TaskSpec(NamedTuple):
     """All that a task is told about its job. It reads the rest from the store."""
@@ -64,7 +66,9 @@ class Fence:
         self._next_check = now + min(max(LEASE_CHECK_SECONDS, 50 * (now - began)), OVERRUN_SECONDS)
 
     def check_if_due(self) -> None:
-        """As `check`, but cheap enough for a solver to call often."""
+        """As `check`, but cheap enough for a solver to call often. It also raises once the run has ended."""
+        if self._token in _ended_runs:
+            raise LeaseLostError
         if time.monotonic() > self._next_check:
             self.check()
 
@@ -146,7 +150,8 @@ def check_worker(spec: TaskSpec) -> None:
 
 
 def end_run(token: str) -> None:
-    """Free what this worker kept for a run."""
+    """Stop this worker's solvers of a run, and free what it kept for that run."""
     from dsink.runtime.worker.context import drop_contexts
 
+    _ended_runs.add(token)
     drop_contexts(token)
