@@ -33,6 +33,8 @@ def random_cost(rng, kind, bins):
     points = rng.random((bins, 1 if kind in ("line", "banded") else 2))
     if kind == "clusters":
         points = points / 20 + rng.integers(3, size=(bins, 1))
+    if kind == "far clusters":
+        points += 30 * rng.standard_normal((4, 2))[rng.choice(4, bins, p=[0.79, 0.07, 0.07, 0.07])]
     if kind == "outlier":
         points[-1] += 30
     cost = cdist(points, points, "sqeuclidean" if kind in ("squared", "outlier") else "euclidean")
@@ -53,6 +55,8 @@ def random_rows(rng, kind, count, bins):
         rows = rng.poisson(rows * 3 * bins).astype(float)
     if kind == "near-duplicate":
         rows = rows[0] * (1 + 10 ** rng.uniform(-6, -2) * rng.standard_normal(rows.shape))
+    if kind == "spiky":
+        rows = np.exp(4 * rng.standard_normal(rows.shape))
     if kind == "one-bin":
         rows[rng.integers(count)] = 0
     if kind == "30 orders":

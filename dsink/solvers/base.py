@@ -12,6 +12,8 @@ from dsink.solvers.geometry import COST_BLOCK_ENTRIES, Geometry
 from dsink.solvers.rows import used_bins
 from dsink.solvers.stopping import StoppingRule
 
+SMALL_BLOCK_ENTRIES = 2**16  # A smaller block of the cost takes less time than splitting it would.
+
 CheckCancelled = Callable[[], None]  # A solver calls it often. It raises if the work is no longer wanted.
 
 
@@ -59,8 +61,8 @@ class PairBatch(NamedTuple):
         """The bins in which any pair's source has mass, and those in which any pair's target has."""
         return used_bins(self.sources, self.source), used_bins(self.targets, self.target)
 
-    def compact_groups(self, max_entries: int = COST_BLOCK_ENTRIES) -> Iterator["PairGroup"]:
-        """Split the pairs until the block of the cost that each group needs is small.
+    def compact_groups(self, max_entries: int = COST_BLOCK_ENTRIES, max_waste: float = np.inf) -> Iterator["PairGroup"]:
+        """Split the pairs until each group's block of the cost is small, and at most `max_waste` times its plans.
 
         Sources are split first, since the set-up for a source is repeated in every group that has it.
         """
@@ -70,7 +72,8 @@ class PairBatch(NamedTuple):
             group = self.take(which)
             source_bins, target_bins = group.used_bins()
             n, m = group.support_sizes()
-            allowed = max(max_entries, 2 * int(n.max()) * int(m.max()))
+            worthwhile = max(max_waste * group.plan_entries().sum(), SMALL_BLOCK_ENTRIES)
+            allowed = max(min(max_entries, worthwhile), 2 * int(n.max()) * int(m.max()))
             if len(source_bins) * len(target_bins) <= allowed or group.size == 1:
                 yield PairGroup(which, source_bins, target_bins)
                 continue

@@ -17,11 +17,10 @@ from dsink.solvers.array.log_domain import LogDomainSolver
 from dsink.solvers.array.unbalanced import UnbalancedSolver
 from dsink.solvers.array.update import ArrayUpdate, Update
 from dsink.solvers.base import PairBatch, PlanSolver, Solver
-from dsink.solvers.cpu.epsilon_scaling import EpsilonScalingSolver
+from dsink.solvers.cpu.epsilon_scaling import EpsilonScalingSolver, LogGridSolver
 from dsink.solvers.cpu.grid import GridSolver
-from dsink.solvers.cpu.loops.microkernel import SLOTS
+from dsink.solvers.cpu.loops.grid_kernel import row_stride
 from dsink.solvers.cpu.slab import SlabSolver
-from dsink.solvers.cpu.slab_x4 import SlabX4Solver
 from dsink.solvers.cpu.update import NumbaUpdate
 from dsink.solvers.cuda.block_per_pair import BlockPerPairSolver
 from dsink.solvers.cuda.launch import PAIR, UPDATE
@@ -41,6 +40,8 @@ Attempt = tuple[Solver, ...]
 # The ways to begin a balanced batch. "last_resort" skips every faster solver.
 Method = Literal["slab", "slab_x4", "grid", "batched", "block_per_pair", "last_resort"]
 
+SLOTS = 4  # Of "slab_x4".
+
 # The time of one iteration on a CPU, in nanoseconds, as fitted on one AVX2 core. Only the ratios matter.
 SLAB_NS_PER_ENTRY = 0.085
 SLAB_NS_PER_UNCACHED_ENTRY = 0.12
@@ -53,11 +54,14 @@ GRID_NS_PER_BIN = 4.0
 SLAB_FILL_NS_PER_ENTRY = 1.2  # This is paid once for a source, and is divided among its pairs' iterations.
 TYPICAL_ITERATIONS = 8
 CACHED_PLAN_ENTRIES = 100_000  # The kernel of a pair up to this size stays in the second-level cache.
-CACHED_SLAB_ENTRIES = 2_000_000  # A larger slab comes from main memory, at half the speed.
+CACHED_SLAB_ENTRIES = 1_200_000  # On a larger slab, four slots run at half the speed.
 
-SMALL_PLAN_ENTRIES = (
-    64 * 64
-)  # On a GPU, even dense rows of this size are solved sooner by a block each than in a batch.
+# With a higher cost than this, in units of reg, pairs are slow or fail. A slab is then the better choice on a CPU,
+# since it has the preconditioner, and stops trying where pair after pair fails.
+MAX_BATCHED_COST = 200
+
+# On a GPU, even dense rows of this size are solved sooner by a block each than in a batch.
+SMALL_PLAN_ENTRIES = 64 * 64
 
 
 def select_solvers(
@@ -68,13 +72,11 @@ def select_solvers(
     if spec.settings.dtype == "float32" and stop.max_marginal_error > 2 * Precision.of("float32").rounding:
         dtypes.insert(0, "float32")
     attempts: list[Attempt] = []
-    if isinstance(batch.formulation, Balanced) and method != "last_resort":
+    if isinstance(batch.formulation, Balanced | Unbalanced) and method != "last_resort":
         method = method or (fastest_on_cpu(batch) if device.is_host else fastest_on_gpu(batch, device, spec))
-        attempts = [_balanced_attempt(method, dtype, device) for dtype in dtypes]
+        attempts = [_fast_attempt(method, dtype, device) for dtype in dtypes]
         if device.is_host:
-            attempts.append((EpsilonScalingSolver(),))
-    elif isinstance(batch.formulation, Unbalanced) and method != "last_resort":
-        attempts = [(UnbalancedSolver(dtype, device),) for dtype in dtypes]
+            attempts += _scaling_attempts(method, dtypes)
     return [*attempts, (last_resort(spec, device),)]
 
 
@@ -108,20 +110,28 @@ def batched_solver(dtype: Dtype, device: Device) -> BatchedSolver:
     return BatchedSolver(dtype, device, update)
 
 
-def _balanced_attempt(method: Method, dtype: Dtype, device: Device) -> Attempt:
-    """The solver of a method, and after it those for the pairs that it does not accept. The batched one accepts all."""
-    batched = batched_solver(dtype, device)
+def _fast_attempt(method: Method, dtype: Dtype, device: Device) -> Attempt:
+    """The solver of a method, and after it those for the pairs that it does not accept."""
+    batched = batched_solver(dtype, device), UnbalancedSolver(dtype, device)
     match method:
         case "slab":
-            return SlabSolver(dtype), GridSolver(dtype), batched
+            return SlabSolver(dtype), GridSolver(dtype)
         case "slab_x4":
-            return SlabX4Solver(dtype), GridSolver(dtype), batched
+            return SlabSolver(dtype, SLOTS), SlabSolver(dtype), GridSolver(dtype)
         case "grid":
-            return GridSolver(dtype), batched
+            return (GridSolver(dtype),)
         case "block_per_pair":
-            return BlockPerPairSolver(dtype, device), batched
+            return BlockPerPairSolver(dtype, device), *batched
         case _:
-            return (batched,)
+            return batched
+
+
+def _scaling_attempts(method: Method, dtypes: list[Dtype]) -> list[Attempt]:
+    """Epsilon scaling: on a slab, or axis by axis where that was the faster or a slab would be too large."""
+    if method == "grid":
+        return [(LogGridSolver(),)]
+    in_float32: list[Attempt] = [(EpsilonScalingSolver("float32"),)] if "float32" in dtypes else []
+    return [*in_float32, (EpsilonScalingSolver("float64"), LogGridSolver())]
 
 
 def fastest_on_cpu(batch: PairBatch) -> Method:
@@ -139,10 +149,11 @@ def fastest_on_cpu(batch: PairBatch) -> Method:
     nanoseconds: dict[Method, float] = {
         "slab": n * m * slab_ns_per_entry + fill_ns,
         "slab_x4": n * _bins_of_four_targets(batch) * idle_slots * x4_ns_per_entry + X4_NS_PER_BIN * all_m + fill_ns,
-        "batched": BATCHED_NS_PER_ENTRY * batched_n * all_m + BATCHED_NS_PER_BIN * (batched_n + all_m),
     }
+    if isinstance(batch.formulation, Balanced) and cost.ceiling() <= MAX_BATCHED_COST * batch.geometry.reg:
+        nanoseconds["batched"] = BATCHED_NS_PER_ENTRY * batched_n * all_m + BATCHED_NS_PER_BIN * (batched_n + all_m)
     if cost.axis_lengths:
-        padded_lengths = sum(-(-length // 16) * 16 for length in cost.axis_lengths)
+        padded_lengths = sum(map(row_stride, cost.axis_lengths))
         nanoseconds["grid"] = cost.bins * (GRID_NS_PER_AXIS_ENTRY * padded_lengths + GRID_NS_PER_BIN)
     return min(nanoseconds, key=nanoseconds.__getitem__)
 

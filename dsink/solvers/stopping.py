@@ -53,6 +53,9 @@ MAX_UNDERFLOW_MASS = 1e-3
 SHORTENED_MIN_ITER = 2_000
 SHORTENED_DIVISOR = 5
 
+# A fast solver on a CPU gives a pair up if its error has not halved in this many iterations.
+PATIENCE = 80
+
 # A pair's status while it iterates. READY means that it has converged, if the estimate of its value is right.
 RUNNING = 0
 READY = 1

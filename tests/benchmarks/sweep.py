@@ -12,7 +12,7 @@ from scipy.optimize import linprog
 from threadpoolctl import threadpool_limits
 
 from dsink.problem.flags import Flag
-from dsink.solvers.cpu.slab_x4 import SlabX4Solver
+from dsink.solvers.cpu.slab import SlabSolver
 from tests import reference
 from tests.problems import draw, make_evaluator, random_rows, solve_all, solve_alone, true_value
 
@@ -31,7 +31,9 @@ def unmovable_mass(a, b, cost):
 def among_others(evaluator, a, b, masses, seed):
     """The pair's value from the solver `slab_x4` alone, where other rows give it a start and a history."""
     others = random_rows(np.random.default_rng([seed, 1]), masses, OTHER_ROWS, len(a))
-    return solve_alone(SlabX4Solver("float32"), evaluator, [*others[8:], a], [*others[:8], b], max_iter=300)[-1, -1]
+    return solve_alone(SlabSolver("float32", slots=4), evaluator, [*others[8:], a], [*others[:8], b], max_iter=300)[
+        -1, -1
+    ]
 
 
 def judge(seed):

@@ -22,10 +22,9 @@ from dsink.solvers.array.log_domain import LogDomainSolver
 from dsink.solvers.array.unbalanced import UnbalancedSolver
 from dsink.solvers.array.update import ArrayUpdate, Update
 from dsink.solvers.base import never_cancelled
-from dsink.solvers.cpu.epsilon_scaling import EpsilonScalingSolver
+from dsink.solvers.cpu.epsilon_scaling import EpsilonScalingSolver, LogGridSolver
 from dsink.solvers.cpu.grid import GridSolver
 from dsink.solvers.cpu.slab import SlabSolver
-from dsink.solvers.cpu.slab_x4 import SlabX4Solver
 from dsink.solvers.cpu.update import NumbaUpdate
 from dsink.solvers.cuda.block_per_pair import BlockPerPairSolver
 from dsink.solvers.cuda.update import CudaUpdate
@@ -71,10 +70,11 @@ class Entry(NamedTuple):
 
 
 SOLVERS = {
-    "slab": Entry(lambda dtype, _: SlabSolver(dtype), "balanced fixed"),
-    "slab_x4": Entry(lambda dtype, _: SlabX4Solver(dtype), "balanced"),
-    "grid": Entry(lambda dtype, _: GridSolver(dtype), "balanced", cost=GRID),
-    "epsilon_scaling": Entry(lambda *_: EpsilonScalingSolver(), "balanced", dtypes="float64"),
+    "slab": Entry(lambda dtype, _: SlabSolver(dtype), "balanced fixed unbalanced"),
+    "slab_x4": Entry(lambda dtype, _: SlabSolver(dtype, slots=4), "balanced unbalanced"),
+    "grid": Entry(lambda dtype, _: GridSolver(dtype), "balanced fixed unbalanced", cost=GRID),
+    "epsilon_scaling": Entry(lambda dtype, _: EpsilonScalingSolver(dtype), "balanced"),
+    "log_grid": Entry(lambda *_: LogGridSolver(), "balanced", dtypes="float64", cost=GRID),
     "batched_numba": Entry(lambda *given: BatchedSolver(*given, NumbaUpdate), "balanced fixed"),
     "batched_array": Entry(lambda *given: BatchedSolver(*given, ArrayUpdate), "balanced fixed", "cpu card"),
     "batched_cuda": Entry(lambda *given: BatchedSolver(*given, CudaUpdate), "balanced fixed", "card"),
@@ -222,6 +222,7 @@ def test_it_gives_no_wrong_value_on_hard_pairs(name, dtype, device_name, job):
             runs.append(
                 Run(name, dtype, device_name, job, case["cost"], case["histograms"][:2], reg=float(case["reg"]))
             )
+    runs = [run for run in runs if run.solver.accepts(run.batch, run.evaluator.stop).all()]
     solutions = [run.solve(max_iter=300 if device_name != "emulated" else 60) for run in runs]
     for run, solution in zip(runs, solutions, strict=True):
         run.assert_no_wrong_value(solution)

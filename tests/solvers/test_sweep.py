@@ -1,7 +1,8 @@
-"""A few of the seeded problems of tests/benchmarks/sweep_variants.py, and those that once went wrong."""
+"""A few of the seeded problems of the sweeps in tests/benchmarks, and those that once went wrong."""
 
 import pytest
 
+from tests.benchmarks import sweep_jobs
 from tests.benchmarks.sweep_variants import judge
 
 SOUND = {"right", "infeasible, flagged so"}
@@ -20,3 +21,9 @@ def test_alpha_agrees_with_the_reference(seed, device):
 @pytest.mark.parametrize("seed", range(24))
 def test_unbalanced_agrees_with_the_reference(seed, device):
     assert judge("unbalanced", seed, device=device)[0] == "right"
+
+
+@pytest.mark.parametrize("seed", [seed for seed in range(14) if seed != 4])  # That one takes half a minute.
+def test_a_whole_job_on_a_hundred_bins_or_more_has_no_wrong_value_and_no_flag(seed):
+    verdict = sweep_jobs.judge(seed, bins=(100, 150), max_pairs=2)
+    assert verdict.judged and verdict.error <= 1 and not verdict.flagged, verdict

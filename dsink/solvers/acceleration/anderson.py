@@ -5,7 +5,7 @@ sqrt(a). The solver keeps a *history* of how both changed over its last iteratio
 of those changes that best cancels the residual, and corrects the plain step by the same mix.
 
 A plain step never lowers the dual, but a mixed one can. If it does, the solver goes back to the plain step that the
-mixed one replaced, and clears the history.
+mixed one replaced, and clears the history. The CPU's solvers first try a long correction again at a shorter length.
 """
 
 HISTORY = 5  # The number of changes that are kept.

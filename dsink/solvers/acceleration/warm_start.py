@@ -1,17 +1,64 @@
 """Warm starts. To first order, a pair's f is one term for its source plus one term for its target.
 
 A target's term is its f against the mean of the sources. A source's next pair then starts from the f of its last pair,
-less the old target's term, plus the new target's. Such a start may be far off, which the stopping rule allows for.
+less the old target's term, plus the new target's. The targets go in an order where neighbours are alike, so that what
+the terms do not explain changes little too. Such a start may be far off, which the stopping rule allows for.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
+from dsink.solvers.acceleration.preconditioner import MIN_ITERATIONS, basis_of
 from dsink.solvers.base import PairBatch, Solution
+from dsink.solvers.stopping import RELATIVE_TOLERANCE, StoppingRule
 
-MAX_SETUP_SHARE = 1 / 8  # Warm starts do not repay a set-up that is more than this share of the pairs' own work.
+MAX_SETUP_SHARE = 1 / 3  # Warm starts do not repay a set-up that is more than this share of the pairs' own work.
+TERM_TOLERANCE = 10  # A term is only a start, so its tolerance is this many times a value's.
+ORDERED_ROWS = 512  # Targets are ordered this many at a time, since the work grows with the square of their number.
+
+
+class WarmStart(NamedTuple):
+    """What a batch's pairs start from. Each array has a column for each source bin, and no rows if it does not pay."""
+
+    terms: np.ndarray  # It has a row for each of the batch's targets.
+    basis: np.ndarray  # Of the preconditioner.
+
+    @classmethod
+    def cold(cls, dtype: Any) -> "WarmStart":
+        return cls(np.zeros((0, 0), dtype), np.zeros((0, 0), dtype))
+
+    @classmethod
+    def find(
+        cls,
+        batch: PairBatch,
+        bins: np.ndarray,
+        stop: StoppingRule,
+        dtype: Any,
+        solve: Callable[[PairBatch, StoppingRule], Solution],
+    ) -> "WarmStart":
+        """The start on these source bins. `solve` must return potentials. A target that it fails has a term of 0."""
+        sources = batch.sources[np.unique(batch.source)]
+        mean = sparse.csr_array(sources.sum(axis=0).reshape(1, -1) / sources.shape[0])
+        target = np.unique(batch.target)
+        pairs = batch._replace(sources=mean, source=np.zeros_like(target), target=target, offset=np.zeros(len(target)))
+        loose = stop._replace(
+            relative=TERM_TOLERANCE * RELATIVE_TOLERANCE,
+            absolute=TERM_TOLERANCE * stop.absolute,
+            max_marginal_error=np.inf,
+        )
+        solution = solve(pairs, loose)
+        assert solution.potentials is not None
+
+        solved = np.flatnonzero(~np.isnan(solution.values))
+        columns = np.searchsorted(bins, mean.indices)
+        terms = np.zeros((batch.targets.shape[0], len(bins)), dtype)
+        terms[np.ix_(target[solved], columns)] = solution.potentials.data.reshape(pairs.size, -1)[solved]
+        if len(solved) < 2 or solution.n_iter[solved].mean() < MIN_ITERATIONS:
+            return cls(terms, terms[:0])
+        return cls(terms, basis_of(terms[target[solved]], mean[:, bins].toarray()))
 
 
 def warm_start_pays(batch: PairBatch, pair_work: float) -> bool:
@@ -19,18 +66,19 @@ def warm_start_pays(batch: PairBatch, pair_work: float) -> bool:
     return len(np.unique(batch.target)) <= MAX_SETUP_SHARE * batch.size * pair_work
 
 
-def mean_against(batch: PairBatch, target: np.ndarray) -> PairBatch:
-    """The pairs from the mean of the batch's sources to each of the rows `target`."""
-    sources = batch.sources[np.unique(batch.source)]
-    mean = sparse.csr_array(sources.sum(axis=0).reshape(1, -1) / sources.shape[0])
-    return batch._replace(sources=mean, source=np.zeros_like(target), target=target, offset=np.zeros(len(target)))
-
-
-def target_terms(pairs: PairBatch, solution: Solution, bins: np.ndarray, dtype: Any) -> np.ndarray:
-    """From the solution of `mean_against`, each target's term on these source bins. An unsolved target has zeros."""
-    assert solution.potentials is not None
-    solved = np.flatnonzero(~np.isnan(solution.values))
-    terms = np.zeros((pairs.targets.shape[0], len(bins)), dtype)
-    columns = np.searchsorted(bins, pairs.sources.indices)
-    terms[np.ix_(pairs.target[solved], columns)] = solution.potentials.data.reshape(pairs.size, -1)[solved]
-    return terms
+def target_ranks(batch: PairBatch) -> np.ndarray:
+    """Each target's place in an order where the next is always the nearest that is left, by Hellinger distance."""
+    used = np.flatnonzero(np.bincount(batch.target))
+    ordered = []
+    for part in np.array_split(used, -(-len(used) // ORDERED_ROWS)):
+        rows = batch.targets[part]
+        roots = np.sqrt(rows[:, np.unique(rows.indices)].toarray(), dtype=np.float32)
+        overlaps = roots @ roots.T
+        order = [int(overlaps.sum(axis=1).argmin())]
+        for _ in part[1:]:
+            overlaps[:, order[-1]] = -np.inf
+            order.append(int(overlaps[order[-1]].argmax()))
+        ordered.append(part[order])
+    ranks = np.zeros(batch.targets.shape[0], np.int64)
+    ranks[np.concatenate(ordered)] = np.arange(len(used))
+    return ranks

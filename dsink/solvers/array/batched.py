@@ -60,7 +60,8 @@ class BatchedSolver:
                 if stop.fixed_iterations:
                     found = self._run_fixed(dense, trimmed_kernel, stop, check_cancelled)
                 else:
-                    found = self._converge(dense, trimmed_kernel, stop, check_cancelled, potentials)
+                    with self.update.arithmetic_mode():
+                        found = self._converge(dense, trimmed_kernel, stop, check_cancelled, potentials)
                 solution.values[which] = device.download(found.values)
                 solution.n_iter[which] = device.download(found.n_iter)
                 if found.potentials is not None:
@@ -176,16 +177,17 @@ class BatchedSolver:
         b = batch.b.astype(self.dtype)[batch.target]
         u = (batch.a > 0).astype(self.dtype)[batch.source]  # The support is that in float64, before any underflow.
         underflow = xp.zeros(len(a))
-        for _ in range(stop.fixed_iterations):
-            check_cancelled()
-            t = xp.maximum(kernel.to_targets(u), precision.tiny)
-            v = b / t
-            s = xp.maximum(kernel.to_sources(v), precision.tiny)
-            previous_u = u
-            u = a / s
-            u_total = (previous_u + u).sum(axis=1, dtype="float64") + u.shape[1]
-            v_total = v.sum(axis=1, dtype="float64") + v.shape[1]
-            underflow = xp.maximum(underflow, underflow_bound(precision, u_total, v_total))
+        with self.update.arithmetic_mode():
+            for _ in range(stop.fixed_iterations):
+                check_cancelled()
+                t = xp.maximum(kernel.to_targets(u), precision.tiny)
+                v = b / t
+                s = xp.maximum(kernel.to_sources(v), precision.tiny)
+                previous_u = u
+                u = a / s
+                u_total = (previous_u + u).sum(axis=1, dtype="float64") + u.shape[1]
+                v_total = v.sum(axis=1, dtype="float64") + v.shape[1]
+                underflow = xp.maximum(underflow, underflow_bound(precision, u_total, v_total))
         if stop.transport:
             value = kernel.transport_cost(u, v)
         else:

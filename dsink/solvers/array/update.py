@@ -1,6 +1,7 @@
 """The update: all that the batched solver does to its pairs between two matrix products."""
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, NamedTuple
 
 from dsink.devices import Array, Device
@@ -56,6 +57,11 @@ class Update(ABC):
         self.status = xp.zeros(count, dtype="int32")
         self.dual = xp.zeros(count)
         self.bound = xp.zeros(count)  # On the value's error.
+
+    @staticmethod
+    def arithmetic_mode() -> AbstractContextManager[None]:
+        """The mode of the processor in which a batch iterates."""
+        return nullcontext()
 
     def keep(self, which: Array) -> None:
         """Drop all other pairs from the attributes that `PER_PAIR` names."""

@@ -1,52 +1,123 @@
-"""Cutting a batch into the groups and the calls that the slab solvers' compiled loops take."""
+"""Handing a batch to the compiled loops."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from dsink.problem.formulation import Balanced, Unbalanced
+from dsink.solvers.acceleration.anderson import LONG_HISTORY
+from dsink.solvers.acceleration.warm_start import WarmStart, target_ranks, warm_start_pays
 from dsink.solvers.base import CheckCancelled, PairBatch, PairGroup, Solution
-from dsink.solvers.cpu.loops.arguments import Output, Pairs, Rows
-from dsink.solvers.cpu.loops.simd import LANES, padded
-from dsink.solvers.cpu.loops.slab_scratch import SlabScratch
+from dsink.solvers.cpu.denormals import denormals_flushed
+from dsink.solvers.cpu.loops.arguments import Output, Pairs, Rows, Rule
+from dsink.solvers.cpu.loops.fixed_loop import run_fixed
+from dsink.solvers.cpu.loops.pair_loop import solve_pairs
+from dsink.solvers.cpu.loops.scaling_loop import solve_by_scaling
+from dsink.solvers.cpu.loops.simd import LANES
+from dsink.solvers.cpu.loops.slab_kernel import SlabKernel
+from dsink.solvers.cpu.loops.workspace import Kernel, Workspace
+from dsink.solvers.newton.unbalanced_value import Penalty
 from dsink.solvers.stopping import Precision, StoppingRule
 
-GROUP_ENTRIES = 2**24  # Of a block of the cost. The more sources share a block, the fewer costs are computed twice.
+GROUP_ENTRIES = 2**25  # Of a block of the cost. The more sources share a block, the fewer costs are computed twice.
+MAX_WASTE = 4  # Scattered pairs use little of their block, so one that is this many times their plans is split.
+MEAN_SLAB_SLOWDOWN = 3  # The mean of the sources has so large a slab that each entry takes this many times as long.
+MAX_DUAL_ROUNDING = 1e-3  # An unbalanced dual is rounded in proportion to rho over reg. More than this is too much.
+SCALING_PATIENCE = 200  # Epsilon scaling waits longer than a fast solver, since what comes after it is far slower.
+STEP_MARGINAL_ERROR = 3e-3  # A step of epsilon scaling before the last stops at this error, or at a smaller one.
+STEP_TOLERANCE = 3  # Such a step may misplace mass whose cost is this many times the absolute tolerance.
 
 
-class SlabGroup(NamedTuple):
-    """Pairs that share a block of the cost, with that block."""
+class Stage(NamedTuple):
+    """Some pairs of a batch, with a kernel and a workspace that have room for them."""
 
-    pairs: PairGroup
-    cost: np.ndarray  # Its last column is repeated until its width is a multiple of LANES.
+    group: PairGroup
+    kernel: Kernel
+    work: Workspace
+    starts_warm: bool  # Whether warm starts would repay their set-up.
+
+    @property
+    def dtype(self) -> Any:
+        return self.work.states.dtype
+
+    def arguments(self, batch: PairBatch, which: np.ndarray) -> tuple[Kernel, Workspace, Rows, Rows, Pairs]:
+        """The arguments with which every loop begins."""
+        sources = Rows.on(batch.sources, self.group.source_bins)
+        targets = Rows.on(batch.targets, self.group.target_bins)
+        return self.kernel, self.work, sources, targets, Pairs.of(batch, which)
 
 
-def slab_groups(batch: PairBatch, dtype: Any) -> Iterator[SlabGroup]:
-    for group in batch.compact_groups(GROUP_ENTRIES):
+def suits_pair_loop(batch: PairBatch, dtype: Any) -> bool:
+    """Whether `solve_stage` can take the batch's formulation in this precision."""
+    if isinstance(batch.formulation, Unbalanced):
+        return Penalty.of(batch).rho_over_reg * Precision.of(dtype).rounding <= MAX_DUAL_ROUNDING
+    return isinstance(batch.formulation, Balanced)
+
+
+def slab_stages(
+    batch: PairBatch, dtype: Any, n_slots: int, max_depth: int, check_cancelled: CheckCancelled
+) -> Iterator[Stage]:
+    """A stage for each group of pairs that shares a block of the cost."""
+    for group in batch.compact_groups(GROUP_ENTRIES, MAX_WASTE):
+        check_cancelled()
         columns = np.pad(group.target_bins, (0, -len(group.target_bins) % LANES), "edge")
-        yield SlabGroup(group, batch.geometry.block_as(group.source_bins, columns, dtype))
+        cost = batch.geometry.block_as(group.source_bins, columns, dtype)
+        pairs = batch.take(group.which)
+        source_sizes = pairs.support_sizes()[0]
+        has_terms = warm_start_pays(pairs, source_sizes.mean() / len(group.source_bins) / MEAN_SLAB_SLOWDOWN)
+        n = len(group.source_bins) if has_terms else int(source_sizes.max())  # The terms' source has every bin.
+        work = Workspace.allocate(n_slots, n, len(columns), dtype, max_depth, check_cancelled)
+        yield Stage(group, SlabKernel.allocate(cost, n), work, has_terms)
 
 
-def run_slab_loop(
-    loop: Any,
-    call_entries: int,
-    dtype: Any,
-    batch: PairBatch,
-    stop: StoppingRule,
-    check_cancelled: CheckCancelled,
-    potentials: bool,
-) -> Solution:
-    """Give the pairs to a compiled `loop`. It cannot be interrupted, so a call gets plans of `call_entries` in all."""
-    solution = Solution.unsolved(batch, potentials)
-    output = Output.of(solution)
-    for group, cost in slab_groups(batch, dtype):
-        sources = Rows.on(batch.sources, group.source_bins)
-        targets = Rows.on(batch.targets, group.target_bins)
-        n, m = (padded(int(sizes.max())) for sizes in batch.take(group.which).support_sizes())
-        scratch = SlabScratch.allocate(cost.shape[1], n, m, dtype)
-        step = max(1, call_entries // (n * m))
-        for start in range(0, len(group.which), step):
-            check_cancelled()
-            pairs = Pairs.of(batch, group.which[start : start + step])
-            loop(cost, sources, targets, pairs, stop, Precision.of(dtype), scratch, output)
-    return solution.flagged_where_nan()
+def grid_stage(batch: PairBatch, kernel: Kernel, dtype: Any, check_cancelled: CheckCancelled) -> Stage:
+    """The one stage of a batch whose kernel is on every bin of a grid."""
+    check_cancelled()
+    every_bin = np.arange(batch.geometry.cost.bins)
+    work = Workspace.allocate(1, len(every_bin), len(every_bin), dtype, LONG_HISTORY, check_cancelled)
+    return Stage(PairGroup(np.arange(batch.size), every_bin, every_bin), kernel, work, warm_start_pays(batch, 1.0))
+
+
+def solve_stage(stage: Stage, batch: PairBatch, stop: StoppingRule, solution: Solution) -> None:
+    """Solve a stage's pairs into `solution`."""
+    which = stage.group.which
+    if stop.fixed_iterations:
+        with denormals_flushed():
+            run_fixed(*stage.arguments(batch, which), Rule.of(batch, stop, stage.dtype), Output.of(solution))
+        return
+
+    pairs = batch.take(which)
+    ranks = np.zeros(batch.targets.shape[0], np.int64)
+    if stage.starts_warm or len(stage.work.slots) > 1:  # Similar targets also share most of their rows of a slab.
+        ranks = target_ranks(pairs)
+
+    def run(batch: PairBatch, which: np.ndarray, start: WarmStart, stop: StoppingRule, solution: Solution) -> Solution:
+        order = which[np.argsort(batch.source[which] * len(ranks) + ranks[batch.target[which]], kind="stable")]
+        arguments = stage.arguments(batch, order)
+        with denormals_flushed():
+            solve_pairs(*arguments, start, Rule.of(batch, stop, stage.dtype), Output.of(solution))
+        return solution
+
+    def potentials_of(batch: PairBatch, stop: StoppingRule) -> Solution:
+        return run(batch, np.arange(batch.size), WarmStart.cold(stage.dtype), stop, Solution.unsolved(batch, True))
+
+    start = WarmStart.cold(stage.dtype)
+    if stage.starts_warm:
+        start = WarmStart.find(pairs, stage.group.source_bins, stop, stage.dtype, potentials_of)
+    run(batch, which, start, stop, solution)
+
+
+def solve_stage_by_scaling(stage: Stage, batch: PairBatch, stop: StoppingRule, solution: Solution) -> None:
+    """Solve a stage's pairs into `solution` by epsilon scaling."""
+    rule = Rule.of(batch, stop, stage.dtype, SCALING_PATIENCE)
+    # Mass that a step leaves on the wrong side of a gap is slow to cross later, so a step leaves little that matters.
+    step_error = np.clip(
+        STEP_TOLERANCE * stop.absolute / rule.max_cost, 4 * rule.precision.rounding, STEP_MARGINAL_ERROR
+    )
+    any_value = float(np.finfo(np.float64).max)
+    step_stop = stop._replace(transport=False, relative=0.0, absolute=any_value, max_marginal_error=float(step_error))
+    arguments = stage.arguments(batch, stage.group.which)
+    previous_f = np.empty_like(stage.work.absorbed)
+    with denormals_flushed():
+        solve_by_scaling(*arguments, previous_f, Rule.of(batch, step_stop, stage.dtype), rule, Output.of(solution))

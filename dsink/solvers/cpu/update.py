@@ -1,16 +1,19 @@
 """The batched solver's update, compiled for the CPU. It keeps each pair's state in the cache for its whole update."""
 
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dsink.devices import Device
 from dsink.solvers.array.update import DenseBatch, Update
-from dsink.solvers.cpu.loops.anderson import A, F, S, U, advance, cold_start, new_states, state_rows
+from dsink.solvers.cpu.denormals import denormals_flushed
+from dsink.solvers.cpu.loops.anderson import A, F, S, U, advance, cold_start, has_stalled, new_states, state_rows
 from dsink.solvers.cpu.loops.convergence import PairInfo, check_convergence
 from dsink.solvers.cpu.loops.jit import entry_point
+from dsink.solvers.cpu.loops.modes import Modes
 from dsink.solvers.cpu.loops.simd import LANES, at_least, load, log, splat, store, total, widen
-from dsink.solvers.stopping import RUNNING, Precision, StoppingRule
+from dsink.solvers.stopping import FAILED, PATIENCE, RUNNING, Precision, StoppingRule
 
 STATE_ROWS = state_rows()
 
@@ -43,9 +46,14 @@ class NumbaUpdate(Update):
         self.states, self.scalars = new_states(count, n, dtype)
         self.state_index = np.arange(count)  # A pair's state stays in its row when other pairs are dropped.
         self.target = batch.target
+        self.no_modes = Modes.allocate(0, dtype)
         self.b_dot_g = np.zeros(count)
         self.v_total = np.zeros(count)
         _start_all(self.u, self.states, self.scalars)
+
+    @staticmethod
+    def arithmetic_mode() -> AbstractContextManager[None]:
+        return denormals_flushed()
 
     @property
     def _numbers(self) -> PairNumbers:
@@ -58,7 +66,17 @@ class NumbaUpdate(Update):
 
     def advance(self, s: np.ndarray) -> None:
         s = np.ascontiguousarray(s)
-        _advance(s, self.u, self.states, self.scalars, self._numbers, self.v.shape[1], self.stop, self.precision)
+        _advance(
+            s,
+            self.u,
+            self.states,
+            self.scalars,
+            self._numbers,
+            self.v.shape[1],
+            self.stop,
+            self.precision,
+            self.no_modes,
+        )
 
     def potentials(self, which: np.ndarray) -> np.ndarray:
         rows = self.states.reshape(len(self.states), STATE_ROWS, -1)
@@ -107,6 +125,7 @@ def _advance(
     m: int,
     stop: StoppingRule,
     precision: Precision,
+    no_modes: Modes,
 ) -> None:
     n = states.shape[1] // STATE_ROWS
     for k in range(len(s)):
@@ -116,13 +135,15 @@ def _advance(
         own_scalars = scalars[pairs.state_index[k]]
         for i in range(s.shape[1]):
             state[np.uintp(S * n + i)] = s[k, i]
-        pair = PairInfo(n, m, pairs.shift[k], pairs.cost_range[k], pairs.offset[k])
+        pair = PairInfo(n, m, pairs.shift[k], pairs.cost_range[k], pairs.offset[k], flushed_mass=np.inf)
         target_sums = pairs.b_dot_g[k], pairs.v_total[k]
         status, dual, bound = check_convergence(state, own_scalars, pair, target_sums, pairs.ratio[k], stop, precision)
+        if status == RUNNING and has_stalled(own_scalars, bound, PATIENCE):
+            status = FAILED
         pairs.status[k] = status
         pairs.dual[k] = dual
         pairs.bound[k] = bound
         if status == RUNNING:
-            advance(state, own_scalars, n, dual, precision)
+            advance(state, own_scalars, n, dual, precision, 1.0, no_modes)
             for i in range(u.shape[1]):
                 u[k, i] = state[np.uintp(U * n + i)]

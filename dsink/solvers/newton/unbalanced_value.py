@@ -42,8 +42,18 @@ class Penalty(NamedTuple):
         return cls(batch.formulation.rho / batch.geometry.reg, batch.formulation.value == "objective")
 
 
+class Shape(NamedTuple):
+    """What is known of each pair's shape."""
+
+    dual: Array
+    dual_rounding: Array  # How far rounding may have moved the dual.
+    gap: Array
+    mean_cost: Array  # <P, C>. This and the next matter only to a transport cost.
+    mean_square_cost: Array  # <P, C ** 2>, or more.
+
+
 class PairTerms(NamedTuple):
-    """The numbers that turn each pair's shape into its value."""
+    """The numbers that turn each pair's shape into its value. Numba also compiles the methods, for one pair."""
 
     source_total: Array
     target_total: Array
@@ -64,6 +74,27 @@ class PairTerms(NamedTuple):
     def absolute_tolerance(self, stop: StoppingRule) -> Array:
         return stop.absolute * (self.source_total + self.target_total) / 2
 
+    def value(
+        self, xp: Any, shape: Shape, rounding: float, penalty: Penalty, stop: StoppingRule
+    ) -> tuple[Array, Array]:
+        """Each pair's value, and its tolerance divided by the bound on its error."""
+        r = penalty.rho_over_reg
+        mass = self.plan_mass(xp, shape.dual, penalty)
+        gap = (xp.sqrt(shape.gap) + rounding * (r + 1) ** 0.5) ** 2
+        if stop.transport:
+            value = mass * shape.mean_cost
+            error = 2 * xp.sqrt(gap * shape.mean_square_cost) + gap * self.max_cost
+            error += shape.mean_cost * (rounding + (gap + shape.dual_rounding) / (2 * r + 1))
+        else:
+            # This is the objective of the module's docstring, arranged so that nothing cancels when r is large.
+            mean_total = self.mean_total(xp)
+            value = r * (xp.sqrt(self.source_total) - xp.sqrt(self.target_total)) ** 2
+            value -= mean_total * (1 + (2 * r + 1) * xp.expm1(self.log_mass_ratio(xp, shape.dual, penalty)))
+            if penalty.has_product_term:
+                value = xp.maximum(value + mean_total**2, 0.0)
+            error = gap + shape.dual_rounding
+        return value, (stop.relative * xp.abs(value - self.offset) + self.absolute_tolerance(stop)) / (mass * error)
+
     def first_tolerance(self, xp: Any, stop: StoppingRule, penalty: Penalty) -> InnerTolerance:
         """What to aim at while the value is not yet known."""
         gap = self.absolute_tolerance(stop) / (2 * self.plan_mass(xp, 0.0, penalty))
@@ -83,29 +114,11 @@ def value_of(
     """The pairs' values, whether each is accurate, and a tolerance that should make the others so."""
     xp = problem.xp
     r = penalty.rho_over_reg
-    rounding = problem.kernel.precision.rounding
-    mass = terms.plan_mass(xp, iterate.dual, penalty)
-    gap = (xp.sqrt(iterate.gap) + rounding * (r + 1) ** 0.5) ** 2
-    if stop.transport:
-        mean_cost = problem.kernel.moment(iterate.u, iterate.v, 1)
-        mean_square_cost = problem.kernel.moment(iterate.u, iterate.v, 2)
-        value = mass * mean_cost
-        error = 2 * xp.sqrt(gap * mean_square_cost) + gap * terms.max_cost
-        error += mean_cost * (rounding + (gap + problem.rounding(iterate)) / (2 * r + 1))
-    else:
-        # This is the objective of the module's docstring, arranged so that nothing cancels when r is large.
-        mean_total = terms.mean_total(xp)
-        value = r * (xp.sqrt(terms.source_total) - xp.sqrt(terms.target_total)) ** 2
-        value -= mean_total * (1 + (2 * r + 1) * xp.expm1(terms.log_mass_ratio(xp, iterate.dual, penalty)))
-        if penalty.has_product_term:
-            value = xp.maximum(value + mean_total**2, 0.0)
-        error = gap + problem.rounding(iterate)
-
-    allowed_over_error = (stop.relative * xp.abs(value - terms.offset) + terms.absolute_tolerance(stop)) / (
-        mass * error
-    )
+    moments = [problem.kernel.moment(iterate.u, iterate.v, power) if stop.transport else None for power in (1, 2)]
+    shape = Shape(iterate.dual, problem.rounding(iterate), iterate.gap, *moments)
+    value, allowed_over_error = terms.value(xp, shape, problem.kernel.precision.rounding, penalty, stop)
     accurate = (allowed_over_error >= 1) & (iterate.error <= stop.max_marginal_error) & xp.isfinite(value)
     accurate &= iterate.underflow * (r + 1) <= MAX_UNDERFLOW_GAP
     # A transport cost's error falls only as the square root of the gap.
     tighter_gap = iterate.gap * xp.minimum(allowed_over_error, 1.0) ** (2 if stop.transport else 1) / 2
-    return value, accurate, InnerTolerance(xp.full(len(gap), stop.max_marginal_error), tighter_gap)
+    return value, accurate, InnerTolerance(xp.full(len(value), stop.max_marginal_error), tighter_gap)

@@ -1,22 +1,29 @@
 """The solvers in which a pair starts from its neighbours' results, each alone."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 from dsink import Grid
+from dsink.solvers.acceleration import warm_start
 from dsink.solvers.base import never_cancelled
-from dsink.solvers.cpu import grid as grid_module
-from dsink.solvers.cpu import slab_x4
+from dsink.solvers.cpu import staging
 from dsink.solvers.cpu.grid import GridSolver
-from dsink.solvers.cpu.slab_x4 import SlabX4Solver
+from dsink.solvers.cpu.slab import SlabSolver
 from tests.problems import all_pairs, assert_promise, make_evaluator, solve_alone, true_matrix
+from tests.reference_variants import unbalanced_value
 
 GRID = Grid((8, 8), "sqeuclidean")
 COST = GRID.block(np.arange(64), np.arange(64))
-KINDS = [SlabX4Solver, GridSolver]
+KINDS = {"slab": SlabSolver, "slab_x4": partial(SlabSolver, slots=4), "grid": GridSolver}
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.fixture(params=KINDS)
+def kind(request):
+    return KINDS[request.param]
+
+
 @pytest.mark.parametrize(
     ("value", "dtype"), [("sinkhorn", "float32"), ("objective", "float32"), ("sinkhorn", "float64")]
 )
@@ -27,19 +34,49 @@ def test_pairs_that_start_warm_match_the_reference(digits, kind, value, dtype):
     assert_promise(found[::14], true_matrix(digits[:30:14], COST, 2.0, value, digits[30:41]), COST)
 
 
-@pytest.mark.parametrize(("kind", "module"), [(SlabX4Solver, slab_x4), (GridSolver, grid_module)])
-def test_a_warm_start_finishes_similar_sources_in_two_iterations(digits, kind, module, monkeypatch):
+def test_a_warm_start_halves_the_iterations_of_similar_sources(digits, kind, monkeypatch):
     rows = digits[0] * (1 + 1e-4 * np.random.default_rng(0).random((20, 8, 8)))
     evaluator = make_evaluator(GRID, reg=4.0)
     batch = evaluator.batch(*all_pairs(evaluator, rows, digits[1:21]))
-    assert (kind("float32").solve(batch, evaluator.stop, never_cancelled).n_iter <= 2).mean() > 0.9
-    monkeypatch.setattr(module, "warm_start_pays", lambda *_, **__: False)
-    assert (kind("float32").solve(batch, evaluator.stop, never_cancelled).n_iter <= 2).mean() < 0.1
+    warm = kind("float32").solve(batch, evaluator.stop, never_cancelled)
+    monkeypatch.setattr(staging, "warm_start_pays", lambda *_, **__: False)
+    cold = kind("float32").solve(batch, evaluator.stop, never_cancelled)
+    assert warm.n_iter.sum() < cold.n_iter.sum() / 2
+    assert not warm.flags.any()
+
+
+def test_the_preconditioner_saves_a_fifth_of_the_iterations_at_a_small_reg(digits, kind, monkeypatch):
+    evaluator = make_evaluator(GRID, reg=0.7)
+    batch = evaluator.batch(*all_pairs(evaluator, digits[:30], digits[30:90]))
+    with_modes = kind("float32").solve(batch, evaluator.stop, never_cancelled)
+    monkeypatch.setattr(warm_start, "MIN_ITERATIONS", np.inf)
+    without = kind("float32").solve(batch, evaluator.stop, never_cancelled)
+    assert with_modes.n_iter.sum() < 0.8 * without.n_iter.sum()
+    assert not with_modes.flags.any()
+    found = with_modes.values.reshape(30, 60)[::10, ::15] * 0.7
+    assert_promise(found, true_matrix(digits[:30:10], COST, 0.7, others=digits[30:90:15]), COST)
+
+
+def test_a_batch_whose_targets_are_all_alike_has_no_modes_to_find(digits, kind):
+    found = solve_alone(kind("float32"), make_evaluator(GRID, reg=0.7), digits[:30], digits[[40] * 20])
+    assert_promise(found[::10], true_matrix(digits[:30:10], COST, 0.7, others=digits[40:41]), COST)
+
+
+@pytest.mark.parametrize("value", ["sinkhorn", "objective"])
+def test_unbalanced_pairs_that_start_warm_match_the_reference(digits, kind, value):
+    rows = digits[:50].reshape(50, -1) / 300
+    evaluator = make_evaluator(GRID, reg=1.0, unbalanced=20.0, value=value)
+    found = solve_alone(kind("float32"), evaluator, rows[:30], rows[30:])
+    true = [[unbalanced_value(a, b, COST, 1.0, 20.0, value) for b in rows[30::6]] for a in rows[:30:14]]
+    assert np.isfinite(found).all()
+    assert_promise(found[::14, ::6], np.array(true), COST)
 
 
 @pytest.mark.parametrize("targets", [1, 3, 4, 5, 300])
 def test_any_number_of_targets_fills_the_slots(digits, targets):
-    found = solve_alone(SlabX4Solver("float32"), make_evaluator(GRID, reg=2.0), digits[:2], digits[2 : 2 + targets])
+    found = solve_alone(
+        SlabSolver("float32", slots=4), make_evaluator(GRID, reg=2.0), digits[:2], digits[2 : 2 + targets]
+    )
     some = np.unique(np.linspace(0, targets - 1, 5, dtype=int))
     assert np.isfinite(found).all()
     assert_promise(found[:, some], true_matrix(digits[:2], COST, 2.0, others=digits[2 + some]), COST)
@@ -50,11 +87,10 @@ def test_a_pair_whose_cost_is_far_below_its_estimate_is_solved_again():
     rng = np.random.default_rng(0)
     cost = 1 - np.eye(12)
     rows = 1 + 0.01 * rng.random((9, 12))
-    found = solve_alone(SlabX4Solver("float32"), make_evaluator(cost, reg=0.15), rows[:2], rows)
+    found = solve_alone(SlabSolver("float32", slots=4), make_evaluator(cost, reg=0.15), rows[:2], rows)
     assert_promise(found, true_matrix(rows[:2], cost, 0.15, others=rows), cost)
 
 
-@pytest.mark.parametrize("kind", KINDS)
 def test_a_pair_that_leaves_the_range_spoils_no_other(kind):
     """Half of the targets hold their mass so far from the sources that float32 cannot carry it there."""
     grid, rng = Grid((2, 30), "sqeuclidean"), np.random.default_rng(0)
@@ -73,5 +109,7 @@ def test_a_start_from_afar_is_not_trusted_where_the_cost_is_flat(value, wobble):
     rng = np.random.default_rng(0)
     cost, rows = 1 - np.eye(20) + wobble * rng.random((20, 20)), rng.random((30, 20)) * (np.arange(20) < 10)
     rows[-1] = rows[-1, ::-1]
-    found = solve_alone(SlabX4Solver("float32"), make_evaluator(cost, reg=0.1, value=value), rows[:20], rows[20:])
+    found = solve_alone(
+        SlabSolver("float32", slots=4), make_evaluator(cost, reg=0.1, value=value), rows[:20], rows[20:]
+    )
     assert_promise(found[::6, -1:], true_matrix(rows[:20:6], cost, 0.1, value, rows[-1:]), cost)

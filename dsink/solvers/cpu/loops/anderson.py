@@ -10,9 +10,10 @@ import numpy as np
 
 from dsink.solvers.acceleration.anderson import HISTORY, LONG_HISTORY, RIDGE
 from dsink.solvers.cpu.loops.jit import compiled, inlined
+from dsink.solvers.cpu.loops.modes import Modes, add_gains, project
 from dsink.solvers.cpu.loops.simd import (
     LANES,
-    aligned,
+    aligned_zeros,
     at_least,
     at_most,
     exp,
@@ -27,79 +28,109 @@ from dsink.solvers.cpu.loops.simd import (
 )
 from dsink.solvers.stopping import Precision
 
+# Where mass must cross a gap, the dual is nearly flat and then falls steeply, so a correction in the right direction
+# can be far too long. One that has a range of more than this is tried again, at this share of its length or less.
+LONG_CORRECTION = 2.0
+SHORTENED_SHARE = 0.25
+
 # The fields of `state`.
 A = 0
 ROOT_A = 1
 F = 2
 U = 3
 S = 4
-PLAIN = 5  # The plain step from the last f that was accepted.
-RESIDUAL = 6
-PLAIN_CHANGES = 7  # These two fields repeat for each entry of the history.
-RESIDUAL_CHANGES = 8
+TERM = 5  # The target's term of a warm start.
+WORK = 6  # No function leaves anything here for another.
+PLAIN = 7  # The plain step from the last f that was accepted.
+STEP = 8  # The same step, preconditioned.
+RESIDUAL = 9
+STEP_CHANGES = 10  # These two fields repeat for each entry of the history.
+RESIDUAL_CHANGES = 11
 
 # The places in `scalars`.
 MAX_DEPTH = 0  # The number of changes that the history has room for.
 CHANGES = 1  # The number of changes that were recorded since the history was cleared.
-HAS_PREVIOUS = 2  # Whether PLAIN and RESIDUAL are from this pair's last iteration.
-MIXED = 3  # Whether the last step drew on the history.
-BEST_DUAL = 4
-WEIGHTS = 5
+HAS_PREVIOUS = 2  # Whether STEP and RESIDUAL are from this pair's last iteration.
+MIXED = 3  # Whether the last step drew on the history or the modes.
+MODE_TRIES = 4  # The modes are used until this many more steps have lowered the dual.
+BEST_DUAL = 5
+BEST_BOUND = 6  # The bound on the value's error when it last halved.
+STALLED = 7  # The number of iterations since then.
+WEIGHTS = 8
 GRAM = WEIGHTS + LONG_HISTORY
 FACTOR = GRAM + LONG_HISTORY**2  # The copy of the Gram matrix that elimination works on.
 SCALARS = FACTOR + LONG_HISTORY**2
 
 
 def state_rows(max_depth: int = HISTORY) -> int:
-    return PLAIN_CHANGES + 2 * max_depth
+    return STEP_CHANGES + 2 * max_depth
 
 
 def new_states(count: int, n: int, dtype: Any, max_depth: int = HISTORY) -> tuple[np.ndarray, np.ndarray]:
     """The states and the scalars of `count` pairs, one a row, whose sources have up to `n` bins."""
     scalars = np.zeros((count, SCALARS))
     scalars[:, MAX_DEPTH] = max_depth
-    return aligned(count * state_rows(max_depth) * padded(n), dtype).reshape(count, -1), scalars
+    return aligned_zeros((count, state_rows(max_depth) * padded(n)), dtype), scalars
 
 
-@inlined
+@compiled
 def cold_start(state: np.ndarray, scalars: np.ndarray, n: int) -> None:
     """Begin a pair from f = 0, with no history. The field A must be in place."""
     scalars[CHANGES] = 0
-    scalars[HAS_PREVIOUS] = 0
-    scalars[MIXED] = 0
+    _begin_pair(scalars, 0)
     for i in range(0, n, LANES):
         a = load(state, A * n + i)
         store(state, ROOT_A * n + i, sqrt(a))
         store(state, F * n + i, 0.0)
+        store(state, PLAIN * n + i, 0.0)
+        store(state, TERM * n + i, 0.0)
         store(state, U * n + i, a)
 
 
 @compiled
-def warm_start(state: np.ndarray, scalars: np.ndarray, n: int, precision: Precision) -> None:
+def warm_start(state: np.ndarray, scalars: np.ndarray, n: int, precision: Precision, mode_tries: int) -> None:
     """Begin a pair from the f that is in place. The history stays, since one source's pairs converge much alike."""
-    scalars[HAS_PREVIOUS] = 0
-    scalars[MIXED] = 0
+    if (mode_tries > 0) != (scalars[MODE_TRIES] > 0):
+        scalars[CHANGES] = 0
+    _begin_pair(scalars, mode_tries)
     _set_scaling(state, n, precision)
 
 
+@inlined
+def _begin_pair(scalars: np.ndarray, mode_tries: int) -> None:
+    scalars[HAS_PREVIOUS] = 0
+    scalars[MIXED] = 0
+    scalars[MODE_TRIES] = mode_tries
+    scalars[BEST_BOUND] = np.inf
+    scalars[STALLED] = 0
+
+
 @compiled
-def advance(state: np.ndarray, scalars: np.ndarray, n: int, dual: float, precision: Precision) -> None:
-    """Choose the next f and u, after an iteration that gave the field S and this `dual`."""
-    depth = 0
+def advance(
+    state: np.ndarray, scalars: np.ndarray, n: int, dual: float, precision: Precision, exponent: float, modes: Modes
+) -> None:
+    """Choose the next f and u, after an iteration that gave the field S and this `dual`.
+
+    The plain step is -exponent * log(s). The exponent is 1 unless the pair is unbalanced.
+    """
     if dual_decreased(scalars, dual, precision):
-        scalars[CHANGES] = 0
-        scalars[HAS_PREVIOUS] = 0
+        _go_back(state, scalars, n)
     else:
+        uses_modes = scalars[MODE_TRIES] > 0
+        _find_plain_step(state, n, exponent, precision)
+        if uses_modes:
+            project(modes, state, WORK * n, n)
+            add_gains(modes, state, U * n, n)
         newest = int(scalars[CHANGES]) % int(scalars[MAX_DEPTH])
-        _record_plain_step(state, n, newest, scalars[HAS_PREVIOUS] > 0, precision)
+        _record_step(state, n, newest, scalars[HAS_PREVIOUS] > 0)
         scalars[CHANGES] += scalars[HAS_PREVIOUS]
         depth = int(min(scalars[CHANGES], scalars[MAX_DEPTH]))
         _update_gram(state, scalars, n, newest, depth)
         _solve_weights(scalars, depth)
+        _mix(state, scalars, n, depth)
         scalars[HAS_PREVIOUS] = 1
+        scalars[MIXED] = depth > 0 or uses_modes
         scalars[BEST_DUAL] = dual
-    scalars[MIXED] = depth
-    _mix(state, scalars, n, depth)
     _set_scaling(state, n, precision)
 
 
@@ -111,15 +142,66 @@ def dual_decreased(scalars: np.ndarray, dual: float, precision: Precision) -> bo
 
 
 @inlined
-def _record_plain_step(state: np.ndarray, n: int, entry: int, has_previous: bool, precision: Precision) -> None:
-    """Find the plain step. If there was one before it, put their difference in this `entry` of the history."""
+def range_on_support(state: np.ndarray, field: int, n: int) -> float:
+    """The range of a field over the bins with mass."""
+    low = np.inf
+    high = -np.inf
+    for i in range(n):
+        if state[np.uintp(A * n + i)] > 0:
+            low = min(low, state[np.uintp(field * n + i)])
+            high = max(high, state[np.uintp(field * n + i)])
+    return high - low
+
+
+@inlined
+def has_stalled(scalars: np.ndarray, bound: float, patience: int) -> bool:
+    """Whether the bound on the value's error has not halved in the last `patience` iterations."""
+    scalars[STALLED] += 1
+    if bound < scalars[BEST_BOUND] / 2:
+        scalars[BEST_BOUND] = bound
+        scalars[STALLED] = 0
+    return scalars[STALLED] >= patience
+
+
+@inlined
+def _go_back(state: np.ndarray, scalars: np.ndarray, n: int) -> None:
+    """Shorten a long correction that lowered the dual. Drop a short one, and the history with it."""
     for i in range(0, n, LANES):
-        plain = 0.0 - log(at_least(load(state, S * n + i), precision.tiny))
-        residual = (plain - load(state, F * n + i)) * load(state, ROOT_A * n + i)
-        if has_previous:
-            store(state, (PLAIN_CHANGES + 2 * entry) * n + i, plain - load(state, PLAIN * n + i))
-            store(state, (RESIDUAL_CHANGES + 2 * entry) * n + i, residual - load(state, RESIDUAL * n + i))
+        store(state, WORK * n + i, load(state, F * n + i) - load(state, PLAIN * n + i))
+    length = range_on_support(state, WORK, n)
+    if LONG_CORRECTION < length < np.inf:
+        share = min(SHORTENED_SHARE, LONG_CORRECTION / length)
+        for i in range(0, n, LANES):
+            store(state, F * n + i, fma(load(state, WORK * n + i), share, load(state, PLAIN * n + i)))
+        return
+    scalars[CHANGES] = 0
+    scalars[HAS_PREVIOUS] = 0
+    scalars[MIXED] = 0
+    scalars[MODE_TRIES] -= 1
+    for i in range(0, n, LANES):
+        store(state, F * n + i, load(state, PLAIN * n + i))
+
+
+@inlined
+def _find_plain_step(state: np.ndarray, n: int, exponent: float, precision: Precision) -> None:
+    """Set PLAIN, and put a times the move to it in WORK. U is spent, so it holds the step while that is built."""
+    for i in range(0, n, LANES):
+        plain = log(at_least(load(state, S * n + i), precision.tiny)) * -exponent
         store(state, PLAIN * n + i, plain)
+        store(state, U * n + i, plain)
+        store(state, WORK * n + i, (plain - load(state, F * n + i)) * load(state, A * n + i))
+
+
+@inlined
+def _record_step(state: np.ndarray, n: int, entry: int, has_previous: bool) -> None:
+    """Move the step from U to STEP. If there was one before it, put their difference in this `entry` of the history."""
+    for i in range(0, n, LANES):
+        step = load(state, U * n + i)
+        residual = (step - load(state, F * n + i)) * load(state, ROOT_A * n + i)
+        if has_previous:
+            store(state, (STEP_CHANGES + 2 * entry) * n + i, step - load(state, STEP * n + i))
+            store(state, (RESIDUAL_CHANGES + 2 * entry) * n + i, residual - load(state, RESIDUAL * n + i))
+        store(state, STEP * n + i, step)
         store(state, RESIDUAL * n + i, residual)
 
 
@@ -178,16 +260,16 @@ def _solve_weights(scalars: np.ndarray, depth: int) -> None:
 
 @inlined
 def _mix(state: np.ndarray, scalars: np.ndarray, n: int, depth: int) -> None:
-    """Set f to the plain step, corrected by `depth` entries of the history."""
+    """Set f to the step, corrected by `depth` entries of the history."""
     for i in range(0, n, LANES):
-        store(state, F * n + i, load(state, PLAIN * n + i))
+        store(state, F * n + i, load(state, STEP * n + i))
     for first in range(0, depth, 2):
         second = min(first + 1, depth - 1)
         first_weight = splat(state, -scalars[WEIGHTS + first])
         second_weight = splat(state, -scalars[WEIGHTS + second] * (second - first))  # It is 0 if the entry repeats.
         for i in range(0, n, LANES):
-            f = fma(first_weight, load(state, (PLAIN_CHANGES + 2 * first) * n + i), load(state, F * n + i))
-            store(state, F * n + i, fma(second_weight, load(state, (PLAIN_CHANGES + 2 * second) * n + i), f))
+            f = fma(first_weight, load(state, (STEP_CHANGES + 2 * first) * n + i), load(state, F * n + i))
+            store(state, F * n + i, fma(second_weight, load(state, (STEP_CHANGES + 2 * second) * n + i), f))
 
 
 @inlined

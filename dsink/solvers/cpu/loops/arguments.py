@@ -1,11 +1,14 @@
 """A batch and its solution as plain arrays, which is how the compiled loops take them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
+from dsink.problem.formulation import Unbalanced
 from dsink.solvers.base import PairBatch, Solution
+from dsink.solvers.newton.unbalanced_value import Penalty
+from dsink.solvers.stopping import PATIENCE, Precision, StoppingRule
 
 
 class Rows(NamedTuple):
@@ -13,14 +16,17 @@ class Rows(NamedTuple):
 
     indptr: np.ndarray
     bins: np.ndarray
-    masses: np.ndarray
+    masses: np.ndarray  # Each row sums to 1.
+    totals: np.ndarray  # What it summed to before.
 
     @classmethod
     def on(cls, rows: sparse.csr_array, bins: np.ndarray) -> "Rows":
         """The rows on the block that has these bins. A row with mass in any other bin must not be used."""
         positions = np.zeros(rows.shape[1], np.int64)
         positions[bins] = np.arange(len(bins))
-        return cls(rows.indptr.astype(np.int64), positions[rows.indices], rows.data)
+        totals = rows.sum(axis=1)
+        masses = rows.data / np.repeat(totals, np.diff(rows.indptr))
+        return cls(rows.indptr.astype(np.int64), positions[rows.indices], masses, totals)
 
 
 class Pairs(NamedTuple):
@@ -34,6 +40,31 @@ class Pairs(NamedTuple):
     @classmethod
     def of(cls, batch: PairBatch, which: np.ndarray) -> "Pairs":
         return cls(batch.source[which], batch.target[which], batch.offset[which], which)
+
+
+class Rule(NamedTuple):
+    """What decides how a pair steps, and when it stops."""
+
+    stop: StoppingRule
+    precision: Precision
+    patience: int  # A pair fails if its error has not halved in this many iterations.
+    max_cost: float  # No finite cost is higher.
+    is_unbalanced: bool
+    penalty: Penalty
+    exponent: float  # The plain step is -exponent * log(s).
+    step_precision: Precision  # It has the limit of f, and the rounding of the dual.
+
+    @classmethod
+    def of(cls, batch: PairBatch, stop: StoppingRule, dtype: Any, patience: int = PATIENCE) -> "Rule":
+        precision = Precision.of(dtype)
+        max_cost = batch.geometry.cost.ceiling() / batch.geometry.reg
+        if not isinstance(batch.formulation, Unbalanced):
+            return cls(stop, precision, patience, max_cost, False, Penalty(np.inf, False), 1.0, precision)
+        penalty = Penalty.of(batch)
+        r = penalty.rho_over_reg
+        # The source's marginal has exp(-f / r) in it, and the dual has r times a logarithm.
+        step_precision = Precision(precision.tiny, precision.max_potential * min(r, 1), precision.rounding * (r + 1))
+        return cls(stop, precision, patience, max_cost, True, penalty, r / (r + 1), step_precision)
 
 
 class Output(NamedTuple):

@@ -1,12 +1,15 @@
 """How the loops are compiled, and kept on disk."""
 
 import hashlib
+import inspect
 import sys
+from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from numba import njit
+from numba import njit, types
 from numba.core import event
+from numba.extending import overload_method
 
 # Code that allocates nothing needs no reference counts, and NumPy's error model needs no test before a division.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
@@ -16,6 +19,8 @@ _SOLVER_FILES = sorted(Path(__file__).parents[2].rglob("*.py"))
 _SOURCE_HASH = hashlib.sha256(b"".join(path.read_bytes() for path in _SOLVER_FILES)).hexdigest()[:12]
 
 _unannounced: set[Any] = set()
+
+Interface = TypeVar("Interface", bound=type)
 
 inlined = njit(forceinline=True, **_OPTIONS, **_NOT_CALLED_FROM_PYTHON)
 compiled = njit(**_OPTIONS, **_NOT_CALLED_FROM_PYTHON)
@@ -31,6 +36,19 @@ def entry_point(function: Any) -> Any:
     dispatcher = njit(cache=True, **_OPTIONS)(function)
     _unannounced.add(dispatcher)
     return dispatcher
+
+
+def compiled_methods(protocol: Interface) -> Interface:
+    """Let compiled code call the methods of a protocol on any named tuple that has them."""
+    for name, method in vars(protocol).items():
+        if not name.startswith("_") and inspect.isfunction(method):
+            overload_method(types.BaseNamedTuple, name, strict=False, jit_options=_OPTIONS)(_method_finder(method))
+    return protocol
+
+
+def _method_finder(method: Any) -> Any:
+    """A function with the method's signature, which Numba calls with the arguments' types to find its code."""
+    return wraps(method)(lambda self, *arguments: getattr(self.instance_class, method.__name__))
 
 
 class _CompilationNotice(event.Listener):

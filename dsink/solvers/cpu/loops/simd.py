@@ -1,4 +1,4 @@
-"""A vector of eight floats for Numba, which LLVM maps onto whatever registers the CPU has.
+"""A vector of floats for Numba, as wide as the CPU's registers.
 
 Numba vectorises a sum only under fast-math, which reorders arithmetic as it likes, and never
 vectorises exp or log. Explicit vectors give the speed with the order of operations fixed.
@@ -14,10 +14,13 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, codegen, config
 from numba.extending import intrinsic, lower_builtin, models, register_jitable, register_model, type_callable
 
-LANES = 8
+_CPU_FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+
+# A vector of float32 fills one register of AVX-512 or of AVX2, and LLVM splits it among narrower ones.
+LANES = 16 if "+avx512f" in _CPU_FEATURES else 8
 
 Vector = Any  # This names a vector in the annotations of compiled functions.
 _I32 = ir.IntType(32)
@@ -35,20 +38,20 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, kind, ir.VectorType(manager.lookup(kind.dtype).get_value_type(), LANES))
 
 
-def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
+def shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_I32, len(lanes)), lanes))
 
 
-def _as_vector(context: Any, builder: Any, value: Any, given: Any, wanted: VectorType) -> Any:
+def as_vector(context: Any, builder: Any, value: Any, given: Any, wanted: VectorType) -> Any:
     """A scalar takes the vector's precision, so that a Python literal never widens float32."""
     if isinstance(given, VectorType):
         return value
     empty = ir.Constant(context.get_value_type(wanted), ir.Undefined)
     first = builder.insert_element(empty, context.cast(builder, value, given, wanted.dtype), _I32(0))
-    return _shuffle(builder, first, empty, [0] * LANES)
+    return shuffle(builder, first, empty, [0] * LANES)
 
 
-def _address(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
+def address(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
     array = context.make_array(kinds[0])(context, builder, values[0])
     index = context.cast(builder, values[1], kinds[1], types.intp)
     return builder.bitcast(
@@ -61,7 +64,7 @@ def load(typer: Any, array: Any, start: Any) -> Any:
     """`array.flat[start : start + LANES]`, of a contiguous array."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(_address(context, builder, signature.args, values), align=4)
+        return builder.load(address(context, builder, signature.args, values), align=4)
 
     return VectorType(array.dtype)(array, start), emit
 
@@ -71,30 +74,27 @@ def store(typer: Any, array: Any, start: Any, vector: Any) -> Any:
     """`array.flat[start : start + LANES] = vector`, of a contiguous array."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        value = _as_vector(context, builder, values[2], vector, VectorType(array.dtype))
-        builder.store(value, _address(context, builder, signature.args, values), align=4)
+        value = as_vector(context, builder, values[2], vector, VectorType(array.dtype))
+        builder.store(value, address(context, builder, signature.args, values), align=4)
 
     return types.void(array, start, vector), emit
 
 
 @intrinsic
-def eight(typer: Any, array: Any, start: Any) -> Any:
-    """`tuple(array[start : start + 8])`, without the tests for negative indices that a hot loop would pay for."""
-    kind = types.UniTuple(array.dtype, LANES)
+def entry(typer: Any, array: Any, index: Any) -> Any:
+    """`array.flat[index]`, without the test for a negative index that a hot loop would pay for."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        first = builder.gep(context.make_array(array)(context, builder, values[0]).data, [values[1]])
-        items = [builder.load(builder.gep(first, [_I32(lane)])) for lane in range(LANES)]
-        return context.make_tuple(builder, kind, items)
+        return builder.load(builder.gep(context.make_array(array)(context, builder, values[0]).data, [values[1]]))
 
-    return kind(array, types.intp), emit
+    return array.dtype(array, types.intp), emit
 
 
 @intrinsic
 def splat(typer: Any, like: Any, number: Any) -> Any:
     """`number` in every lane, in the precision of the array `like`."""
     kind = VectorType(like.dtype)
-    return kind(like, number), lambda context, builder, _, values: _as_vector(context, builder, values[1], number, kind)
+    return kind(like, number), lambda context, builder, _, values: as_vector(context, builder, values[1], number, kind)
 
 
 @intrinsic
@@ -104,7 +104,7 @@ def widen(typer: Any, vector: Any) -> Any:
     return kind(vector), lambda context, builder, _, values: builder.fpext(values[0], context.get_value_type(kind))
 
 
-def _call(builder: Any, name: str, *vectors: Any) -> Any:
+def call_llvm(builder: Any, name: str, *vectors: Any) -> Any:
     kind = vectors[0].type
     signature = ir.FunctionType(kind, [kind] * len(vectors))
     full_name = f"llvm.{name}.v{LANES}{kind.element.intrinsic_name}"
@@ -117,7 +117,7 @@ def _lanewise(build: Callable[..., Any], *operands: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         pairs = zip(values, operands, strict=True)
-        return build(builder, *(_as_vector(context, builder, value, given, kind) for value, given in pairs))
+        return build(builder, *(as_vector(context, builder, value, given, kind) for value, given in pairs))
 
     return kind(*operands), emit
 
@@ -147,7 +147,7 @@ def _define_operator(symbol: Any, instruction: Callable[..., Any]) -> None:
 @intrinsic
 def fma(typer: Any, left: Any, right: Any, addend: Any) -> Any:
     """`left * right + addend`."""
-    return _lanewise(lambda builder, *vectors: _call(builder, "fmuladd", *vectors), left, right, addend)
+    return _lanewise(lambda builder, *vectors: call_llvm(builder, "fmuladd", *vectors), left, right, addend)
 
 
 def _larger(builder: Any, vector: Any, bound: Any) -> Any:
@@ -172,7 +172,7 @@ def _layout(vector: Any) -> tuple[Any, Callable[[float], Any], Callable[[int], A
 def _polynomial(builder: Any, vector: Any, coefficients: list[Any]) -> Any:
     result = coefficients[-1]
     for coefficient in coefficients[-2::-1]:
-        result = _call(builder, "fmuladd", result, vector, coefficient)
+        result = call_llvm(builder, "fmuladd", result, vector, coefficient)
     return result
 
 
@@ -180,11 +180,11 @@ def _exp(builder: Any, x: Any) -> Any:
     """exp(x) = 2^k exp(r) with |r| <= ln(2) / 2. What would be denormal is 0; x must not overflow."""
     info, real, whole = _layout(x)
     magic = real(1.5 * 2.0**info.nmant)  # Adding this rounds to a whole number, which is left in the low bits.
-    shifted = _call(builder, "fmuladd", x, real(1 / math.log(2)), magic)
+    shifted = call_llvm(builder, "fmuladd", x, real(1 / math.log(2)), magic)
     k = builder.fsub(shifted, magic)
     # ln 2 in two parts, of which the first has so few bits that its product with k is exact.
-    r = _call(builder, "fmuladd", k, real(-0.693359375), x)
-    r = _call(builder, "fmuladd", k, real(2.1219444005469058277e-4), r)
+    r = call_llvm(builder, "fmuladd", k, real(-0.693359375), x)
+    r = call_llvm(builder, "fmuladd", k, real(2.1219444005469058277e-4), r)
     series = _polynomial(builder, r, [real(1 / math.factorial(n)) for n in range(8 if info.bits == 32 else 14)])
     exponent = builder.add(builder.bitcast(shifted, whole(0).type), whole(info.maxexp - 1))
     result = builder.fmul(series, builder.bitcast(builder.shl(exponent, whole(info.nmant)), x.type))
@@ -202,7 +202,7 @@ def _log(builder: Any, x: Any) -> Any:
     terms = [real(2 / (2 * n + 1)) for n in range(4 if info.bits == 32 else 10)]
     series = builder.fmul(z, _polynomial(builder, builder.fmul(z, z), terms))
     k = builder.sitofp(builder.trunc(k, ir.VectorType(_I32, LANES)), x.type)
-    return _call(builder, "fmuladd", k, real(math.log(2)), series)
+    return call_llvm(builder, "fmuladd", k, real(math.log(2)), series)
 
 
 def _reduction(combine: Callable[..., Any]) -> Any:
@@ -210,53 +210,12 @@ def _reduction(combine: Callable[..., Any]) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         (vector,) = values
-        for distance in (4, 2, 1):
-            partners = _shuffle(builder, vector, vector, [lane ^ distance for lane in range(LANES)])
+        for distance in (8, 4, 2, 1)[LANES < 16 :]:
+            partners = shuffle(builder, vector, vector, [lane ^ distance for lane in range(LANES)])
             vector = combine(builder, vector, partners)
         return builder.fpext(builder.extract_element(vector, _I32(0)), ir.DoubleType())
 
     return intrinsic(lambda typer, vector: (types.float64(vector), emit))
-
-
-@intrinsic
-def totals(typer: Any, vectors: Any) -> Any:
-    """From a tuple of eight vectors, the vector of their eight sums."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        parts = cgutils.unpack_tuple(builder, values[0])
-        # Each round adds lanes of two vectors in pairs, which halves the number of vectors.
-        neighbours = [0, 2, 8, 10, 4, 6, 12, 14], [1, 3, 9, 11, 5, 7, 13, 15]
-        halves = [0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15]
-        for picks in (neighbours, neighbours, halves):
-            parts = [
-                builder.fadd(*(_shuffle(builder, first, second, lanes) for lanes in picks))
-                for first, second in zip(parts[::2], parts[1::2], strict=True)
-            ]
-        return parts[0]
-
-    return vectors.dtype(vectors), emit
-
-
-@intrinsic
-def transpose(typer: Any, out: Any, at: Any, stride: Any, array: Any, starts: Any) -> Any:
-    """Store the eight vectors at `starts` in `array`, transposed, at `at` in `out` and then every `stride` entries."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        places = (
-            _address(context, builder, (array, types.intp), (values[3], start))
-            for start in cgutils.unpack_tuple(builder, values[4])
-        )
-        parts = [builder.load(place, align=4) for place in places]
-        for bit in (1, 2, 4):  # Each round exchanges one bit of the vector's number with that bit of the lane's.
-            low = [lane + (LANES - bit if lane & bit else 0) for lane in range(LANES)]
-            picks = low, [lane + bit for lane in low]
-            parts = [_shuffle(builder, parts[k & ~bit], parts[k | bit], picks[k & bit > 0]) for k in range(LANES)]
-        start = values[1]
-        for part in parts:
-            builder.store(part, _address(context, builder, (out, types.intp), (values[0], start)), align=4)
-            start = builder.add(start, values[2])
-
-    return types.void(out, types.intp, types.intp, array, starts), emit
 
 
 _define_operator(operator.add, ir.IRBuilder.fadd)
@@ -265,8 +224,8 @@ _define_operator(operator.mul, ir.IRBuilder.fmul)
 _define_operator(operator.truediv, ir.IRBuilder.fdiv)
 at_least = _binary(_larger)  # This and the next keep a NaN in their first operand.
 at_most = _binary(_smaller)
-absolute = _unary(lambda builder, vector: _call(builder, "fabs", vector))
-sqrt = _unary(lambda builder, vector: _call(builder, "sqrt", vector))
+absolute = _unary(lambda builder, vector: call_llvm(builder, "fabs", vector))
+sqrt = _unary(lambda builder, vector: call_llvm(builder, "sqrt", vector))
 exp = _unary(_exp)
 log = _unary(_log)
 total = _reduction(ir.IRBuilder.fadd)
@@ -284,3 +243,9 @@ def aligned(size: int, dtype: Any) -> np.ndarray:
     """Uninitialised memory in which no vector straddles two cache lines, which would take two loads."""
     memory = np.empty(size + 16, dtype)
     return memory[-memory.ctypes.data % 64 // memory.itemsize :][:size]
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    array = aligned(math.prod(shape), dtype).reshape(shape)
+    array[...] = 0
+    return array

@@ -1,0 +1,191 @@
+"""The loop over a batch's pairs, for any `Kernel`: a source at a time, and as many of its pairs as there are slots."""
+
+from typing import Any
+
+import numpy as np
+
+from dsink.solvers.acceleration.preconditioner import MIN_PAIRS, MODES
+from dsink.solvers.acceleration.warm_start import WarmStart
+from dsink.solvers.cpu.loops.anderson import PLAIN, TERM, WORK, A, F, S, U, cold_start, warm_start
+from dsink.solvers.cpu.loops.arguments import Output, Pairs, Rows, Rule
+from dsink.solvers.cpu.loops.iteration import converge
+from dsink.solvers.cpu.loops.jit import compiled, entry_point, inlined
+from dsink.solvers.cpu.loops.modes import place_basis, project, rates_to_gains
+from dsink.solvers.cpu.loops.simd import LANES, absolute, at_least, exp, fma, largest, load, log, splat, store
+from dsink.solvers.cpu.loops.workspace import Kernel, Workspace
+from dsink.solvers.stopping import COST_TO_DUAL_RATIO, FAILED, READY, RUNNING
+
+MODE_TRIES = 2  # A pair goes on without the modes once this many of its steps have lowered the dual.
+PROBE_ITERATIONS = 4  # A pair's plan is then near enough to its last for the rates to be measured on it.
+PROBE_MOVE = 0.1  # To measure the rates, f is moved by this much at most.
+
+# After this many pairs in a row have failed, only one in RETRY_INTERVAL is tried, until one succeeds.
+MAX_FAILURES = 16
+RETRY_INTERVAL = 8
+
+
+@entry_point
+def solve_pairs(
+    kernel: Kernel,
+    work: Workspace,
+    sources: Rows,
+    targets: Rows,
+    pairs: Pairs,
+    start: WarmStart,
+    rule: Rule,
+    output: Output,
+) -> None:
+    n_slots = len(work.slot_numbers)
+    failures = 0
+    end: Any = np.int64(0)  # Numba would compile `end_of_source` a second time for a literal 0.
+    while end < len(pairs.source):
+        first = end
+        end = end_of_source(pairs, first)
+        n = place_source(kernel, work, sources, pairs.source[first])
+        kernel.fill(work, n, targets, pairs.target[first:end], 1.0)
+
+        mode_tries = np.int64(0)
+        if len(start.basis) and end - first >= MIN_PAIRS and failures <= MAX_FAILURES:
+            for number in range(n_slots):
+                _start_pair(work, number, n, sources, targets, pairs, (first + end) // 2, start, rule, mode_tries)
+            m = kernel.place_targets(work, n, targets, rule)
+            converge(kernel, work, n, m, rule, min(PROBE_ITERATIONS, rule.stop.max_iter))
+            _find_modes(kernel, work, n, m, start.basis, rule)
+            mode_tries = MODE_TRIES
+
+        for k in range(first, end, n_slots):
+            failures += n_slots
+            if failures > MAX_FAILURES and failures // n_slots % RETRY_INTERVAL:
+                continue
+            for number in range(n_slots):  # A slot with no pair of its own repeats the last, and does not move.
+                _start_pair(work, number, n, sources, targets, pairs, min(k + number, end - 1), start, rule, mode_tries)
+                if k + number >= end:
+                    work.slots[number].status = FAILED
+            m = kernel.place_targets(work, n, targets, rule)
+            converge(kernel, work, n, m, rule, rule.stop.max_iter)
+            for number in range(min(n_slots, end - k)):
+                write_result(kernel, work, number, n, sources, pairs, k + number, output)
+                if work.slots[number].status == READY:
+                    failures = 0
+
+
+@inlined
+def end_of_source(pairs: Pairs, first: int) -> int:
+    """The first pair after this one that has another source."""
+    end = first
+    while end < len(pairs.source) and pairs.source[end] == pairs.source[first]:
+        end += 1
+    return end
+
+
+@compiled
+def place_source(kernel: Kernel, work: Workspace, sources: Rows, source: int) -> int:
+    """Put a source in every slot, with nothing absorbed, and return its padded length."""
+    n = kernel.place_source(work, sources, source)
+    for i in range(0, n, LANES):
+        store(work.absorbed, i, 0.0)
+    for number in range(len(work.slot_numbers)):
+        for i in range(A * n, (A + 1) * n, LANES):
+            store(work.states[number], i, load(work.states, i))
+        work.slots[number].ratio = COST_TO_DUAL_RATIO
+        work.slots[number].status = FAILED  # So the first pair starts from nothing.
+    return n
+
+
+@inlined
+def assign(work: Workspace, number: int, sources: Rows, targets: Rows, pairs: Pairs, k: int) -> None:
+    """Make pair k the one that a slot is to solve."""
+    slot = work.slots[number]
+    slot.target = pairs.target[k]
+    slot.offset = pairs.offset[k]
+    slot.source_total = sources.totals[pairs.source[k]]
+    slot.target_total = targets.totals[pairs.target[k]]
+    slot.status = RUNNING
+    slot.n_iter = 0
+    slot.a_dot_absorbed = 0.0
+    slot.value = np.nan
+
+
+@inlined
+def write_result(
+    kernel: Kernel, work: Workspace, number: int, n: int, sources: Rows, pairs: Pairs, k: int, output: Output
+) -> None:
+    position = pairs.position[k]
+    output.values[position] = work.slots[number].value
+    output.n_iter[position] = work.slots[number].n_iter
+    if len(output.potentials):
+        source = pairs.source[k]
+        for i, source_bin in enumerate(sources.bins[sources.indptr[source] : sources.indptr[source + 1]]):
+            place = kernel.place_of(i, source_bin)
+            f = work.states[number, F * n + place] + work.absorbed[place]
+            output.potentials[output.potential_starts[position] + i] = f
+
+
+@compiled
+def _start_pair(
+    work: Workspace,
+    number: int,
+    n: int,
+    sources: Rows,
+    targets: Rows,
+    pairs: Pairs,
+    k: int,
+    start: WarmStart,
+    rule: Rule,
+    mode_tries: int,
+) -> None:
+    """Start pair k in a slot, from the last pair in that slot if there are terms and that pair did not fail."""
+    state = work.states[number]
+    if not len(start.terms) or work.slots[number].status == FAILED:
+        cold_start(state, work.scalars[number], n)
+    assign(work, number, sources, targets, pairs, k)
+    if len(start.terms):
+        term = start.terms[pairs.target[k]]
+        for i in range(n):
+            state[np.uintp(WORK * n + i)] = term[np.uintp(work.source_bins[i])]
+        for i in range(0, n, LANES):
+            new_term = load(state, WORK * n + i)
+            store(state, F * n + i, load(state, F * n + i) - load(state, TERM * n + i) + new_term)
+            store(state, TERM * n + i, new_term)
+        warm_start(state, work.scalars[number], n, rule.step_precision, mode_tries)
+
+
+@compiled
+def _find_modes(kernel: Kernel, work: Workspace, n: int, m: int, basis: np.ndarray, rule: Rule) -> None:
+    """Set the source's modes and their gains, from a pair that is in every slot and near its solution."""
+    modes = work.modes
+    n_slots = len(work.slot_numbers)
+    place_basis(modes, basis, work.source_bins, work.states[0, A * n :], n)
+    kernel.iterate(work, n, m, rule)
+    unmoved = work.states[0, PLAIN * n :]
+    for i in range(0, n, LANES):
+        store(unmoved, i, at_least(load(work.states, S * n + i), rule.precision.tiny))
+
+    for first in range(0, MODES, n_slots):
+        for number in range(n_slots):
+            state = work.states[number]
+            vector = modes.vectors[(first + number) * n :]
+            size = _probe_size(vector, n)
+            for i in range(0, n, LANES):
+                f = fma(load(vector, i), size, load(state, F * n + i))
+                store(state, U * n + i, load(state, A * n + i) * exp(f))
+        kernel.iterate(work, n, m, rule)
+        for number in range(n_slots):
+            state = work.states[number]
+            factor = -rule.exponent / _probe_size(modes.vectors[(first + number) * n :], n)
+            for i in range(0, n, LANES):
+                change = log(at_least(load(state, S * n + i), rule.precision.tiny) / load(unmoved, i))
+                store(state, WORK * n + i, change * load(state, A * n + i) * factor)
+            project(modes, state, WORK * n, n)
+            for mode in range(MODES):
+                modes.gains[first + number, mode] = modes.parts[mode]
+    rates_to_gains(modes.gains)
+
+
+@inlined
+def _probe_size(vector: np.ndarray, n: int) -> float:
+    """The multiple of a mode by which f is moved."""
+    highest = splat(vector, 1.0)
+    for i in range(0, n, LANES):
+        highest = at_least(highest, absolute(load(vector, i)))
+    return PROBE_MOVE / largest(highest)

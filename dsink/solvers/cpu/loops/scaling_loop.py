@@ -1,0 +1,103 @@
+"""The loop of epsilon scaling, for pairs on which the plain kernel underflows or stalls. It uses one slot.
+
+It solves a pair at a large reg, and lowers reg in steps. That is done by multiplying C by a `scale` that rises to 1.
+After each step f is extrapolated to the next scale and absorbed into the kernel. So u stays near a, nothing that
+matters underflows, and mass crosses a costly gap while that is still cheap.
+"""
+
+import numpy as np
+
+from dsink.solvers.cpu.loops.anderson import PLAIN, A, F, cold_start
+from dsink.solvers.cpu.loops.arguments import Output, Pairs, Rows, Rule
+from dsink.solvers.cpu.loops.iteration import converge
+from dsink.solvers.cpu.loops.jit import compiled, entry_point, inlined
+from dsink.solvers.cpu.loops.pair_loop import assign, place_source, write_result
+from dsink.solvers.cpu.loops.workspace import Kernel, Workspace
+from dsink.solvers.stopping import READY, RUNNING
+
+FIRST_COST = 32.0  # The first scale brings every cost down to this or less.
+SCALE_FACTOR = 3.0  # Each step multiplies the scale by this.
+STEP_MAX_ITER = 200
+ABSORPTIONS = 3  # At the scale 1, f is absorbed and the pair goes on, until it has failed this many times.
+
+
+@entry_point
+def solve_by_scaling(
+    kernel: Kernel,
+    work: Workspace,
+    sources: Rows,
+    targets: Rows,
+    pairs: Pairs,
+    previous_f: np.ndarray,
+    step_rule: Rule,
+    rule: Rule,
+    output: Output,
+) -> None:
+    """`step_rule` ends each step before the last. `previous_f` is memory for one f."""
+    slot = work.slots[0]
+    n_steps = int(np.ceil(np.log(max(rule.max_cost / FIRST_COST, 1.0)) / np.log(SCALE_FACTOR)))
+    for k in range(len(pairs.source)):
+        target = pairs.target[k : k + 1]
+        n = place_source(kernel, work, sources, pairs.source[k])
+        assign(work, 0, sources, targets, pairs, k)
+        for i in range(n):
+            previous_f[i] = 0.0
+        previous_scale = 0.0
+        for steps_left in range(n_steps, -ABSORPTIONS, -1):
+            is_final = steps_left <= 0
+            scale = SCALE_FACTOR ** -max(steps_left, 0)
+            _solve_at(scale, kernel, work, n, targets, target, rule if is_final else step_rule, is_final)
+            if is_final and slot.status == READY:
+                break
+            _absorb(work, n)
+            if not is_final:
+                _extrapolate(work.absorbed, previous_f, n, (SCALE_FACTOR - 1) * scale / (scale - previous_scale))
+            previous_scale = scale
+        write_result(kernel, work, 0, n, sources, pairs, k, output)
+
+
+@compiled
+def _solve_at(
+    scale: float, kernel: Kernel, work: Workspace, n: int, targets: Rows, target: np.ndarray, rule: Rule, is_final: bool
+) -> None:
+    """Iterate from the f that is absorbed, within what is left of the pair's iterations."""
+    slot = work.slots[0]
+    kernel.fill(work, n, targets, target, scale)
+    cold_start(work.states[0], work.scalars[0], n)
+    m = kernel.place_targets(work, n, targets, rule)
+    low = np.inf
+    high = -np.inf
+    slot.a_dot_absorbed = 0.0
+    for i in range(n):
+        if work.states[0, A * n + i] > 0:
+            low = min(low, work.absorbed[i])
+            high = max(high, work.absorbed[i])
+            slot.a_dot_absorbed += work.states[0, A * n + i] * work.absorbed[i]
+    if not rule.stop.transport:  # The bound on an objective must allow for the whole range of f.
+        slot.cost_range = max(slot.cost_range, high - low)
+    slot.status = RUNNING
+    slot.value = np.nan
+    max_iter = rule.stop.max_iter - slot.n_iter
+    converge(kernel, work, n, m, rule, max_iter if is_final else min(max_iter, STEP_MAX_ITER))
+
+
+@compiled
+def _absorb(work: Workspace, n: int) -> None:
+    """Move f into `absorbed`, or the last safe step if the pair did not converge. Then centre `absorbed`."""
+    state = work.states[0]
+    field = F if work.slots[0].status == READY else PLAIN
+    mean = 0.0
+    for i in range(n):
+        work.absorbed[i] += state[field * n + i]
+        mean += state[A * n + i] * work.absorbed[i]
+    for i in range(n):
+        work.absorbed[i] -= mean
+
+
+@inlined
+def _extrapolate(f: np.ndarray, previous_f: np.ndarray, n: int, growth: float) -> None:
+    """Move f on by `growth` times its last move."""
+    for i in range(n):
+        move = f[i] - previous_f[i]
+        previous_f[i] = f[i]
+        f[i] += growth * move

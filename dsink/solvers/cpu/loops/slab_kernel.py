@@ -1,0 +1,193 @@
+"""The kernel as a slab: how its rows are filled, and the products with them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dsink.solvers.cpu.loops.anderson import A, S, U
+from dsink.solvers.cpu.loops.arguments import Rows, Rule
+from dsink.solvers.cpu.loops.blocks import add_rows, added_rows, row_products, transpose
+from dsink.solvers.cpu.loops.jit import compiled
+from dsink.solvers.cpu.loops.simd import (
+    LANES,
+    aligned,
+    at_least,
+    at_most,
+    exp,
+    largest,
+    load,
+    padded,
+    smallest,
+    splat,
+    store,
+    widen,
+)
+from dsink.solvers.cpu.loops.workspace import Workspace, fit_targets, slot_total
+
+FORBIDDEN_COST = 1e30  # It replaces an infinite cost where that would make a NaN.
+TO_FILL = -1.0  # In `cost_ranges`, this marks a row of the slab that is needed.
+UNUSED = -1
+
+
+class SlabKernel(NamedTuple):
+    """A `Kernel` for any cost. A slab is flat, with one row of `n` entries for each target bin."""
+
+    cost: np.ndarray  # A block of C the other way round, with a column for each target bin.
+    cost_starts: np.ndarray  # Where each of the source's rows of `cost` begins.
+    entries: np.ndarray  # The slab of K.
+    weighted: np.ndarray  # The slab of K * C.
+    shifts: np.ndarray  # For each row of the slab, the cost that was taken out of it.
+    cost_ranges: np.ndarray
+    rows: np.ndarray  # The rows in which any slot's target has mass, in the order of `b`.
+    row_starts: np.ndarray  # Where each of those begins.
+    places: np.ndarray  # While `rows` is being listed, each row's place in it, or UNUSED.
+
+    @classmethod
+    def allocate(cls, cost: np.ndarray, n: int) -> "SlabKernel":
+        """Room for sources of up to `n` bins. The width of `cost` must be a multiple of `LANES`."""
+        height = cost.shape[1]
+        return cls(
+            cost=cost,
+            cost_starts=np.zeros(padded(n), np.int64),
+            entries=aligned(height * padded(n), cost.dtype),
+            weighted=aligned(height * padded(n), cost.dtype),
+            shifts=np.zeros(height),
+            cost_ranges=np.zeros(height),
+            rows=np.zeros(height, np.int64),
+            row_starts=np.zeros(height, np.int64),
+            places=np.full(height, UNUSED),
+        )
+
+    def place_source(self, work: Workspace, sources: Rows, source: int) -> int:
+        """The padding repeats the first bin, which keeps every sum and logarithm finite."""
+        first = sources.indptr[source]
+        support = sources.indptr[source + 1] - first
+        n = padded(support)
+        for i in range(n):
+            work.source_bins[i] = sources.bins[first + i if i < support else first]
+            work.states[0, A * n + i] = sources.masses[first + i] if i < support else 0.0
+            self.cost_starts[i] = work.source_bins[i] * self.cost.shape[1]
+        return n
+
+    def place_of(self, number: int, source_bin: int) -> int:
+        return number
+
+    def fill(self, work: Workspace, n: int, targets: Rows, target: np.ndarray, scale: float) -> None:
+        _fill(self, work.absorbed, n, targets, target, scale)
+
+    def place_targets(self, work: Workspace, n: int, targets: Rows, rule: Rule) -> int:
+        """The padding repeats the first row."""
+        n_slots = len(work.slot_numbers)
+        m = 0
+        for number in range(n_slots):
+            slot = work.slots[number]
+            first = targets.indptr[slot.target]
+            end = targets.indptr[slot.target + 1]
+            for j in range(m * n_slots, min(m + end - first, len(self.rows)) * n_slots, LANES):
+                store(work.b, j, 0.0)
+            shift = 0.0
+            cost_range = 0.0
+            for index in range(np.uintp(first), np.uintp(end)):
+                row = np.uintp(targets.bins[index])
+                place = m if self.places[row] == UNUSED else self.places[row]
+                m += place == m
+                self.places[row] = place
+                self.rows[np.uintp(place)] = row
+                work.b[np.uintp(place * n_slots + number)] = targets.masses[index]
+                shift += targets.masses[index] * self.shifts[row]
+                cost_range = max(cost_range, self.cost_ranges[row])
+            slot.shift = shift
+            slot.cost_range = min(cost_range, rule.stop.max_cost_range)
+
+        for j in range(m):
+            self.row_starts[j] = self.rows[j] * n
+            self.places[np.uintp(self.rows[j])] = UNUSED
+        if rule.is_unbalanced:  # A shift then changes how much mass its bin receives.
+            max_cost = 0.0
+            for j, row in enumerate(self.rows[:m]):
+                max_cost = max(max_cost, self.shifts[row] + self.cost_ranges[row])
+                share = np.exp(-self.shifts[row] / (rule.penalty.rho_over_reg + 1))
+                for number in range(n_slots):
+                    work.b[j * n_slots + number] *= share
+            for number in range(n_slots):
+                work.slots[number].max_cost = min(max_cost, rule.max_cost)
+        while m % added_rows(n_slots):
+            self.row_starts[m] = self.row_starts[0]
+            for number in range(n_slots):
+                work.b[m * n_slots + number] = 0.0
+            m += 1
+        return m
+
+    def iterate(self, work: Workspace, n: int, m: int, rule: Rule) -> int:
+        """A block of rows adds to s while it is still in the first-level cache, so K is read only once."""
+        n_slots = len(work.slot_numbers)
+        block = added_rows(n_slots)
+        for number in range(n_slots):
+            for i in range(0, n, LANES):
+                store(work.states[number], S * n + i, 0.0)
+        for j in range(0, m + block, block):
+            if j < m:
+                for part in range(j, j + block, LANES // n_slots):
+                    t = row_products(self.entries, self.row_starts, part, work.states, U * n, n, work.slot_numbers)
+                    fit_targets(work, part * n_slots, t, rule)
+            if j > 0:  # This runs one block behind, so that the sums and the division above have time to finish.
+                add_rows(self.entries, self.row_starts, j - block, work.states, S * n, n, work.slot_numbers, work.v)
+        return n * m * n_slots
+
+    def transport_costs(self, work: Workspace, n: int, m: int) -> None:
+        n_slots = len(work.slot_numbers)
+        costs = splat(work.lanes, 0.0)
+        for j in range(0, m, LANES // n_slots):
+            products = row_products(self.weighted, self.row_starts, j, work.states, U * n, n, work.slot_numbers)
+            costs = costs + widen(products * load(work.v, j * n_slots))
+        for number in range(n_slots):
+            work.slots[number].cost = slot_total(work, costs, number)
+
+    def bound_flushed_mass(self, work: Workspace, n: int, rule: Rule) -> float:
+        return np.inf
+
+
+@compiled
+def _fill(slab: SlabKernel, absorbed: np.ndarray, n: int, targets: Rows, target: np.ndarray, scale: float) -> None:
+    """Rows that none of the targets uses may be overwritten."""
+    for row in range(len(slab.cost_ranges)):
+        slab.cost_ranges[row] = 0.0
+    for index in target:
+        for row in targets.bins[targets.indptr[index] : targets.indptr[index + 1]]:
+            slab.cost_ranges[np.uintp(row)] = TO_FILL
+    for first in range(0, len(slab.cost_ranges), LANES):
+        if smallest(load(slab.cost_ranges, first)) != TO_FILL:
+            continue
+        # The slab is the transpose of `cost`. Its costs are fetched in squares, and wait in `weighted`.
+        for i in range(0, n, LANES):
+            transpose(slab.cost[0, first:], slab.cost_starts, i, slab.weighted, first * n + i, n)
+        for row in range(first, first + LANES):
+            if slab.cost_ranges[row] == TO_FILL:
+                shift, cost_range = _fill_row(slab.entries, slab.weighted, row * n, absorbed, n, scale)
+                slab.shifts[row] = shift
+                slab.cost_ranges[row] = cost_range
+
+
+@compiled
+def _fill_row(
+    entries: np.ndarray, weighted: np.ndarray, start: int, absorbed: np.ndarray, n: int, scale: float
+) -> tuple[float, float]:
+    """From a row of C in `weighted`, write that of K, and of K * C, for the cost `scale * C - absorbed`.
+
+    The row's least cost is taken out, so that its largest entry is 1. Returns that shift, and the row's cost range.
+    """
+    low = least = splat(weighted, np.inf)
+    high = splat(weighted, 0.0)
+    for i in range(0, n, LANES):
+        cost = load(weighted, start + i)
+        low = at_most(low, cost)
+        high = at_least(high, cost)
+        least = at_most(least, cost * scale - load(absorbed, i))
+    shift = smallest(least)
+    finite_shift = min(shift, FORBIDDEN_COST)
+    for i in range(0, n, LANES):
+        cost = load(weighted, start + i)
+        entry = exp(finite_shift - (cost * scale - load(absorbed, i)))
+        store(entries, start + i, entry)
+        store(weighted, start + i, entry * at_most(cost, FORBIDDEN_COST))
+    return shift, largest(high) - min(smallest(low), FORBIDDEN_COST)
