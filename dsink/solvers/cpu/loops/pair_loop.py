@@ -1,7 +1,5 @@
 """The loop over a batch's pairs, for any `Kernel`: a source at a time, and as many of its pairs as there are slots."""
 
-from typing import Any
-
 import numpy as np
 
 from dsink.solvers.acceleration.preconditioner import MIN_PAIRS, MODES
@@ -37,7 +35,7 @@ def solve_pairs(
 ) -> None:
     n_slots = len(work.slot_numbers)
     failures = 0
-    end: Any = np.int64(0)  # Numba would compile `end_of_source` a second time for a literal 0.
+    end = np.int64(0)
     while end < len(pairs.source):
         first = end
         end = end_of_source(pairs, first)
@@ -51,7 +49,7 @@ def solve_pairs(
             m = kernel.place_targets(work, n, targets, rule)
             converge(kernel, work, n, m, rule, min(PROBE_ITERATIONS, rule.stop.max_iter))
             _find_modes(kernel, work, n, m, start.basis, rule)
-            mode_tries = MODE_TRIES
+            mode_tries = np.int64(MODE_TRIES)
 
         for k in range(first, end, n_slots):
             failures += n_slots
