@@ -122,7 +122,7 @@ def main(count=JOBS, first_seed=0):
     print(f"{sum(verdict.flagged for verdict in verdicts)} pairs flagged. The slowest jobs:")
     for verdict in sorted(verdicts, key=lambda verdict: -verdict.seconds)[:5]:
         show(verdict)
-    return largest_error > 1
+    return bool(largest_error > 1)
 
 
 if __name__ == "__main__":
