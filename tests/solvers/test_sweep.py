@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.benchmarks import sweep_jobs
+from tests.benchmarks import sweep, sweep_jobs
 from tests.benchmarks.sweep_variants import judge
 
 SOUND = {"right", "infeasible, flagged so"}
@@ -27,3 +27,7 @@ def test_unbalanced_agrees_with_the_reference(seed, device):
 def test_a_whole_job_on_a_hundred_bins_or_more_has_no_wrong_value_and_no_flag(seed):
     verdict = sweep_jobs.judge(seed, bins=(100, 150), max_pairs=2)
     assert verdict.judged and verdict.error <= 1 and not verdict.flagged, verdict
+
+
+def test_a_trace_of_mass_behind_a_gap_does_not_stall_newtons_method_on_the_other_bins():
+    assert sweep.judge(1510)["last_resort"][0] == "right"

@@ -48,7 +48,9 @@ def _direction(xp: Any, problem: SemiDual, iterate: Iterate, column_shares: Arra
     hessian[:, diagonal, diagonal] += curvature / root_mass**2 + xp.maximum(damping * iterate.error, 1e-14)[:, None]
     gradient = (iterate.wanted - iterate.sent) / root_mass
     direction = xp.linalg.solve(hessian, gradient[:, :, None])[:, :, 0] / root_mass
-    return direction - (iterate.wanted * direction).sum(axis=1, keepdims=True)
+    # A constant changes no plan. The heaviest bin is held still, so that a long move across a gap is clipped only on
+    # the far side, and the near side keeps its own part of the direction.
+    return direction - direction[xp.arange(len(direction)), xp.argmax(iterate.wanted, axis=1)][:, None]
 
 
 def _log_mean_exp(xp: Any, values: Array, weights: Array) -> Array:
