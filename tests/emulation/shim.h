@@ -25,7 +25,7 @@
 struct Dimension {
     unsigned x;
 };
-static Dimension threadIdx, blockIdx, blockDim;
+static Dimension threadIdx, blockIdx, blockDim, gridDim;
 
 namespace {  // so that two libraries in one process share nothing
 namespace shim {
@@ -101,8 +101,8 @@ static const char* run_block(bool backwards) {
 
 template <typename T> std::string describe() {
     using Plain = std::remove_cv_t<std::remove_pointer_t<T>>;
-    return (std::is_pointer_v<T> ? "*" : "") + std::string(std::is_floating_point_v<Plain> ? "float" : "int") +
-           std::to_string(8 * sizeof(Plain)) + " ";
+    const std::string kind = std::is_floating_point_v<Plain> ? "float" : std::is_unsigned_v<Plain> ? "uint" : "int";
+    return (std::is_pointer_v<T> ? "*" : "") + kind + std::to_string(8 * sizeof(Plain)) + " ";
 }
 
 template <auto kernel> struct Entry;
@@ -124,14 +124,23 @@ __align__(16) unsigned char pool[shim::POOL + shim::MARGIN];
 
 inline void __syncthreads() { shim::wait_as(shim::AT_BARRIER); }
 
-template <typename T> T __shfl_xor_sync(unsigned, T number, int distance) {
+template <typename T> T __shfl_sync(unsigned, T number, int lane) {
     shim::Fiber& self = shim::fibers[threadIdx.x];
     const unsigned turn = self.shuffles++ % 2;
     memcpy(&self.offered[turn], &number, sizeof(T));
     shim::wait_as(shim::AT_SHUFFLE);
-    memcpy(&number, &shim::fibers[threadIdx.x ^ distance].offered[turn], sizeof(T));
+    memcpy(&number, &shim::fibers[threadIdx.x / 32 * 32 + lane % 32].offered[turn], sizeof(T));
     return number;
 }
+
+template <typename T> T __shfl_xor_sync(unsigned lanes, T number, int distance) {
+    return __shfl_sync(lanes, number, (threadIdx.x ^ distance) % 32);
+}
+
+inline void __syncwarp() { __shfl_sync(0, 0, 0); }
+
+// Only one fiber runs at a time, so every operation is atomic.
+template <typename T> T atomicAdd(T* place, T number) { return std::exchange(*place, *place + number); }
 
 inline double __longlong_as_double(long long bits) {
     double number;
@@ -144,6 +153,7 @@ static const char* launch(void (*body)(void**), void** arguments, int blocks, in
     shim::body = body;
     shim::arguments = arguments;
     blockDim.x = threads;
+    gridDim.x = blocks;
 #if defined(__SSE__)
     const unsigned control = _mm_getcsr();
     _mm_setcsr(control | 0x8040);

@@ -1,5 +1,7 @@
 // The step on f that acceleration/anderson.py describes. The letters are those of stopping.py.
 
+#include "block.cuh"
+
 // The newest change comes from the current iteration, so one fewer than HISTORY need be stored.
 constexpr int STORED = HISTORY - 1;
 

@@ -1,4 +1,4 @@
-// What the threads of one block do together. No header is included, so NVRTC needs no toolkit on disk.
+// What the threads of one block do together. No system header is included, so NVRTC needs no toolkit on disk.
 // REAL, and the other names in capitals that no file here defines, come from launch.py.
 
 typedef REAL real;

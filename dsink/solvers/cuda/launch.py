@@ -1,5 +1,6 @@
 """How the .cu files are compiled and called. Every constant that both languages need is defined in Python."""
 
+import re
 from functools import cache
 from importlib import resources
 from typing import Any
@@ -22,7 +23,8 @@ from dsink.solvers.stopping import (
 UPDATE = "update"
 PAIR = "pair"
 KERNELS = frozenset({UPDATE, PAIR})
-HEADERS = ("block.cuh", "anderson.cuh", "stopping.cuh")
+
+INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 
 WARP = 32
 MAX_THREADS = 512  # A block that solves a pair has a thread for each bin of the larger support.
@@ -39,14 +41,22 @@ def block_state_bytes(dtype: Any) -> int:
 
 @cache
 def source_of(file: str) -> str:
-    """One text with its headers, since CuPy's cache would not notice a change to an included file."""
-    folder = resources.files(__package__)
-    return "".join(f'#line 1 "{name}"\n{(folder / name).read_text("utf-8")}' for name in (*HEADERS, f"{file}.cu"))
+    """One text with all that it includes, since CuPy's cache would not notice a change to an included file."""
+    texts: dict[str, str] = {}
+
+    def add(name: str) -> None:
+        text = (resources.files(__package__) / name).read_text("utf-8")
+        for header in INCLUDE.findall(text):
+            add(header)
+        texts.setdefault(name, INCLUDE.sub("", text))
+
+    add(f"{file}.cu")
+    return "".join(f'#line 1 "{name}"\n{text}' for name, text in texts.items())
 
 
 @cache
-def options_for(dtype: Any) -> tuple[str, ...]:
-    """The compiler's options for one precision."""
+def options_for(dtype: Any, **constants: int) -> tuple[str, ...]:
+    """The compiler's options for one precision, with any `constants` that only one file needs."""
     defined = {
         "REAL": {"float32": "float", "float64": "double"}[np.dtype(dtype).name],
         "BLOCK_STATE_BYTES": block_state_bytes(dtype),
@@ -63,13 +73,13 @@ def options_for(dtype: Any) -> tuple[str, ...]:
         "READY": READY,
         "FAILED": FAILED,
     }
-    return ("-std=c++17", *(f"-D{name}={value}" for name, value in defined.items()))
+    return ("-std=c++17", *(f"-D{name}={value}" for name, value in (defined | constants).items()))
 
 
-def kernel_on(device: Device, file: str, name: str, dtype: Any) -> Any:
+def kernel_on(device: Device, file: str, name: str, dtype: Any, **constants: int) -> Any:
     """The compiled function `name` of a .cu file."""
     assert isinstance(device, Gpu)
-    return device.card.kernel(source_of(file), options_for(np.dtype(dtype)), name)
+    return device.card.kernel(source_of(file), options_for(np.dtype(dtype), **constants), name)
 
 
 def rules_on(device: Device, stop: StoppingRule, dtype: Any) -> Array:

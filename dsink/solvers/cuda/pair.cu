@@ -4,6 +4,8 @@
 // threads of a warp read neighbouring words. Going along a row they read a pack of 16 bytes each, and an odd number of
 // packs to a row puts them in different banks.
 
+#include "stopping.cuh"
+
 constexpr int PACK = 16 / sizeof(real);
 
 struct __align__(16) Pack {

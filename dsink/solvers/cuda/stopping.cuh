@@ -1,5 +1,7 @@
 // The stopping rule of stopping.py, applied by one block to one pair.
 
+#include "anderson.cuh"
+
 // The fields of StoppingRule and then of Precision, in their order.
 struct Rules {
     double transport, relative, absolute, max_marginal_error, max_cost_range, max_iter, fixed_iterations;

@@ -3,6 +3,8 @@
 // An iteration is limited by memory traffic. So a and b are read from the few distinct rows, which stay in the cache,
 // and a pair's state stays at its `state_index` when other pairs are dropped.
 
+#include "stopping.cuh"
+
 // The rows of a pair's state, each n long. The changes are two ring buffers.
 enum { F, PLAIN, RESIDUAL, PLAIN_CHANGES, RESIDUAL_CHANGES = PLAIN_CHANGES + STORED, ROWS = RESIDUAL_CHANGES + STORED };
 

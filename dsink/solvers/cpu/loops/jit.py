@@ -15,7 +15,9 @@ from numba.extending import overload_method
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
 _NOT_CALLED_FROM_PYTHON = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
-_SOLVER_FILES = sorted(Path(__file__).parents[2].rglob("*.py"))
+# The files whose functions, named tuples and constants end up in compiled code.
+_PATTERNS = ("cpu/**/*.py", "acceleration/*.py", "stopping.py", "newton/unbalanced_value.py")
+_SOLVER_FILES = sorted(path for pattern in _PATTERNS for path in Path(__file__).parents[2].glob(pattern))
 _SOURCE_HASH = hashlib.sha256(b"".join(path.read_bytes() for path in _SOLVER_FILES)).hexdigest()[:12]
 
 _unannounced: set[Any] = set()
@@ -29,8 +31,8 @@ compiled = njit(**_OPTIONS, **_NOT_CALLED_FROM_PYTHON)
 def entry_point(function: Any) -> Any:
     """Compile a function that Python calls, and cache it.
 
-    Numba notices changes only to the function's own file. So the cache's name has a hash of all the solvers' files,
-    which hold the functions that it calls and the constants that it uses.
+    Numba notices changes only to the function's own file. So the cache's name has a hash of all the files
+    that hold the functions that it calls and the constants that it uses.
     """
     function.__qualname__ += f"_{_SOURCE_HASH}"
     dispatcher = njit(cache=True, **_OPTIONS)(function)
