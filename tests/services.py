@@ -111,9 +111,10 @@ HOOK = """
 import os, time
 from dsink.runtime.worker.matrix import MatrixContext
 MatrixContext.plain = getattr(MatrixContext, 'plain', MatrixContext.solve)  # Dask imports a preload twice
-def hooked(self, tile, **options):
-    {}
-    return self.plain(tile, **options)
+def hooked(self, tiles, check_cancelled):
+    for tile, retry in tiles.items():
+        {}
+        yield from self.plain({{tile: retry}}, check_cancelled)
 MatrixContext.solve = hooked
 """
 

@@ -139,7 +139,7 @@ def fill(folder, store):
         job = dsink.submit(digits[:900], tile=2, out=store, cluster=cluster.address)
         driver = live_holder(files_at(store)).pid
         for _ in range(2):  # they write every chunk and record, and skip the arithmetic, which only they would see
-            cluster.worker("return self._starting_point(tile, False)[0], {}")
+            cluster.worker("yield tile, self._starting_point(tile, False)[0], {}; continue")
         while job.status().tiles_done < 100_000:
             time.sleep(0.25)
         print(f"driver {peak_mb(driver):.0f} MB, scheduler {peak_mb(cluster.scheduler.pid):.0f} MB")

@@ -37,9 +37,10 @@ def on_tile(monkeypatch):
     solve = MatrixContext.solve
 
     def install(hook):
-        def hooked(self, tile, **options):
-            hook(get_worker().name, tile)
-            return solve(self, tile, **options)
+        def hooked(self, tiles, check_cancelled):
+            for tile, retry in tiles.items():
+                hook(get_worker().name, tile)
+                yield from solve(self, {tile: retry}, check_cancelled)
 
         monkeypatch.setattr(MatrixContext, "solve", hooked)
 

@@ -1,4 +1,10 @@
-"""What a worker's process keeps between the tasks of a run, so that it reads the cost and builds kernels once."""
+"""What a worker's process keeps between the tasks of a run, so that it reads the cost and builds kernels once.
+
+A context's `solve(tiles, check_cancelled)` is a generator. `tiles` says of each tile whether it is a retry. It yields
+each tile once, with its contents and the work that each solver did. It may solve several tiles in one launch, and may
+have the next launch running when it yields. The task may close it early. What it yields is written by another thread,
+so it must not change that afterwards.
+"""
 
 import threading
 from collections import OrderedDict

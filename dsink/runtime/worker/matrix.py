@@ -1,7 +1,7 @@
 """A worker's side of a matrix job: the rows of a tile, and the pairs in it that are left to solve."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import NamedTuple
@@ -45,9 +45,16 @@ class MatrixContext:
         self._self_terms: dict[RowRange, PairValues] = {}
 
     def solve(
+        self, tiles: dict[Tile, bool], check_cancelled: Callable[[], None]
+    ) -> Generator[tuple[Tile, Contents, dict[str, SolverStats]], None, None]:
+        """Each tile's contents, and the work that each solver did. `tiles` says of each whether it is a retry."""
+        for tile, retry in tiles.items():
+            yield tile, *self._solve_tile(tile, retry, check_cancelled)
+
+    def _solve_tile(
         self, tile: Tile, retry: bool, check_cancelled: Callable[[], None]
     ) -> tuple[Contents, dict[str, SolverStats]]:
-        """A tile's contents, and the work that each solver did. A `retry` solves only what did not converge."""
+        """A `retry` solves only what did not converge."""
         rows, columns = self.tiling.extent(tile)
         sources = RowRange("x", rows.start, rows.stop)
         targets = RowRange("x" if self.store.manifest.against_itself else "y", columns.start, columns.stop)

@@ -1,7 +1,7 @@
 """A worker's side of a neighbour search: a tile's queries against every candidate, a group at a time."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 
 import numpy as np
 
@@ -28,9 +28,13 @@ class NeighborsContext:
         self._lock = threading.Lock()
 
     def solve(
-        self, tile: Tile, retry: bool, check_cancelled: Callable[[], None]
-    ) -> tuple[Found, dict[str, SolverStats]]:
-        """A pair that converges on a `retry` may rule out others, so the tile is always searched afresh."""
+        self, tiles: dict[Tile, bool], check_cancelled: Callable[[], None]
+    ) -> Generator[tuple[Tile, Found, dict[str, SolverStats]], None, None]:
+        """A pair that converges on a retry may rule out others, so a tile is always searched afresh."""
+        for tile in tiles:
+            yield tile, *self._search_tile(tile, check_cancelled)
+
+    def _search_tile(self, tile: Tile, check_cancelled: Callable[[], None]) -> tuple[Found, dict[str, SolverStats]]:
         manifest = self.store.manifest
         work: list[dict[str, SolverStats]] = []
 

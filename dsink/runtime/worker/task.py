@@ -6,7 +6,7 @@ The scheduler and the driver import this module too, so the solvers are imported
 import socket
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -88,21 +88,19 @@ def solve_tiles(spec: TaskSpec, tiles: list[Tile]) -> Report:
         store = context.store
         began = time.monotonic()  # Building the context says nothing about how long a tile takes.
         writes: dict[Tile, Future[Record]] = {}
-        for tile in tiles:
-            if solved and time.monotonic() - began > OVERRUN_SECONDS:
-                break
-            record = store.tiles.record(tile)
-            if record and _is_final(record, store):
-                finished[tile] = record
-                continue
-
+        records = {tile: store.tiles.record(tile) for tile in tiles}
+        finished = {tile: record for tile, record in records.items() if record and _is_final(record, store)}
+        unfinished = {tile: record is not None for tile, record in records.items() if tile not in finished}
+        with closing(context.solve(unfinished, fence.check_if_due)) as solving:
             tile_began = time.monotonic()
-            contents, solvers = context.solve(tile, retry=record is not None, check_cancelled=fence.check_if_due)
-            work = Work(device.name, _worker_name(), time.monotonic() - tile_began, solvers)
-            solved += 1
-
-            finished |= _wait_for(writes)  # So that at most two tiles are in memory.
-            writes = {tile: writer.submit(_write_tile, store, fence, tile, contents, work)}
+            for tile, contents, solvers in solving:
+                work = Work(device.name, _worker_name(), time.monotonic() - tile_began, solvers)
+                solved += 1
+                finished |= _wait_for(writes)  # So that at most two tiles are in memory.
+                writes = {tile: writer.submit(_write_tile, store, fence, tile, contents, work)}
+                tile_began = time.monotonic()
+                if tile_began - began > OVERRUN_SECONDS:
+                    break
         finished |= _wait_for(writes)
     return Report(finished, solved, time.monotonic() - began, warnings)
 
