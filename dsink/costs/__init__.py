@@ -6,5 +6,6 @@ from dsink.costs.grid import Grid
 from dsink.costs.matrix import Matrix
 from dsink.costs.points import Points
 from dsink.costs.restore import restore_cost
+from dsink.costs.sample_points import SamplePoints
 
-__all__ = ["Cost", "Features", "Grid", "Matrix", "Points", "restore_cost"]
+__all__ = ["Cost", "Features", "Grid", "Matrix", "Points", "SamplePoints", "restore_cost"]

@@ -27,6 +27,7 @@ class Cost(ABC):
     is_metric: bool = False  # Whether M is known to obey the triangle inequality, with zeros on its diagonal.
     axis_lengths: tuple[int, ...] = ()  # A grid's shape, if it has several axes and M is a sum of one cost for each.
     is_separable: bool = False  # Whether M is such a sum on a grid so large that a whole plan is not held in memory.
+    shares_bins: bool = True  # Whether many rows use the same bins, so that computing all of M once can pay.
     names: list[str] | None = None  # The bins' names, if the cost was given with any.
 
     @abstractmethod
@@ -53,6 +54,10 @@ class Cost(ABC):
         """A large block, in pieces that fit in the cache."""
         for down, across in places(len(rows), len(columns)):
             yield (down, across), self.block(rows[down], columns[across])
+
+    def identity(self, bins: np.ndarray) -> bytes:
+        """Bytes that two lists of bins share only if either list could stand for the other."""
+        return bins.astype(np.int64).tobytes()
 
     def axis_costs(self) -> list[np.ndarray] | None:
         """If M is a sum of one symmetric cost for each axis of a grid, those costs."""

@@ -34,7 +34,7 @@ def line_of(cost: Cost, median: float) -> Line | None:
         return None
     points = cost.coordinates - cost.coordinates[0]
     farthest = points[np.einsum("ij,ij->i", points, points).argmax()]
-    direction = farthest / np.linalg.norm(farthest)
+    direction = farthest / (np.linalg.norm(farthest) or 1)  # The points of a tile's samples may all coincide.
     along = points @ direction
     if np.abs(points - np.outer(along, direction)).max() > 1e-15 * np.abs(cost.coordinates).max() * len(direction):
         return None

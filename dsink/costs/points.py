@@ -127,6 +127,10 @@ class Points(Cost):
         return streamed_median(parts, np.ravel([self.block(*draw) for draw in draws]))
 
     def ceiling(self) -> float:
+        return self._ceiling
+
+    @cached_property
+    def _ceiling(self) -> float:
         corners = self.coordinates.min(axis=0, keepdims=True), self.coordinates.max(axis=0, keepdims=True)
         return 2.0 if self.metric in ("cosine", "correlation") else float(cdist(*corners, self.metric)[0, 0])
 

@@ -27,6 +27,7 @@ class Geometry:
     def __init__(self, cost: Cost, reg: float) -> None:
         self.cost = cost
         self.reg = reg
+        self._keeps_whole = cost.shares_bins and cost.bins <= WHOLE_BINS
 
     @cached_property
     def _whole(self) -> np.ndarray:
@@ -35,7 +36,7 @@ class Geometry:
 
     def block(self, source_bins: np.ndarray, target_bins: np.ndarray) -> np.ndarray:
         """A new float64 array on the host."""
-        if self.cost.bins <= WHOLE_BINS:
+        if self._keeps_whole:
             return self._whole.take(source_bins, axis=0).take(target_bins, axis=1)
         block = self.cost.block(source_bins, target_bins)
         block *= 1 / self.reg
@@ -47,7 +48,7 @@ class Geometry:
         It is computed in pieces that reuse their float64 memory, because fresh pages cost as much as the arithmetic.
         """
         with np.errstate(over="ignore"):
-            if self.cost.bins <= WHOLE_BINS:
+            if self._keeps_whole:
                 return self.block(source_bins, target_bins).astype(dtype, copy=False)
             result = np.empty((len(source_bins), len(target_bins)), dtype)
             for place, piece in self.cost.pieces(source_bins, target_bins):

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from dsink.costs import Cost
+
 
 class Row(NamedTuple):
     """One row on its support, or several that are padded to one length."""
@@ -36,7 +38,7 @@ def used_bins(rows: sparse.csr_array, which: np.ndarray) -> np.ndarray:
 
 
 def are_equal(
-    sources: sparse.csr_array, source: np.ndarray, targets: sparse.csr_array, target: np.ndarray
+    cost: Cost, sources: sparse.csr_array, source: np.ndarray, targets: sparse.csr_array, target: np.ndarray
 ) -> np.ndarray:
     """For each k, whether row `source[k]` of `sources` equals row `target[k]` of `targets`."""
     numbers: dict[tuple[bytes, bytes], int] = {}  # Equal rows get the same number.
@@ -46,9 +48,7 @@ def are_equal(
         found = np.empty(len(distinct), int)
         for position, index in enumerate(distinct):
             row = Row.of(rows, index)
-            found[position] = numbers.setdefault(
-                (row.bins.astype(np.int64).tobytes(), row.masses.tobytes()), len(numbers)
-            )
+            found[position] = numbers.setdefault((cost.identity(row.bins), row.masses.tobytes()), len(numbers))
         return found[positions]
 
     # Comparing the first masses rules out nearly every pair, at far less cost than comparing whole rows.

@@ -153,5 +153,6 @@ class Evaluator:
         mass = (self.spec.masses(batch.sources)[batch.source] + self.spec.masses(batch.targets)[batch.target]) / 2
         noise = min(SELF_TERM_SHARE * ABSOLUTE_TOLERANCE, self.spec.settings.tol or np.inf) * self.spec.median * mass
         values[(values < 0) & (values > -noise)] = 0
-        values[are_equal(batch.sources, batch.source, batch.targets, batch.target) & (flags == Flag.OK)] = 0
+        is_equal = are_equal(self.spec.cost, batch.sources, batch.source, batch.targets, batch.target)
+        values[is_equal & (flags == Flag.OK)] = 0
         return PairValues(values, flags, marginal_errors, objectives.solvers)

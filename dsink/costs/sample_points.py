@@ -1,0 +1,62 @@
+"""The cost between samples that each have their own points."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from dsink.costs.points import Points
+
+# What the solvers have worked out about single samples. A key is a hash of a sample's points and weights.
+Summaries = dict[bytes, Any]
+
+
+class SamplePoints(Points):
+    """The points of some samples, one sample after another, as the bins of one cost.
+
+    A worker makes one for each tile, from its sources and then its targets. Each sample is then a sparse row with its
+    weights on its own bins, which every solver takes. The median is the store's, so make the `DistanceSpec` directly:
+
+        cost = SamplePoints([*source_points, *target_points], metric, summaries)
+        sources = cost.rows(source_weights)
+        targets = cost.rows(target_weights, first=len(source_points))
+        Evaluator(DistanceSpec(cost, median, settings), device).solve(sources, targets, source, target)
+
+    Parameters
+    ----------
+    samples
+        A (points x features) array for each sample.
+    metric
+        As for `Points`.
+    summaries
+        A dict, at first empty, that the caller keeps between the tiles of one job, and that threads may share. The
+        solvers put a few kilobytes in it for each large sample. An entry depends only on its sample, so the dict
+        saves time and changes no value.
+    """
+
+    shares_bins = False
+
+    def __init__(
+        self, samples: Sequence[np.ndarray], metric: str = "sqeuclidean", summaries: Summaries | None = None
+    ) -> None:
+        super().__init__(np.concatenate(samples, dtype=np.float64), metric)
+        self.offsets = np.cumsum([0, *map(len, samples)])  # Sample i has the bins from `offsets[i]` to the next.
+        self.summaries: Summaries = {} if summaries is None else summaries
+
+    def __repr__(self) -> str:
+        return f"SamplePoints(<{len(self.offsets) - 1} samples, {self.bins} points>, metric={self.metric!r})"
+
+    def rows(self, weights: Sequence[np.ndarray], first: int = 0) -> sparse.csr_array:
+        """The samples from number `first` on, with these weights, which are not scaled. A weight of 0 is left out."""
+        offsets = self.offsets[first : first + len(weights) + 1]
+        if list(map(len, weights)) != np.diff(offsets).tolist():
+            raise ValueError("each sample needs one weight for each of its points")
+        masses = np.concatenate(weights, dtype=np.float64)
+        bins = np.arange(offsets[0], offsets[-1])
+        rows = sparse.csr_array((masses, bins, offsets - offsets[0]), (len(weights), self.bins))
+        rows.eliminate_zeros()
+        return rows
+
+    def identity(self, bins: np.ndarray) -> bytes:
+        return (self.coordinates[bins] + 0.0).tobytes()  # Adding zero turns -0.0 into 0.0.
