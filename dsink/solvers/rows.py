@@ -37,6 +37,12 @@ def used_bins(rows: sparse.csr_array, which: np.ndarray) -> np.ndarray:
     return np.flatnonzero(used)
 
 
+def renumbered(which: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that `which` names, each once, and where each of `which` is among them. Nothing is sorted."""
+    is_used = np.bincount(which) > 0
+    return np.flatnonzero(is_used), which if is_used.all() else (np.cumsum(is_used) - 1)[which]
+
+
 def are_equal(
     cost: Cost, sources: sparse.csr_array, source: np.ndarray, targets: sparse.csr_array, target: np.ndarray
 ) -> np.ndarray:

@@ -7,20 +7,22 @@ import os
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from dsink.costs import Cost, Grid, Matrix
-from dsink.devices import CPU, CudaDevice, Device, Gpu, cards_for
+from dsink.devices import CPU, Array, CudaDevice, Device, Gpu, cards_for
 from dsink.errors import InputError
 from dsink.problem.formulation import Balanced
 from dsink.problem.settings import Dtype
+from dsink.solvers.array import bounds, smallest
 from dsink.solvers.array.log_domain import LogDomainSolver
 from dsink.solvers.base import PairBatch, Solver, never_cancelled
+from dsink.solvers.cuda import search
 from dsink.solvers.cuda.block_per_pair import BlockPerPairSolver
-from dsink.solvers.cuda.launch import PAIR, UPDATE
+from dsink.solvers.cuda.launch import PAIR, SEARCH, UPDATE
 from dsink.solvers.geometry import Geometry
 from dsink.solvers.newton.balanced import BalancedNewton
 from dsink.solvers.newton.solver import NewtonSolver
@@ -150,6 +152,31 @@ def _check_block_per_pair(device: Device) -> None:
     _compare([BlockPerPairSolver(dtype, device) for dtype in BOTH_DTYPES], _asymmetric_batch(1, 33, 113))
 
 
+def _check_search(device: Device) -> None:
+    batch = _asymmetric_batch(1, 7, 150)
+    rows = batch.sources
+    numbers = np.arange(3.0), np.arange(3.0) / 2, np.arange(3) - 1
+    for on_host, on_card in (
+        (bounds.DenseDualBounds, search.DenseDualBounds),
+        (bounds.SparseDualBounds, search.SparseDualBounds),
+    ):
+        expected = bounds.combined_bounds(*_both_bounds(partial(on_host, rows, batch.geometry)), *numbers)
+        found = search.combined_bounds(device, *_both_bounds(partial(on_card, device, rows, batch.geometry)), *numbers)
+        if not np.allclose(device.download(found), expected, rtol=1e-5, atol=1e-5):
+            raise WrongResultError("the lower bounds of a search differ from the CPU's")
+    matrix = np.random.default_rng(0).integers(-99, 99, (3, 1500)) / 7
+    request = np.arange(3), np.array([-14.0, 0.0, np.inf]), 40
+    taken = search.take_smallest(device, device.upload(matrix), *request)
+    if not np.array_equal(taken, smallest.take_smallest(matrix, *request)):
+        raise WrongResultError("the candidates that a search selects differ from the CPU's")
+
+
+def _both_bounds(make: Callable[[bool], Any]) -> tuple[Array, Array]:
+    sources = make(False)
+    targets = make(True)
+    return sources.against(targets, never_cancelled), targets.against(sources, never_cancelled)
+
+
 ARRAY_CHECKS: dict[str, Callable[[Device], None]] = {
     "products": _check_products,
     "batched": _check_batched,
@@ -160,6 +187,7 @@ ARRAY_CHECKS: dict[str, Callable[[Device], None]] = {
 KERNEL_CHECKS: dict[str, Callable[[Device], None]] = {
     UPDATE: partial(_check_batched, largest_support=150),
     PAIR: _check_block_per_pair,
+    SEARCH: _check_search,
 }
 
 

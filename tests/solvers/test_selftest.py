@@ -23,13 +23,13 @@ def test_a_sound_card_passes_and_is_tested_once():
 
 def test_a_kernel_that_does_not_build_is_set_aside():
     result = self_test(Machine(edit=lambda code: code.replace("Bin load_bin(", "Bin load_bin((")).device().card)
-    assert result.device.kernels == {"pair"}
+    assert result.device.kernels == KERNELS - {"update"}
     (warning,) = result.warnings
     assert "'update' is set aside" in warning and "update.cu" in warning
 
 
 def test_a_kernel_that_gives_up_on_every_pair_is_set_aside(monkeypatch):
-    monkeypatch.setenv(SKIP, "update")
+    monkeypatch.setenv(SKIP, "update,search")
     monkeypatch.setattr("dsink.solvers.cuda.block_per_pair.kernel_on", lambda *_: type("Idle", (), IDLE)())
     result = self_test(Machine().device().card)
     assert result.device.kernels == set() and "update kernel" not in result.faults
@@ -60,7 +60,7 @@ def test_a_kernel_that_spoils_the_context_says_how_to_do_without_it():
 
 
 def test_a_card_that_was_full_is_tried_again(monkeypatch):
-    monkeypatch.setenv(SKIP, "pair,update")
+    monkeypatch.setenv(SKIP, ",".join(KERNELS))
     with Machine(memory=1000).installed() as machine:
         device, (warning,) = trusted_device("auto")
         assert device.is_host and "no room" in warning

@@ -46,7 +46,7 @@ class NeighborsContext:
             return group
 
         queries = read_group("x", manifest.tiling.extent(tile)[0])
-        nearest = TopK(queries.rows.shape[0], self.store.tiles.array_shape[1])
+        nearest = TopK(queries.rows.shape[0], self.store.tiles.array_shape[1], self.search.evaluator.device)
         for start in range(0, manifest.shape[1], self.search.group_size):
             rows = slice(start, min(start + self.search.group_size, manifest.shape[1]))
             self.search.improve(nearest, queries, self._candidates(rows, read_group), check_cancelled)

@@ -22,7 +22,8 @@ from dsink.solvers.stopping import (
 # The names of the .cu files. `Device.kernels` and the variable DSINK_SKIP_KERNELS use them too.
 UPDATE = "update"
 PAIR = "pair"
-KERNELS = frozenset({UPDATE, PAIR})
+SEARCH = "search"
+KERNELS = frozenset({UPDATE, PAIR, SEARCH})
 
 INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 
