@@ -45,6 +45,9 @@ KL_BOUNDED_SHARE_WITH_TOL = 0.15
 
 # The transport cost takes a product of its own. Until a pair seems ready, it is estimated as this ratio of the dual.
 COST_TO_DUAL_RATIO = 0.7
+# The next estimate of the transport cost over the dual is this share of the last pair's, but not below MIN_RATIO.
+RATIO_MARGIN = 0.97
+MIN_RATIO = COST_TO_DUAL_RATIO / 2
 
 # If underflow may hide more mass than this, the scalings have left the range of their precision.
 MAX_UNDERFLOW_MASS = 1e-3
@@ -53,7 +56,7 @@ MAX_UNDERFLOW_MASS = 1e-3
 SHORTENED_MIN_ITER = 2_000
 SHORTENED_DIVISOR = 5
 
-# A fast solver on a CPU gives a pair up if its error has not halved in this many iterations.
+# A solver that takes a pair at a time gives it up if its error has not halved in this many iterations.
 PATIENCE = 80
 
 # A pair's status while it iterates. READY means that it has converged, if the estimate of its value is right.

@@ -18,6 +18,9 @@ MODES = 16
 DAMPING = 0.1  # It allows for a pair's rates being lower than those that were measured.
 MIN_ITERATIONS = 5.5  # If the targets' terms took fewer iterations than this, no mode is slow enough to repay the work.
 MIN_PAIRS = 12  # A source with fewer pairs does not repay the work either.
+MODE_TRIES = 2  # A pair goes on without the modes once this many of its steps have lowered the dual.
+PROBE_MOVE = 0.1  # To measure the rates, f is moved by this much at most.
+MIN_SQUARED_LENGTH = 1e-6  # If a vector has a smaller share outside the span of those before it, that is rounding.
 MAX_TERMS = 64  # The basis is found from this many of the terms.
 
 

@@ -40,16 +40,10 @@ class WarmStart(NamedTuple):
         solve: Callable[[PairBatch, StoppingRule], Solution],
     ) -> "WarmStart":
         """The start on these source bins. `solve` must return potentials. A target that it fails has a term of 0."""
-        sources = batch.sources[np.unique(batch.source)]
-        mean = sparse.csr_array(sources.sum(axis=0).reshape(1, -1) / sources.shape[0])
+        mean = mean_row(batch.sources[np.unique(batch.source)])
         target = np.unique(batch.target)
         pairs = batch._replace(sources=mean, source=np.zeros_like(target), target=target, offset=np.zeros(len(target)))
-        loose = stop._replace(
-            relative=TERM_TOLERANCE * RELATIVE_TOLERANCE,
-            absolute=TERM_TOLERANCE * stop.absolute,
-            max_marginal_error=np.inf,
-        )
-        solution = solve(pairs, loose)
+        solution = solve(pairs, rule_for_terms(stop))
         assert solution.potentials is not None
 
         solved = np.flatnonzero(~np.isnan(solution.values))
@@ -61,24 +55,33 @@ class WarmStart(NamedTuple):
         return cls(terms, basis_of(terms[target[solved]], mean[:, bins].toarray()))
 
 
+def mean_row(rows: sparse.csr_array) -> sparse.csr_array:
+    return sparse.csr_array(rows.sum(axis=0).reshape(1, -1) / rows.shape[0])
+
+
+def rule_for_terms(stop: StoppingRule) -> StoppingRule:
+    return stop._replace(
+        relative=TERM_TOLERANCE * RELATIVE_TOLERANCE, absolute=TERM_TOLERANCE * stop.absolute, max_marginal_error=np.inf
+    )
+
+
 def warm_start_pays(batch: PairBatch, pair_work: float) -> bool:
     """Whether to find the targets' terms, if a pair takes `pair_work` times as long as one against the mean."""
     return len(np.unique(batch.target)) <= MAX_SETUP_SHARE * batch.size * pair_work
 
 
-def target_ranks(batch: PairBatch) -> np.ndarray:
-    """Each target's place in an order where the next is always the nearest that is left, by Hellinger distance."""
-    used = np.flatnonzero(np.bincount(batch.target))
+def target_ranks(targets: sparse.csr_array, used: np.ndarray) -> np.ndarray:
+    """Each `used` target's place in an order where the next is the nearest that is left, by Hellinger distance."""
     ordered = []
     for part in np.array_split(used, -(-len(used) // ORDERED_ROWS)):
-        rows = batch.targets[part]
-        roots = np.sqrt(rows[:, np.unique(rows.indices)].toarray(), dtype=np.float32)
+        rows = targets[part]
+        roots = np.sqrt(rows[:, np.flatnonzero(np.bincount(rows.indices))].toarray(), dtype=np.float32)
         overlaps = roots @ roots.T
         order = [int(overlaps.sum(axis=1).argmin())]
         for _ in part[1:]:
             overlaps[:, order[-1]] = -np.inf
             order.append(int(overlaps[order[-1]].argmax()))
         ordered.append(part[order])
-    ranks = np.zeros(batch.targets.shape[0], np.int64)
+    ranks = np.zeros(targets.shape[0], np.int64)
     ranks[np.concatenate(ordered)] = np.arange(len(used))
     return ranks

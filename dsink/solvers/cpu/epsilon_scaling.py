@@ -1,4 +1,4 @@
-"""The CPU solvers for pairs on which the plain kernel underflows or stalls. `loops/scaling_loop.py` has the method."""
+"""The CPU solvers for pairs on which the plain kernel underflows or stalls. See `acceleration/scaling.py`."""
 
 from dataclasses import dataclass
 

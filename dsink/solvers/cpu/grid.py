@@ -7,7 +7,8 @@ import numpy as np
 from dsink.problem.settings import Dtype
 from dsink.solvers.base import CheckCancelled, PairBatch, Solution
 from dsink.solvers.cpu.loops.grid_kernel import GridKernel
-from dsink.solvers.cpu.staging import grid_stage, solve_stage, suits_pair_loop
+from dsink.solvers.cpu.staging import grid_stage, solve_stage
+from dsink.solvers.rule import suits_pair_loop
 from dsink.solvers.stopping import StoppingRule
 
 

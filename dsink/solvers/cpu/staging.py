@@ -5,28 +5,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dsink.problem.formulation import Balanced, Unbalanced
 from dsink.solvers.acceleration.anderson import LONG_HISTORY
+from dsink.solvers.acceleration.scaling import SCALING_PATIENCE
 from dsink.solvers.acceleration.warm_start import WarmStart, target_ranks, warm_start_pays
 from dsink.solvers.base import CheckCancelled, PairBatch, PairGroup, Solution
 from dsink.solvers.cpu.denormals import denormals_flushed
-from dsink.solvers.cpu.loops.arguments import Output, Pairs, Rows, Rule
+from dsink.solvers.cpu.loops.arguments import Output, Pairs, Rows
 from dsink.solvers.cpu.loops.fixed_loop import run_fixed
 from dsink.solvers.cpu.loops.pair_loop import solve_pairs
 from dsink.solvers.cpu.loops.scaling_loop import solve_by_scaling
 from dsink.solvers.cpu.loops.simd import LANES
 from dsink.solvers.cpu.loops.slab_kernel import SlabKernel
 from dsink.solvers.cpu.loops.workspace import Kernel, Workspace
-from dsink.solvers.newton.unbalanced_value import Penalty
-from dsink.solvers.stopping import Precision, StoppingRule
+from dsink.solvers.rule import Rule
+from dsink.solvers.stopping import StoppingRule
 
 GROUP_ENTRIES = 2**25  # Of a block of the cost. The more sources share a block, the fewer costs are computed twice.
 MAX_WASTE = 4  # Scattered pairs use little of their block, so one that is this many times their plans is split.
 MEAN_SLAB_SLOWDOWN = 3  # The mean of the sources has so large a slab that each entry takes this many times as long.
-MAX_DUAL_ROUNDING = 1e-3  # An unbalanced dual is rounded in proportion to rho over reg. More than this is too much.
-SCALING_PATIENCE = 200  # Epsilon scaling waits longer than a fast solver, since what comes after it is far slower.
-STEP_MARGINAL_ERROR = 3e-3  # A step of epsilon scaling before the last stops at this error, or at a smaller one.
-STEP_TOLERANCE = 3  # Such a step may misplace mass whose cost is this many times the absolute tolerance.
 
 
 class Stage(NamedTuple):
@@ -46,13 +42,6 @@ class Stage(NamedTuple):
         sources = Rows.on(batch.sources, self.group.source_bins)
         targets = Rows.on(batch.targets, self.group.target_bins)
         return self.kernel, self.work, sources, targets, Pairs.of(batch, which)
-
-
-def suits_pair_loop(batch: PairBatch, dtype: Any) -> bool:
-    """Whether `solve_stage` can take the batch's formulation in this precision."""
-    if isinstance(batch.formulation, Unbalanced):
-        return Penalty.of(batch).rho_over_reg * Precision.of(dtype).rounding <= MAX_DUAL_ROUNDING
-    return isinstance(batch.formulation, Balanced)
 
 
 def slab_stages(
@@ -90,7 +79,7 @@ def solve_stage(stage: Stage, batch: PairBatch, stop: StoppingRule, solution: So
     pairs = batch.take(which)
     ranks = np.zeros(batch.targets.shape[0], np.int64)
     if stage.starts_warm or len(stage.work.slots) > 1:  # Similar targets also share most of their rows of a slab.
-        ranks = target_ranks(pairs)
+        ranks = target_ranks(pairs.targets, np.unique(pairs.target))
 
     def run(batch: PairBatch, which: np.ndarray, start: WarmStart, stop: StoppingRule, solution: Solution) -> Solution:
         order = which[np.argsort(batch.source[which] * len(ranks) + ranks[batch.target[which]], kind="stable")]
@@ -111,13 +100,7 @@ def solve_stage(stage: Stage, batch: PairBatch, stop: StoppingRule, solution: So
 def solve_stage_by_scaling(stage: Stage, batch: PairBatch, stop: StoppingRule, solution: Solution) -> None:
     """Solve a stage's pairs into `solution` by epsilon scaling."""
     rule = Rule.of(batch, stop, stage.dtype, SCALING_PATIENCE)
-    # Mass that a step leaves on the wrong side of a gap is slow to cross later, so a step leaves little that matters.
-    step_error = np.clip(
-        STEP_TOLERANCE * stop.absolute / rule.max_cost, 4 * rule.precision.rounding, STEP_MARGINAL_ERROR
-    )
-    any_value = float(np.finfo(np.float64).max)
-    step_stop = stop._replace(transport=False, relative=0.0, absolute=any_value, max_marginal_error=float(step_error))
     arguments = stage.arguments(batch, stage.group.which)
     previous_f = np.empty_like(stage.work.absorbed)
     with denormals_flushed():
-        solve_by_scaling(*arguments, previous_f, Rule.of(batch, step_stop, stage.dtype), rule, Output.of(solution))
+        solve_by_scaling(*arguments, previous_f, rule.for_scaling_steps(), rule, Output.of(solution))

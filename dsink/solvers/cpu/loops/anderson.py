@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dsink.solvers.acceleration.anderson import HISTORY, LONG_HISTORY, RIDGE
+from dsink.solvers.acceleration.anderson import HISTORY, LONG_CORRECTION, LONG_HISTORY, RIDGE, SHORTENED_SHARE
 from dsink.solvers.cpu.loops.jit import compiled, inlined
 from dsink.solvers.cpu.loops.modes import Modes, add_gains, project
 from dsink.solvers.cpu.loops.simd import (
@@ -27,11 +27,6 @@ from dsink.solvers.cpu.loops.simd import (
     total,
 )
 from dsink.solvers.stopping import Precision
-
-# Where mass must cross a gap, the dual is nearly flat and then falls steeply, so a correction in the right direction
-# can be far too long. One that has a range of more than this is tried again, at this share of its length or less.
-LONG_CORRECTION = 2.0
-SHORTENED_SHARE = 0.25
 
 # The fields of `state`.
 A = 0

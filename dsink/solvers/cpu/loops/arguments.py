@@ -1,14 +1,11 @@
 """A batch and its solution as plain arrays, which is how the compiled loops take them."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from dsink.problem.formulation import Unbalanced
 from dsink.solvers.base import PairBatch, Solution
-from dsink.solvers.newton.unbalanced_value import Penalty
-from dsink.solvers.stopping import PATIENCE, Precision, StoppingRule
 
 
 class Rows(NamedTuple):
@@ -40,31 +37,6 @@ class Pairs(NamedTuple):
     @classmethod
     def of(cls, batch: PairBatch, which: np.ndarray) -> "Pairs":
         return cls(batch.source[which], batch.target[which], batch.offset[which], which)
-
-
-class Rule(NamedTuple):
-    """What decides how a pair steps, and when it stops."""
-
-    stop: StoppingRule
-    precision: Precision
-    patience: int  # A pair fails if its error has not halved in this many iterations.
-    max_cost: float  # No finite cost is higher.
-    is_unbalanced: bool
-    penalty: Penalty
-    exponent: float  # The plain step is -exponent * log(s).
-    step_precision: Precision  # It has the limit of f, and the rounding of the dual.
-
-    @classmethod
-    def of(cls, batch: PairBatch, stop: StoppingRule, dtype: Any, patience: int = PATIENCE) -> "Rule":
-        precision = Precision.of(dtype)
-        max_cost = batch.geometry.cost.ceiling() / batch.geometry.reg
-        if not isinstance(batch.formulation, Unbalanced):
-            return cls(stop, precision, patience, max_cost, False, Penalty(np.inf, False), 1.0, precision)
-        penalty = Penalty.of(batch)
-        r = penalty.rho_over_reg
-        # The source's marginal has exp(-f / r) in it, and the dual has r times a logarithm.
-        step_precision = Precision(precision.tiny, precision.max_potential * min(r, 1), precision.rounding * (r + 1))
-        return cls(stop, precision, patience, max_cost, True, penalty, r / (r + 1), step_precision)
 
 
 class Output(NamedTuple):

@@ -3,13 +3,14 @@
 import numpy as np
 
 from dsink.solvers.cpu.loops.anderson import A, S, U
-from dsink.solvers.cpu.loops.arguments import Output, Pairs, Rows, Rule
+from dsink.solvers.cpu.loops.arguments import Output, Pairs, Rows
 from dsink.solvers.cpu.loops.cancellation import count_work
 from dsink.solvers.cpu.loops.convergence import is_accurate, underflow_bound, value_error
 from dsink.solvers.cpu.loops.jit import compiled, entry_point
 from dsink.solvers.cpu.loops.pair_loop import assign, end_of_source, place_source
 from dsink.solvers.cpu.loops.simd import LANES, at_least, load, log, splat, store, total, widen
 from dsink.solvers.cpu.loops.workspace import Kernel, Workspace, sum_targets
+from dsink.solvers.rule import Rule
 
 
 @entry_point

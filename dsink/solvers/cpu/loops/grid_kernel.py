@@ -7,12 +7,13 @@ from numba.extending import register_jitable
 
 from dsink.devices import CPU
 from dsink.solvers.cpu.loops.anderson import A, S, U
-from dsink.solvers.cpu.loops.arguments import Rows, Rule
+from dsink.solvers.cpu.loops.arguments import Rows
 from dsink.solvers.cpu.loops.jit import compiled, inlined
 from dsink.solvers.cpu.loops.simd import LANES, aligned_zeros, entry, fma, load, padded, splat, store, total, widen
 from dsink.solvers.cpu.loops.workspace import Workspace, fit_targets
 from dsink.solvers.geometry import Geometry
 from dsink.solvers.kernels import SeparableKernel
+from dsink.solvers.rule import Rule
 from dsink.solvers.stopping import Precision
 
 BLOCK_WIDTH = 2 * LANES  # A product is built in blocks of four rows of this width, whose sums stay in registers.

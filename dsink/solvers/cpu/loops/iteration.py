@@ -3,17 +3,13 @@
 import numpy as np
 
 from dsink.solvers.cpu.loops.anderson import advance, has_stalled
-from dsink.solvers.cpu.loops.arguments import Rule
 from dsink.solvers.cpu.loops.cancellation import count_work
 from dsink.solvers.cpu.loops.convergence import PairInfo, check_convergence, is_accurate
 from dsink.solvers.cpu.loops.jit import compiled
 from dsink.solvers.cpu.loops.unbalanced import check_unbalanced, unbalanced_value
 from dsink.solvers.cpu.loops.workspace import Kernel, Slot, Workspace, sum_targets
-from dsink.solvers.stopping import COST_TO_DUAL_RATIO, FAILED, READY, RUNNING
-
-# A slot's next estimate of the transport cost over the dual is this share of its last pair's, but not below MIN_RATIO.
-RATIO_MARGIN = 0.97
-MIN_RATIO = COST_TO_DUAL_RATIO / 2
+from dsink.solvers.rule import Rule
+from dsink.solvers.stopping import FAILED, MIN_RATIO, RATIO_MARGIN, READY, RUNNING
 
 
 @compiled

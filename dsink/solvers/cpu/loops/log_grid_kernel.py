@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dsink.solvers.cpu.loops.anderson import S, U
-from dsink.solvers.cpu.loops.arguments import Rows, Rule
+from dsink.solvers.cpu.loops.arguments import Rows
 from dsink.solvers.cpu.loops.grid_kernel import place_dense_source, place_dense_target, row_stride, stacked
 from dsink.solvers.cpu.loops.jit import compiled, inlined
 from dsink.solvers.cpu.loops.simd import (
@@ -33,6 +33,7 @@ from dsink.solvers.cpu.loops.simd import (
 )
 from dsink.solvers.cpu.loops.workspace import Workspace
 from dsink.solvers.geometry import Geometry
+from dsink.solvers.rule import Rule
 from dsink.solvers.stopping import Precision
 
 MAX_RUN_RANGE = 600.0  # What float64 flushes to zero is then below e ** -100 of the sum.

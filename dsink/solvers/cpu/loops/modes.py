@@ -4,13 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dsink.solvers.acceleration.preconditioner import DAMPING, MODES
+from dsink.solvers.acceleration.preconditioner import DAMPING, MIN_SQUARED_LENGTH, MODES
 from dsink.solvers.cpu.loops.blocks import add_rows, row_products
 from dsink.solvers.cpu.loops.jit import compiled, inlined
 from dsink.solvers.cpu.loops.simd import LANES, aligned_zeros, entry, fma, load, splat, store, total
 
 ONE_SLOT = (0,)
-MIN_SQUARED_LENGTH = 1e-6  # If a vector has a smaller share outside the span of those before it, that is rounding.
 
 
 class Modes(NamedTuple):

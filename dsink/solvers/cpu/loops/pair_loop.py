@@ -2,20 +2,19 @@
 
 import numpy as np
 
-from dsink.solvers.acceleration.preconditioner import MIN_PAIRS, MODES
+from dsink.solvers.acceleration.preconditioner import MIN_PAIRS, MODE_TRIES, MODES, PROBE_MOVE
 from dsink.solvers.acceleration.warm_start import WarmStart
 from dsink.solvers.cpu.loops.anderson import PLAIN, TERM, WORK, A, F, S, U, cold_start, warm_start
-from dsink.solvers.cpu.loops.arguments import Output, Pairs, Rows, Rule
+from dsink.solvers.cpu.loops.arguments import Output, Pairs, Rows
 from dsink.solvers.cpu.loops.iteration import converge
 from dsink.solvers.cpu.loops.jit import compiled, entry_point, inlined
 from dsink.solvers.cpu.loops.modes import place_basis, project, rates_to_gains
 from dsink.solvers.cpu.loops.simd import LANES, absolute, at_least, exp, fma, largest, load, log, splat, store
 from dsink.solvers.cpu.loops.workspace import Kernel, Workspace
+from dsink.solvers.rule import Rule
 from dsink.solvers.stopping import COST_TO_DUAL_RATIO, FAILED, READY, RUNNING
 
-MODE_TRIES = 2  # A pair goes on without the modes once this many of its steps have lowered the dual.
 PROBE_ITERATIONS = 4  # A pair's plan is then near enough to its last for the rates to be measured on it.
-PROBE_MOVE = 0.1  # To measure the rates, f is moved by this much at most.
 
 # After this many pairs in a row have failed, only one in RETRY_INTERVAL is tried, until one succeeds.
 MAX_FAILURES = 16

@@ -1,24 +1,16 @@
-"""The loop of epsilon scaling, for pairs on which the plain kernel underflows or stalls. It uses one slot.
-
-It solves a pair at a large reg, and lowers reg in steps. That is done by multiplying C by a `scale` that rises to 1.
-After each step f is extrapolated to the next scale and absorbed into the kernel. So u stays near a, nothing that
-matters underflows, and mass crosses a costly gap while that is still cheap.
-"""
+"""The loop of epsilon scaling, which `acceleration/scaling.py` describes. It uses one slot."""
 
 import numpy as np
 
+from dsink.solvers.acceleration.scaling import ABSORPTIONS, FIRST_COST, SCALE_FACTOR, STEP_MAX_ITER
 from dsink.solvers.cpu.loops.anderson import PLAIN, A, F, cold_start
-from dsink.solvers.cpu.loops.arguments import Output, Pairs, Rows, Rule
+from dsink.solvers.cpu.loops.arguments import Output, Pairs, Rows
 from dsink.solvers.cpu.loops.iteration import converge
 from dsink.solvers.cpu.loops.jit import compiled, entry_point, inlined
 from dsink.solvers.cpu.loops.pair_loop import assign, place_source, write_result
 from dsink.solvers.cpu.loops.workspace import Kernel, Workspace
+from dsink.solvers.rule import Rule
 from dsink.solvers.stopping import READY, RUNNING
-
-FIRST_COST = 32.0  # The first scale brings every cost down to this or less.
-SCALE_FACTOR = 3.0  # Each step multiplies the scale by this.
-STEP_MAX_ITER = 200
-ABSORPTIONS = 3  # At the scale 1, f is absorbed and the pair goes on, until it has failed this many times.
 
 
 @entry_point

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dsink.solvers.cpu.loops.anderson import A, S, U
-from dsink.solvers.cpu.loops.arguments import Rows, Rule
+from dsink.solvers.cpu.loops.arguments import Rows
 from dsink.solvers.cpu.loops.blocks import add_rows, added_rows, row_products, transpose
 from dsink.solvers.cpu.loops.jit import compiled
 from dsink.solvers.cpu.loops.simd import (
@@ -23,6 +23,7 @@ from dsink.solvers.cpu.loops.simd import (
     widen,
 )
 from dsink.solvers.cpu.loops.workspace import Workspace, fit_targets, slot_total
+from dsink.solvers.rule import Rule
 
 FORBIDDEN_COST = 1e30  # It replaces an infinite cost where that would make a NaN.
 TO_FILL = -1.0  # In `cost_ranges`, this marks a row of the slab that is needed.

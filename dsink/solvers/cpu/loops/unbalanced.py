@@ -3,12 +3,12 @@
 import numpy as np
 
 from dsink.solvers.cpu.loops.anderson import WORK, A, F, S, U, dual_decreased
-from dsink.solvers.cpu.loops.arguments import Rule
 from dsink.solvers.cpu.loops.convergence import underflow_bound
 from dsink.solvers.cpu.loops.jit import compiled, compiled_methods
 from dsink.solvers.cpu.loops.simd import LANES, absolute, at_least, exp, fma, load, log, splat, store, total, widen
 from dsink.solvers.cpu.loops.workspace import Slot
 from dsink.solvers.newton.unbalanced_value import MAX_UNDERFLOW_GAP, PairTerms, Shape
+from dsink.solvers.rule import Rule
 from dsink.solvers.stopping import FAILED, MAX_UNDERFLOW_MASS, READY, RUNNING
 
 compiled_methods(PairTerms)

@@ -10,7 +10,7 @@ import numpy as np
 
 from dsink.solvers.base import CheckCancelled
 from dsink.solvers.cpu.loops.anderson import new_states
-from dsink.solvers.cpu.loops.arguments import Rows, Rule
+from dsink.solvers.cpu.loops.arguments import Rows
 from dsink.solvers.cpu.loops.cancellation import Cancellation
 from dsink.solvers.cpu.loops.jit import compiled, compiled_methods, inlined
 from dsink.solvers.cpu.loops.modes import Modes
@@ -27,6 +27,7 @@ from dsink.solvers.cpu.loops.simd import (
     store,
     widen,
 )
+from dsink.solvers.rule import Rule
 
 Slot = Any  # A record with the fields of SLOT.
 SLOT = np.dtype(

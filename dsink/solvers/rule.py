@@ -1,0 +1,56 @@
+"""All the numbers that steer a loop which takes a pair from its start to its value, on a CPU or on a GPU."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dsink.problem.formulation import Balanced, Unbalanced
+from dsink.solvers.acceleration.scaling import STEP_MARGINAL_ERROR, STEP_TOLERANCE
+from dsink.solvers.base import PairBatch
+from dsink.solvers.newton.unbalanced_value import Penalty
+from dsink.solvers.stopping import PATIENCE, Precision, StoppingRule
+
+MAX_DUAL_ROUNDING = 1e-3  # An unbalanced dual is rounded in proportion to rho over reg. More than this is too much.
+
+
+class Rule(NamedTuple):
+    """What decides how a pair steps, and when it stops."""
+
+    stop: StoppingRule
+    precision: Precision
+    patience: int  # A pair fails if its error has not halved in this many iterations.
+    max_cost: float  # No finite cost is higher.
+    is_unbalanced: bool
+    penalty: Penalty
+    exponent: float  # The plain step is -exponent * log(s).
+    step_precision: Precision  # It has the limit of f, and the rounding of the dual.
+
+    @classmethod
+    def of(cls, batch: PairBatch, stop: StoppingRule, dtype: Any, patience: int = PATIENCE) -> "Rule":
+        precision = Precision.of(dtype)
+        max_cost = batch.geometry.cost.ceiling() / batch.geometry.reg
+        if not isinstance(batch.formulation, Unbalanced):
+            return cls(stop, precision, patience, max_cost, False, Penalty(np.inf, False), 1.0, precision)
+        penalty = Penalty.of(batch)
+        r = penalty.rho_over_reg
+        # The source's marginal has exp(-f / r) in it, and the dual has r times a logarithm.
+        step_precision = Precision(precision.tiny, precision.max_potential * min(r, 1), precision.rounding * (r + 1))
+        return cls(stop, precision, patience, max_cost, True, penalty, r / (r + 1), step_precision)
+
+    def for_scaling_steps(self) -> "Rule":
+        """The rule that ends each step of epsilon scaling before the last.
+
+        Mass that a step leaves on the wrong side of a gap is slow to cross later, so a step leaves little that matters.
+        """
+        error = STEP_TOLERANCE * self.stop.absolute / self.max_cost
+        error = float(np.clip(error, 4 * self.precision.rounding, STEP_MARGINAL_ERROR))
+        any_value = float(np.finfo(np.float64).max)
+        stop = self.stop._replace(transport=False, relative=0.0, absolute=any_value, max_marginal_error=error)
+        return self._replace(stop=stop, patience=PATIENCE)
+
+
+def suits_pair_loop(batch: PairBatch, dtype: Any) -> bool:
+    """Whether such a loop can take the batch's formulation in this precision."""
+    if isinstance(batch.formulation, Unbalanced):
+        return Penalty.of(batch).rho_over_reg * Precision.of(dtype).rounding <= MAX_DUAL_ROUNDING
+    return isinstance(batch.formulation, Balanced)
