@@ -78,6 +78,12 @@ class Points(Cost):
             points = points / np.linalg.norm(points, axis=1, keepdims=True)
         return points
 
+    def scale_for(self, reg: float) -> float:
+        """The factor on `embedded` after which its plain distances, or their squares, are the costs over reg."""
+        if self.is_metric:
+            return 1 / reg
+        return (reg if self.metric == "sqeuclidean" else 2 * reg) ** -0.5
+
     def block(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         return self._between(rows, columns)(slice(None), slice(None))
 

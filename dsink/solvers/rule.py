@@ -42,9 +42,12 @@ class Rule(NamedTuple):
 
         Mass that a step leaves on the wrong side of a gap is slow to cross later, so a step leaves little that matters.
         """
-        error = STEP_TOLERANCE * self.stop.absolute / self.max_cost
-        error = float(np.clip(error, 4 * self.precision.rounding, STEP_MARGINAL_ERROR))
-        any_value = float(np.finfo(np.float64).max)
+        error = STEP_TOLERANCE * self.stop.absolute / max(self.max_cost, 1.0)
+        return self.with_marginal_error(float(np.clip(error, 4 * self.precision.rounding, STEP_MARGINAL_ERROR)))
+
+    def with_marginal_error(self, error: float) -> "Rule":
+        """The rule that asks only for potentials whose plan has this marginal error, whatever its value."""
+        any_value = float(np.finfo(np.float32).max)
         stop = self.stop._replace(transport=False, relative=0.0, absolute=any_value, max_marginal_error=error)
         return self._replace(stop=stop, patience=PATIENCE)
 

@@ -8,6 +8,7 @@ from typing import Literal, assert_never
 
 import numpy as np
 
+from dsink.costs import SamplePoints
 from dsink.devices import Device
 from dsink.problem.formulation import Balanced, Exact, Independent, KLBounded, Unbalanced
 from dsink.problem.settings import Dtype
@@ -20,6 +21,7 @@ from dsink.solvers.base import PairBatch, PlanSolver, Solver
 from dsink.solvers.cpu.epsilon_scaling import EpsilonScalingSolver, LogGridSolver
 from dsink.solvers.cpu.grid import GridSolver
 from dsink.solvers.cpu.loops.grid_kernel import row_stride
+from dsink.solvers.cpu.points import PointSolver
 from dsink.solvers.cpu.slab import SlabSolver
 from dsink.solvers.cpu.update import NumbaUpdate
 from dsink.solvers.cuda.block_per_pair import BlockPerPairSolver
@@ -38,7 +40,7 @@ from dsink.solvers.stopping import Precision, StoppingRule
 Attempt = tuple[Solver, ...]
 
 # The ways to begin a balanced batch. "last_resort" skips every faster solver.
-Method = Literal["slab", "slab_x4", "grid", "batched", "block_per_pair", "last_resort"]
+Method = Literal["slab", "slab_x4", "grid", "points", "batched", "block_per_pair", "last_resort"]
 
 SLOTS = 4  # Of "slab_x4".
 
@@ -120,6 +122,8 @@ def _fast_attempt(method: Method, dtype: Dtype, device: Device) -> Attempt:
             return SlabSolver(dtype, SLOTS), SlabSolver(dtype), GridSolver(dtype)
         case "grid":
             return (GridSolver(dtype),)
+        case "points":
+            return (PointSolver(dtype),)
         case "block_per_pair":
             return BlockPerPairSolver(dtype, device), *batched
         case _:
@@ -130,6 +134,8 @@ def _scaling_attempts(method: Method, dtypes: list[Dtype]) -> list[Attempt]:
     """Epsilon scaling: on a slab, or axis by axis where that was the faster or a slab would be too large."""
     if method == "grid":
         return [(LogGridSolver(),)]
+    if method == "points":
+        return [(PointSolver(dtype, scaling=True),) for dtype in dtypes]
     in_float32: list[Attempt] = [(EpsilonScalingSolver("float32"),)] if "float32" in dtypes else []
     return [*in_float32, (EpsilonScalingSolver("float64"), LogGridSolver())]
 
@@ -137,6 +143,8 @@ def _scaling_attempts(method: Method, dtypes: list[Dtype]) -> list[Attempt]:
 def fastest_on_cpu(batch: PairBatch) -> Method:
     """The method in which one iteration of a typical pair should take the least time."""
     cost = batch.geometry.cost
+    if isinstance(cost, SamplePoints):
+        return "points"
     n, m = (float(sizes.mean()) for sizes in batch.support_sizes())
     all_n, all_m = (len(bins) for bins in batch.used_bins())
     pairs_per_source = batch.size / np.count_nonzero(np.bincount(batch.source))

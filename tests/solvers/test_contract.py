@@ -14,7 +14,7 @@ from scipy.special import logsumexp
 
 import dsink.solvers
 from dsink import Grid, Points
-from dsink.costs import Matrix
+from dsink.costs import Matrix, SamplePoints
 from dsink.devices import CPU
 from dsink.problem.flags import Flag
 from dsink.solvers.array.batched import BatchedSolver
@@ -24,6 +24,7 @@ from dsink.solvers.array.update import ArrayUpdate, Update
 from dsink.solvers.base import never_cancelled
 from dsink.solvers.cpu.epsilon_scaling import EpsilonScalingSolver, LogGridSolver
 from dsink.solvers.cpu.grid import GridSolver
+from dsink.solvers.cpu.points import PointSolver
 from dsink.solvers.cpu.slab import SlabSolver
 from dsink.solvers.cpu.update import NumbaUpdate
 from dsink.solvers.cuda.block_per_pair import BlockPerPairSolver
@@ -55,6 +56,7 @@ JOBS = {
 }
 GRID = Grid((3, 7), "sqeuclidean", spacing=(1, 0.5))
 LINE = Points(np.random.default_rng(0).standard_normal(21), "sqeuclidean")
+SAMPLES = SamplePoints([np.random.default_rng(0).random((21, 3))], "euclidean")
 ASYMMETRIC = Matrix(3 * np.random.default_rng(0).random((21, 21)))
 HARD_CASES = sorted((Path(__file__).parents[1] / "cases").glob("*.npz"))
 
@@ -75,6 +77,8 @@ SOLVERS = {
     "grid": Entry(lambda dtype, _: GridSolver(dtype), "balanced fixed unbalanced", cost=GRID),
     "epsilon_scaling": Entry(lambda dtype, _: EpsilonScalingSolver(dtype), "balanced"),
     "log_grid": Entry(lambda *_: LogGridSolver(), "balanced", dtypes="float64", cost=GRID),
+    "points": Entry(lambda dtype, _: PointSolver(dtype), "balanced fixed unbalanced", cost=SAMPLES),
+    "points_scaling": Entry(lambda dtype, _: PointSolver(dtype, scaling=True), "balanced unbalanced", cost=SAMPLES),
     "batched_numba": Entry(lambda *given: BatchedSolver(*given, NumbaUpdate), "balanced fixed"),
     "batched_array": Entry(lambda *given: BatchedSolver(*given, ArrayUpdate), "balanced fixed", "cpu card"),
     "batched_cuda": Entry(lambda *given: BatchedSolver(*given, CudaUpdate), "balanced fixed", "card"),

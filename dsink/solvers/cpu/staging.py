@@ -13,7 +13,7 @@ from dsink.solvers.cpu.denormals import denormals_flushed
 from dsink.solvers.cpu.loops.arguments import Output, Pairs, Rows
 from dsink.solvers.cpu.loops.fixed_loop import run_fixed
 from dsink.solvers.cpu.loops.pair_loop import solve_pairs
-from dsink.solvers.cpu.loops.scaling_loop import solve_by_scaling
+from dsink.solvers.cpu.loops.scaling_loop import count_steps, solve_by_scaling
 from dsink.solvers.cpu.loops.simd import LANES
 from dsink.solvers.cpu.loops.slab_kernel import SlabKernel
 from dsink.solvers.cpu.loops.workspace import Kernel, Workspace
@@ -100,7 +100,13 @@ def solve_stage(stage: Stage, batch: PairBatch, stop: StoppingRule, solution: So
 def solve_stage_by_scaling(stage: Stage, batch: PairBatch, stop: StoppingRule, solution: Solution) -> None:
     """Solve a stage's pairs into `solution` by epsilon scaling."""
     rule = Rule.of(batch, stop, stage.dtype, SCALING_PATIENCE)
-    arguments = stage.arguments(batch, stage.group.which)
-    previous_f = np.empty_like(stage.work.absorbed)
+    run_scaling(stage.arguments(batch, stage.group.which), rule, count_steps(rule.max_cost), Output.of(solution))
+
+
+def run_scaling(
+    arguments: tuple[Kernel, Workspace, Rows, Rows, Pairs], rule: Rule, n_steps: int, output: Output
+) -> None:
+    """Run the loop of epsilon scaling, with this many steps before the last."""
+    previous_f = np.empty_like(arguments[1].absorbed)
     with denormals_flushed():
-        solve_by_scaling(*arguments, previous_f, rule.for_scaling_steps(), rule, Output.of(solution))
+        solve_by_scaling(*arguments, previous_f, n_steps, rule.for_scaling_steps(), rule, output)

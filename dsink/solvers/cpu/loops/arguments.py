@@ -21,9 +21,14 @@ class Rows(NamedTuple):
         """The rows on the block that has these bins. A row with mass in any other bin must not be used."""
         positions = np.zeros(rows.shape[1], np.int64)
         positions[bins] = np.arange(len(bins))
+        return cls.of(rows)._replace(bins=positions[rows.indices])
+
+    @classmethod
+    def of(cls, rows: sparse.csr_array) -> "Rows":
+        """The rows on the whole cost."""
         totals = rows.sum(axis=1)
         masses = rows.data / np.repeat(totals, np.diff(rows.indptr))
-        return cls(rows.indptr.astype(np.int64), positions[rows.indices], masses, totals)
+        return cls(rows.indptr.astype(np.int64), rows.indices.astype(np.int64), masses, totals)
 
 
 class Pairs(NamedTuple):

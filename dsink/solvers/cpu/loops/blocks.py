@@ -27,7 +27,7 @@ def added_rows(n_slots: int) -> int:
     return max(LANES // n_slots, MIN_ADDED_ROWS)
 
 
-class _Writer:
+class Writer:
     """Writes the instructions that the blocks are made of."""
 
     def __init__(self, context: Any, builder: Any, matrix: Any) -> None:
@@ -106,7 +106,7 @@ def row_products(typer: Any, matrix: Any, row_starts: Any, j: Any, states: Any, 
     """The products of `LANES // len(slots)` rows with each slot's field. The slots of one row are adjacent lanes."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        write = _Writer(context, builder, matrix)
+        write = Writer(context, builder, matrix)
         rows = write.rows(signature.args, values, LANES // len(slots))
         fields = write.fields(states, values[3], values[4], len(slots))
         sums = [cgutils.alloca_once_value(builder, write.zero) for _ in range(LANES)]
@@ -128,7 +128,7 @@ def add_rows(
     """Add a block of rows to each slot's field. `weights` has a number for each row and slot."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        write = _Writer(context, builder, matrix)
+        write = Writer(context, builder, matrix)
         rows = write.rows(signature.args, values, added_rows(len(slots)))
         fields = write.fields(states, values[3], values[4], len(slots))
         first_weight = write.pointer(weights, values[7], builder.mul(values[2], values[2].type(len(slots))))
@@ -155,7 +155,7 @@ def transpose(typer: Any, matrix: Any, row_starts: Any, j: Any, out: Any, at: An
     """Store the first vector of `LANES` rows, transposed, at `at` in `out` and then every `stride` entries."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        write = _Writer(context, builder, matrix)
+        write = Writer(context, builder, matrix)
         stride = values[5]
         parts = [write.load(row, stride.type(0)) for row in write.rows(signature.args, values, LANES)]
         bit = 1

@@ -28,11 +28,11 @@ def count_work(cancellation: Cancellation, work: int) -> None:
     cancellation.work[0] += work
     if cancellation.work[0] >= WORK_BETWEEN_CHECKS:
         cancellation.work[0] = 0
-        _call_python(cancellation.address)
+        call_python(cancellation.address)
 
 
 @intrinsic
-def _call_python(typer: Any, address: Any) -> Any:
+def call_python(typer: Any, address: Any) -> Any:
     """Take the GIL, and call the function at this address. What it raises, Ctrl-C included, leaves the compiled code.
 
     A ctypes callback would print the exception and go on.

@@ -55,6 +55,9 @@ class GridKernel(NamedTuple):
     def place_of(self, number: int, source_bin: int) -> int:
         return source_bin
 
+    def absorb_start(self, work: Workspace, n: int, position: int, rule: Rule) -> None:
+        pass
+
     def fill(self, work: Workspace, n: int, targets: Rows, target: np.ndarray, scale: float) -> None:
         """It is always ready."""
 
@@ -69,6 +72,9 @@ class GridKernel(NamedTuple):
         for i in range(0, n, LANES):
             store(work.states, S * n + i, load(self.grids, i))
         return n * self.lengths.sum()
+
+    def adjust_step(self, work: Workspace, n: int, rule: Rule) -> None:
+        pass
 
     def transport_costs(self, work: Workspace, n: int, m: int) -> None:
         work.slots[0].cost = _sum_over_axes(self, self.weighted, work, n)

@@ -40,6 +40,7 @@ def converge(kernel: Kernel, work: Workspace, n: int, m: int, rule: Rule, max_it
         if not is_running:
             return
 
+        kernel.adjust_step(work, n, rule)
         for number, slot in enumerate(work.slots):
             if slot.status == RUNNING:
                 state = work.states[number]

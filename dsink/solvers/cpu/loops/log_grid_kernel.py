@@ -87,6 +87,9 @@ class LogGridKernel(NamedTuple):
     def place_of(self, number: int, source_bin: int) -> int:
         return source_bin
 
+    def absorb_start(self, work: Workspace, n: int, position: int, rule: Rule) -> None:
+        pass
+
     def fill(self, work: Workspace, n: int, targets: Rows, target: np.ndarray, scale: float) -> None:
         for axis, length in enumerate(self.lengths):
             stride = row_stride(length)
@@ -127,6 +130,9 @@ class LogGridKernel(NamedTuple):
 
     def bound_flushed_mass(self, work: Workspace, n: int, rule: Rule) -> float:
         return np.inf
+
+    def adjust_step(self, work: Workspace, n: int, rule: Rule) -> None:
+        pass
 
     def transport_costs(self, work: Workspace, n: int, m: int) -> None:
         sums = splat(self.g, 0.0)

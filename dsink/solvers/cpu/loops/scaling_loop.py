@@ -1,4 +1,7 @@
-"""The loop of epsilon scaling, which `acceleration/scaling.py` describes. It uses one slot."""
+"""The loop of epsilon scaling, which `acceleration/scaling.py` describes. It uses one slot.
+
+A kernel that has a good start needs no steps. It uses only the last, which absorbs f again if it leaves its range.
+"""
 
 import numpy as np
 
@@ -13,6 +16,11 @@ from dsink.solvers.rule import Rule
 from dsink.solvers.stopping import READY, RUNNING
 
 
+def count_steps(max_cost: float) -> int:
+    """The number of steps before the one at the scale 1."""
+    return int(np.ceil(np.log(max(max_cost / FIRST_COST, 1.0)) / np.log(SCALE_FACTOR)))
+
+
 @entry_point
 def solve_by_scaling(
     kernel: Kernel,
@@ -21,17 +29,20 @@ def solve_by_scaling(
     targets: Rows,
     pairs: Pairs,
     previous_f: np.ndarray,
+    n_steps: int,
     step_rule: Rule,
     rule: Rule,
     output: Output,
 ) -> None:
-    """`step_rule` ends each step before the last. `previous_f` is memory for one f."""
+    """`step_rule` ends each of the `n_steps` before the last. `previous_f` is memory for one f."""
     slot = work.slots[0]
-    n_steps = int(np.ceil(np.log(max(rule.max_cost / FIRST_COST, 1.0)) / np.log(SCALE_FACTOR)))
     for k in range(len(pairs.source)):
         target = pairs.target[k : k + 1]
         n = place_source(kernel, work, sources, pairs.source[k])
         assign(work, 0, sources, targets, pairs, k)
+        if n_steps == 0:
+            kernel.absorb_start(work, n, pairs.position[k], rule)
+            _centre_absorbed(work, n)
         for i in range(n):
             previous_f[i] = 0.0
         previous_scale = 0.0
@@ -78,10 +89,16 @@ def _absorb(work: Workspace, n: int) -> None:
     """Move f into `absorbed`, or the last safe step if the pair did not converge. Then centre `absorbed`."""
     state = work.states[0]
     field = F if work.slots[0].status == READY else PLAIN
-    mean = 0.0
     for i in range(n):
         work.absorbed[i] += state[field * n + i]
-        mean += state[A * n + i] * work.absorbed[i]
+    _centre_absorbed(work, n)
+
+
+@inlined
+def _centre_absorbed(work: Workspace, n: int) -> None:
+    mean = 0.0
+    for i in range(n):
+        mean += work.states[0, A * n + i] * work.absorbed[i]
     for i in range(n):
         work.absorbed[i] -= mean
 

@@ -7,7 +7,7 @@ import numpy as np
 from dsink.solvers.cpu.loops.anderson import A, S, U
 from dsink.solvers.cpu.loops.arguments import Rows
 from dsink.solvers.cpu.loops.blocks import add_rows, added_rows, row_products, transpose
-from dsink.solvers.cpu.loops.jit import compiled
+from dsink.solvers.cpu.loops.jit import compiled, inlined
 from dsink.solvers.cpu.loops.simd import (
     LANES,
     aligned,
@@ -73,6 +73,9 @@ class SlabKernel(NamedTuple):
     def place_of(self, number: int, source_bin: int) -> int:
         return number
 
+    def absorb_start(self, work: Workspace, n: int, position: int, rule: Rule) -> None:
+        pass
+
     def fill(self, work: Workspace, n: int, targets: Rows, target: np.ndarray, scale: float) -> None:
         _fill(self, work.absorbed, n, targets, target, scale)
 
@@ -120,32 +123,45 @@ class SlabKernel(NamedTuple):
         return m
 
     def iterate(self, work: Workspace, n: int, m: int, rule: Rule) -> int:
-        """A block of rows adds to s while it is still in the first-level cache, so K is read only once."""
-        n_slots = len(work.slot_numbers)
-        block = added_rows(n_slots)
-        for number in range(n_slots):
-            for i in range(0, n, LANES):
-                store(work.states[number], S * n + i, 0.0)
-        for j in range(0, m + block, block):
-            if j < m:
-                for part in range(j, j + block, LANES // n_slots):
-                    t = row_products(self.entries, self.row_starts, part, work.states, U * n, n, work.slot_numbers)
-                    fit_targets(work, part * n_slots, t, rule)
-            if j > 0:  # This runs one block behind, so that the sums and the division above have time to finish.
-                add_rows(self.entries, self.row_starts, j - block, work.states, S * n, n, work.slot_numbers, work.v)
-        return n * m * n_slots
+        iterate_on_slab(self.entries, self.row_starts, work, n, m, rule)
+        return n * m * len(work.slot_numbers)
+
+    def adjust_step(self, work: Workspace, n: int, rule: Rule) -> None:
+        pass
 
     def transport_costs(self, work: Workspace, n: int, m: int) -> None:
-        n_slots = len(work.slot_numbers)
-        costs = splat(work.lanes, 0.0)
-        for j in range(0, m, LANES // n_slots):
-            products = row_products(self.weighted, self.row_starts, j, work.states, U * n, n, work.slot_numbers)
-            costs = costs + widen(products * load(work.v, j * n_slots))
-        for number in range(n_slots):
-            work.slots[number].cost = slot_total(work, costs, number)
+        transport_costs_on_slab(self.weighted, self.row_starts, work, n, m)
 
     def bound_flushed_mass(self, work: Workspace, n: int, rule: Rule) -> float:
         return np.inf
+
+
+@inlined
+def iterate_on_slab(entries: np.ndarray, row_starts: np.ndarray, work: Workspace, n: int, m: int, rule: Rule) -> None:
+    """A block of rows adds to s while it is still in the first-level cache, so K is read only once."""
+    n_slots = len(work.slot_numbers)
+    block = added_rows(n_slots)
+    for number in range(n_slots):
+        for i in range(0, n, LANES):
+            store(work.states[number], S * n + i, 0.0)
+    for j in range(0, m + block, block):
+        if j < m:
+            for part in range(j, j + block, LANES // n_slots):
+                t = row_products(entries, row_starts, part, work.states, U * n, n, work.slot_numbers)
+                fit_targets(work, part * n_slots, t, rule)
+        if j > 0:  # This runs one block behind, so that the sums and the division above have time to finish.
+            add_rows(entries, row_starts, j - block, work.states, S * n, n, work.slot_numbers, work.v)
+
+
+@inlined
+def transport_costs_on_slab(weighted: np.ndarray, row_starts: np.ndarray, work: Workspace, n: int, m: int) -> None:
+    n_slots = len(work.slot_numbers)
+    costs = splat(work.lanes, 0.0)
+    for j in range(0, m, LANES // n_slots):
+        products = row_products(weighted, row_starts, j, work.states, U * n, n, work.slot_numbers)
+        costs = costs + widen(products * load(work.v, j * n_slots))
+    for number in range(n_slots):
+        work.slots[number].cost = slot_total(work, costs, number)
 
 
 @compiled
@@ -164,31 +180,34 @@ def _fill(slab: SlabKernel, absorbed: np.ndarray, n: int, targets: Rows, target:
             transpose(slab.cost[0, first:], slab.cost_starts, i, slab.weighted, first * n + i, n)
         for row in range(first, first + LANES):
             if slab.cost_ranges[row] == TO_FILL:
-                shift, cost_range = _fill_row(slab.entries, slab.weighted, row * n, absorbed, n, scale)
+                costs = slab.weighted[row * n :]
+                shift, low, high = measure_row(costs, absorbed, n, scale)
+                exponentiate_row(slab.entries[row * n :], costs, absorbed, n, scale, shift)
                 slab.shifts[row] = shift
-                slab.cost_ranges[row] = cost_range
+                slab.cost_ranges[row] = high - min(low, FORBIDDEN_COST)
 
 
-@compiled
-def _fill_row(
-    entries: np.ndarray, weighted: np.ndarray, start: int, absorbed: np.ndarray, n: int, scale: float
-) -> tuple[float, float]:
-    """From a row of C in `weighted`, write that of K, and of K * C, for the cost `scale * C - absorbed`.
-
-    The row's least cost is taken out, so that its largest entry is 1. Returns that shift, and the row's cost range.
-    """
-    low = least = splat(weighted, np.inf)
-    high = splat(weighted, 0.0)
+@inlined
+def measure_row(costs: np.ndarray, absorbed: np.ndarray, n: int, scale: float) -> tuple[float, float, float]:
+    """A row's shift, which is the least of `scale * C - absorbed`, and its lowest and highest C."""
+    low = least = splat(costs, np.inf)
+    high = splat(costs, 0.0)
     for i in range(0, n, LANES):
-        cost = load(weighted, start + i)
+        cost = load(costs, i)
         low = at_most(low, cost)
         high = at_least(high, cost)
         least = at_most(least, cost * scale - load(absorbed, i))
-    shift = smallest(least)
+    return smallest(least), smallest(low), largest(high)
+
+
+@inlined
+def exponentiate_row(
+    entries: np.ndarray, costs: np.ndarray, absorbed: np.ndarray, n: int, scale: float, shift: float
+) -> None:
+    """Write a row of K for the cost `scale * C - absorbed - shift`, so its largest entry is 1. C becomes K * C."""
     finite_shift = min(shift, FORBIDDEN_COST)
     for i in range(0, n, LANES):
-        cost = load(weighted, start + i)
+        cost = load(costs, i)
         entry = exp(finite_shift - (cost * scale - load(absorbed, i)))
-        store(entries, start + i, entry)
-        store(weighted, start + i, entry * at_most(cost, FORBIDDEN_COST))
-    return shift, largest(high) - min(smallest(low), FORBIDDEN_COST)
+        store(entries, i, entry)
+        store(costs, i, entry * at_most(cost, FORBIDDEN_COST))

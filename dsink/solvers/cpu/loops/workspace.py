@@ -101,6 +101,9 @@ class Kernel(Protocol):
     def place_of(self, number: int, source_bin: int) -> int:
         """Where a field has this bin, which has this number in the source's support."""
 
+    def absorb_start(self, work: Workspace, n: int, position: int, rule: Rule) -> None:
+        """If the kernel knows a start for the pair at this position of the batch, put it in `absorbed`."""
+
     def fill(self, work: Workspace, n: int, targets: Rows, target: np.ndarray, scale: float) -> None:
         """Become the kernel of the cost `scale * C - absorbed`, at least for the targets that `target` lists."""
 
@@ -109,6 +112,9 @@ class Kernel(Protocol):
 
     def iterate(self, work: Workspace, n: int, m: int, rule: Rule) -> int:
         """From each slot's u, compute t, v and s. Returns about how many multiplications that took."""
+
+    def adjust_step(self, work: Workspace, n: int, rule: Rule) -> None:
+        """If the kernel knows a better step than the plain one, set s so that it becomes the plain one."""
 
     def transport_costs(self, work: Workspace, n: int, m: int) -> None:
         """Set each slot's cost, from its u and v."""

@@ -1,0 +1,122 @@
+"""The CPU solver for samples that have their own points: one pair at a time, on a kernel made from those points."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dsink.costs import SamplePoints
+from dsink.problem.settings import Dtype
+from dsink.solvers.acceleration.anderson import HISTORY, LONG_HISTORY
+from dsink.solvers.acceleration.scaling import SCALING_PATIENCE
+from dsink.solvers.acceleration.summaries import Summaries
+from dsink.solvers.base import CheckCancelled, PairBatch, Solution
+from dsink.solvers.cpu.denormals import denormals_flushed
+from dsink.solvers.cpu.loops.arguments import Output, Pairs, Rows
+from dsink.solvers.cpu.loops.fixed_loop import run_fixed
+from dsink.solvers.cpu.loops.point_costs import Space
+from dsink.solvers.cpu.loops.point_kernel import NO_POTENTIAL, PointKernel, Start
+from dsink.solvers.cpu.loops.scaling_loop import count_steps
+from dsink.solvers.cpu.loops.simd import padded
+from dsink.solvers.cpu.loops.workspace import Workspace
+from dsink.solvers.cpu.staging import run_scaling
+from dsink.solvers.cpu.sweeps import sweep
+from dsink.solvers.rule import Rule, suits_pair_loop
+from dsink.solvers.stopping import PATIENCE, StoppingRule
+
+MAX_HELD_BYTES = 2**28
+MIN_COARSE_GAIN = 8  # A pair's summaries are solved first if its plan is this many times as large as theirs.
+COARSE_MARGINAL_ERROR = 3e-3
+COARSE_MAX_ITER = 200
+LONG_HISTORY_ENTRIES = 2**14  # In a larger plan, a long history saves more than it costs.
+
+
+@dataclass(frozen=True)
+class PointSolver:
+    """It starts from the pair's summaries or, with `scaling`, at a large reg. A pair's bits depend on no other pair."""
+
+    dtype: Dtype
+    scaling: bool = False
+    max_held_bytes: int = MAX_HELD_BYTES  # A larger kernel is streamed.
+
+    @property
+    def name(self) -> str:
+        return f"cpu.points_scaling/{self.dtype}" if self.scaling else f"cpu.points/{self.dtype}"
+
+    def accepts(self, batch: PairBatch, stop: StoppingRule) -> np.ndarray:
+        has_loop = suits_pair_loop(batch, self.dtype) and not (self.scaling and stop.fixed_iterations)
+        return np.full(batch.size, has_loop and isinstance(batch.geometry.cost, SamplePoints))
+
+    def solve(
+        self, batch: PairBatch, stop: StoppingRule, check_cancelled: CheckCancelled, *, potentials: bool = False
+    ) -> Solution:
+        cost = batch.geometry.cost
+        assert isinstance(cost, SamplePoints)
+        check_cancelled()
+        solution = Solution.unsolved(batch, potentials and not stop.fixed_iterations)
+        rule = Rule.of(batch, stop, self.dtype, SCALING_PATIENCE if self.scaling else PATIENCE)
+        sources = Rows.of(batch.sources)
+        targets = Rows.of(batch.targets)
+        pairs = Pairs.of(batch, np.arange(batch.size))
+        if self.scaling or stop.fixed_iterations:
+            space = Space.of(cost, batch.geometry.reg, cost.embedded)
+            start = Start(Rows.of(batch.targets[:0]), np.empty(0), np.empty(0, np.int64))
+        else:
+            summaries = Summaries.of(cost, batch.sources, batch.source, batch.targets, batch.target)
+            space = Space.of(cost, batch.geometry.reg, summaries.points)
+            start = self._coarse_start(space, summaries, batch, rule, check_cancelled)
+        self._run(space, sources, targets, pairs, start, rule, Output.of(solution), check_cancelled)
+        return solution.flagged_where_nan()
+
+    def _coarse_start(
+        self, space: Space, summaries: Summaries, batch: PairBatch, rule: Rule, check_cancelled: CheckCancelled
+    ) -> Start:
+        """Solve the summaries of the large pairs. They go the other way round, so that their f is the target's g."""
+        sources = Rows.of(summaries.sources)
+        targets = Rows.of(summaries.targets)
+        n = np.diff(sources.indptr)[batch.source]
+        m = np.diff(targets.indptr)[batch.target]
+        large = np.flatnonzero(batch.plan_entries() >= MIN_COARSE_GAIN * n * m)
+        potential_starts = np.full(batch.size, NO_POTENTIAL, np.int64)
+        no_potentials = Start(sources, np.empty(0), potential_starts.copy())
+        potential_starts[large] = np.cumsum(m[large]) - m[large]
+        output = Output(
+            np.empty(batch.size), np.empty(batch.size, np.int32), np.empty(m[large].sum()), potential_starts
+        )
+        pairs = Pairs(batch.target[large], batch.source[large], np.zeros(len(large)), large)
+        loose = rule.with_marginal_error(COARSE_MARGINAL_ERROR)
+        loose = loose._replace(stop=loose.stop._replace(max_iter=COARSE_MAX_ITER))
+        self._run(space, targets, sources, pairs, no_potentials, loose, output, check_cancelled)
+        return Start(targets, output.potentials, potential_starts)
+
+    def _run(
+        self,
+        space: Space,
+        sources: Rows,
+        targets: Rows,
+        pairs: Pairs,
+        start: Start,
+        rule: Rule,
+        output: Output,
+        check_cancelled: CheckCancelled,
+    ) -> None:
+        n = padded(np.diff(sources.indptr)[pairs.source])
+        m = padded(np.diff(targets.indptr)[pairs.target])
+        entries = n * m
+        max_held = self.max_held_bytes // (np.dtype(self.dtype).itemsize * (1 + rule.stop.transport))
+
+        def run_sweep() -> None:
+            sweep(kernel, work, rule, check_cancelled)
+
+        for depth, chosen in (HISTORY, entries <= LONG_HISTORY_ENTRIES), (LONG_HISTORY, entries > LONG_HISTORY_ENTRIES):
+            if not chosen.any():
+                continue
+            shape = int(n[chosen].max()), int(m[chosen].max())
+            held = int(entries.max(where=chosen & (entries <= max_held), initial=0))
+            work = Workspace.allocate(1, *shape, self.dtype, depth, check_cancelled)
+            kernel = PointKernel.allocate(space, sources, start, rule, id(run_sweep), shape, held, self.dtype)
+            arguments = kernel, work, sources, targets, Pairs(*(array[chosen] for array in pairs))
+            if rule.stop.fixed_iterations:
+                with denormals_flushed():
+                    run_fixed(*arguments, rule, output)
+            else:
+                run_scaling(arguments, rule, count_steps(rule.max_cost) if self.scaling else 0, output)
