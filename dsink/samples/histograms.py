@@ -108,10 +108,11 @@ class Histograms:
         """Yield the first row's index and the checked masses of each `step` rows, on the job's bins and unscaled."""
         width = math.prod(self.data.shape[1:])
         for start, part in row_blocks(self.data, step or rows_per_block(self.data)):
-            if not sparse.issparse(part):
-                part = np.asarray(part, np.float64).reshape(-1, width)
-            block = sparse.csr_array(part).astype(np.float64)
-            block.sum_duplicates()
+            if sparse.issparse(part):
+                block = sparse.csr_array(part).astype(np.float64)
+                block.sum_duplicates()
+            else:
+                block = _compressed(np.asarray(part).reshape(-1, width))
             if self.clips_negatives:
                 block.data[np.isfinite(block.data) & (block.data < 0)] = 0
             block.eliminate_zeros()
@@ -170,6 +171,16 @@ class Histograms:
             raise InputError(f"{self.describe_row(row)} has {block.data[entry]:g} in {place}; {fix}")
 
 
+def _compressed(dense: np.ndarray) -> sparse.csr_array:
+    """Dense rows as sparse float64 ones. SciPy takes five times as long, because it goes through coordinates."""
+    height, width = dense.shape
+    filled = np.flatnonzero(dense != 0)
+    index_type = np.int32 if dense.size < 2**31 else np.int64
+    row_ends = np.searchsorted(filled, np.arange(height + 1) * width).astype(index_type)
+    bins = filled.astype(index_type) % width
+    return sparse.csr_array((dense.ravel()[filled].astype(np.float64, copy=False), bins, row_ends), dense.shape)
+
+
 def _describe_bin(index: int, names: Sequence[str] | None) -> str:
     return f"bin {index}" + ("" if names is None else f' ("{shortened(names[index])}")')
 
@@ -184,7 +195,7 @@ def stats_of_blocks(blocks: Iterator[Block]) -> InputStats:
         supports = np.diff(weights.indptr)
         parts = supports.astype("<i8"), weights.indices.astype("<i8"), weights.data, totals
         for digest, part in zip(hashes, parts, strict=True):
-            digest.update(part.tobytes())
+            digest.update(np.ascontiguousarray(part).data)
         entries += weights.nnz
         largest = max(largest, int(supports.max()))
     return InputStats(hashlib.sha256(b"".join(part.digest() for part in hashes)).hexdigest(), entries, largest)

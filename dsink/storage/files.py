@@ -4,8 +4,8 @@ import os
 import shutil
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,6 +15,18 @@ from dsink.errors import InputError, StoreError
 
 # Files are written here and then renamed. Anywhere else, Zarr would warn of those that a kill leaves behind.
 PARTIAL = "work/partial"
+
+
+class Batch(ABC):
+    """Changes to several files that reach the disk together, in any order. Each is atomic."""
+
+    @abstractmethod
+    def write(self, key: str, *parts: bytes | memoryview) -> None:
+        """Write a file whose contents are `parts`, one after another."""
+
+    @abstractmethod
+    def delete(self, key: str) -> None:
+        """Remove a file, if it is there."""
 
 
 class Files(ABC):
@@ -29,6 +41,10 @@ class Files(ABC):
 
     @abstractmethod
     def write(self, key: str, data: bytes) -> None: ...
+
+    @abstractmethod
+    def batch(self) -> AbstractContextManager[Batch]:
+        """Changes that have all reached the disk when the block ends. If it raises, any of them may have."""
 
     @abstractmethod
     def create(self, key: str, data: bytes) -> bool:
@@ -83,18 +99,26 @@ class LocalFiles(Files):
         self.url = str(root)
 
     def read(self, key: str) -> bytes | None:
-        with self.reporting("read"), suppress(FileNotFoundError, NotADirectoryError):
-            return (self.root / key).read_bytes()
+        path = f"{self.url}/{key}"
+        with self.reporting("read"), suppress(FileNotFoundError, NotADirectoryError), open(path, "rb") as file:
+            return file.read()
         return None
 
     def write(self, key: str, data: bytes) -> None:
-        with self._staged(key, data) as partial:
-            os.replace(partial, self.root / key)
+        with self.batch() as batch:
+            batch.write(key, data)
+
+    @contextmanager
+    def batch(self) -> Iterator["_LocalBatch"]:
+        with self.reporting("write to"), closing(_LocalBatch(self.url)) as batch:
+            yield batch
+            batch.publish(os.replace)
 
     def create(self, key: str, data: bytes) -> bool:
-        with self._staged(key, data) as partial:
+        with self.reporting("write to"), closing(_LocalBatch(self.url)) as batch:
+            batch.write(key, data)
             try:
-                os.link(partial, self.root / key)
+                batch.publish(os.link)
             except (FileExistsError, FileNotFoundError):  # The winner may have deleted our partial file.
                 return False
         return True
@@ -104,26 +128,6 @@ class LocalFiles(Files):
         with self.reporting("write to"):
             path.parent.mkdir(parents=True, exist_ok=True)
             return path.open("ab", buffering=0)
-
-    @contextmanager
-    def _staged(self, key: str, data: bytes) -> Iterator[Path]:
-        """Yield a synced temporary file of `data`, for the caller to move to `key`, and then sync the folders."""
-        partial = self.root / PARTIAL / uuid.uuid4().hex
-        folder = (self.root / key).parent
-        with self.reporting("write to"):
-            partial.parent.mkdir(parents=True, exist_ok=True)
-            folder.mkdir(parents=True, exist_ok=True)
-            try:
-                with partial.open("wb") as file:
-                    file.write(data)
-                    file.flush()
-                    os.fsync(file.fileno())
-                yield partial
-            finally:
-                partial.unlink(missing_ok=True)
-            # Every level is synced each time, because another worker may have made a folder and not yet synced it.
-            for parent in Path(key).parents:
-                _fsync(self.root / parent)
 
     def delete(self, key: str) -> None:
         path = self.root / key
@@ -161,7 +165,49 @@ class LocalFiles(Files):
         return shutil.disk_usage(existing).free + held
 
 
-def _fsync(path: Path) -> None:
+class _LocalBatch(Batch):
+    """Files get temporary names, and are synced only after the last is written, which halves the cost of a sync."""
+
+    def __init__(self, root: str) -> None:
+        self._root = root
+        self._partials: dict[str, str] = {}  # The temporary file of each key.
+        self._folders: set[str] = set()  # Those whose entries change.
+
+    def write(self, key: str, *parts: bytes | memoryview) -> None:
+        self._make_folder(PARTIAL)
+        self._make_folder(os.path.dirname(key))
+        self._partials[key] = f"{self._root}/{PARTIAL}/{uuid.uuid4().hex}"
+        with open(self._partials[key], "wb") as file:
+            file.writelines(parts)
+
+    def delete(self, key: str) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(f"{self._root}/{key}")
+            self._folders.add(os.path.dirname(key))
+
+    def publish(self, move: Callable[[str, str], None]) -> None:
+        """Sync the files, `move` each to its key, and sync the folders."""
+        for partial in self._partials.values():
+            _fsync(partial)
+        for key, partial in self._partials.items():
+            move(partial, f"{self._root}/{key}")
+        # Every level is synced each time, because another worker may have made a folder and not yet synced it.
+        changed = [Path(folder) for folder in self._folders - {PARTIAL}]
+        for folder in {level for path in changed for level in (path, *path.parents)}:
+            _fsync(f"{self._root}/{folder}")
+
+    def close(self) -> None:
+        for partial in self._partials.values():
+            with suppress(FileNotFoundError):
+                os.unlink(partial)
+
+    def _make_folder(self, folder: str) -> None:
+        if folder not in self._folders:
+            os.makedirs(f"{self._root}/{folder}", exist_ok=True)
+            self._folders.add(folder)
+
+
+def _fsync(path: Path | str) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dsink.problem.flags import Flag
-from dsink.storage.records import PairList, Record, Tiles, TileStats, Work
+from dsink.storage.files import Batch
+from dsink.storage.records import PairList, Tiles, TileStats
 from dsink.tiling import Tile
 
 
@@ -30,26 +31,24 @@ class MatrixTiles(Tiles[Contents]):
     def chunk_shape(self) -> tuple[int, int]:
         return self.tiling.size, self.tiling.size
 
-    def write(self, tile: Tile, contents: Contents, work: Work) -> Record:
-        """Store a tile. Of one on the diagonal of a mirrored matrix, only the upper triangle is used."""
-        max_iter = self.manifest.max_iter
-        earlier = self.record(tile, whole=False)
-        if earlier and earlier.shape != self.tiling.tile_shape(tile):
-            # The tile has grown. Its old part is unchanged, so the old record holds until the new one replaces it,
-            # and pairs in that part which did not converge have had only the old limit.
-            max_iter = min(max_iter, earlier.stats.max_iter or max_iter)
+    def _write_files(
+        self, batch: Batch, tile: Tile, contents: Contents, max_iter: int
+    ) -> tuple[dict[str, int], TileStats]:
+        """Of a tile on the diagonal of a mirrored matrix, only the upper triangle is used."""
+        distances, flags, errors = contents
+        if self.tiling.is_triangle(tile):
+            solved = self.tiling.pairs(tile)
+            stats = TileStats.of(distances[solved], flags[solved], errors["error"], max_iter)
+            distances = np.where(solved, distances, distances.T)
+            flags = np.where(solved, flags, flags.T)
         else:
-            self.revoke(tile)
+            stats = TileStats.of(distances, flags, errors["error"], max_iter)
 
-        solved = self.tiling.pairs(tile)
-        checksums = self._write_errors(tile, contents.errors)
-        for name, values in (("distances", contents.distances), ("flags", contents.flags)):
-            if self.tiling.is_triangle(tile):
-                values = np.where(solved, values, values.T)
+        checksums = self._write_errors(batch, tile, errors)
+        for name, values in (("distances", distances), ("flags", flags)):
             for chunk in self.tiling.chunks_of(tile):
-                checksums |= self._write_chunk(name, chunk, values if chunk == tile else values.T)
-        stats = TileStats.of(contents.distances[solved], contents.flags[solved], contents.errors["error"], max_iter)
-        return self._write_record(tile, checksums, stats, work, earlier)
+                checksums |= self._write_chunk(batch, name, chunk, values if chunk == tile else values.T)
+        return checksums, stats
 
     def failed(self, tile: Tile) -> PairList:
         flags = self.read("flags", tile)

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dsink.storage.records import Layout, PairList, Record, Tiles, TileStats, Work, error_entries
+from dsink.storage.files import Batch
+from dsink.storage.records import Layout, PairList, Tiles, TileStats, error_entries
 from dsink.tiling import Tile
 
 FAILURES = "work/failures"
@@ -38,21 +39,20 @@ class NeighborTiles(Tiles[Found]):
         assert self.manifest.k is not None
         return self.tiling.size, self.manifest.k
 
-    def write(self, tile: Tile, contents: Found, work: Work) -> Record:
-        """Store a tile. A row's `flags` all hold the highest flag of its failed pairs, since any might be near."""
-        earlier = self.record(tile)
-        self.revoke(tile)
+    def _write_files(
+        self, batch: Batch, tile: Tile, contents: Found, max_iter: int
+    ) -> tuple[dict[str, int], TileStats]:
+        """A row's `flags` all hold the highest flag of its failed pairs, since any might be near."""
         rows, columns, codes = contents.failures.T
         flags = np.zeros(contents.indices.shape, np.uint8)
         np.maximum.at(flags, rows, codes[:, None].astype(np.uint8))
 
-        checksums = self._write_errors(tile, error_entries(rows, columns, contents.marginal_errors))
+        checksums = self._write_errors(batch, tile, error_entries(rows, columns, contents.marginal_errors))
         for name, values in (("distances", contents.distances), ("indices", contents.indices), ("flags", flags)):
-            checksums |= self._write_chunk(name, tile, values)
-        checksums |= self._write_checked(_failures_key(tile), contents.failures.astype("<i8").tobytes() or None)
-        max_iter = self.manifest.max_iter
-        stats = TileStats.of(contents.distances, codes, contents.marginal_errors, max_iter, contents.solved)
-        return self._write_record(tile, checksums, stats, work, earlier)
+            checksums |= self._write_chunk(batch, name, tile, values)
+        failures = np.ascontiguousarray(contents.failures, "<i8")
+        checksums |= self._write_checked(batch, _failures_key(tile), failures if len(failures) else None)
+        return checksums, TileStats.of(contents.distances, codes, contents.marginal_errors, max_iter, contents.solved)
 
     def failed(self, tile: Tile) -> PairList:
         record = self._require_record(tile)

@@ -7,6 +7,7 @@ Chunks are encoded here, as Zarr's `bytes` and `crc32c` codecs define them, beca
 and must not be written until they are on the disk.
 """
 
+import math
 from abc import ABC, abstractmethod
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -19,7 +20,7 @@ from zarr.codecs import Crc32cCodec
 from dsink.errors import DamagedStoreError, IncompleteError, StoreError
 from dsink.problem.flags import Flag
 from dsink.problem.solver_stats import SolverStats, total_stats
-from dsink.storage.files import Files
+from dsink.storage.files import Batch, Files
 from dsink.storage.manifest import Manifest, read_manifest
 from dsink.tiling import Tile
 
@@ -27,6 +28,7 @@ RECORDS = "work/tiles"
 MARGINAL_ERRORS = "work/marginal_errors"
 # An entry in a file of marginal errors. The row and the column are counted from the tile's corner.
 ERROR_ENTRY = np.dtype([("row", "<u4"), ("column", "<u4"), ("error", "<f8")])
+TRANSPOSED_ROWS = 128  # At a time.
 
 TileContents = TypeVar("TileContents")
 
@@ -44,7 +46,7 @@ class TileStats(msgspec.Struct, frozen=True, omit_defaults=True):
     def of(
         cls, values: np.ndarray, flags: np.ndarray, errors: np.ndarray, max_iter: int, solved: int = 0
     ) -> "TileStats":
-        counts = np.bincount(flags[flags > 0], minlength=len(Flag))
+        counts = np.bincount(flags[flags > 0] if np.count_nonzero(flags) else np.empty(0, int), minlength=len(Flag))
         finite = errors[np.isfinite(errors)]  # JSON has no infinity.
         return cls(
             flagged={code: int(count) for code, count in enumerate(counts) if count},
@@ -66,6 +68,14 @@ class Work(NamedTuple):
     worker: str
     seconds: float
     solvers: dict[str, SolverStats]
+
+
+class Solved(NamedTuple):
+    """A tile that is ready to be written."""
+
+    tile: Tile
+    contents: Any  # Of the type that its kind of store takes.
+    work: Work
 
 
 class Record(msgspec.Struct, frozen=True):
@@ -122,6 +132,24 @@ def _errors_key(tile: Tile, shape: tuple[int, int]) -> str:
     return f"{MARGINAL_ERRORS}/{tile.row}.{tile.column}-{shape[0]}x{shape[1]}"
 
 
+def _copy(values: np.ndarray, target: np.ndarray) -> None:
+    """Copy a matrix, and do so up to five times as fast as NumPy if it is a transposed view.
+
+    Where a row's length is a power of two, a column's entries compete for the same few lines of the CPU's cache. So
+    bands of rows go through a buffer whose rows are a little longer.
+    """
+    if not values.flags.f_contiguous:
+        target[...] = values
+        return
+    original = values.T
+    height, width = original.shape
+    buffer = np.empty((TRANSPOSED_ROWS, width + 16), values.dtype)
+    for start in range(0, height, TRANSPOSED_ROWS):
+        band = buffer[: height - start, :width]
+        band[...] = original[start : start + TRANSPOSED_ROWS]
+        target[:, start : start + TRANSPOSED_ROWS] = band.T
+
+
 class Tiles(ABC, Generic[TileContents]):
     """The tiles of one store. A subclass for each kind of store says what a tile holds."""
 
@@ -146,9 +174,16 @@ class Tiles(ABC, Generic[TileContents]):
     @abstractmethod
     def chunk_shape(self) -> tuple[int, int]: ...
 
+    @property
+    def tile_bytes(self) -> int:
+        """The memory that a solved tile takes."""
+        return math.prod(self.chunk_shape) * sum(layout.dtype.itemsize for layout in self.layouts.values())
+
     @abstractmethod
-    def write(self, tile: Tile, contents: TileContents, work: Work) -> Record:
-        """Store a tile's files, and then its record."""
+    def _write_files(
+        self, batch: Batch, tile: Tile, contents: TileContents, max_iter: int
+    ) -> tuple[dict[str, int], TileStats]:
+        """Write all of a tile but its record. Returns the files' checksums, and the tile's stats under `max_iter`."""
 
     @abstractmethod
     def failed(self, tile: Tile) -> PairList:
@@ -170,6 +205,18 @@ class Tiles(ABC, Generic[TileContents]):
                 dimension_names=self.dimensions,
                 attributes={"meanings": {str(flag.value): flag.reason for flag in Flag}} if name == "flags" else {},
             )
+
+    def write(self, group: list[Solved]) -> dict[Tile, Record]:
+        """Store some tiles. The files of all reach the disk together, and then their records do."""
+        earlier = {solved.tile: self.record(solved.tile, whole=False) for solved in group}
+        retried = {tile for tile, record in earlier.items() if record and record.shape == self.tiling.tile_shape(tile)}
+        records = self._write_together([solved for solved in group if solved.tile not in retried], earlier)
+        for solved in group:
+            if solved.tile in retried:
+                # The tile is unfinished while its chunks are replaced, so only one at a time is put at that risk.
+                self.revoke(solved.tile)
+                records |= self._write_together([solved], earlier)
+        return records
 
     def record(self, tile: Tile, whole: bool = True) -> Record | None:
         """This job's record of `tile`. With `whole=False`, also one that covers only its part before an extension."""
@@ -255,38 +302,62 @@ class Tiles(ABC, Generic[TileContents]):
             "yet; finish the job with `dsink resume`, or open it with partial=True to read NaN there"
         )
 
-    def _encode(self, array: str, values: np.ndarray) -> bytes | None:
-        """The bytes of a whole chunk, or None for a chunk of flags with none set, which is not stored."""
-        if array == "flags" and not values.any():
+    def _encode(self, array: str, values: np.ndarray) -> np.ndarray | None:
+        """A whole chunk as it is stored, or None for a chunk of flags with none set, which is not stored."""
+        dtype, fill = self.layouts[array]
+        if array == "flags" and not np.count_nonzero(values):
             return None
-        chunk = np.full(self.chunk_shape, self.layouts[array].fill, self.layouts[array].dtype)
-        chunk[: values.shape[0], : values.shape[1]] = values
-        return chunk.tobytes()
+        if values.shape == self.chunk_shape and values.flags.c_contiguous:
+            return values.astype(dtype, copy=False)
+        whole = values.shape == self.chunk_shape
+        chunk = np.empty(self.chunk_shape, dtype) if whole else np.full(self.chunk_shape, fill, dtype)
+        _copy(values, chunk[: values.shape[0], : values.shape[1]])
+        return chunk
 
-    def _write_chunk(self, array: str, tile: Tile, values: np.ndarray) -> dict[str, int]:
-        return self._write_checked(_chunk_key(array, tile), self._encode(array, values))
+    def _write_chunk(self, batch: Batch, array: str, tile: Tile, values: np.ndarray) -> dict[str, int]:
+        return self._write_checked(batch, _chunk_key(array, tile), self._encode(array, values))
 
-    def _write_errors(self, tile: Tile, errors: np.ndarray) -> dict[str, int]:
+    def _write_errors(self, batch: Batch, tile: Tile, errors: np.ndarray) -> dict[str, int]:
         if not len(errors):
             return {}
-        return self._write_checked(_errors_key(tile, self.tiling.tile_shape(tile)), errors.tobytes())
+        return self._write_checked(
+            batch, _errors_key(tile, self.tiling.tile_shape(tile)), np.ascontiguousarray(errors).view(np.uint8)
+        )
 
-    def _write_checked(self, key: str, data: bytes | None) -> dict[str, int]:
+    def _write_checked(self, batch: Batch, key: str, data: np.ndarray | None) -> dict[str, int]:
         """Write `data` followed by its checksum, or delete the file if it is None. Returns the record's entry."""
         if data is None:
-            self.files.delete(key)
+            batch.delete(key)
             return {}
         checksum = google_crc32c.value(data)
-        self.files.write(key, data + checksum.to_bytes(4, "little"))
+        batch.write(key, data.data, checksum.to_bytes(4, "little"))
         return {key: checksum}
 
-    def _write_record(
-        self, tile: Tile, checksums: dict[str, int], stats: TileStats, work: Work, earlier: Record | None
-    ) -> Record:
-        """Finish a tile whose files are written. `earlier` is its record from before a retry or an extension."""
+    def _write_together(self, group: list[Solved], earlier: dict[Tile, Record | None]) -> dict[Tile, Record]:
+        """`earlier` has each tile's record from before a retry or an extension."""
+        with self.files.batch() as batch:
+            records = {solved.tile: self._write_tile(batch, solved, earlier[solved.tile]) for solved in group}
+        with self.files.batch() as batch:
+            for tile, record in records.items():
+                batch.write(_record_key(tile), msgspec.json.encode(record))
+        for tile, record in records.items():
+            before = earlier[tile]
+            if before and _errors_key(tile, before.shape) not in record.checksums:
+                self.files.delete(_errors_key(tile, before.shape))
+        return records
+
+    def _write_tile(self, batch: Batch, solved: Solved, earlier: Record | None) -> Record:
+        """Write a tile's files, and return the record that is to follow them."""
+        tile, contents, work = solved
+        max_iter = self.manifest.max_iter
+        if earlier and earlier.shape != self.tiling.tile_shape(tile):
+            # The tile has grown. Its old part is unchanged, so the old record holds until the new one replaces it,
+            # and pairs in that part which did not converge have had only the old limit.
+            max_iter = min(max_iter, earlier.stats.max_iter or max_iter)
+        checksums, stats = self._write_files(batch, tile, contents, max_iter)
         rows, columns = self.tiling.extent(tile)
         solvers = total_stats([earlier.solvers if earlier else {}, work.solvers])
-        record = Record(
+        return Record(
             job_id=self.manifest.job_id,
             extent=(rows.start, rows.stop, columns.start, columns.stop),
             checksums=checksums,
@@ -297,12 +368,6 @@ class Tiles(ABC, Generic[TileContents]):
             seconds=work.seconds + (earlier.seconds if earlier else 0.0),
             solvers=solvers,
         )
-        self.files.write(_record_key(tile), msgspec.json.encode(record))
-        if earlier:
-            earlier_errors = _errors_key(tile, earlier.shape)
-            if earlier_errors not in checksums:
-                self.files.delete(earlier_errors)
-        return record
 
     def _read_checked(self, key: str, expected: int | None = None) -> bytes:
         """A file without its last four bytes, which must be its checksum and equal `expected` if that is given."""

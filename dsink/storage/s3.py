@@ -7,7 +7,9 @@ import os
 import re
 import tempfile
 import threading
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from functools import cached_property, lru_cache
@@ -21,9 +23,10 @@ from obstore.store import S3Store
 from zarr.storage import ObjectStore
 
 from dsink.errors import InputError, StoreError
-from dsink.storage.files import Files
+from dsink.storage.files import Batch, Files
 
 PAGE_KEYS = 1000  # In one listing, or in one deletion.
+BATCH_REQUESTS = 8  # In flight at once.
 LOG_UPLOAD_SECONDS = 5.0
 CREDENTIALS_LIFETIME = timedelta(minutes=10)  # botocore renews any that expire sooner.
 URL = re.compile(r"s3://([A-Za-z0-9][\w.-]*)((?:/[^/?#]+)*)/?")
@@ -63,6 +66,13 @@ class S3Files(Files):
         with self.reporting("write to"):
             # A kill would leave the parts of a multipart upload behind, unseen and billed.
             self._store.put(key, data, use_multipart=False)
+
+    @contextmanager
+    def batch(self) -> Iterator[Batch]:
+        with ThreadPoolExecutor(BATCH_REQUESTS, "dsink-s3") as pool:
+            batch = _S3Batch(self, pool)
+            yield batch
+            batch.wait(leaving=0)
 
     def create(self, key: str, data: bytes) -> bool:
         with self.reporting("write to"), suppress(AlreadyExistsError):
@@ -140,6 +150,28 @@ class S3Files(Files):
             cause = ", ".join("".join(parts).strip() for parts in answer) or "no usable answer from the S3 endpoint"
             error.args = ()
             raise StoreError(f"cannot {action} {self.url}: {cause}") from None
+
+
+class _S3Batch(Batch):
+    """Several requests are in flight at once, because each spends most of its time waiting."""
+
+    def __init__(self, files: S3Files, pool: ThreadPoolExecutor) -> None:
+        self._files = files
+        self._pool = pool
+        self._requests: deque[Future[None]] = deque()
+
+    def write(self, key: str, *parts: bytes | memoryview) -> None:
+        self.wait(leaving=BATCH_REQUESTS - 1)
+        self._requests.append(self._pool.submit(self._files.write, key, b"".join(parts)))
+
+    def delete(self, key: str) -> None:
+        self.wait(leaving=BATCH_REQUESTS - 1)
+        self._requests.append(self._pool.submit(self._files.delete, key))
+
+    def wait(self, leaving: int) -> None:
+        """Wait for all but the latest `leaving` requests, and raise the first error."""
+        while len(self._requests) > leaving:
+            self._requests.popleft().result()
 
 
 @lru_cache(16)

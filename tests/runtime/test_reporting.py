@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import shutil
 import socket
 import zlib
@@ -17,7 +18,6 @@ from dsink.cli import main
 from dsink.problem.solver_stats import SolverStats
 from dsink.solvers import values
 from dsink.solvers.values import Evaluator
-from dsink.storage.records import Tiles
 from tests.processes import assert_totals_match_records, read_records
 
 pytestmark = [pytest.mark.usefixtures("active_client"), pytest.mark.filterwarnings("ignore::dsink.DsinkWarning")]
@@ -146,10 +146,14 @@ def test_an_extension_that_stops_before_a_record_leaves_the_old_errors_intact(st
     expected = run(store, max_iter=1).marginal_errors()
     before = dsink.open(store)
 
-    def stop(*_):
-        raise dsink.DamagedStoreError("stopped")
+    replace = os.replace
 
-    monkeypatch.setattr(Tiles, "_write_record", stop)
+    def stop_at_a_record(partial, path):
+        if "work/tiles" in str(path):
+            raise dsink.DamagedStoreError("stopped")
+        replace(partial, path)
+
+    monkeypatch.setattr(os, "replace", stop_at_a_record)
     with pytest.raises(dsink.DamagedStoreError, match="stopped"):
         dsink.extend(store, ROWS[6:8])
     assert dsink.verify(store, sample=0).ok

@@ -1,5 +1,7 @@
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 
 import numpy as np
 import pytest
@@ -7,10 +9,12 @@ import pytest
 import dsink
 from dsink.runtime.driver.loop import Driver
 from dsink.runtime.driver.tile_queue import TileQueue
+from dsink.runtime.worker import task, writer
 from dsink.runtime.worker.task import TaskSpec, solve_tiles
 from dsink.solvers.values import Evaluator
 from dsink.storage.files import files_at
 from dsink.storage.lease import lease, live_holder
+from dsink.storage.records import Solved
 from dsink.storage.store import Store
 from dsink.tiling import Tile
 from tests.processes import chunks, records, wait_until
@@ -96,5 +100,65 @@ def test_tasks_grow_with_the_rate_and_shrink_near_the_end():
     tasks = [queue.take(rate=0, threads=2)]
     while queue:
         tasks.append(queue.take(rate=20, threads=2))
-    assert [len(tasks[place]) for place in (0, 1, -1)] == [1, 40, 1]
-    assert [tile for task in tasks for tile in task] == [*np.ndindex(40, 40)]
+    assert [len(tasks[place]) for place in (0, 1, -1)] == [32, 40, 1]
+    assert [tile for tiles in tasks for tile in tiles] == [*np.ndindex(40, 40)]
+
+
+def test_a_fast_worker_ends_a_job_in_a_few_tasks():
+    queue = TileQueue(np.triu(np.ones((20, 20), bool)))
+    tasks = [queue.take(rate=0, threads=2) for _ in range(4)]
+    while queue:
+        tasks.append(queue.take(rate=200, threads=2))
+    assert min(map(len, tasks[:4])) > 16 and len(tasks) <= 11
+
+
+@pytest.mark.parametrize(("is_first", "solved"), [(True, 1), (False, 3)])
+def test_a_slow_cpu_hands_back_most_of_its_first_task(opened, store, monkeypatch, is_first, solved):
+    monkeypatch.setattr(task, "FIRST_TASK_SECONDS", 0)
+    monkeypatch.setattr(task, "OVERRUN_SECONDS", 1000)
+    tiles = [Tile(0, 0), Tile(0, 1), Tile(1, 1)]
+    for tile in tiles:
+        opened.tiles.discard(tile)
+    with lease(opened.files) as token:
+        report = solve_tiles(TaskSpec(str(store), opened.manifest.job_id, token, "cpu"), tiles, is_first)
+    assert [*report.finished] == tiles[:solved] and len(records(store)) == solved
+
+
+def test_the_writer_groups_tiles_and_holds_two_groups_at_most(monkeypatch):
+    monkeypatch.setattr(writer, "GATHER_SECONDS", 1000)
+    added, groups, disk = [], [], threading.Event()
+
+    def write(group):
+        assert disk.wait(60)
+        groups.append([solved.tile.column for solved in group])
+        return {solved.tile: "its record" for solved in group}
+
+    def solve():
+        with writer.TileWriter(write, tile_bytes=writer.GROUP_BYTES // 3) as tiles:
+            for column in range(7):
+                added.append(column)
+                tiles.add(Solved(Tile(0, column), None, None))
+        return tiles.finished
+
+    with ThreadPoolExecutor() as pool:
+        solving = pool.submit(solve)
+        wait_until(lambda: len(added) >= 6)
+        time.sleep(0.05)
+        assert len(added) == 6
+        disk.set()
+        assert len(solving.result()) == 7
+    assert groups == [[0, 1, 2], [3, 4, 5], [6]]
+
+
+def test_a_failed_write_stops_the_solver_and_a_failed_solver_loses_no_tile():
+    def refuse(group):
+        raise dsink.StoreError("the disk is full")
+
+    with pytest.raises(dsink.StoreError, match="full"), writer.TileWriter(refuse, writer.GROUP_BYTES) as tiles:
+        for column in count():
+            tiles.add(Solved(Tile(0, column), None, None))
+    tiles = writer.TileWriter(lambda group: {solved.tile: "its record" for solved in group}, tile_bytes=1)
+    with pytest.raises(FloatingPointError), tiles:
+        tiles.add(Solved(Tile(0, 0), None, None))
+        raise FloatingPointError
+    assert [*tiles.finished] == [Tile(0, 0)]

@@ -10,7 +10,7 @@ import dsink
 from dsink.cli import main
 from dsink.storage.files import files_at
 from dsink.storage.matrix import Contents
-from dsink.storage.records import Work
+from dsink.storage.records import Solved, Work
 from dsink.storage.store import Store
 from dsink.tiling import Tile
 from tests.processes import assert_totals_match_records, chunks, records
@@ -44,7 +44,7 @@ def forge(store):
     tiles = Store.open(files_at(store)).tiles
     tile = Tile(0, 1)
     contents = Contents(tiles.read("distances", tile) * 1.01, tiles.read("flags", tile), tiles.read_errors(tile))
-    tiles.write(tile, contents, Work("cpu", "a forger", 0.0, {}))
+    tiles.write([Solved(tile, contents, Work("cpu", "a forger", 0.0, {}))])
 
 
 HARMS = {

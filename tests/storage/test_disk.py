@@ -8,8 +8,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import zarr
 
 import dsink
+from dsink.storage.files import files_at
+from dsink.storage.matrix import Contents
+from dsink.storage.records import ERROR_ENTRY, Solved, Work
+from dsink.storage.store import Store
+from dsink.tiling import tiles_in
 from tests.processes import chunks, command, records
 
 
@@ -46,6 +52,28 @@ def test_nothing_is_recorded_as_finished_before_it_is_on_the_disk(digits, client
     monkeypatch.setattr(os, "replace", watched_replace)
     dsink.pairwise(digits[:12], tile=4, out=store, cluster=client)
     assert checked == [True] * 7
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_group_of_large_tiles_is_mirrored_with_few_syncs(client, store, monkeypatch, dtype):
+    dsink.pairwise(
+        np.ones((450, 2)), cost=1 - np.eye(2), value="independence", dtype=dtype, tile=157, out=store, cluster=client
+    )
+    tiles = Store.open(files_at(store)).tiles
+    values = np.random.default_rng(0).random((450, 450)).astype(dtype)
+    group = []
+    for tile in tiles_in(tiles.tiling.tiles_to_solve()):
+        tiles.discard(tile)
+        block = values[tiles.tiling.extent(tile)].copy()
+        contents = Contents(block, np.zeros(block.shape, np.uint8), np.empty(0, ERROR_ENTRY))
+        group.append(Solved(tile, contents, Work("cpu", "a test", 0.0, {})))
+    syncs = []
+    monkeypatch.setattr(os, "fsync", syncs.append)
+    tiles.write(group)
+    assert len(syncs) == (9 + 6) + (6 + 3)  # The chunks and their folders, and then the records and theirs.
+    expected = np.triu(values) + np.triu(values, 1).T
+    np.testing.assert_array_equal(dsink.open(store), expected)
+    np.testing.assert_array_equal(zarr.open_array(store / "distances")[...], expected)
 
 
 def on_a_small_disk(folder, script):

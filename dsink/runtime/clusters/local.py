@@ -16,7 +16,12 @@ from dsink.runtime.clusters.gpus import assign_gpus, local_layout
 # A stopped job waits this long for its tasks. One in a long library call is left to end at its solver's next check.
 TASK_END_SECONDS = 1.0
 
+# The driver places every task itself, and nobody reads these measurements, so none of this is worth its CPU time.
 NO_MONITORING = {
+    "distributed.scheduler.work-stealing": False,
+    "distributed.scheduler.active-memory-manager.start": False,
+    "distributed.admin.tick.interval": "1 s",
+    "distributed.admin.system-monitor.interval": "1 h",
     "distributed.worker.profile.enabled": False,
     "distributed.admin.system-monitor.gil.enabled": False,
 }

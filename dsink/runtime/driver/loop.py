@@ -162,7 +162,7 @@ class Driver:
                     assignment = self._next_assignment(worker, may_retry=worker.unreliability == most_reliable)
                     if assignment is None:
                         break
-                    key = self.client.start(worker.address, solve_tiles, self.spec, assignment.tiles)
+                    key = self.client.start(worker.address, solve_tiles, self.spec, assignment.tiles, not worker.rate)
                     worker.assignments[key] = assignment
                     self.in_flight[key] = worker
                     self.rate.start()

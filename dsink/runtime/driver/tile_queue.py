@@ -7,9 +7,11 @@ import numpy as np
 from dsink.tiling import Tile
 
 TASK_SECONDS = 2.0
+MIN_TASK_SECONDS = 0.25  # A task costs some milliseconds, and a GPU idles between two.
 MAX_TASK_SECONDS = 8.0
 TASKS_PER_SECOND = 50  # On a large cluster tasks grow longer, to keep the scheduler to about this many.
 MAX_TASK_TILES = 256
+FIRST_TASK_TILES = 32  # For a worker whose speed is unknown. A slow one soon hands most of them back.
 MAX_TILE_ERRORS = 3  # Then the tile is abandoned.
 MAX_WORKER_DEATHS = 6  # Then the tile is abandoned. After two it runs alone, to show that it is the cause.
 QUARANTINE_DEATHS = 2
@@ -40,12 +42,14 @@ class TileQueue:
         return len(self._fresh) + len(self._returned)
 
     def take(self, rate: float, threads: int) -> list[Tile]:
-        """Ordinary tiles for one of a cluster's `threads` that solves `rate` of them a second.
+        """Ordinary tiles for one of a cluster's `threads` that solves `rate` of them a second, or 0 if that is unknown.
 
         They amount to some seconds of work, and to less near the end so that all the threads finish together.
         """
         seconds = min(max(TASK_SECONDS, threads / TASKS_PER_SECOND), MAX_TASK_SECONDS)
-        count = max(1, min(int(rate * seconds), len(self) // (4 * threads), MAX_TASK_TILES))
+        wanted = int(rate * seconds) if rate else FIRST_TASK_TILES
+        share = max(len(self) // (4 * threads), min(int(rate * MIN_TASK_SECONDS), len(self) // threads + 1))
+        count = max(1, min(wanted, share, MAX_TASK_TILES))
         if self._returned:
             return [self._returned.popleft() for _ in range(min(count, len(self._returned)))]
         taken = self._fresh[:count]
@@ -64,8 +68,10 @@ class TileQueue:
         """Queue or abandon the tiles of a task that raised an error."""
         self._errors.update(tiles)
         for tile in tiles:
-            if self._errors[tile] < MAX_TILE_ERRORS:
+            if self._errors[tile] == 1:
                 self.retries.append(tile)
+            elif self._errors[tile] < MAX_TILE_ERRORS:
+                self.retries.appendleft(tile)  # It goes first, so that a fault in every tile stops the job soon.
             else:
                 self.abandoned[tile] = cause
 

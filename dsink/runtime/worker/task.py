@@ -5,25 +5,28 @@ The scheduler and the driver import this module too, so the solvers are imported
 
 import socket
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import deque
 from contextlib import closing, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from distributed import get_worker
 
 from dsink.errors import StoreError
 from dsink.runtime.clusters.gpus import worker_device
+from dsink.runtime.worker.writer import TileWriter
 from dsink.storage.files import Files, files_at
 from dsink.storage.lease import holds
-from dsink.storage.records import Record, Work
+from dsink.storage.records import Record, Solved, Work
 from dsink.storage.store import Store
 from dsink.tiling import Tile
 
 LEASE_CHECK_SECONDS = 0.5  # Between looks at the lease while solving.
 OVERRUN_SECONDS = 10.0  # After this long, a task hands back the tiles that it has not begun.
+FIRST_TASK_SECONDS = 0.25  # The same for a CPU's first tasks, which were sized without knowing its speed.
 
-_ended_runs: set[str] = set()  # Their tokens. A driver keeps its lease until its own cluster has closed.
+# The tokens of the latest runs that have ended. A driver keeps its lease until its own cluster has closed.
+_ended_runs: deque[str] = deque(maxlen=64)
 
 
 class TaskSpec(NamedTuple):
@@ -73,36 +76,39 @@ class Fence:
             self.check()
 
 
-def solve_tiles(spec: TaskSpec, tiles: list[Tile]) -> Report:
-    """Solve and store those of `tiles` that are unfinished. One tile is written while the next is solved."""
+def solve_tiles(spec: TaskSpec, tiles: list[Tile], is_first: bool = False) -> Report:
+    """Solve and store those of `tiles` that are unfinished. Tiles are written while the next are solved.
+
+    `is_first` says that the driver does not know yet how fast this worker is.
+    """
     from dsink.runtime.worker.context import ContextKey, context_for, one_blas_thread
 
     files = files_at(spec.url)
     fence = Fence(files, spec.token)
     device, warnings = worker_device(spec.device)
-    finished: dict[Tile, Record] = {}
-    solved = 0
-    began = time.monotonic()
-    with suppress(LeaseLostError), one_blas_thread(), ThreadPoolExecutor(1, "dsink-writer") as writer:
+    worker = _worker_name()
+    # A GPU is not stopped soon, because that would waste the launches that it has begun.
+    seconds = FIRST_TASK_SECONDS if is_first and device.is_host else OVERRUN_SECONDS
+    try:
         context = context_for(ContextKey(spec.url, spec.token, device), partial(_open_store, spec, files, fence))
-        store = context.store
-        began = time.monotonic()  # Building the context says nothing about how long a tile takes.
-        writes: dict[Tile, Future[Record]] = {}
-        records = {tile: store.tiles.record(tile) for tile in tiles}
-        finished = {tile: record for tile, record in records.items() if record and _is_final(record, store)}
-        unfinished = {tile: record is not None for tile, record in records.items() if tile not in finished}
-        with closing(context.solve(unfinished, fence.check_if_due)) as solving:
+    except LeaseLostError:
+        return Report({}, 0, 0.0, warnings)
+
+    store = context.store
+    began = time.monotonic()  # Building the context says nothing about how long a tile takes.
+    records = {tile: store.tiles.record(tile) for tile in tiles}
+    found = _final(records, store)
+    unfinished = {tile: record is not None for tile, record in records.items() if tile not in found}
+    writer = TileWriter(partial(_write_tiles, store, fence), store.tiles.tile_bytes)
+    solving = context.solve(unfinished, fence.check_if_due)
+    with suppress(LeaseLostError), one_blas_thread(), writer, closing(solving):
+        tile_began = time.monotonic()
+        for tile, contents, solvers in solving:
+            writer.add(Solved(tile, contents, Work(device.name, worker, time.monotonic() - tile_began, solvers)))
             tile_began = time.monotonic()
-            for tile, contents, solvers in solving:
-                work = Work(device.name, _worker_name(), time.monotonic() - tile_began, solvers)
-                solved += 1
-                finished |= _wait_for(writes)  # So that at most two tiles are in memory.
-                writes = {tile: writer.submit(_write_tile, store, fence, tile, contents, work)}
-                tile_began = time.monotonic()
-                if tile_began - began > OVERRUN_SECONDS:
-                    break
-        finished |= _wait_for(writes)
-    return Report(finished, solved, time.monotonic() - began, warnings)
+            if tile_began - began > seconds:
+                break
+    return Report(found | writer.finished, len(writer.finished), time.monotonic() - began, warnings)
 
 
 def _open_store(spec: TaskSpec, files: Files, fence: Fence) -> Store:
@@ -113,21 +119,17 @@ def _open_store(spec: TaskSpec, files: Files, fence: Fence) -> Store:
     return store
 
 
-def _is_final(record: Record, store: Store) -> bool:
-    """Whether solving a finished tile again could not improve it."""
-    return not record.stats.worth_retrying(store.manifest.max_iter)
+def _final(records: dict[Tile, Record | None], store: Store) -> dict[Tile, Record]:
+    """The records of the finished tiles that solving again could not improve."""
+    max_iter = store.manifest.max_iter
+    return {tile: record for tile, record in records.items() if record and not record.stats.worth_retrying(max_iter)}
 
 
-def _write_tile(store: Store, fence: Fence, tile: Tile, contents: Any, work: Work) -> Record:
+def _write_tiles(store: Store, fence: Fence, group: list[Solved]) -> dict[Tile, Record]:
     fence.check()
-    record = store.tiles.record(tile)
-    if record and _is_final(record, store):
-        return record  # This worker was given up for lost, and another has finished its tile.
-    return store.tiles.write(tile, contents, work)
-
-
-def _wait_for(writes: dict[Tile, Future[Record]]) -> dict[Tile, Record]:
-    return {tile: write.result() for tile, write in writes.items()}
+    # If this worker was given up for lost, another may have finished its tiles.
+    found = _final({solved.tile: store.tiles.record(solved.tile) for solved in group}, store)
+    return found | store.tiles.write([solved for solved in group if solved.tile not in found])
 
 
 def _worker_name() -> str:
@@ -151,5 +153,5 @@ def end_run(token: str) -> None:
     """Stop this worker's solvers of a run, and free what it kept for that run."""
     from dsink.runtime.worker.context import drop_contexts
 
-    _ended_runs.add(token)
+    _ended_runs.append(token)
     drop_contexts(token)
