@@ -8,7 +8,7 @@ import numpy as np
 
 from dsink.problem.flags import Flag
 from dsink.problem.solver_stats import SolverStats
-from dsink.solvers.base import CheckCancelled, PairBatch, Solution
+from dsink.solvers.base import CheckCancelled, PairBatch, Solution, Solver
 from dsink.solvers.selection import Attempt
 from dsink.solvers.stopping import StoppingRule
 
@@ -16,9 +16,13 @@ logger = logging.getLogger(__name__)
 
 
 def run_chain(
-    attempts: Sequence[Attempt], batch: PairBatch, stop: StoppingRule, check_cancelled: CheckCancelled
+    attempts: Sequence[Attempt],
+    batch: PairBatch,
+    stop: StoppingRule,
+    check_cancelled: CheckCancelled,
+    failed: Solver | None = None,
 ) -> tuple[Solution, dict[str, SolverStats]]:
-    """Each pair's value or flag, and the work that each solver did.
+    """Each pair's value or flag, and the work that each solver did. A solver that has `failed` already is skipped.
 
     A pair that is left at the end has the last solver's flag. If that solver does not accept it, it is TOO_LARGE,
     unless its last try ran out of iterations. It is then NOT_CONVERGED, so that a larger `max_iter` retries it.
@@ -26,7 +30,8 @@ def run_chain(
     solution = Solution.unsolved(batch)
     stats: dict[str, SolverStats] = {}
     is_finished = np.zeros(batch.size, bool)
-    was_tried = np.zeros(batch.size, bool)
+    was_tried = np.full(batch.size, failed is not None)
+    attempts = [*(attempt for attempt in attempts[:-1] if failed not in attempt), *attempts[-1:]]
     for number, attempt in enumerate(attempts, start=1):
         is_last = number == len(attempts)
         attempt_stop = stop if is_last else stop.shortened()  # A slow pair is solved sooner by the next solver.

@@ -34,6 +34,7 @@ from dsink.solvers.newton.balanced import BalancedNewton
 from dsink.solvers.newton.kl_bounded import KLBoundedNewton
 from dsink.solvers.newton.solver import NewtonSolver
 from dsink.solvers.newton.unbalanced import UnbalancedNewton
+from dsink.solvers.rectangle import RectangleBatch, RectangleSolver
 from dsink.solvers.stopping import Precision, StoppingRule
 
 # One try at each pair. The pair goes to the first of these solvers that accepts it, and to no other.
@@ -80,6 +81,15 @@ def select_solvers(
         if device.is_host:
             attempts += _scaling_attempts(method, dtypes)
     return [*attempts, (last_resort(spec, device),)]
+
+
+def rectangle_solver(
+    spec: DistanceSpec, device: Device, batch: RectangleBatch, stop: StoppingRule, method: Method | None = None
+) -> RectangleSolver | None:
+    """The first solver of a rectangle, if it can take the rectangle whole."""
+    if isinstance(spec.formulation, Independent) and not spec.cost.has_infinite:
+        return IndependenceSolver(device)
+    return None
 
 
 def last_resort(spec: DistanceSpec, device: Device) -> PlanSolver:

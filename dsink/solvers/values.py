@@ -1,7 +1,7 @@
 """What callers use: rows in, and values in the cost's units out."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -12,7 +12,7 @@ from dsink.problem.formulation import Balanced
 from dsink.problem.settings import DEFAULT_MAX_ITER
 from dsink.problem.solver_stats import SolverStats
 from dsink.problem.spec import DistanceSpec
-from dsink.solvers.base import CheckCancelled, PairBatch, Solution, never_cancelled
+from dsink.solvers.base import CheckCancelled, PairBatch, Solution, Solver, never_cancelled
 from dsink.solvers.chain import run_chain
 from dsink.solvers.geometry import Geometry
 from dsink.solvers.rows import are_equal
@@ -36,6 +36,9 @@ class PairValues(NamedTuple):
         return PairValues(self.values[which], self.flags[which], self.marginal_errors[which], self.solvers)
 
 
+SelfTerms = tuple[PairValues, PairValues]  # Of all the sources, and of all the targets.
+
+
 @dataclass(frozen=True)
 class Evaluator:
     """Finds the values of pairs of rows, as `DistanceSpec.rows` gives them. Threads may share one.
@@ -57,6 +60,12 @@ class Evaluator:
         return StoppingRule.of(self.spec, self.max_iter)
 
     @property
+    def pair_stop(self) -> StoppingRule:
+        """The rule for the job's pairs, which leaves any self terms their share of the tolerance."""
+        share = 1 - SELF_TERM_SHARE if self.needs_self_terms else 1
+        return self.stop._replace(absolute=share * self.stop.absolute)
+
+    @property
     def needs_self_terms(self) -> bool:
         """A divergence is the pair's objective, less half of each row's *self term*: its objective against itself."""
         return self.spec.settings.value == "divergence"
@@ -76,22 +85,24 @@ class Evaluator:
         source: np.ndarray,
         target: np.ndarray,
         check_cancelled: CheckCancelled = never_cancelled,
-        self_terms: tuple[PairValues, PairValues] | None = None,
+        self_terms: SelfTerms | None = None,
+        failed: Solver | None = None,
     ) -> PairValues:
         """Pair k moves row `source[k]` of `sources` to row `target[k]` of `targets`. They may come in any order.
 
-        A caller that has the `self_terms` of both sets of rows can save solving them again.
+        A caller that has the `self_terms` of both sets of rows can save solving them again. If a solver has `failed`
+        on all these pairs, it is not tried again.
         """
         if (source[1:] < source[:-1]).any():
             order = np.lexsort((target, source))
-            found = self.solve(sources, targets, source[order], target[order], check_cancelled, self_terms)
+            found = self.solve(sources, targets, source[order], target[order], check_cancelled, self_terms, failed)
             return found.take(np.argsort(order))
         batch = self.batch(sources, targets, source, target)
         if not self.needs_self_terms:
-            return self._run(batch, self.stop, check_cancelled)
+            return self._run(batch, self.stop, check_cancelled, failed)
         if self_terms is None:
             self_terms = self.self_terms(sources, check_cancelled), self.self_terms(targets, check_cancelled)
-        return self._divergences(batch, *self_terms, check_cancelled)
+        return self._divergences(batch, *self_terms, check_cancelled, failed)
 
     def self_terms(self, rows: sparse.csr_array, check_cancelled: CheckCancelled = never_cancelled) -> PairValues:
         """Each row's objective against itself. If unbalanced, a term that cancels in the divergence is left out.
@@ -118,21 +129,41 @@ class Evaluator:
         mass = (self.spec.masses(source) + self.spec.masses(target)).item() / 2
         return RELATIVE_TOLERANCE * abs(value) + ABSOLUTE_TOLERANCE * self.spec.median * mass
 
-    def _run(self, batch: PairBatch, stop: StoppingRule, check_cancelled: CheckCancelled) -> PairValues:
+    def in_cost_units(self, values: np.ndarray, dtype: Any) -> np.ndarray:
+        """A solver's values, which are in units of reg."""
+        scaled = np.multiply(values, self.spec.reg, out=np.empty(values.shape, dtype), casting="same_kind")
+        if isinstance(self.spec.formulation, Balanced) and not self.stop.fixed_iterations:
+            np.maximum(scaled, 0, out=scaled)  # The dual approaches from below, and no objective is negative.
+        return scaled
+
+    def without_noise(self, divergences: np.ndarray, batch: PairBatch) -> np.ndarray:
+        """A divergence can be truly negative. Only what the self terms' error explains becomes 0, as do equal rows."""
+        mass = (self.spec.masses(batch.sources)[batch.source] + self.spec.masses(batch.targets)[batch.target]) / 2
+        noise = min(SELF_TERM_SHARE * ABSOLUTE_TOLERANCE, self.spec.settings.tol or np.inf) * self.spec.median * mass
+        is_noise = (divergences < 0) & (divergences > -noise)
+        is_equal = are_equal(self.spec.cost, batch.sources, batch.source, batch.targets, batch.target)
+        return np.where(is_noise | (is_equal & ~np.isnan(divergences)), 0, divergences)
+
+    def _run(
+        self, batch: PairBatch, stop: StoppingRule, check_cancelled: CheckCancelled, failed: Solver | None = None
+    ) -> PairValues:
         """Choose the solvers, run them, and bring the values into the cost's units."""
 
         def work() -> tuple[Solution, dict[str, SolverStats]]:
             attempts = select_solvers(self.spec, self.device, batch, stop, self.method) if batch.size else []
-            return run_chain(attempts, batch, stop, check_cancelled)
+            return run_chain(attempts, batch, stop, check_cancelled, failed)
 
         solution, stats = self.device.run(work)
-        values = solution.values
-        if isinstance(batch.formulation, Balanced) and not stop.fixed_iterations:
-            values = np.maximum(values, 0)  # The dual approaches from below, and no objective is negative.
-        return PairValues(values * self.spec.reg, solution.flags, solution.marginal_errors, stats)
+        values = self.in_cost_units(solution.values, np.float64)
+        return PairValues(values, solution.flags, solution.marginal_errors, stats)
 
     def _divergences(
-        self, batch: PairBatch, source_terms: PairValues, target_terms: PairValues, check_cancelled: CheckCancelled
+        self,
+        batch: PairBatch,
+        source_terms: PairValues,
+        target_terms: PairValues,
+        check_cancelled: CheckCancelled,
+        failed: Solver | None,
     ) -> PairValues:
         # A pair takes the flag of a self term that has one, and is then not solved.
         first = source_terms.take(batch.source)
@@ -142,17 +173,10 @@ class Evaluator:
         offset = (first.values + second.values) / 2
         solvable = flags == Flag.OK
 
-        stop = self.stop._replace(absolute=(1 - SELF_TERM_SHARE) * self.stop.absolute)
-        objectives = self._run(batch._replace(offset=offset / self.spec.reg).take(solvable), stop, check_cancelled)
+        to_solve = batch._replace(offset=offset / self.spec.reg).take(solvable)
+        objectives = self._run(to_solve, self.pair_stop, check_cancelled, failed)
         values = np.full(batch.size, np.nan)
         values[solvable] = objectives.values - offset[solvable]
         flags[solvable] = objectives.flags
         marginal_errors[solvable] = objectives.marginal_errors
-
-        # A divergence can be truly negative. Only what the self terms' own error can explain becomes 0.
-        mass = (self.spec.masses(batch.sources)[batch.source] + self.spec.masses(batch.targets)[batch.target]) / 2
-        noise = min(SELF_TERM_SHARE * ABSOLUTE_TOLERANCE, self.spec.settings.tol or np.inf) * self.spec.median * mass
-        values[(values < 0) & (values > -noise)] = 0
-        is_equal = are_equal(self.spec.cost, batch.sources, batch.source, batch.targets, batch.target)
-        values[is_equal & (flags == Flag.OK)] = 0
-        return PairValues(values, flags, marginal_errors, objectives.solvers)
+        return PairValues(self.without_noise(values, batch), flags, marginal_errors, objectives.solvers)

@@ -187,11 +187,14 @@ class Inputs:
             _require_hash(ids_digest(labels), digest)
         return np.array(labels, object)
 
+    def entries_per_row(self, side: str) -> float:
+        with self._checking(self._side(side)):
+            return int(self._array(f"inputs/{self._side(side)}/weights").shape[0]) / self._row_count(side)
+
     def blocks(self, side: str) -> Iterator[Block]:
         """Every row of `x` or `y`."""
         count = self._row_count(side)
-        with self._checking(side):
-            step = max(1, BLOCK_ENTRIES * count // self._array(f"inputs/{side}/weights").shape[0])
+        step = max(1, int(BLOCK_ENTRIES / self.entries_per_row(side)))
         return (self.rows(side, slice(start, min(start + step, count))) for start in range(0, count, step))
 
     def check(self) -> None:

@@ -76,8 +76,8 @@ def test_records_name_the_worker_and_count_each_pair_once(store, client, value, 
 def test_the_time_of_self_terms_is_counted_and_their_pairs_are_not(store, monkeypatch):
     run_chain = values.run_chain
 
-    def mark_self_terms(attempts, batch, stop, check_cancelled):
-        solution, work = run_chain(attempts, batch, stop, check_cancelled)
+    def mark_self_terms(attempts, batch, stop, *others):
+        solution, work = run_chain(attempts, batch, stop, *others)
         is_self_terms = stop.relative == 0
         return solution, {"self": SolverStats(pairs=4, iterations=40, seconds=100.0)} if is_self_terms else work
 

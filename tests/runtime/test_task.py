@@ -56,7 +56,7 @@ def interrupt_while_solving(solve, digits, store, monkeypatch):
         assert has_begun.wait(60)
         raise KeyboardInterrupt
 
-    def run(evaluator, batch, stop, check_cancelled):
+    def run(evaluator, batch, stop, check_cancelled, failed=None):
         has_begun.set()
         solve(check_cancelled)
 

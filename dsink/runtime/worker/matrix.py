@@ -1,106 +1,186 @@
-"""A worker's side of a matrix job: the rows of a tile, and the pairs in it that are left to solve."""
+"""A worker's side of a matrix job: the rows of some tiles, and the pairs in them that are left to solve."""
 
-import weakref
-from collections.abc import Callable, Generator
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
-from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
+from zict import LRU
 
 from dsink.devices import Device
 from dsink.errors import DamagedStoreError
 from dsink.problem.flags import Flag
 from dsink.problem.solver_stats import SolverStats, total_stats
+from dsink.runtime.worker.strips import Strip, shares_of, strips_of
+from dsink.solvers.rectangle import Rectangle
+from dsink.solvers.rectangle_values import RectangleValues, StartedRectangle
 from dsink.solvers.values import Evaluator, PairValues
 from dsink.storage.matrix import Contents
 from dsink.storage.records import ERROR_ENTRY, error_entries
 from dsink.storage.store import Store
 from dsink.tiling import Tile
 
-ROW_BLOCKS_KEPT = 4
+KEPT_BYTES = 2**27  # Of the panels that were used last.
+MIN_PANELS_KEPT = 4  # However large they are.
+GPU_PANEL_ROWS = 4096
+GPU_PANEL_ENTRIES = 2**21
+
+SolvedTile = tuple[Tile, Contents, dict[str, SolverStats]]
 
 
-class RowRange(NamedTuple):
-    """The rows of the collection `x` or `y` that lie along one side of a tile."""
+class Panel(NamedTuple):
+    """Rows of the collection `x` or `y` that are read together. On a CPU, they are one side of a tile."""
 
     side: str
     start: int
     stop: int
 
+    def within(self, rows: slice) -> slice:
+        return slice(rows.start - self.start, rows.stop - self.start)
+
+
+class Known(NamedTuple):
+    """What a tile has from a first try or from before an extension, and a mask of the pairs that are left."""
+
+    contents: Contents
+    unsolved: np.ndarray
+
+
+class StartedStrip(NamedTuple):
+    strip: Strip
+    rectangle: StartedRectangle
+    known: Known | None
+    self_term_work: list[dict[str, SolverStats]]
+
 
 class MatrixContext:
     """What a worker keeps between the tiles of a matrix: the cost, recent rows, and each row's self term.
 
-    A *self term* is a row's objective against itself, which a divergence subtracts.
+    A *self term* is a row's objective against itself, which a divergence subtracts. A GPU keeps its copy of a panel
+    for as long as this does.
     """
 
     def __init__(self, store: Store, device: Device) -> None:
         self.store = store
         self.tiling = store.manifest.tiling
+        self.device = device
         self.evaluator = Evaluator(store.inputs.spec(), device, store.manifest.max_iter)
-        # The cache refers to this object weakly, so that a GPU's memory is freed as soon as the run ends.
-        self._rows = lru_cache(ROW_BLOCKS_KEPT)(partial(type(self)._read_rows, weakref.proxy(self)))
-        self._self_terms: dict[RowRange, PairValues] = {}
+        self._tiles_per_panel = 1  # On a CPU, a value's bits must depend only on its tile.
+        if not device.is_host:
+            entries_per_row = max(store.inputs.entries_per_row(side) for side in "xy")
+            rows = min(GPU_PANEL_ROWS, int(GPU_PANEL_ENTRIES / entries_per_row))
+            self._tiles_per_panel = max(rows // self.tiling.size, 1)
+        self._panels: LRU[Panel, sparse.csr_array] = LRU(KEPT_BYTES, {}, weight=_weight)
+        self._self_terms: dict[Panel, PairValues] = {}
 
-    def solve(
-        self, tiles: dict[Tile, bool], check_cancelled: Callable[[], None]
-    ) -> Generator[tuple[Tile, Contents, dict[str, SolverStats]], None, None]:
-        """Each tile's contents, and the work that each solver did. `tiles` says of each whether it is a retry."""
-        for tile, retry in tiles.items():
-            yield tile, *self._solve_tile(tile, retry, check_cancelled)
+    def solve(self, tiles: dict[Tile, bool], check_cancelled: Callable[[], None]) -> Generator[SolvedTile, None, None]:
+        """Each tile's contents, and the work that each solver did. `tiles` says of each whether it is a retry.
 
-    def _solve_tile(
-        self, tile: Tile, retry: bool, check_cancelled: Callable[[], None]
-    ) -> tuple[Contents, dict[str, SolverStats]]:
+        A GPU is given its next strip before the last is read back, so that it does not wait for the host.
+        """
+        are_fresh = ((tile, self.store.tiles.record(tile, whole=False) is None) for tile in tiles)
+        started: deque[StartedStrip] = deque()
+        try:
+            for strip in strips_of(are_fresh, self._tiles_per_panel):
+                started.append(self._start(strip, tiles[strip.tiles[0]], check_cancelled))
+                if self.device.is_host or len(started) > 1:
+                    yield from self._finish(started.popleft())
+            while started:
+                yield from self._finish(started.popleft())
+        finally:
+            for unfinished in started:
+                unfinished.rectangle.abandon()
+
+    def _start(self, strip: Strip, retry: bool, check_cancelled: Callable[[], None]) -> StartedStrip:
         """A `retry` solves only what did not converge."""
-        rows, columns = self.tiling.extent(tile)
-        sources = RowRange("x", rows.start, rows.stop)
-        targets = RowRange("x" if self.store.manifest.against_itself else "y", columns.start, columns.stop)
-        contents, unsolved = self._starting_point(tile, retry)
+        rows, columns = strip.extent(self.tiling)
+        sources = self._panel_with("x", rows)
+        targets = self._panel_with("x" if self.store.manifest.against_itself else "y", columns)
+        known = None if strip.is_fresh else self._known(strip.tiles[0], retry)
 
         work = []
         self_terms = None
         if self.evaluator.needs_self_terms:
-            work = [self._solve_self_terms(block, check_cancelled) for block in (sources, targets)]
+            work = [self._solve_self_terms(panel, check_cancelled) for panel in (sources, targets)]
             self_terms = (self._self_terms[sources], self._self_terms[targets])
 
-        source, target = np.nonzero(unsolved)
-        solved = self.evaluator.solve(
-            self._rows(sources), self._rows(targets), source, target, check_cancelled, self_terms
+        rectangle = Rectangle(
+            sources=self._rows(sources),
+            targets=self._rows(targets),
+            rows=sources.within(rows),
+            columns=targets.within(columns),
+            is_triangle=self.tiling.is_triangle(strip.tiles[0]),
+            only=known.unsolved if known else None,
         )
-        contents.distances[source, target] = solved.values
-        contents.flags[source, target] = solved.flags
-        errors = np.concatenate([contents.errors, error_entries(source, target, solved.marginal_errors)])
-        return contents._replace(errors=errors), total_stats([*work, solved.solvers])
+        started = StartedRectangle(self.evaluator, rectangle, self_terms, check_cancelled)
+        return StartedStrip(strip, started, known, work)
 
-    def _read_rows(self, block: RowRange) -> sparse.csr_array:
-        return self.evaluator.spec.rows(self.store.inputs.rows(block.side, slice(block.start, block.stop)))
+    def _finish(self, started: StartedStrip) -> Iterator[SolvedTile]:
+        tiles = started.strip.tiles
+        found = started.rectangle.finish()
+        contents = self._split(started.strip, found)
+        if started.known:
+            contents = [_merged(started.known, contents[0])]
+        work = total_stats([*started.self_term_work, found.solvers])
+        return zip(tiles, contents, shares_of(work, [self.tiling.pairs_in(tile) for tile in tiles]), strict=True)
 
-    def _solve_self_terms(self, block: RowRange, check_cancelled: Callable[[], None]) -> dict[str, SolverStats]:
-        """Find a block's self terms unless they are known, and return the work that it took."""
-        if block in self._self_terms:
+    def _split(self, strip: Strip, found: RectangleValues) -> list[Contents]:
+        errors = error_entries(*found.listed, found.marginal_errors)
+        contents = []
+        for left in range(0, len(strip.tiles) * self.tiling.size, self.tiling.size):
+            right = left + self.tiling.size
+            own_errors = errors[(left <= errors["column"]) & (errors["column"] < right)]
+            own_errors["column"] -= left
+            contents.append(Contents(found.values[:, left:right], found.flags[:, left:right], own_errors))
+        return contents
+
+    def _panel_with(self, side: str, rows: slice) -> Panel:
+        length = self._tiles_per_panel * self.tiling.size
+        start = rows.start // length * length
+        return Panel(side, start, min(start + length, self.tiling.shape[side == "y"]))
+
+    def _rows(self, panel: Panel) -> sparse.csr_array:
+        with suppress(KeyError):
+            return self._panels[panel]
+        rows = self.evaluator.spec.rows(self.store.inputs.rows(panel.side, slice(panel.start, panel.stop)))
+        self._panels[panel] = rows
+        return rows
+
+    def _solve_self_terms(self, panel: Panel, check_cancelled: Callable[[], None]) -> dict[str, SolverStats]:
+        """Find a panel's self terms unless they are known, and return the work that it took."""
+        if panel in self._self_terms:
             return {}
-        solved = self.evaluator.self_terms(self._rows(block), check_cancelled)
-        self._self_terms[block] = solved
+        solved = self.evaluator.self_terms(self._rows(panel), check_cancelled)
+        self._self_terms[panel] = solved
         return solved.solvers
 
-    def _starting_point(self, tile: Tile, retry: bool) -> tuple[Contents, np.ndarray]:
-        """What is known of a tile, from a first try or from before an extension, and a mask of the pairs to solve."""
+    def _known(self, tile: Tile, retry: bool) -> Known:
         tiles = self.store.tiles
         unsolved = self.tiling.pairs(tile)
         distances = np.full(unsolved.shape, np.nan, tiles.layouts["distances"].dtype)
         flags = np.zeros(unsolved.shape, np.uint8)
         errors = np.empty(0, ERROR_ENTRY)
-        if tiles.record(tile, whole=False):
-            with suppress(DamagedStoreError):  # The whole tile is then solved again.
-                old_distances = tiles.read("distances", tile, whole=False)
-                old_flags = tiles.read("flags", tile, whole=False)
-                old_errors = tiles.read_errors(tile)
-                known = np.s_[: old_flags.shape[0], : old_flags.shape[1]]
-                distances[known] = old_distances
-                flags[known] = old_flags
-                unsolved[known] &= retry & (old_flags == Flag.NOT_CONVERGED)
-                errors = old_errors[~unsolved[old_errors["row"], old_errors["column"]]]
-        return Contents(distances, flags, errors), unsolved
+        with suppress(DamagedStoreError):  # The whole tile is then solved again.
+            old_distances = tiles.read("distances", tile, whole=False)
+            old_flags = tiles.read("flags", tile, whole=False)
+            old_errors = tiles.read_errors(tile)
+            known = np.s_[: old_flags.shape[0], : old_flags.shape[1]]
+            distances[known] = old_distances
+            flags[known] = old_flags
+            unsolved[known] &= retry & (old_flags == Flag.NOT_CONVERGED)
+            errors = old_errors[~unsolved[old_errors["row"], old_errors["column"]]]
+        return Known(Contents(distances, flags, errors), unsolved)
+
+
+def _merged(known: Known, new: Contents) -> Contents:
+    return Contents(
+        np.where(known.unsolved, new.distances, known.contents.distances),
+        np.where(known.unsolved, new.flags, known.contents.flags),
+        np.concatenate([known.contents.errors, new.errors]),
+    )
+
+
+def _weight(_: Panel, rows: sparse.csr_array) -> float:
+    return min(rows.data.nbytes + rows.indices.nbytes, KEPT_BYTES / MIN_PANELS_KEPT)

@@ -1,14 +1,18 @@
 """a' C b, the transport cost of the plan a x b. It takes two matrix products for a whole batch."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import sparse
 
-from dsink.devices import Device
+from dsink.devices import Array, Device
 from dsink.problem.flags import Flag
 from dsink.problem.formulation import Independent
 from dsink.solvers.base import CheckCancelled, PairBatch, Solution
-from dsink.solvers.rows import Row
+from dsink.solvers.geometry import Geometry
+from dsink.solvers.rectangle import RectangleBatch, RectangleSolution, Started
+from dsink.solvers.rows import Row, renumbered
 from dsink.solvers.stopping import StoppingRule
 
 BLOCK_SIDE_BINS = 2048  # The cost is held one square block of this side at a time.
@@ -30,31 +34,45 @@ class IndependenceSolver:
     def solve(
         self, batch: PairBatch, stop: StoppingRule, check_cancelled: CheckCancelled, *, potentials: bool = False
     ) -> Solution:
+        used_sources, source = renumbered(batch.source)
+        used_targets, target = renumbered(batch.target)
+        rows = batch.sources[used_sources], batch.targets[used_targets]
+        totals, forbidden_moves = self._products(batch.geometry, *rows, check_cancelled)
+        solution = Solution.unsolved(batch)
+        solution.values[:] = totals[source, target]
+        solution.flags[:] = Flag.OK
+        if forbidden_moves is not None:
+            is_infeasible = forbidden_moves[source, target] > 0
+            solution.values[is_infeasible] = np.nan
+            solution.flags[is_infeasible] = Flag.INFEASIBLE
+        return solution
+
+    def start(
+        self, batch: RectangleBatch, stop: StoppingRule, check_cancelled: CheckCancelled
+    ) -> Started[RectangleSolution]:
+        """The cost must forbid no move."""
+        sources, targets, rows, columns, *_ = batch.rectangle
+        totals, _ = self._products(batch.corner.geometry, sources[rows], targets[columns], check_cancelled)
+        return Started(lambda _: RectangleSolution(totals, None))
+
+    def _products(
+        self, geometry: Geometry, sources: sparse.csr_array, targets: sparse.csr_array, check_cancelled: CheckCancelled
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """For each source and target, the finite part of the value, and any number of forbidden moves."""
         device = self.device
         xp = device.xp
-        used_sources, source = np.unique(batch.source, return_inverse=True)
-        used_targets, target = np.unique(batch.target, return_inverse=True)
-        sources = batch.sources[used_sources]
-        targets = batch.targets[used_targets]
-        all_source_bins, all_target_bins = batch.used_bins()
-        totals = xp.zeros((len(used_sources), len(used_targets)))
-        forbidden_moves = xp.zeros_like(totals)
-        for source_bins in _split(all_source_bins):
-            a = device.upload(sources[:, source_bins].toarray())
-            for target_bins in _split(all_target_bins):
+        totals = None
+        forbidden_moves = None
+        for source_bins, a in _dense_parts(sources, device):
+            for target_bins, b in _dense_parts(targets, device):
                 check_cancelled()
-                b = device.upload(targets[:, target_bins].toarray())
-                cost = batch.geometry.block_on(device, source_bins, target_bins)
-                if batch.geometry.cost.has_infinite:
+                cost = geometry.block_on(device, source_bins, target_bins)
+                if geometry.cost.has_infinite:
                     forbidden = xp.isinf(cost)
-                    forbidden_moves += xp.sign(a) @ forbidden.astype("float64") @ xp.sign(b).T
+                    forbidden_moves = _added(forbidden_moves, xp.sign(a) @ forbidden.astype("float64") @ xp.sign(b).T)
                     cost = xp.where(forbidden, 0.0, cost)
-                totals += a @ cost @ b.T
-        infeasible = device.download(forbidden_moves)[source, target] > 0
-        solution = Solution.unsolved(batch)
-        solution.values[:] = np.where(infeasible, np.nan, device.download(totals)[source, target])
-        solution.flags[:] = np.where(infeasible, Flag.INFEASIBLE, Flag.OK)
-        return solution
+                totals = _added(totals, a @ cost @ b.T)
+        return device.download(totals), None if forbidden_moves is None else device.download(forbidden_moves)
 
     def plan(self, pair: PairBatch, stop: StoppingRule) -> tuple[np.ndarray, Flag]:
         a = Row.of(pair.sources, pair.source[0])
@@ -63,5 +81,14 @@ class IndependenceSolver:
         return np.outer(a.masses, b.masses), Flag.OK if is_feasible else Flag.INFEASIBLE
 
 
-def _split(bins: np.ndarray) -> list[np.ndarray]:
-    return np.array_split(bins, -(-len(bins) // BLOCK_SIDE_BINS))
+def _dense_parts(rows: sparse.csr_array, device: Device) -> Iterator[tuple[np.ndarray, Array]]:
+    """The bins that the rows use, some at a time, each with the rows' masses there."""
+    bins, places = renumbered(rows.indices)
+    compact = sparse.csr_array((rows.data, places, rows.indptr), (rows.shape[0], len(bins)))
+    for start in range(0, len(bins), BLOCK_SIDE_BINS):
+        part = slice(start, start + BLOCK_SIDE_BINS)
+        yield bins[part], device.upload((compact if len(bins) <= BLOCK_SIDE_BINS else compact[:, part]).toarray())
+
+
+def _added(total: Array | None, term: Array) -> Array:
+    return term if total is None else total + term
