@@ -38,6 +38,13 @@ class Device:
     def download(self, array: Array) -> np.ndarray:
         return array
 
+    def multiply(self, left: Array, right: Array, add_to: Array | None = None, coarse: bool = False) -> Array:
+        """A matrix times a matrix, or times each of a stack. The product is added to `add_to`, if that is given.
+
+        A `coarse` product in float32 may keep only 11 bits of each factor, which lets a GPU use its tensor cores.
+        """
+        return left @ right if add_to is None else np.add(add_to, left @ right, out=add_to)
+
     def run(self, work: Callable[[], T]) -> T:
         """Do some `work` that uses this device's arrays and returns none. A GPU that is full repeats it."""
         return work()

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dsink.devices import cublas
 from dsink.devices.base import Array, Device, T
 from dsink.errors import InputError
 
@@ -199,6 +200,9 @@ class Gpu(Device):
 
     def download(self, array: Array) -> np.ndarray:
         return self.xp.asnumpy(array)
+
+    def multiply(self, left: Array, right: Array, add_to: Array | None = None, coarse: bool = False) -> Array:
+        return cublas.multiply(self.xp, left, right, add_to, coarse)
 
     def run(self, work: Callable[[], T]) -> T:
         return self.card.run(work)

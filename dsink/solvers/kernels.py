@@ -1,6 +1,7 @@
 """K as an operator on a batch of scalings, which has one pair a row. Both kinds work on any device."""
 
 import math
+from collections.abc import Callable
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ class DenseKernel(NamedTuple):
     weighted: Array  # K * C, entry by entry.
     shifts: Array  # The cost that was taken out of each column.
     cost_ranges: Array  # Of each column.
+    multiply: Callable[..., Array]  # The device's.
 
     @classmethod
     def of(cls, cost: Array, dtype: Any, device: Device) -> "DenseKernel":
@@ -33,20 +35,22 @@ class DenseKernel(NamedTuple):
         entries = xp.exp(shifts - cost)
         entries = xp.where(entries < Precision.of(dtype).tiny, 0.0, entries)  # Denormal numbers are slow.
         weighted = entries * xp.where(entries > 0, cost, 0.0)
-        return cls(entries.astype(dtype), weighted.astype(dtype), shifts, xp.max(cost, axis=0) - shifts)
+        cost_ranges = xp.max(cost, axis=0) - shifts
+        return cls(entries.astype(dtype), weighted.astype(dtype), shifts, cost_ranges, device.multiply)
 
     def on_sources(self, which: Array) -> "DenseKernel":
         """The kernel on only some of its source bins."""
         return self._replace(entries=self.entries[which], weighted=self.weighted[which])
 
     def to_targets(self, u: Array) -> Array:
-        return u @ self.entries
+        return self.multiply(u, self.entries)
 
     def to_sources(self, v: Array) -> Array:
-        return v @ self.entries.T
+        return self.multiply(v, self.entries.T)
 
-    def transport_cost(self, u: Array, v: Array) -> Array:
-        return ((u @ self.weighted) * v).sum(axis=1, dtype="float64")
+    def costs_to_targets(self, u: Array) -> Array:
+        """The product with K * C. Times v, it adds up to the transport cost."""
+        return self.multiply(u, self.weighted)
 
 
 class SeparableKernel(NamedTuple):
@@ -60,6 +64,7 @@ class SeparableKernel(NamedTuple):
     weighted: list[Array]  # Each axis's K * C.
     shifts: Array  # These are zeros, since every bin is a source bin, and mass that stays in its bin costs nothing.
     cost_ranges: Array  # Of each column of the whole C.
+    multiply: Callable[..., Array]
 
     @classmethod
     def of(cls, geometry: Geometry, dtype: Any, device: Device) -> "SeparableKernel":
@@ -73,6 +78,7 @@ class SeparableKernel(NamedTuple):
             [device.upload((factor * cost).astype(dtype)) for factor, cost in zip(factors, costs, strict=True)],
             device.xp.zeros(len(cost_ranges)),
             device.upload(cost_ranges),
+            device.multiply,
         )
 
     @staticmethod
@@ -91,21 +97,21 @@ class SeparableKernel(NamedTuple):
     def to_sources(self, v: Array) -> Array:
         return self.to_targets(v)
 
-    def transport_cost(self, u: Array, v: Array) -> Array:
+    def costs_to_targets(self, u: Array) -> Array:
         """K * C is a sum with one term for each axis, and the product rule builds it an axis at a time."""
         costs = self._along(0, self.weighted[0], u)
         for axis in range(1, len(self.factors)):
             u = self._along(axis - 1, self.factors[axis - 1], u)
             costs = self._along(axis, self.factors[axis], costs)
-            costs += self._along(axis, self.weighted[axis], u)
-        return (costs * v).sum(axis=1, dtype="float64")
+            costs = self._along(axis, self.weighted[axis], u, add_to=costs)
+        return costs
 
-    def _along(self, axis: int, matrix: Array, rows: Array) -> Array:
+    def _along(self, axis: int, matrix: Array, rows: Array, add_to: Array | None = None) -> Array:
         """Apply a symmetric `matrix` along one axis of each row's grid, without transposing the rows."""
         stride = math.prod(len(factor) for factor in self.factors[axis + 1 :])
-        if stride == 1:
-            return (rows.reshape(-1, len(matrix)) @ matrix).reshape(rows.shape)
-        return (matrix @ rows.reshape(-1, len(matrix), stride)).reshape(rows.shape)
+        shape = (-1, len(matrix)) if stride == 1 else (-1, len(matrix), stride)
+        factors = (rows.reshape(shape), matrix) if stride == 1 else (matrix, rows.reshape(shape))
+        return self.multiply(*factors, None if add_to is None else add_to.reshape(shape)).reshape(rows.shape)
 
 
 Kernel = DenseKernel | SeparableKernel

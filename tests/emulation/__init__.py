@@ -3,6 +3,7 @@
     arrays.py       device arrays that refuse to mix with host arrays, or with another card's
     signatures.py   every call is bound to the signature of the same name in the real CuPy, if that is installed
     kernels.py      RawModule, which compiles the .cu source with g++ and shim.h
+    cublas.py       cuBLAS's matrix product, with TF32
     machine.py      cards with limits and a finite memory, and the `cupy` namespace
     site/           on PYTHONPATH, gives a subprocess DSINK_TEST_CARDS such cards
 

@@ -5,6 +5,7 @@ import operator
 
 import numpy as np
 
+from tests.emulation.cublas import pointer_to
 from tests.emulation.signatures import check_call, check_name
 
 
@@ -17,6 +18,8 @@ class DeviceArray:
 
     def __init__(self, machine, data, allocation):
         self._machine, self._data, self._allocation = machine, data, allocation
+
+    data = property(pointer_to)
 
     def __array__(self, *_, **__):
         raise MixedError("a device array reached NumPy; download it first")

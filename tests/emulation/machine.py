@@ -15,6 +15,7 @@ import pytest
 from dsink.devices import CudaDevice, Gpu, gpu
 from dsink.solvers.cuda.launch import KERNELS
 from tests.emulation.arrays import DeviceArray, MixedError, compute, to_device
+from tests.emulation.cublas import DATA_TYPES, Cublas
 from tests.emulation.kernels import RawModule
 from tests.emulation.signatures import check_call, check_name, checked
 
@@ -51,6 +52,8 @@ class Machine:
         self.cards = [Memory(index, memory) for index in range(cards)]
         self.block_shared, self.backwards, self.edit = block_shared, backwards, edit
         self.launches, self.uploads, self.reads, self.pool_frees = [], [], 0, 0
+        self.products = []  # For each call of cuBLAS, whether it was in TF32, and its multiply-adds.
+        self.cublas = Cublas(self)
         self._thread = threading.local()
         self.cupy = Namespace(self, "", self._special())
 
@@ -144,6 +147,8 @@ class Machine:
             "RawModule": partial(RawModule, self),
             "get_default_memory_pool": lambda: SimpleNamespace(**methods),
             "cuda.Device": self._on_card,
+            "cuda.get_cublas_handle": lambda: self.current,
+            **{f"cuda.runtime.{name}": number for name, number in DATA_TYPES.items()},
             "cuda.runtime.getDeviceCount": lambda: len(self.cards),
             "cuda.runtime.deviceGetAttribute": lambda name, index: attributes[name],
             "cuda.runtime.deviceSynchronize": lambda: None,
@@ -167,6 +172,8 @@ class Namespace:
         path = self._prefix + name
         if name.startswith("_") and path not in self._special:
             raise AttributeError(name)
+        if path == "cuda.cublas":  # The real one cannot be imported without NVIDIA's library.
+            return self._machine.cublas
         check_name(path)
         if path in ("cuda", "cuda.runtime", "linalg"):
             found = Namespace(self._machine, f"{path}.", self._special)

@@ -189,7 +189,7 @@ class BatchedSolver:
                 v_total = v.sum(axis=1, dtype="float64") + v.shape[1]
                 underflow = xp.maximum(underflow, underflow_bound(precision, u_total, v_total))
         if stop.transport:
-            value = kernel.transport_cost(u, v)
+            value = _transport_costs(kernel, u, v)
         else:
             logs = (a * xp.log(s)).sum(axis=1, dtype="float64") + (b * xp.log(t)).sum(axis=1, dtype="float64")
             value = batch.shift - logs
@@ -198,11 +198,15 @@ class BatchedSolver:
         return _Found(xp.where(accurate, value, np.nan), xp.full(len(a), stop.fixed_iterations), None)
 
 
+def _transport_costs(kernel: Kernel, u: Array, v: Array) -> Array:
+    return (kernel.costs_to_targets(u) * v).sum(axis=1, dtype="float64")
+
+
 def _values_of_ready_pairs(kernel: Kernel, update: Update, ready: Array) -> Array:
     """A pair whose computed cost misses the tolerance gets NaN, and keeps iterating with a better estimate of it."""
     xp = update.device.xp
     dual = update.dual[ready]
-    value = kernel.transport_cost(update.u[ready], update.v[ready]) if update.stop.transport else dual
+    value = _transport_costs(kernel, update.u[ready], update.v[ready]) if update.stop.transport else dual
     accurate = xp.isfinite(value) & (update.bound[ready] <= tolerance(update.stop, value, update.offset[ready]))
     update.ratio[ready] = value / dual
     update.status[ready] = xp.where(accurate | ~xp.isfinite(value), READY, RUNNING).astype("int32")

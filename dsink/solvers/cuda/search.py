@@ -1,5 +1,6 @@
 """`array/bounds.py` and `array/smallest.py` on a GPU, in cuBLAS products and the kernels of search.cu."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -33,14 +34,15 @@ class DenseDualBounds:
     def __init__(self, device: Device, rows: sparse.csr_array, geometry: Geometry, as_targets: bool) -> None:
         xp = device.xp
         bins = geometry.cost.bins
+        apply_kernel: Callable[[Array], Array]
         if SeparableKernel.is_faster(geometry.cost, bins, bins):
             apply_kernel = SeparableKernel.of(geometry, np.float64, device).to_targets
         else:
             key = "kernel of the bounds", as_targets and not geometry.cost.symmetric
-            apply_kernel = device.cached(
-                geometry, key, lambda: device.upload(whole_kernel(geometry, as_targets))
-            ).__rmatmul__
+            kernel = device.cached(geometry, key, lambda: device.upload(whole_kernel(geometry, as_targets)))
+            apply_kernel = partial(device.multiply, right=kernel)
         rules = _rules_on(device)
+        self.device = device
         self.masses = xp.empty(rows.shape, dtype="float32")
         self.coefficients = xp.empty(rows.shape, dtype="float32")
         for part, masses in dense_parts(rows):
@@ -56,7 +58,7 @@ class DenseDualBounds:
 
     def against(self, others: "DenseDualBounds", check_cancelled: CheckCancelled) -> Array:
         check_cancelled()
-        return self.coefficients @ others.masses.T
+        return self.device.multiply(self.coefficients, others.masses.T)
 
 
 class SparseDualBounds:

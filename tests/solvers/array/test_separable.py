@@ -34,8 +34,7 @@ def test_the_operator_is_the_dense_kernel(grid, device):
     kernel = SeparableKernel.of(Geometry(grid, 2.0), np.float64, device)
     np.testing.assert_allclose(device.download(kernel.to_targets(device.upload(u))), u @ np.exp(-cost))
     np.testing.assert_allclose(device.download(kernel.to_sources(device.upload(v))), v @ np.exp(-cost).T)
-    found = device.download(kernel.transport_cost(device.upload(u), device.upload(v)))
-    np.testing.assert_allclose(found, np.einsum("pi,ij,pj->p", u, np.exp(-cost) * cost, v))
+    np.testing.assert_allclose(device.download(kernel.costs_to_targets(device.upload(u))), u @ (np.exp(-cost) * cost))
     np.testing.assert_allclose(device.download(kernel.cost_ranges), np.ptp(cost, axis=0))
 
 
