@@ -15,6 +15,10 @@ SPAN_BYTES = 2**27  # Where an array's chunks are larger than a block, at most t
 FROM_FILE = "dsink-file-"  # This prefix marks a Dask array that reads a file which dsink opened.
 
 
+class RaggedError(InputError):
+    """What was given as an array is not rectangular, or does not hold numbers."""
+
+
 def real_array(values: Any, name: str) -> Any:
     """`values` as something with a shape, a real dtype and row slices. Lazy arrays stay lazy."""
     if isinstance(values, np.ma.MaskedArray):
@@ -26,7 +30,7 @@ def real_array(values: Any, name: str) -> Any:
             values = np.asarray(values)
             values = values.astype(np.float64) if values.dtype == object else values
         except (TypeError, ValueError) as error:
-            raise InputError(f"{name} must be a rectangular array of real numbers: {error}") from None
+            raise RaggedError(f"{name} must be a rectangular array of real numbers: {str(error).rstrip('.')}") from None
     if values.dtype.kind not in "biuf":
         raise InputError(f"{name} must hold real numbers, not {values.dtype}")
     return values

@@ -49,6 +49,11 @@ def are_named_alike(first: str, second: str) -> bool:
     return first[:3] == second[:3] or first[:-1] == second[:-1]
 
 
+def natural_order(name: str) -> tuple[list[Any], str]:
+    """A key that sorts the runs of digits in a name by their value."""
+    return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d+)", name))], name
+
+
 def shortened(text: str, most: int = 60) -> str:
     """Text from a file as one line of at most `most` characters, for a message."""
     text = re.sub(r"\s*[\r\n]\s*", " ", text[: 2 * most])

@@ -52,11 +52,9 @@ class Points(Cost):
         points = points[:, None] if points.ndim == 1 else points
         if points.ndim != 2 or 0 in points.shape:
             raise InputError(f"the points' coordinates have shape {points.shape}; give one row for each bin")
-        _refuse(~np.isfinite(points).all(axis=1), "has a coordinate that is NaN or infinite")
-        if metric == "cosine":
-            _refuse(~points.any(axis=1), "is all zeros, so it has no cosine distance")
-        if metric == "correlation":
-            _refuse(np.ptp(points, axis=1) == 0, "is constant, so it has no correlation distance")
+        if undefined := undefined_points(points, metric):
+            point, fault = undefined
+            raise InputError(f"point {point} {fault}; correct it, or drop that bin")
         if hasattr(coordinates, "iloc") and points.shape[1] > 1:
             _warn_of_other_columns(points, as_text(coordinates.columns))
         self.coordinates = points
@@ -182,6 +180,11 @@ def _warn_of_other_columns(points: np.ndarray, names: list[str]) -> None:
         )
 
 
-def _refuse(bad: Any, fault: str) -> None:
-    if bad.any():
-        raise InputError(f"point {bad.argmax()} {fault}; correct it, or drop that bin")
+def undefined_points(points: np.ndarray, metric: str) -> tuple[int, str] | None:
+    """The first point at which the metric is undefined, and why."""
+    faults = {"has a coordinate that is NaN or infinite": ~np.isfinite(points).all(axis=1)}
+    if metric == "cosine":
+        faults["is all zeros, so it has no cosine distance"] = ~points.any(axis=1)
+    if metric == "correlation":
+        faults["is constant, so it has no correlation distance"] = (points == points[:, :1]).all(axis=1)
+    return next(((int(bad.argmax()), fault) for fault, bad in faults.items() if bad.any()), None)

@@ -8,8 +8,9 @@ from dsink.costs.base import Cost
 from dsink.costs.grid import Grid
 from dsink.costs.matrix import Matrix
 from dsink.costs.points import Points
+from dsink.costs.pooled import PooledPoints
 
-KINDS: dict[str, Any] = {"matrix": Matrix, "grid": Grid, "points": Points}
+KINDS: dict[str, Any] = {"matrix": Matrix, "grid": Grid, "points": Points, "clouds": PooledPoints}
 
 
 def restore_cost(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Cost:

@@ -79,6 +79,13 @@ def from_stored_anndata(path: Path, root: Any, name: str | None) -> Table:
     return Table(data, rows, columns, if_negative=_advice_on_negatives(others))
 
 
+def stored_obs(root: Any) -> tuple[Any, list[str], list[str], bool, bool]:
+    """A stored AnnData's `obs` as a DataFrame, the keys of its `obsm` and its layers, and whether it has raw and X."""
+    obs = optional("pandas", "formats").DataFrame(_read_element(root["obs"]))
+    has_raw = _holds_array(root, "raw/X") or _holds_array(root, "raw.X")
+    return obs, _members(root, "obsm"), _members(root, "layers"), has_raw, _holds_array(root, "X")
+
+
 def index_of(frame: Any) -> list[str]:
     """The names of the rows of a stored `obs` or `var`."""
     if not _is_group(frame):

@@ -51,7 +51,7 @@ def is_path(source: Any) -> bool:
 
 def read(source: Any, hints: Hints = NO_HINTS) -> Table:
     """An array, another library's object, or a path, which may end in `:NAME` to pick an array in a container."""
-    table = _read_path(*_split(os.fspath(source)), hints) if is_path(source) else _read_object(source, hints)
+    table = _read_path(*split_name(os.fspath(source)), hints) if is_path(source) else _read_object(source, hints)
     return table.transposed() if hints.transpose else table
 
 
@@ -103,7 +103,7 @@ def _read_folder(folder: Path, name: str | None, hints: Hints) -> Table:
     return read_images(folder, name)
 
 
-def _split(given: str) -> tuple[Path, str | None]:
+def split_name(given: str) -> tuple[Path, str | None]:
     """The path, and the name after its last colon unless that is part of the path."""
     file, _, name = given.rpartition(":")
     for path, chosen in ((given, None), (file, name)):

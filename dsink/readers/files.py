@@ -15,6 +15,7 @@ from dsink.samples.source import RowSource
 
 FAULTS: tuple[type[Exception], ...] = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
 MAX_LISTED_CHOICES = 12
+SYSTEM_FILES = ("thumbs.db", "desktop.ini")  # Windows leaves these in folders.
 
 
 @contextmanager
@@ -43,6 +44,15 @@ def checked_source(origin: object, source: RowSource) -> RowSource:
 def format_suffix(path: Path) -> str:
     """The suffix that names a file's format, which comes before any .gz."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def files_below(folder: Path) -> Iterator[str]:
+    """The paths within `folder` of its files at any depth, apart from those that are hidden or are the system's."""
+    for path in folder.rglob("*"):
+        within = path.relative_to(folder)
+        is_hidden = any(part.startswith(".") for part in within.parts) or path.name.lower() in SYSTEM_FILES
+        if path.is_file() and not is_hidden:
+            yield within.as_posix()
 
 
 def open_bytes(path: Path) -> Any:

@@ -16,10 +16,12 @@ GEO = (
 )
 LOOM = "a Loom file, whose cells are columns; convert it with anndata.io.read_loom(path).write_h5ad('x.h5ad')"
 BIOM = "a BIOM table; convert it with `biom convert -i FILE -o x.tsv --to-tsv`, and give --transpose"
+FCS = "one sample of points; give a folder of such files with --clouds, or use dsink.Clouds.from_files"
 
 BY_SUFFIX = {
     **dict.fromkeys((".svm", ".svmlight", ".libsvm"), SVMLIGHT),
     **dict.fromkeys((".xls", ".ods", ".numbers"), "a workbook in another format; save it as .xlsx or as CSV UTF-8"),
+    ".fcs": FCS,
     ".soft": GEO,
     ".loom": LOOM,
     ".biom": BIOM,

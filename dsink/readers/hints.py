@@ -29,7 +29,7 @@ class Hints:
     separator: str | None = None
     decimal: str | None = None
     encoding: str | None = None
-    role: Role = "histograms"
+    role: Role | Literal["clouds"] = "histograms"
     transpose: bool = False
     columns: Selection | None = None
     drop_columns: Selection | None = None
@@ -49,7 +49,7 @@ class Hints:
 
     def flag(self, option: str, value: object = None) -> str:
         """The flag that sets an option for this file, as the user would type it, such as `--points-header 1`."""
-        flag = f"--{option}" if self.role == "histograms" else f"--{self.role}-{option}"
+        flag = f"--{option}" if self.role in ("histograms", "clouds") else f"--{self.role}-{option}"
         if value is None:
             return flag
         return (

@@ -1,6 +1,5 @@
 """A folder of images, one histogram each. Brightness is mass."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,31 +9,26 @@ import numpy as np
 
 from dsink.errors import InputError, warn
 from dsink.extras import optional
-from dsink.readers.files import note_left_out, parsing, refuse_name
+from dsink.labels import natural_order
+from dsink.readers.files import files_below, note_left_out, parsing, refuse_name
 from dsink.readers.table import Table
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".pgm", ".ppm", ".pbm")
-SYSTEM_FILES = ("thumbs.db", "desktop.ini")  # Windows leaves these in a folder of images.
 
 
 def read_images(folder: Path, name: str | None) -> Table:
     """The images in `folder` and below, with 2.png before 10.png. Their ids are their paths within it."""
     refuse_name(folder, name)
-    found = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
-    files = sorted(
-        (path.as_posix() for path in found if not any(part.startswith(".") for part in path.parts)), key=_natural_order
-    )
+    files = sorted(files_below(folder), key=natural_order)
     ids = [file for file in files if file.lower().endswith(SUFFIXES)]
     if not ids:
-        raise InputError(f"{folder} holds no images, matrix.mtx or Zarr array; name the file to read")
-    others = [file for file in files if not file.lower().endswith(SUFFIXES + SYSTEM_FILES)]
+        raise InputError(
+            f"{folder} holds no images, matrix.mtx or Zarr array; name the file to read, or if each file is a sample "
+            "of points, give --clouds (dsink.Clouds.from_files)"
+        )
+    others = [file for file in files if not file.lower().endswith(SUFFIXES)]
     note_left_out(folder, "files that are not images", others)
     return Table(ImageStack([folder / file for file in ids]), ids)
-
-
-def _natural_order(file: str) -> tuple[list[Any], str]:
-    """A key that sorts the runs of digits in a name by their value."""
-    return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"(\d+)", file))], file
 
 
 class ImageStack:

@@ -1,7 +1,7 @@
 """Excel workbooks. A sheet is laid out like a table of text, so the same rules read it."""
 
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,13 @@ from dsink.readers.text.table import TextTable
 
 
 def read_workbook(path: Path, name: str | None, hints: Hints) -> Table:
-    """The sheet `name`, or the only one that holds numbers. A formula gives the value that was last saved for it."""
+    with sheet_lines(path, name) as lines:
+        return TextTable(path, lines, None, hints).read()
+
+
+@contextmanager
+def sheet_lines(path: Path, name: str | None) -> Iterator[Callable[[], Iterator[Line]]]:
+    """What reads the sheet `name`, or the only one that holds numbers. A formula gives its last saved value."""
     openpyxl = optional("openpyxl", "formats")
     with (
         parsing(path, "a workbook", KeyError, SyntaxError),
@@ -24,7 +30,7 @@ def read_workbook(path: Path, name: str | None, hints: Hints) -> Table:
     ):
         filled = [sheet.title for sheet in workbook.worksheets if _holds_numbers(sheet)]
         sheet = workbook[pick(path, name, filled, "sheet")]
-        return TextTable(path, partial(_lines, sheet), None, hints).read()
+        yield partial(_lines, sheet)
 
 
 def _holds_numbers(sheet: Any) -> bool:

@@ -1,39 +1,27 @@
 """A collection of histograms: checked, normalised and handed on as sparse blocks of rows."""
 
-import hashlib
 import math
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from dsink.arrays import real_array, row_blocks, rows_per_block
-from dsink.errors import InputError, warn
-from dsink.labels import as_text, listed, shortened
+from dsink.arrays import RaggedError, real_array, row_blocks, rows_per_block
+from dsink.errors import InputError
+from dsink.labels import as_text, shortened
+from dsink.samples.base import Block, InputStats, checked_ids, stats_of_blocks
 
 NEGATIVE_ADVICE = (
     "masses cannot be negative. If that is noise about a baseline, give --negatives clip (negatives='clip') to take "
     "it as 0; if the data is centred, use the original values"
 )
-
-
-class Block(NamedTuple):
-    """Consecutive rows that each sum to 1, and what each summed to as given."""
-
-    weights: sparse.csr_array
-    totals: np.ndarray
-
-
-class InputStats(NamedTuple):
-    """A collection's hash, its number of non-zero entries, and the most that any one row has."""
-
-    digest: str
-    entries: int
-    largest_support: int
+CLOUDS_ADVICE = (
+    "If each sample is a set of points, with one point a row, give dsink.Clouds(samples) or dsink.Clouds.from_table "
+    "(--clouds or --by)"
+)
 
 
 class Placement(NamedTuple):
@@ -57,6 +45,9 @@ class Histograms:
     placement: Placement | None = field(default=None, repr=False)
     kept: np.ndarray | None = field(default=None, repr=False)  # The bins that have a cost, or None if all have.
 
+    place_shape = ()
+    annotations = None
+
     @classmethod
     def of(
         cls,
@@ -68,7 +59,10 @@ class Histograms:
         clips_negatives: bool = False,
     ) -> "Histograms":
         """Check all that can be checked without reading the rows."""
-        data = real_array(data, name)
+        try:
+            data = real_array(data, name)
+        except RaggedError as error:
+            raise InputError(f"{error}. {CLOUDS_ADVICE}") from None
         if len(data.shape) < 2:
             raise InputError(
                 f"{name} has shape {data.shape}, but needs one histogram a row; for a single pair use dsink.distance"
@@ -82,7 +76,7 @@ class Histograms:
                 raise InputError(f"{name} is sparse with {data.ndim} axes; reshape it to one histogram a row")
             data = sparse.csr_array(data.astype(np.float64) if data.format != "csr" else data)
         names = None if bin_names is None else as_text(bin_names)
-        ids = None if ids is None else _checked_ids(ids, data.shape[0], name)
+        ids = None if ids is None else checked_ids(ids, data.shape[0], name)
         return cls(data, name, ids, names, if_negative, clips_negatives)
 
     def __len__(self) -> int:
@@ -152,9 +146,14 @@ class Histograms:
         """Found by reading every row once, which also refuses any row that is not a histogram."""
         return stats_of_blocks(self.blocks())
 
+    def detached(self) -> "Histograms":
+        rows = sparse.vstack([block for _, block in self.raw_blocks()], "csr")
+        names = self.placement.names if self.placement else self.bin_names
+        return replace(self, data=rows, bin_names=names, placement=None)
+
     def _check(self, block: sparse.csr_array, start: int) -> None:
         self._refuse_entry(block, start, ~np.isfinite(block.data), "replace it with a finite mass")
-        self._refuse_entry(block, start, block.data < 0, self.if_negative or NEGATIVE_ADVICE)
+        self._refuse_entry(block, start, block.data < 0, f"{self.if_negative or NEGATIVE_ADVICE}. {CLOUDS_ADVICE}")
         empty = np.flatnonzero(np.diff(block.indptr) == 0)
         if len(empty):
             raise InputError(f"{self.describe_row(start + empty[0])} sums to zero; drop it or add counts")
@@ -183,31 +182,3 @@ def _compressed(dense: np.ndarray) -> sparse.csr_array:
 
 def _describe_bin(index: int, names: Sequence[str] | None) -> str:
     return f"bin {index}" + ("" if names is None else f' ("{shortened(names[index])}")')
-
-
-def stats_of_blocks(blocks: Iterator[Block]) -> InputStats:
-    """The statistics of a whole collection, from its blocks in order."""
-    # Each array has its own hash, so that the digest does not depend on where the blocks end.
-    hashes = [hashlib.sha256() for _ in range(4)]
-    entries = 0
-    largest = 0
-    for weights, totals in blocks:
-        supports = np.diff(weights.indptr)
-        parts = supports.astype("<i8"), weights.indices.astype("<i8"), weights.data, totals
-        for digest, part in zip(hashes, parts, strict=True):
-            digest.update(np.ascontiguousarray(part).data)
-        entries += weights.nnz
-        largest = max(largest, int(supports.max()))
-    return InputStats(hashlib.sha256(b"".join(part.digest() for part in hashes)).hexdigest(), entries, largest)
-
-
-def _checked_ids(ids: Sequence[Any], rows: int, name: str) -> list[str]:
-    if isinstance(ids, str) or not hasattr(ids, "__iter__"):
-        raise InputError(f"the ids of {name} must be a sequence with one label a row, not {ids!r}")
-    labels = as_text(ids)
-    if len(labels) != rows:
-        raise InputError(f"{name} has {rows:,} rows but {len(labels):,} ids; give one id a row")
-    # Barcodes recur across batches, and classes serve as ids. No value depends on an id, so they are kept.
-    if repeated := [label for label, count in Counter(labels).items() if count > 1]:
-        warn(f"some ids name several rows of {name}: {listed(repeated)}")
-    return labels

@@ -33,7 +33,7 @@ def test_a_file_from_before_anndata_0_7():
     assert (raw.row_names, raw.column_names) == ([*cells.obs_names], [*cells.raw.var_names])
     np.testing.assert_array_equal(raw, cells.raw.X.toarray())
     np.testing.assert_array_equal(dsink.read(f"{PBMC}:varm/PCs"), cells.varm["PCs"])
-    with pytest.raises(dsink.InputError, match=r"raw counts: 10x_pbmc68k_reduced.h5ad:raw$"):
+    with pytest.raises(dsink.InputError, match=r"raw counts: 10x_pbmc68k_reduced.h5ad:raw\. If each"):
         dsink.pairwise(PBMC, cost=dsink.Grid(765))
     with pytest.raises(dsink.InputError, match=r"from: X, raw, obsm/X_pca, obsm/X_umap, varm/PCs$"):
         dsink.read(f"{PBMC}:counts")

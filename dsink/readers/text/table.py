@@ -1,9 +1,10 @@
 """CSV, TSV and other tables of text, as spreadsheets and scripts in any country save them."""
 
 import csv
+from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
@@ -35,11 +36,27 @@ HEAD_CELLS = 100_000
 def read_text(path: Path, name: str | None, hints: Hints) -> Table:
     """A table or word vectors, in a text file that may be gzipped."""
     refuse_name(path, name)
+    with reading_text(path, hints):
+        opening = opening_lines(path, hints)
+        refuse_foreign_text(path, opening)
+        if sizes := vector_format(path, opening, hints):
+            return select(read_vectors(path, sizes, hints), path, hints)
+        lines, separator = text_lines(path, hints)
+        try:
+            return TextTable(path, lines, separator, hints).read()
+        except InputError:
+            refuse_geo(path, opening)
+            raise
+
+
+@contextmanager
+def reading_text(path: Path, hints: Hints) -> Iterator[None]:
+    """Turn any fault in decoding or splitting a text file into a short message."""
     if hints.decimal not in (None, *NOTATIONS):
         raise InputError(f"--decimal must be . or , and not {hints.decimal!r}")
     with parsing(path, "a table", csv.Error, LookupError):
         try:
-            return _read_table_or_vectors(path, hints)
+            yield
         except UnicodeError as error:
             raise InputError(
                 f"{path} is not {hints.encoding or 'UTF-8'} text ({error}); "
@@ -47,31 +64,121 @@ def read_text(path: Path, name: str | None, hints: Hints) -> Table:
             ) from None
 
 
-def _read_table_or_vectors(path: Path, hints: Hints) -> Table:
-    opening = opening_lines(path, hints)
-    refuse_foreign_text(path, opening)
-    if sizes := vector_format(path, opening, hints):
-        return select(read_vectors(path, sizes, hints), path, hints)
-    separator = find_separator(opening, hints)
-    try:
-        return TextTable(path, partial(read_lines, path, separator, hints), separator, hints).read()
-    except InputError:
-        refuse_geo(path, opening)
-        raise
+def text_lines(path: Path, hints: Hints) -> tuple[Callable[[], Iterator[Line]], str]:
+    """What starts a new reading of a text table, and the separator of its cells."""
+    separator = find_separator(opening_lines(path, hints), hints)
+    return partial(read_lines, path, separator, hints), separator
 
 
-class TextTable:
-    """Turns lines of cells into numbers a block at a time, so that a large file need not fit in memory.
+class TextCells(ABC):
+    """Turns lines of cells into numbers. A subclass finds the `layout`, and chooses the columns that hold values.
 
     `lines` starts a new reading of the file. `separator` is None for a workbook, whose numbers have decimal points.
     """
+
+    layout: Layout
 
     def __init__(self, path: Path, lines: Callable[[], Iterator[Line]], separator: str | None, hints: Hints) -> None:
         self.path = path
         self.lines = lines
         self.separator = separator
         self.hints = hints
-        head = self._head()
+        self.head = self._head()
+
+    @cached_property
+    def width(self) -> int:
+        return len(self.layout.columns)
+
+    def choose_values(self, places: list[int]) -> None:
+        self.value_places = places
+        self._pick_values = itemgetter(*places, 0)  # The extra cell makes even one value a tuple.
+
+    def _head(self) -> list[Line]:
+        head = []
+        cells = 0
+        for line in islice(self.lines(), HEAD_LINES.stop):
+            head.append(line)
+            cells += len(line.cells)
+            if cells > HEAD_CELLS and len(head) >= HEAD_LINES.start:
+                break
+        return head
+
+    def _data_lines(self) -> Iterator[Line]:
+        for line in self.lines():
+            is_prose = line.is_comment and not is_mostly_numbers(line, self.width)
+            if line.number >= self.layout.start and not is_prose:
+                yield line
+
+    def body(self) -> Iterator[Line]:
+        """The lines of data, each as wide as the table."""
+        header = self.layout.header
+        for line in self._data_lines():
+            if header and line.cells == header.cells and not marks_of(line.cells[0]):
+                raise InputError(f"line {line.number} of {self.path} repeats the header; delete that line")
+            if len(line.cells) > self.width:
+                fix = f"put quotes around any cell that contains {self.separator!r}" if self.separator else "clear them"
+                raise InputError(
+                    f"line {line.number} of {self.path} has {len(line.cells)} cells, and the table has {self.width} "
+                    f"columns; {fix}"
+                )
+            line.cells.extend([""] * (self.width - len(line.cells)))
+            yield line
+
+    def numbers(self, line: Line) -> list[float]:
+        cells = self._pick_values(line.cells)[:-1]
+        text = "".join(cells)
+        mark = self.decimal_mark if "." in text or "," in text else "."
+        # Python's own parser is many times faster, but takes 1_000 for a number.
+        if "_" not in text and ("," if mark == "." else ".") not in text:
+            with suppress(ValueError):
+                return [*map(float, cells if mark == "." else (cell.replace(",", ".") for cell in cells))]
+        values = [number(cell, mark) for cell in cells]
+        return [
+            self.other_number(line, column, mark) if value is None else value
+            for column, value in zip(self.value_places, values, strict=True)
+        ]
+
+    @abstractmethod
+    def other_number(self, line: Line, column: int, mark: str) -> float:
+        """What a cell that is no number stands for. It raises if the table cannot have such a cell."""
+
+    @cached_property
+    def decimal_mark(self) -> str:
+        """The mark in the first number that can be read in only one way. 1.234 and 1,234 can be read in two."""
+        if self.separator is None:
+            return "."
+        doubtful: dict[str, tuple[int, str]] = {}
+        has_whole = False
+        for line in self.body():
+            for cell in self._pick_values(line.cells)[:-1]:
+                marks = marks_of(cell)
+                if len(marks) == 1:
+                    return marks[0]
+                used = [mark for mark in marks if mark in cell]
+                if used:
+                    doubtful.setdefault(used[0], (line.number, cell.strip()))
+                else:
+                    has_whole = has_whole or cell.strip() != "0"
+        # Where points group thousands, cells are not separated by commas, and small numbers have no point.
+        points_are_decimal = self.separator in ", " or (self.separator != ";" and not has_whole)
+        if not doubtful or ("," not in doubtful and points_are_decimal):
+            return "."
+        if self.hints.decimal:
+            return self.hints.decimal
+        place, cell = doubtful.get(",") or doubtful["."]
+        point, comma = (f"{float(cell.translate(TO_PYTHON[mark])):g}" for mark in NOTATIONS)
+        raise InputError(
+            f'line {place} of {self.path} holds "{cell}", and no other number shows the decimal mark; '
+            f"give --decimal . to read it as {point}, or --decimal , to read it as {comma}"
+        )
+
+
+class TextTable(TextCells):
+    """A table of histograms, a cost or points. It is read a block at a time, so that it need not fit in memory."""
+
+    def __init__(self, path: Path, lines: Callable[[], Iterator[Line]], separator: str | None, hints: Hints) -> None:
+        super().__init__(path, lines, separator, hints)
+        head = self.head
         self.layout = Layout.of(path, head, hints)
         self.width = len(self.layout.columns)
         if self._has_spare_row():
@@ -86,7 +193,7 @@ class TextTable:
         first = min({*range(self.width)} - blank, default=0)
         labels = self._labels(text, blank, first)
         self.columns = assign_columns(self.axis, labels, text, first_cells=self.layout.columns[first], empty=blank)
-        self._pick_values = itemgetter(*self.columns.values, 0)  # The extra cell makes even one value a tuple.
+        self.choose_values(self.columns.values)
 
     def read(self) -> Table:
         columns = self.columns
@@ -98,16 +205,6 @@ class TextTable:
         if self._begins_with_padded_ids(leading):
             table, columns = with_first_column_as_ids(table, columns, leading)
         return review(table, columns, first_cells=lambda: leading, first_line=self.layout.start)
-
-    def _head(self) -> list[Line]:
-        head = []
-        cells = 0
-        for line in islice(self.lines(), HEAD_LINES.stop):
-            head.append(line)
-            cells += len(line.cells)
-            if cells > HEAD_CELLS and len(head) >= HEAD_LINES.start:
-                break
-        return head
 
     def _has_spare_row(self) -> bool:
         """Whether the shape of a cost or of points shows that a first row of numbers is a header."""
@@ -162,25 +259,8 @@ class TextTable:
             return False
         return values[0] == 0 and len(values) > 1 and is_padded(first_cells) and not is_padded(self.layout.columns[1])
 
-    def _data_lines(self) -> Iterator[Line]:
-        for line in self.lines():
-            is_prose = line.is_comment and not is_mostly_numbers(line, self.width)
-            if line.number >= self.layout.start and not is_prose:
-                yield line
-
-    def _body(self) -> Iterator[Line]:
-        """The lines of data, each as wide as the table."""
-        header = self.layout.header
-        for line in self._data_lines():
-            if header and line.cells == header.cells and not marks_of(line.cells[0]):
-                raise InputError(f"line {line.number} of {self.path} repeats the header; delete that line")
-            if len(line.cells) > self.width:
-                fix = f"put quotes around any cell that contains {self.separator!r}" if self.separator else "clear them"
-                raise InputError(
-                    f"line {line.number} of {self.path} has {len(line.cells)} cells, and the table has {self.width} "
-                    f"columns; {fix}"
-                )
-            line.cells.extend([""] * (self.width - len(line.cells)))
+    def body(self) -> Iterator[Line]:
+        for line in super().body():
             if filled := [at for at in self.blank if line.cells[at].strip() and marks_of(line.cells[at])]:
                 raise InputError(
                     f"{self.axis.describe(filled[0])} of {self.path} is empty until line {line.number}; "
@@ -191,30 +271,17 @@ class TextTable:
     def _blocks(self, leading: list[str]) -> Iterator[np.ndarray]:
         """Yield the values, and add each line's id or first cell to `leading`."""
         width = len(self.columns.values)
-        body = self._body()
+        body = self.body()
         while True:
             values = array("d")
             for line in islice(body, max(1, BLOCK_ENTRIES // width)):
-                values.extend(self._numbers(line))
+                values.extend(self.numbers(line))
                 leading.append(from_cell(line.cells[self.columns.ids or 0]))
             if not values:
                 return
             yield np.frombuffer(values).reshape(-1, width)
 
-    def _numbers(self, line: Line) -> list[float]:
-        cells = self._pick_values(line.cells)[:-1]
-        text = "".join(cells)
-        mark = self._decimal_mark if "." in text or "," in text else "."
-        # Python's own parser is many times faster, but takes 1_000 for a number.
-        if "_" not in text and ("," if mark == "." else ".") not in text:
-            with suppress(ValueError):
-                return [*map(float, cells if mark == "." else (cell.replace(",", ".") for cell in cells))]
-        values = [number(cell, mark) for cell in cells]
-        if None in values:
-            raise self._not_a_number(line, self.columns.values[values.index(None)], mark)
-        return values  # type: ignore[return-value]
-
-    def _not_a_number(self, line: Line, column: int, mark: str) -> InputError:
+    def other_number(self, line: Line, column: int, mark: str) -> float:
         cell = shortened(line.cells[column].strip())
         flag = self.hints.flag
         if marks_of(cell):
@@ -229,34 +296,4 @@ class TextTable:
                 fault += f". If the line holds units or headings, give {flag('header', 'LINE')}"
             else:
                 fault += f". To leave out that column, give {flag('drop-columns', self.axis.term(column))}"
-        return InputError(f"line {line.number}, {self.axis.describe(column)} of {self.path} {fault}")
-
-    @cached_property
-    def _decimal_mark(self) -> str:
-        """The mark in the first number that can be read in only one way. 1.234 and 1,234 can be read in two."""
-        if self.separator is None:
-            return "."
-        doubtful: dict[str, tuple[int, str]] = {}
-        has_whole = False
-        for line in self._body():
-            for cell in self._pick_values(line.cells)[:-1]:
-                marks = marks_of(cell)
-                if len(marks) == 1:
-                    return marks[0]
-                used = [mark for mark in marks if mark in cell]
-                if used:
-                    doubtful.setdefault(used[0], (line.number, cell.strip()))
-                else:
-                    has_whole = has_whole or cell.strip() != "0"
-        # Where points group thousands, cells are not separated by commas, and small numbers have no point.
-        points_are_decimal = self.separator in ", " or (self.separator != ";" and not has_whole)
-        if not doubtful or ("," not in doubtful and points_are_decimal):
-            return "."
-        if self.hints.decimal:
-            return self.hints.decimal
-        place, cell = doubtful.get(",") or doubtful["."]
-        point, comma = (f"{float(cell.translate(TO_PYTHON[mark])):g}" for mark in NOTATIONS)
-        raise InputError(
-            f'line {place} of {self.path} holds "{cell}", and no other number shows the decimal mark; '
-            f"give --decimal . to read it as {point}, or --decimal , to read it as {comma}"
-        )
+        raise InputError(f"line {line.number}, {self.axis.describe(column)} of {self.path} {fault}")

@@ -1,0 +1,1 @@
+"""Tables with one point a row, and the samples in them."""

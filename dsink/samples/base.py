@@ -1,0 +1,105 @@
+"""What a job needs of a collection, whether its samples are histograms or clouds of points."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from scipy import sparse
+
+from dsink.errors import InputError, warn
+from dsink.labels import as_text, listed
+from dsink.samples.annotations import Annotations
+
+
+class Block(NamedTuple):
+    """Consecutive rows that each sum to 1, and what each summed to as given.
+
+    The bins of a block of clouds are its `points`, which lie in the order of the entries of `weights`.
+    """
+
+    weights: sparse.csr_array
+    totals: np.ndarray
+    points: np.ndarray | None = None
+
+    @classmethod
+    def of_clouds(cls, points: np.ndarray, weights: np.ndarray, ends: np.ndarray, totals: np.ndarray) -> "Block":
+        """Cloud i has the points and the weights from `ends[i]` to `ends[i + 1]`."""
+        rows = sparse.csr_array((weights, np.arange(len(weights)), ends), (len(ends) - 1, len(points)))
+        return cls(rows, totals, points)
+
+    @property
+    def places(self) -> np.ndarray:
+        """Where each entry's mass lies: its bin's index, or its point's coordinates."""
+        return self.weights.indices.astype("<i8") if self.points is None else self.points
+
+
+class InputStats(NamedTuple):
+    """A collection's hash, its number of non-zero entries, and the most that any one row has."""
+
+    digest: str
+    entries: int
+    largest_support: int
+
+
+class Collection(Protocol):
+    """The samples along one side of a job, which are its *rows*. `Histograms` and `CloudCollection` are both one."""
+
+    @property
+    def name(self) -> str:
+        """What messages call the collection, such as "x"."""
+
+    @property
+    def ids(self) -> Sequence[str] | None: ...
+
+    @property
+    def stats(self) -> InputStats:
+        """Found by reading every row once, which also refuses any row that cannot be used."""
+
+    @property
+    def place_shape(self) -> tuple[int, ...]:
+        """The shape of one of a block's `places`: () for a bin, and the number of features for a point."""
+
+    @property
+    def annotations(self) -> Annotations | None:
+        """What is known about the samples besides their masses."""
+
+    def __len__(self) -> int: ...
+
+    def describe_row(self, row: int) -> str: ...
+
+    def blocks(self) -> Iterator[Block]:
+        """Every row, in order."""
+
+    def detached(self) -> "Collection":
+        """The same rows in memory, which no later change to the user's arrays or files affects."""
+
+
+def stats_of_blocks(blocks: Iterator[Block]) -> InputStats:
+    """The statistics of a whole collection, from its blocks in order."""
+    # Each array has its own hash, so that the digest does not depend on where the blocks end.
+    hashes = [hashlib.sha256() for _ in range(4)]
+    entries = 0
+    largest = 0
+    for block in blocks:
+        weights = block.weights
+        supports = np.diff(weights.indptr)
+        parts = supports.astype("<i8"), block.places, weights.data, block.totals
+        for digest, part in zip(hashes, parts, strict=True):
+            digest.update(np.ascontiguousarray(part).data)
+        entries += weights.nnz
+        largest = max(largest, int(supports.max()))
+    return InputStats(hashlib.sha256(b"".join(part.digest() for part in hashes)).hexdigest(), entries, largest)
+
+
+def checked_ids(ids: Sequence[Any], rows: int, name: str) -> list[str]:
+    if isinstance(ids, str) or not hasattr(ids, "__iter__"):
+        raise InputError(f"the ids of {name} must be a sequence with one label a row, not {ids!r}")
+    labels = as_text(ids)
+    if len(labels) != rows:
+        raise InputError(f"{name} has {rows:,} rows but {len(labels):,} ids; give one id a row")
+    # Barcodes recur across batches, and classes serve as ids. No value depends on an id, so they are kept.
+    if repeated := [label for label, count in Counter(labels).items() if count > 1]:
+        warn(f"some ids name several rows of {name}: {listed(repeated)}")
+    return labels

@@ -1,0 +1,269 @@
+"""A collection of samples that each have their own points: checked, subsampled and handed on in blocks."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from dsink.arrays import BLOCK_ENTRIES, computed, dense_array, real_array
+from dsink.errors import InputError, warn
+from dsink.labels import is_positional, key, listed, shortened
+from dsink.samples.annotations import Annotations
+from dsink.samples.base import Block, InputStats, stats_of_blocks
+
+MAX_COORDINATE = 1e15  # The square of a larger distance is near the end of float32's range.
+
+
+class Cloud(NamedTuple):
+    """One sample: a (points x features) array, and the mass of each point. Without masses, the points share 1 evenly."""
+
+    points: np.ndarray
+    masses: np.ndarray | None = None
+
+    @classmethod
+    def checked(cls, points: Any, masses: Any, sample: str, features: Sequence[str] | None = None) -> "Cloud":
+        """A copy of what the user gave. Messages call it `sample`."""
+        points = computed(real_array(points, sample))
+        dtype = np.float32 if points.dtype == np.float32 else np.float64
+        points = np.array(points.toarray() if sparse.issparse(points) else points, dtype, order="C")
+        points = points[:, None] if points.ndim == 1 else points
+        if points.ndim != 2:
+            raise InputError(f"{sample} has shape {points.shape}; give it one point a row, and one feature a column")
+        if not len(points):
+            raise InputError(f"{sample} has no points; drop it")
+        if not points.shape[1]:
+            raise InputError(f"{sample} has no features; give it at least one column of numbers")
+        require_coordinates(points, sample, features)
+        return cls(points, None if masses is None else _checked_masses(masses, len(points), sample))
+
+    @property
+    def weights(self) -> np.ndarray:
+        """The mass of each point, whether or not any was given."""
+        return np.full(len(self.points), 1 / len(self.points)) if self.masses is None else self.masses
+
+    @property
+    def total(self) -> float:
+        return 1.0 if self.masses is None else float(self.masses.sum())
+
+    @property
+    def support(self) -> np.ndarray:
+        """The positions of the points that have mass."""
+        return np.flatnonzero(self.weights / self.total)
+
+    def subsample(self, max_points: int | None, seed: int) -> "Cloud":
+        """At most `max_points` of the points, in their order and with the same total mass.
+
+        This is priority sampling (Duffield, Lund and Thorup, 2007). A heavy point is always kept, each point keeps its
+        mass on average, and points of equal mass are drawn uniformly. NumPy never changes a bit generator's raw
+        output, so a seed gives the same points in every version.
+        """
+        if max_points is None or len(self.points) <= max_points:
+            return self
+        uniform = ((np.random.PCG64(seed).random_raw(len(self.points)) >> 11) + 1) / 2**53
+        shares = self.weights / self.total
+        priorities = shares / uniform
+        order = np.argpartition(-priorities, max_points)
+        kept = np.sort(order[:max_points])
+        if self.masses is None:
+            return Cloud(self.points[kept])
+        masses = np.maximum(shares[kept], priorities[order[max_points]])
+        return Cloud(self.points[kept], masses / masses.sum() * self.total)
+
+
+def require_coordinates(points: np.ndarray, sample: str, features: Sequence[str] | None) -> None:
+    """Refuse the first coordinate that is not a number of a usable size."""
+    bad = ~(np.abs(points) <= MAX_COORDINATE)
+    if bad.any():
+        point, feature = np.unravel_index(bad.argmax(), bad.shape)
+        name = "" if features is None else f' ("{shortened(features[feature])}")'
+        value = points[point, feature]
+        fix = "drop such points or that feature, or fill the gaps"
+        if np.isfinite(value):
+            fix = f"rescale the features to below {MAX_COORDINATE:g}"
+        raise InputError(f"point {point} of {sample} has {value:g} in feature {feature}{name}; {fix}")
+
+
+def _checked_masses(given: Any, count: int, sample: str) -> np.ndarray:
+    masses = dense_array(given, f"the weights of {sample}").copy()
+    if masses.shape != (count,):
+        raise InputError(f"{sample} has {count:,} points, and weights of shape {masses.shape}; give one weight a point")
+    bad = ~np.isfinite(masses) | (masses < 0)
+    if bad.any():
+        raise InputError(
+            f"point {bad.argmax()} of {sample} has the weight {masses[bad.argmax()]:g}; give a finite one, 0 or more"
+        )
+    if not masses.any():
+        raise InputError(f"the weights of {sample} sum to zero; drop it")
+    with np.errstate(over="ignore"):
+        if np.isinf(masses.sum()):
+            raise InputError(f"the weights of {sample} sum to more than float64 can hold; scale them down")
+    return masses
+
+
+def describe_sample(position: int, ids: Sequence[Any] | None) -> str:
+    return f"sample {position}" + ("" if ids is None else f' ("{shortened(str(ids[position]))}")')
+
+
+class FeatureSet(NamedTuple):
+    """The features of some points, and what messages call the owner of those points."""
+
+    size: int
+    names: Sequence[str] | None
+    owner: str
+
+    @classmethod
+    def of(cls, size: int, names: Sequence[str] | None, owner: str) -> "FeatureSet":
+        """The numbers with which pandas heads columns that have no names are not names."""
+        return cls(size, None if names is None or is_positional(names) else [*names], owner)
+
+    def order_for(self, wanted: "FeatureSet") -> list[int] | None:
+        """Where each of the `wanted` features is among these. None if they are to be taken in the order given."""
+        if self.names is None or wanted.names is None:
+            if self.size != wanted.size:
+                raise InputError(
+                    f"{self.owner} has {self.size:,} features, and {wanted.owner} has {wanted.size:,}; "
+                    "give every sample the same features, with one point a row"
+                )
+            return None
+        keys = [key(name) for name in self.names]
+        targets = [key(name) for name in wanted.names]
+        if keys == targets:
+            return None
+        missing = [name for name in wanted.names if key(name) not in keys]
+        extra = [name for name in self.names if key(name) not in targets]
+        if missing or extra:
+            faults = [f"{verb} {listed(names)}" for verb, names in (("lacks", missing), ("also has", extra)) if names]
+            raise InputError(
+                f"the features of {self.owner} differ from those of {wanted.owner}: it {' and '.join(faults)}; "
+                "name them alike, or choose the shared ones with columns= (--columns)"
+            )
+        if repeated := [*(Counter(keys) + Counter(targets) - Counter(2 * [*{*keys}]))]:
+            raise InputError(
+                f"more than one feature is named {listed(repeated)}, so those of {self.owner} cannot be matched with "
+                f"those of {wanted.owner}; make the names unique"
+            )
+        return [keys.index(name) for name in targets]
+
+    def warn_if_matched_by_position(self, other: "FeatureSet") -> None:
+        named, unnamed = (self, other) if self.names else (other, self)
+        if named.names and not unnamed.names:
+            warn(
+                f"the features of {named.owner} have names ({listed(named.names)}), but those of {unnamed.owner} have "
+                "none, so they are matched by position; name them if their order may differ"
+            )
+
+
+def on_common_features(
+    clouds: Sequence[Cloud], features: Sequence[FeatureSet]
+) -> tuple[list[Cloud], Sequence[str] | None]:
+    """The clouds with their features in one order, which is that of the first to name them, and those names."""
+    common = next((each for each in features if each.names), features[0])
+    orders = [each.order_for(common) for each in features]
+    common.warn_if_matched_by_position(next((each for each in features if not each.names), common))
+    return [_reordered(cloud, order) for cloud, order in zip(clouds, orders, strict=True)], common.names
+
+
+def _reordered(cloud: Cloud, order: list[int] | None) -> Cloud:
+    return cloud if order is None else cloud._replace(points=cloud.points[:, order])
+
+
+@dataclass(frozen=True, eq=False)
+class CloudCollection:
+    """Checked clouds on the same features. A point with no mass is kept here, and is left out of the blocks."""
+
+    clouds: Sequence[Cloud]
+    feature_names: Sequence[str] | None
+    annotations: Annotations
+    ids: Sequence[str] | None = None
+    name: str = "x"
+
+    def __len__(self) -> int:
+        return len(self.clouds)
+
+    @property
+    def place_shape(self) -> tuple[int, ...]:
+        return self.clouds[0].points.shape[1:]
+
+    @property
+    def features(self) -> FeatureSet:
+        return FeatureSet(self.place_shape[0], self.feature_names, self.name)
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        """How many points with mass each sample has."""
+        return np.array([len(cloud.points if cloud.masses is None else cloud.support) for cloud in self.clouds])
+
+    def describe_row(self, row: int) -> str:
+        return f"{describe_sample(row, self.ids)} of {self.name}"
+
+    def take(self, which: Sequence[int]) -> "CloudCollection":
+        ids = None if self.ids is None else [self.ids[at] for at in which]
+        return replace(
+            self, clouds=[self.clouds[at] for at in which], annotations=self.annotations.take(which), ids=ids
+        )
+
+    def on(self, features: FeatureSet) -> "CloudCollection":
+        """These clouds with their features in the order of `features`."""
+        order = self.features.order_for(features)
+        self.features.warn_if_matched_by_position(features)
+        if order is None:
+            return self
+        return replace(self, clouds=[_reordered(cloud, order) for cloud in self.clouds], feature_names=features.names)
+
+    def blocks(self) -> Iterator[Block]:
+        block_of_sample = np.cumsum(self.sizes) * self.place_shape[0] // BLOCK_ENTRIES
+        for start, stop in pairwise([0, *np.flatnonzero(np.diff(block_of_sample)) + 1, len(self)]):
+            clouds = self.clouds[start:stop]
+            points = np.concatenate([cloud.points for cloud in clouds], dtype=np.float64)
+            weights = np.concatenate([cloud.weights / cloud.total for cloud in clouds])
+            ends = np.cumsum([0, *self.sizes[start:stop]])
+            totals = np.array([cloud.total for cloud in clouds])
+            yield Block.of_clouds(points[weights > 0], weights[weights > 0], ends, totals)
+
+    @cached_property
+    def stats(self) -> InputStats:
+        return stats_of_blocks(self.blocks())
+
+    def detached(self) -> "CloudCollection":
+        return self  # Each cloud was copied when it was checked.
+
+
+@dataclass(frozen=True, eq=False)
+class CloudRows:
+    """Clouds as an `Evaluator` takes them. They are counted, indexed and summed as the rows of a CSR array are."""
+
+    clouds: Sequence[Cloud]
+
+    @classmethod
+    def of(cls, points: np.ndarray, masses: sparse.csr_array) -> "CloudRows":
+        """The clouds of a `Block`, with these masses."""
+        return cls([Cloud(points[start:stop], masses.data[start:stop]) for start, stop in pairwise(masses.indptr)])
+
+    @property
+    def shape(self) -> tuple[int]:
+        return (len(self.clouds),)
+
+    @property
+    def indptr(self) -> np.ndarray:
+        return np.cumsum([0, *(len(cloud.points) for cloud in self.clouds)])
+
+    def __getitem__(self, which: slice | np.ndarray) -> "CloudRows":
+        return CloudRows([self.clouds[at] for at in np.arange(len(self.clouds))[which]])
+
+    def sum(self, axis: int) -> np.ndarray:
+        return np.array([cloud.total for cloud in self.clouds])
+
+
+Rows = sparse.csr_array | CloudRows  # Some samples of either kind, as an `Evaluator` takes them.
+
+
+def stack_rows(parts: Sequence[Rows]) -> Rows:
+    """The rows of `parts`, one after another."""
+    if isinstance(parts[0], CloudRows):
+        return CloudRows([cloud for part in parts for cloud in part.clouds])
+    return sparse.vstack(parts, "csr")
