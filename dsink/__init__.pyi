@@ -1,6 +1,7 @@
 # The public names. Type checkers read this file, and so does lazy_loader, which needs the imports to be relative.
 
 from .analysis.kernels import Kernel as Kernel
+from .api.clouds import Clouds as Clouds
 from .api.distance import distance as distance
 from .api.distance import transport_plan as transport_plan
 from .api.estimate import Estimate as Estimate

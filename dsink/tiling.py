@@ -14,6 +14,12 @@ import numpy as np
 MAX_TILE = 4096
 MAX_TILES = 4_000_000  # Resuming lists a file for each.
 
+# The heaviest tile of clouds has at most one part in CLOUD_TILES of the matrix's work, within these limits. They are in
+# entries of plans, and are about a quarter of a second and five seconds of one core.
+CLOUD_TILES = 100
+MIN_CLOUD_TILE_WORK = 2e7
+MAX_CLOUD_TILE_WORK = 5e8
+
 
 class Tile(NamedTuple):
     """A position in the grid of chunks."""
@@ -128,6 +134,28 @@ def default_tile(shape: tuple[int, int], work_per_pair: float, has_slabs: bool) 
     size = min(math.ceil(side / across), _power_of_two_below(largest))
     smallest = _power_of_two_below(max(max(shape) / 65_536, 16))
     return min(max(size, smallest), MAX_TILE)
+
+
+def default_cloud_tile(row_sizes: np.ndarray, column_sizes: np.ndarray, work_per_pair: float) -> int:
+    """As `default_tile`, for samples with these numbers of points.
+
+    One pair may take seconds, and another a thousandth of that, so it is the heaviest tile that must be small.
+    """
+    side = math.sqrt(len(row_sizes) * len(column_sizes))
+    work_per_entry = work_per_pair / (row_sizes.mean() * column_sizes.mean())
+    total = work_per_pair * side**2
+    limit = min(max(total / CLOUD_TILES, MIN_CLOUD_TILE_WORK), MAX_CLOUD_TILE_WORK)
+    size = 256
+    while size > max(side / 512, 1):  # Smaller tiles would make too many files.
+        if work_per_entry * band_totals(row_sizes, size).max() * band_totals(column_sizes, size).max() <= limit:
+            break
+        size //= 2
+    return min(size, max(_power_of_two_below(2 * max(len(row_sizes), len(column_sizes))), 16))
+
+
+def band_totals(sizes: np.ndarray, side: int) -> np.ndarray:
+    """The sum of the rows' `sizes` in each band of tiles."""
+    return np.add.reduceat(sizes.astype(np.float64), np.arange(0, len(sizes), side))
 
 
 def _power_of_two_below(number: float) -> int:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
+from scipy.linalg import block_diag
 from scipy.spatial.distance import cdist
 from scipy.special import logsumexp
 
@@ -146,6 +147,16 @@ def true_value(a, b, cost, reg, value="sinkhorn"):
 def true_matrix(rows, cost, reg, value="sinkhorn", others=None):
     others = rows if others is None else others
     return np.array([[true_value(a, b, cost, reg, value) for b in others] for a in rows])
+
+
+def on_joined_points(samples, masses, metric="sqeuclidean"):
+    """Clouds as histograms whose bins are all of their points, and the cost between those bins."""
+    points = np.concatenate(samples)
+    return block_diag(*masses), cdist(points, points, metric)
+
+
+def true_cloud_matrix(samples, masses, reg, value="sinkhorn", metric="sqeuclidean"):
+    return true_matrix(*on_joined_points(samples, masses, metric), reg, value)
 
 
 def assert_promise(found, true, cost):

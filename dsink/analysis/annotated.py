@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,30 +11,63 @@ import numpy as np
 
 from dsink.errors import InputError
 from dsink.extras import optional
-from dsink.labels import as_text, listed
+from dsink.labels import as_text, listed, natural_order
 from dsink.readers.annotated import index_of
 from dsink.readers.files import parsing
+from dsink.storage.inputs import Inputs
+
+RESERVED_HEADINGS = ("", ".", "_index", "n_points")
 
 
 @contextmanager
-def h5ad_file(
-    path: Path, ids: Sequence[Any], column_ids: Sequence[Any] = (), base: str | os.PathLike[str] | None = None
-) -> Iterator[Any]:
-    """An open .h5ad file with a cell for each id. With `base` it begins as a copy of that file."""
+def h5ad_file(path: Path, inputs: Inputs, has_columns: bool, base: str | os.PathLike[str] | None) -> Iterator[Any]:
+    """An open .h5ad file with an observation for each row of a job, and if it `has_columns` a variable for each column.
+
+    With `base` it begins as a copy of that file.
+    """
     h5py = optional("h5py", "formats")
-    pandas = optional("pandas", "formats")
     if base is not None:
-        _require_cells(Path(base).expanduser(), as_text(ids))
+        _require_cells(Path(base).expanduser(), as_text(inputs.ids("x")))
         shutil.copyfile(Path(base).expanduser(), path)
     with h5py.File(path, "w" if base is None else "r+") as file:
         if base is None:
             file.attrs.update({"encoding-type": "anndata", "encoding-version": "0.1.0"})
-            for axis, names in (("obs", ids), ("var", column_ids)):
-                put(file, axis, pandas.DataFrame(index=pandas.Index(as_text(names), dtype=object)))
+            obs = _samples(inputs, "x")
+            put(file, "obs", obs)
+            put(file, "var", _samples(inputs, "y") if has_columns else obs.iloc[:0, :0])
         for group in ("obsp", "uns"):
             if group not in file:
                 put(file, group, {})
         yield file
+
+
+def _samples(inputs: Inputs, side: str) -> Any:
+    """A DataFrame with a row for each sample. Clouds bring their sizes, and the columns that describe them."""
+    pandas = optional("pandas", "formats")
+    index = pandas.Index(as_text(inputs.ids(side)), dtype=object)
+    annotations = inputs.annotations(side)
+    if annotations is None:
+        return pandas.DataFrame(index=index)
+    columns: dict[str, Any] = {}
+    for name in dict.fromkeys(name for annotation in annotations for name in annotation.columns):
+        heading = name.replace("/", "_")  # HDF5 would take a slash for a folder.
+        while heading in (*columns, *RESERVED_HEADINGS):
+            heading += "_"
+        columns[heading] = _column([annotation.columns.get(name) for annotation in annotations])
+    return pandas.DataFrame({**columns, "n_points": inputs.sizes(side)}, index)
+
+
+def _column(values: list[Any]) -> Any:
+    """Numbers or truth values as such, and anything else as the categories by which Scanpy colours a plot."""
+    pandas = optional("pandas", "formats")
+    types = {type(value) for value in values if value is not None}
+    if types == {bool}:
+        return pandas.array(values, "boolean") if None in values else np.array(values)
+    if types <= {int, float}:
+        return np.array(values, None if types == {int} and None not in values else float)
+    texts = [None if value is None else str(value) for value in values]
+    categories = sorted({text for text in texts if text is not None}, key=natural_order)
+    return pandas.Categorical(texts, pandas.Index(categories, dtype=object))
 
 
 def put(file: Any, place: str, element: Any) -> None:

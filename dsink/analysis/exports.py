@@ -17,6 +17,7 @@ from dsink.analysis.outputs import checked_path, staged
 from dsink.errors import InputError
 from dsink.extras import optional
 from dsink.labels import as_text, to_cell
+from dsink.storage.inputs import Inputs
 from dsink.version import __version__
 
 # Each Parquet row group repeats the metadata of every column, so small bands are joined into groups of this size.
@@ -28,6 +29,7 @@ class Export:
     """A matrix and how to write it. `Result.export` describes the options."""
 
     matrix: StoredMatrix
+    inputs: Inputs
     tile: int
     against_itself: bool
     form: str
@@ -174,9 +176,12 @@ def _write_h5ad(export: Export, path: Path) -> None:
     matrix = export.matrix
     if not export.key or "/" in export.key:
         raise InputError(f"key must be a name without a slash, not {export.key!r}")
-    columns = () if export.against_itself else matrix.column_ids
-    with h5ad_file(path, matrix.row_ids, columns, export.annotate) as file:  # type: ignore[arg-type]
+    # Scanpy's tools start from X, and a new file of clouds has nothing else to put there.
+    is_also_x = export.against_itself and export.inputs.manifest.holds_clouds and export.annotate is None
+    with h5ad_file(path, export.inputs, is_also_x or not export.against_itself, export.annotate) as file:
         array = create_dense(file, f"obsp/{export.key}" if export.against_itself else "X", matrix.shape, matrix.dtype)
+        if is_also_x:
+            file["X"] = array  # A link, which takes no space.
         settings: dict[str, Any] = {"value": matrix.value, "dsink": __version__}
         if matrix.reg is not None:
             settings["reg"] = matrix.reg

@@ -12,6 +12,7 @@ from dsink.analysis.exports import csv_writer, id_cells, open_text
 from dsink.analysis.outputs import checked_path, staged
 from dsink.errors import InputError
 from dsink.extras import optional
+from dsink.storage.inputs import Inputs
 
 ENDINGS = (".h5ad", ".npz", ".csv", ".tsv", ".parquet")
 
@@ -29,7 +30,7 @@ def sparse_graph(indices: np.ndarray, distances: np.ndarray, columns: int, with_
 
 def export_graph(
     graph: Any,
-    against_itself: bool,
+    inputs: Inputs,
     file: str | os.PathLike[str],
     annotate: str | os.PathLike[str] | None,
     key: str,
@@ -38,6 +39,7 @@ def export_graph(
     """Write a `Neighbors` in the format that the file's ending names. `Neighbors.export` describes the options."""
     path = checked_path(file, overwrite)
     ending = path.suffix.lower()
+    against_itself = inputs.manifest.against_itself
     if ending not in ENDINGS:
         raise InputError(
             f"dsink does not write neighbours to {path.name}; end the name with one of {', '.join(ENDINGS)}"
@@ -46,7 +48,7 @@ def export_graph(
         raise InputError("annotate adds a collection's own graph to an .h5ad file; leave it out here")
     with staged(path) as temporary:
         if ending == ".h5ad":
-            _write_h5ad(graph, against_itself, temporary, annotate, key)
+            _write_h5ad(graph, inputs, temporary, annotate, key)
         elif ending == ".npz":
             with temporary.open("wb") as archive:
                 sparse.save_npz(archive, graph.to_sparse())
@@ -55,10 +57,11 @@ def export_graph(
     return path
 
 
-def _write_h5ad(graph: Any, against_itself: bool, path: Path, annotate: Any, key: str) -> None:
+def _write_h5ad(graph: Any, inputs: Inputs, path: Path, annotate: Any, key: str) -> None:
     if not key or "/" in key:
         raise InputError(f"key must be a name without a slash, not {key!r}")
-    with h5ad_file(path, graph.row_ids, () if against_itself else graph.column_ids, annotate) as file:
+    against_itself = inputs.manifest.against_itself
+    with h5ad_file(path, inputs, not against_itself, annotate) as file:
         name = "distances" if key == "neighbors" else f"{key}_distances"
         put(file, f"obsp/{name}" if against_itself else "X", graph.to_sparse(include_self=False))
         # Scanpy counts a cell among its own neighbours.

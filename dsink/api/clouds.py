@@ -13,7 +13,7 @@ from dsink.problem.settings import positive_count, positive_number
 from dsink.readers import Hints, is_path
 from dsink.readers.clouds.samples import from_files, from_samples, from_table
 from dsink.readers.hints import Selection
-from dsink.samples.annotations import Annotations, Preparation
+from dsink.samples.annotations import Preparation
 from dsink.samples.base import checked_ids
 from dsink.samples.clouds import CloudCollection, on_common_features
 
@@ -317,7 +317,7 @@ def _joined(parts: Sequence[Any]) -> CloudCollection:
         [rows.features for rows in collections for _ in rows.clouds],
     )
     ids = [label for rows in collections for label in rows.ids or ()]
-    annotations = Annotations.joined([rows.annotations for rows in collections])
+    annotations = [annotation for rows in collections for annotation in rows.annotations]
     return CloudCollection(clouds, names, annotations, ids if len(ids) == len(clouds) else None)
 
 

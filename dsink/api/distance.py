@@ -1,10 +1,11 @@
-"""One pair of histograms, solved in this process with no cluster and no store."""
+"""One pair of samples, solved in this process with no cluster and no store."""
 
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
+from dsink.api.clouds import Clouds
 from dsink.api.inputs import collection, read_cost
 from dsink.arrays import dense_array
 from dsink.costs import Features
@@ -12,10 +13,11 @@ from dsink.devices import require_memory
 from dsink.errors import ConvergenceError, InputError
 from dsink.labels import row_labels
 from dsink.problem.flags import Flag
-from dsink.problem.matrix import Problem
+from dsink.problem.matrix import BYTES_PER_PLAN_ENTRY, Problem
 from dsink.problem.settings import DEFAULT_MAX_ITER, Dtype, Negatives, Settings, Value, positive_count
 from dsink.readers import Table
-from dsink.samples.histograms import Histograms
+from dsink.samples.base import Collection
+from dsink.samples.clouds import CloudRows, Rows
 from dsink.solvers.values import Evaluator
 
 
@@ -35,7 +37,7 @@ def distance(
     max_iter: int | None = None,
     negatives: Negatives = "error",
 ) -> float:
-    """The value that `pairwise` gives for one pair of histograms.
+    """The value that `pairwise` gives for one pair of histograms, or for two `Clouds` of one sample each.
 
     Parameters
     ----------
@@ -46,7 +48,8 @@ def distance(
     value, reg, lam, alpha, unbalanced, tol, iterations, dtype
         What is computed, as for `pairwise`.
     cost
-        A d x d array or its path, a `Grid` or `Points`. Two 2-D images need none.
+        A d x d array or its path, a `Grid` or `Points`. Two 2-D images need none. For `Clouds` it is a metric's name,
+        and the median behind `lam` is that of the points of a.
     negatives
         What a negative value in a or b means, as for `pairwise`.
     max_iter
@@ -119,7 +122,7 @@ def transport_plan(
     tol
         The most that the plan's L1 marginal error may be; 1e-9 unless given.
     cost
-        A d x d array or its path, a `Grid` or `Points`. Two 2-D images need none.
+        A d x d array or its path, a `Grid` or `Points`. Two 2-D images need none. For `Clouds` it is a metric's name.
     negatives
         What a negative value in a or b means, as for `pairwise`.
     max_iter
@@ -129,7 +132,8 @@ def transport_plan(
     -------
     numpy.ndarray
         A d x d array of float64, whose entry `[i, j]` is the mass sent from bin i of a to bin j of b. Bins are
-        numbered in C order, and named ones in the order of the cost's names, or else of a's.
+        numbered in C order, and named ones in the order of the cost's names, or else of a's. For `Clouds`, it
+        has a row for each point of a and a column for each point of b.
 
     Raises
     ------
@@ -155,18 +159,29 @@ def transport_plan(
         value=value, reg=reg, lam=lam, alpha=alpha, unbalanced=unbalanced, tol=tol, iterations=iterations, dtype=dtype
     )
     evaluator, source, target = _prepare(a, b, cost, settings, max_iter, negatives)
-    bins = evaluator.spec.cost.bins
-    require_memory(8 * bins**2, f"a {bins:,} x {bins:,} plan", "keep only the bins that a or b uses")
+    height, rows = _places(a, source)
+    width, columns = _places(b, target)
+    fix = "give max_points" if isinstance(a, Clouds) else "keep only the bins that a or b uses"
+    needed = 8 * height * width + (BYTES_PER_PLAN_ENTRY * len(rows) * len(columns) if isinstance(a, Clouds) else 0)
+    require_memory(needed, f"a {height:,} x {width:,} plan", fix)
     on_supports, flag = evaluator.plan(source, target)
     _require_solved(flag, "plan")
-    plan = np.zeros((bins, bins))
-    plan[np.ix_(source.indices, target.indices)] = on_supports
+    plan = np.zeros((height, width))
+    plan[np.ix_(rows, columns)] = on_supports
     return plan
+
+
+def _places(given: Any, row: Rows) -> tuple[int, np.ndarray]:
+    """How many bins or points a sample has, and which of them have mass."""
+    if isinstance(row, CloudRows):
+        (weights,) = given.weights
+        return len(weights), np.flatnonzero(weights / weights.sum())
+    return row.shape[1], row.indices
 
 
 def _prepare(
     a: Any, b: Any, cost: Any, settings: Settings, max_iter: int | None, negatives: Negatives
-) -> tuple[Evaluator, sparse.csr_array, sparse.csr_array]:
+) -> tuple[Evaluator, Rows, Rows]:
     """Check the arguments, and return what solves the pair, with a and b as the single rows that it takes."""
     settings = Settings.within(settings)
     max_iter = positive_count(max_iter, "max_iter") or DEFAULT_MAX_ITER
@@ -174,7 +189,7 @@ def _prepare(
         raise InputError("Features measures its cost across many rows, so it needs pairwise; give another cost")
     sources = _collection_of_one(a, "a", negatives)
     targets = _collection_of_one(b, "b", negatives)
-    problem = Problem.of(sources, targets, read_cost(cost), settings, None)
+    problem = Problem.of(sources, targets, read_cost(cost, sources), settings, None)
     assert problem.y is not None
     source = problem.spec.rows(next(problem.x.blocks()))
     target = problem.spec.rows(next(problem.y.blocks()))
@@ -186,7 +201,11 @@ def _require_solved(flag: Flag, what: str) -> None:
         raise ConvergenceError(f"the pair has no {what} ({flag.reason}): {flag.advice}")
 
 
-def _collection_of_one(histogram: Any, name: str, negatives: Negatives) -> Histograms:
+def _collection_of_one(histogram: Any, name: str, negatives: Negatives) -> Collection:
+    if isinstance(histogram, Clouds):
+        if len(histogram) > 1:
+            raise InputError(f"{name} has {len(histogram):,} samples; choose one, as in {name}[0], or use pairwise")
+        return collection(histogram, name, negatives=negatives)
     values = dense_array(histogram, name)
     if values.ndim == 0:
         raise InputError(f"{name} must be a histogram, not the single number {values}")

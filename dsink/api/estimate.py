@@ -11,6 +11,7 @@ import numpy as np
 from rich import filesize
 from scipy import sparse
 
+from dsink.api.clouds import Clouds
 from dsink.api.inputs import build_problem
 from dsink.api.options import DeviceName, Execution, Place, as_keywords
 from dsink.api.pairwise import pairwise
@@ -24,6 +25,7 @@ from dsink.runtime.estimation.benchmark import Benchmark
 from dsink.runtime.estimation.quality import Quality, compare_with_exact
 from dsink.runtime.estimation.sampling import sample_rows
 from dsink.runtime.estimation.time_model import copying_seconds, solving_seconds, workers_of
+from dsink.samples.clouds import CloudRows, Rows
 from dsink.storage.manifest import Manifest
 from dsink.storage.store import disk_bytes, input_bytes
 
@@ -68,7 +70,7 @@ class Estimate:
     shape
         The rows and the columns of the matrix.
     bins
-        The number of bins of the cost.
+        The number of bins of the cost, or of features if the samples are clouds.
     pairs
         The pairs to solve. In a symmetric matrix, a pair and its mirror image count once.
     tiles
@@ -252,7 +254,7 @@ def estimate(
         notes.append(f"{timings[0].flagged:.1%} of the sampled pairs were flagged.")
     return Estimate(
         shape=tiling.shape,
-        bins=problem.spec.cost.bins,
+        bins=problem.bins,
         pairs=tiling.pair_count,
         tiles=tiling.tile_count,
         disk_bytes=disk_bytes(Manifest.of(problem, max_iter)) + input_bytes(problem),
@@ -287,14 +289,16 @@ def _specs_for_other_lams(spec: DistanceSpec, lams: Sequence[float]) -> list[Dis
     return others
 
 
-def _time_one_pair(problem: Problem, settings: Settings, rows: sparse.csr_array) -> float:
+def _time_one_pair(problem: Problem, settings: Settings, rows: Rows) -> float:
     """The seconds that a job of one pair takes, to store and load the cost and to start and stop its workers."""
-    bins = rows.shape[1]
-    cost = replace(problem.labeled_cost, shape=(bins,), names=None, kept=None)
-    one_filled_bin = sparse.csr_array(([1.0], ([0], rows.indices[:1])), (1, bins))
+    cost = replace(problem.labeled_cost, shape=(problem.bins,), names=None, kept=None)
+    if isinstance(rows, CloudRows):
+        smallest_row = Clouds([rows.clouds[0].points[:1]])
+    else:
+        smallest_row = sparse.csr_array(([1.0], ([0], rows.indices[:1])), (1, problem.bins))
     began = time.perf_counter()
     with warnings.catch_warnings(action="ignore", category=DsinkWarning):
-        pairwise(one_filled_bin, cost=cost, **as_keywords(settings), workers=1, device="cpu", progress=False)
+        pairwise(smallest_row, cost=cost, **as_keywords(settings), workers=1, device="cpu", progress=False)
     return time.perf_counter() - began
 
 

@@ -1,14 +1,21 @@
 """From the arguments that a user gave to a checked problem."""
 
+import os
 from typing import Any
 
+from scipy import sparse
+
 from dsink import readers
+from dsink.api.clouds import Clouds, collection_of, wrapped
+from dsink.costs.base import METRICS
 from dsink.errors import InputError
 from dsink.problem.matrix import Problem
 from dsink.problem.settings import Negatives, Settings, one_of, positive_count
 from dsink.readers import Hints, is_path
 from dsink.readers.hints import Role, Selection
-from dsink.samples.histograms import Histograms
+from dsink.samples.base import Collection
+from dsink.samples.clouds import CloudCollection
+from dsink.samples.histograms import CLOUDS_ADVICE, Histograms
 
 
 def read(
@@ -121,20 +128,41 @@ def build_problem(
     k = positive_count(k, "k")
     sources = collection(x, "x", ids, negatives)
     targets = None if y is None else collection(y, "y", y_ids, negatives)
-    problem = Problem.of(sources, targets, read_cost(cost), settings, tile, k)
+    problem = Problem.of(sources, targets, read_cost(cost, sources), settings, tile, k)
     settings.warn_if_no_dissimilarity()
     return problem
 
 
-def read_cost(given: Any) -> Any:
-    """A path, a DataFrame or a DataArray as a table with its names. Any other cost as it is."""
+def read_cost(given: Any, x: Collection) -> Any:
+    """A path, a DataFrame or a DataArray as a table with its names. Any other cost, and that of clouds, as it is."""
+    if not isinstance(x, Histograms):
+        return given
+    if isinstance(given, str) and given in METRICS and not os.path.exists(given):
+        raise InputError(
+            f"only clouds take a metric's name as their cost, and {x.name} was read as histograms; for those, give the "
+            f"metric to Grid, Points or Features. {CLOUDS_ADVICE}"
+        )
     has_names = is_path(given) or hasattr(given, "columns") or hasattr(given, "indexes")
     return readers.read(given, Hints(role="cost")) if has_names else given
 
 
-def collection(source: Any, name: str, ids: Any = None, negatives: Negatives = "error") -> Histograms:
-    """Anything that `pairwise` takes as `x`, as histograms that messages call `name`."""
+def collection(source: Any, name: str, ids: Any = None, negatives: Negatives = "error") -> Collection:
+    """Anything that `pairwise` takes as `x`, as a collection that messages call `name`."""
     clips_negatives = one_of(negatives, "negatives", Negatives) == "clip"
+    if isinstance(source, list | tuple) and any(isinstance(part, Clouds) for part in source[:1]):
+        source = Clouds(source)
+    if isinstance(source, Clouds):
+        if clips_negatives:
+            raise InputError("negatives applies only to histograms, since a coordinate may be negative; leave it out")
+        return collection_of(source, name, ids)
     table = readers.read(source)
     ids = table.row_names if ids is None else ids
     return Histograms.of(table.source, name, ids, table.column_names, table.if_negative, clips_negatives)
+
+
+def copy_of(rows: Collection) -> Clouds | readers.Table:
+    """The rows as `pairwise` takes them, in memory that no later change to the user's arrays or files affects."""
+    if isinstance(rows, CloudCollection):
+        return wrapped(rows)  # Each cloud was copied when it was checked.
+    assert isinstance(rows, Histograms)
+    return readers.Table(sparse.vstack([block for _, block in rows.raw_blocks()], "csr"), None, rows.bin_names)

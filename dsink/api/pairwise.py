@@ -57,14 +57,14 @@ def pairwise(
     ----------
     x
         One histogram a row: a NumPy, SciPy sparse, pandas, Dask or Zarr array, an AnnData, a DataArray or a path.
-        Rows are scaled to sum 1, unless `unbalanced` is given.
+        Or `Clouds`, whose samples are then the rows. Rows are scaled to sum 1, unless `unbalanced` is given.
     y
         A second collection on the same bins. Bins with names are matched by name. Without it, x is compared
         with itself.
     cost
         The cost of moving a unit of mass from each of the d bins to each other: a d x d array or its path, a
         `Grid`, `Points` or `Features`. A stack of 2-D images needs none, and gets the Euclidean distance between
-        its pixels.
+        its pixels. For `Clouds` it is the name of a metric, as for `Points`, and is `"sqeuclidean"` unless given.
     ids
         A label for each row of x. Without it, the rows' own names if they have any.
     y_ids

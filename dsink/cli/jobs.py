@@ -41,7 +41,7 @@ def run(
     ----------
     input
         One histogram a row, in a table, an array file, an .h5ad or .mtx file, or a folder of images.
-        FILE:NAME picks an array in a container.
+        FILE:NAME picks an array in a container. With --by or --clouds, samples that have their own points.
         Or a .toml job file, whose keys are these flags; a flag that is given overrides its key.
     out
         The store to write.

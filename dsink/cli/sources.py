@@ -3,7 +3,7 @@
 import math
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from itertools import product
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -13,10 +13,14 @@ from dsink.problem.settings import Negatives
 from dsink.problem.tables import FileName
 
 if TYPE_CHECKING:
+    from dsink.api.clouds import Clouds
     from dsink.readers import Table
 
 # These options describe the collections. With `cost_` or `points_` before them, they describe that file.
 LAYOUT_OPTIONS = ("transpose", "header", "id_column", "separator", "columns", "drop_columns", "rows", "drop_rows")
+# The first of these apply only to clouds, and the second to both clouds and histograms. No other applies to clouds.
+CLOUD_OPTIONS = ("by", "clouds", "weights", "asinh", "max_points", "seed")
+SHARED_OPTIONS = ("against", "metric", "header", "separator", "decimal", "encoding", "columns", "drop_columns")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +31,19 @@ class Sources:
     ----------
     against
         A second collection. Bins with names are matched by name. Without it, the input is compared with itself.
+    by
+        The input has one point a row, and this column names each point's sample. In an .h5ad file it is a column of
+        obs, and FILE:obsm/X_pca picks the coordinates.
+    clouds
+        The input is a folder with one sample of points in each file: .fcs, .parquet, .npy or a text table.
+    weights
+        With --by or --clouds, the column that holds each point's mass.
+    asinh
+        With --by or --clouds, a cofactor: each coordinate x becomes asinh(x / cofactor).
+    max_points
+        With --by or --clouds, keep at most this many random points of each sample. This is an approximation.
+    seed
+        Fixes the points that --max-points draws.
     cost
         A file that holds the d x d ground cost.
     grid
@@ -40,8 +57,8 @@ class Sources:
     features_from
         Which collection --features measures. For test rows against training rows, give `against`.
     metric
-        For a grid or points, euclidean unless given; for features, cosine. One of euclidean, sqeuclidean,
-        cityblock, cosine and correlation.
+        For a grid or points, euclidean unless given; for features, cosine; with --by or --clouds, sqeuclidean.
+        One of euclidean, sqeuclidean, cityblock, cosine and correlation.
     transpose
         The inputs have one histogram a column.
     header
@@ -100,6 +117,12 @@ class Sources:
     """
 
     against: FileName | None = None
+    by: str | None = None
+    clouds: bool = False
+    weights: str | None = None
+    asinh: float | None = None
+    max_points: int | None = None
+    seed: int = 0
     cost: FileName | None = None
     grid: str | None = None
     spacing: str | None = None
@@ -142,10 +165,42 @@ class Sources:
             raise InputError(f"{' and '.join(given)} each give the cost; keep one")
         x = self.collection(input)
         y = None if self.against is None else self.collection(self.against)
-        return {"x": x, "y": y, "cost": self._cost(x), "negatives": self.negatives}
+        cost = self.metric if self._reads_clouds else self._cost(x)
+        return {"x": x, "y": y, "cost": cost, "negatives": self.negatives}
 
-    def collection(self, path: str) -> "Table":
-        """Read a file of histograms, and say what it holds."""
+    def collection(self, path: str) -> Any:
+        """Read a collection, and say what it holds."""
+        given = [field.name for field in fields(self) if getattr(self, field.name) != field.default]
+        for option in given:
+            flag = f"--{option.replace('_', '-')}"
+            if self._reads_clouds and option not in CLOUD_OPTIONS + SHARED_OPTIONS:
+                raise InputError(f"{flag} applies only to histograms, and not with --by or --clouds; leave it out")
+            if not self._reads_clouds and option in CLOUD_OPTIONS:
+                raise InputError(f"{flag} applies only to samples of points; give --by or --clouds too")
+        return self._clouds(path) if self._reads_clouds else self._histograms(path)
+
+    @property
+    def _reads_clouds(self) -> bool:
+        return self.clouds or self.by is not None
+
+    def _clouds(self, path: str) -> "Clouds":
+        from dsink.api.clouds import checked_preparation, summary, wrapped
+        from dsink.readers import Hints
+        from dsink.readers.clouds.samples import from_files, from_table
+
+        layout = {option: getattr(self, option) for option in SHARED_OPTIONS if option not in ("against", "metric")}
+        hints = Hints(role="clouds", **layout)
+        preparation = checked_preparation(self.max_points, self.seed, self.asinh)
+        if self.by is None:
+            clouds = wrapped(from_files(path, self.weights, hints, preparation))
+        elif self.clouds:
+            raise InputError("--clouds takes each file for one sample, and --by splits one table; keep one")
+        else:
+            clouds = wrapped(from_table(path, self.by, None, self.weights, hints, preparation))
+        print(f"{path}: {summary(clouds)}", file=sys.stderr, flush=True)
+        return clouds
+
+    def _histograms(self, path: str) -> "Table":
         for role, option in product(("cost", "points"), LAYOUT_OPTIONS):
             if getattr(self, f"{role}_{option}") and not getattr(self, role):
                 raise InputError(f"--{role}-{option.replace('_', '-')} applies only to --{role}; give both or neither")
@@ -182,7 +237,7 @@ class Sources:
             return Points(points, **metric)
         if self.features:
             return Features(source={"input": "x", "against": "y"}.get(self.features_from or ""), **metric)
-        if self.grid is None and len(bin_shape) != 2:
+        if self.grid is None and (len(bin_shape) != 2 or not (metric or self.spacing)):
             return None
         shape = bin_shape if self.grid is None else _axes(self.grid, int, "--grid")
         return Grid(shape, spacing=1 if self.spacing is None else _axes(self.spacing, float, "--spacing"), **metric)

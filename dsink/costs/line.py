@@ -9,6 +9,7 @@ from dsink.costs.base import Cost
 from dsink.costs.grid import Grid
 from dsink.costs.matrix import Matrix
 from dsink.costs.points import Points
+from dsink.costs.pooled import PooledPoints
 
 MAX_COST_MEDIANS = 1e8  # With costs above this many medians, the rounding of a cumulative mass could show in a value.
 SLACK_MEDIANS = 1e-6  # A matrix may differ by this many medians from one that is exactly of this kind.
@@ -32,6 +33,8 @@ def line_of(cost: Cost, median: float) -> Line | None:
         return Line(np.arange(cost.bins), lambda i, j: values[i, j])
     if not isinstance(cost, Grid | Points) or cost.metric not in ("euclidean", "sqeuclidean", "cityblock"):
         return None
+    if isinstance(cost, PooledPoints) and cost.coordinates.shape[1] > 1:
+        return None  # The points that are not pooled may lie off the line.
     points = cost.coordinates - cost.coordinates[0]
     farthest = points[np.einsum("ij,ij->i", points, points).argmax()]
     direction = farthest / (np.linalg.norm(farthest) or 1)  # The points of a tile's samples may all coincide.

@@ -4,16 +4,15 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from dsink.api.inputs import collection, read_cost
+from dsink.api.inputs import collection, copy_of, read_cost
 from dsink.api.options import as_keywords
 from dsink.problem.labeled_cost import COST
 from dsink.problem.matrix import Problem
 from dsink.problem.settings import Negatives, Settings
-from dsink.readers import Table
+from dsink.samples.histograms import Histograms
 
 EXECUTION_PARAMETERS = ("max_iter", "workers", "device", "progress")
 
@@ -32,16 +31,15 @@ class TrainingRowsTransformer(TransformerMixin, BaseEstimator):
         given = Settings(**{name: getattr(self, name, default) for name, default in vars(Settings()).items()})
         self._settings = Settings.within(given)
         rows = collection(x, "x", negatives=self.negatives)
-        problem = Problem.of(rows, None, read_cost(self.cost), self._settings, None)
+        problem = Problem.of(rows, None, read_cost(self.cost, rows), self._settings, None)
         self._labeled_cost = problem.labeled_cost
         if self._labeled_cost.owner != COST:  # The bins are those of x, and later messages must not call it that.
             self._labeled_cost = replace(self._labeled_cost, owner="the training rows")
-        copy = sparse.vstack([block for _, block in rows.raw_blocks()], "csr")
-        self._rows = Table(copy, None, rows.bin_names)
+        self._rows = copy_of(rows)
         self._ids = rows.ids
         self.reg_ = problem.spec.settings.reg
         self.n_samples_fit_ = len(rows)
-        self.n_features_in_ = rows.bins
+        self.n_features_in_ = rows.bins if isinstance(rows, Histograms) else problem.bins
 
     def _job_arguments(self, x: Any = None) -> dict[str, Any]:
         """The arguments of a job from `x` to the training rows, or without `x` among the training rows."""

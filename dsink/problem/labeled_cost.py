@@ -13,12 +13,14 @@ from dsink.labels import is_positional, listed
 from dsink.problem.alignment import align, match
 from dsink.problem.settings import Settings
 from dsink.problem.spec import DistanceSpec
-from dsink.samples.histograms import Histograms
+from dsink.samples.base import Collection
+from dsink.samples.histograms import CLOUDS_ADVICE, Histograms
 
 COST = "the cost"
 # A cost may stand for "forbidden" if it is at least this large, and this many times the usual costs.
 MIN_FORBIDDING_COST = 9999
 MIN_FORBIDDING_RATIO = 1000
+MIN_POINTS_PER_FEATURE = 5  # An image that is this many times as tall as it is wide may be a cloud of points.
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,15 +47,13 @@ class LabeledCost:
     _specs: dict[Settings, DistanceSpec] = field(default_factory=dict, repr=False)
 
     @classmethod
-    def of(cls, x: Histograms, y: Histograms | None, given: Any) -> "LabeledCost":
+    def of(cls, x: Histograms, y: Collection | None, given: Any) -> "LabeledCost":
         """The cost that the user gave for `x` and `y`, with its bins.
 
         A cost that names its bins is kept whole, so that its median does not depend on the collections.
         """
-        if isinstance(given, LabeledCost):
-            return given
         if isinstance(given, Features):
-            return cls._from_features(x, y, given)
+            return cls._from_features(x, None if y is None else _as_histograms(y, x.name), given)
         cost, names = _fixed_cost(given, x)
         if isinstance(cost, Matrix):
             _warn_of_huge_costs(cost)
@@ -79,9 +79,9 @@ class LabeledCost:
             warn(f"{rows.bins - len(kept):,} of {rows.bins:,} bins are empty in every row and are left out")
         return cls(cost, rows.bin_shape, rows.bin_names, kept if len(kept) < rows.bins else None, rows.name)
 
-    def place(self, rows: Histograms) -> Histograms:
-        """`rows` on these bins: by name where both have names, and otherwise by position."""
-        rows = align(rows, self.names, self.owner)
+    def place(self, given: Collection) -> Collection:
+        """The rows on these bins: by name where both have names, and otherwise by position."""
+        rows = align(_as_histograms(given, self.owner), self.names, self.owner)
         if rows.bins != math.prod(self.shape) or _layouts_differ(rows.bin_shape, self.shape):
             raise InputError(
                 f"the rows of {rows.name} have shape {rows.bin_shape}, and the bins of {self.owner} {self.shape}; "
@@ -107,15 +107,29 @@ class LabeledCost:
         return self._specs[settings]
 
 
+def _as_histograms(rows: Collection, owner: str) -> Histograms:
+    if not isinstance(rows, Histograms):
+        raise InputError(
+            f"{rows.name} holds clouds of points, but {owner} has bins; give every collection as dsink.Clouds, or none"
+        )
+    return rows
+
+
 def _fixed_cost(given: Any, x: Histograms) -> tuple[Cost, Sequence[str] | None]:
     """A cost that does not depend on the values in `x`, and the names of its bins."""
     if given is None and len(x.bin_shape) == 2:
+        height, width = x.bin_shape
+        if height >= MIN_POINTS_PER_FEATURE * max(width, 2):
+            warn(
+                f"{x.name} is read as {len(x):,} images of {height:,} x {width:,} pixels. {CLOUDS_ADVICE}. If they are "
+                f"images, cost=dsink.Grid(({height}, {width})) (--grid {height}x{width}) silences this"
+            )
         return Grid(x.bin_shape), None
     if given is None or isinstance(given, str | type):
         raise InputError(
             f"{x.name} has shape {(len(x), *x.bin_shape)}, and only a stack of 2-D images needs no cost; give a "
             f"{x.bins} x {x.bins} array (--cost), Grid(shape) (--grid), Points(coordinates) (--points) "
-            "or Features() (--features)"
+            f"or Features() (--features). {CLOUDS_ADVICE}"
         )
     if isinstance(given, Cost):
         return given, given.names

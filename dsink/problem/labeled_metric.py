@@ -1,5 +1,6 @@
 """The metric of a job on clouds, with the number and the names of its features."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from dsink.costs.base import METRICS
 from dsink.costs.points import undefined_points
 from dsink.costs.pooled import PooledPoints, pooled_positions
-from dsink.errors import InputError
+from dsink.errors import InputError, warn
 from dsink.labels import shortened
 from dsink.problem.labeled_cost import LabeledCost
 from dsink.samples.base import Collection
@@ -16,10 +17,12 @@ from dsink.samples.clouds import CloudCollection, FeatureSet
 DEFAULT_METRIC = "sqeuclidean"
 
 
+@dataclass(frozen=True, eq=False)
 class LabeledMetric(LabeledCost):
     """What a `LabeledCost` is to histograms. Its `shape` and its `names` are those of one point's features."""
 
     cost: PooledPoints
+    asinh: float | None = None  # The cofactor with which the owner's first sample was read.
 
     @classmethod
     def of_clouds(cls, x: CloudCollection, y: Collection | None, given: Any) -> "LabeledMetric":
@@ -29,10 +32,11 @@ class LabeledMetric(LabeledCost):
             what = shortened(repr(given)) if isinstance(given, str) else f"a {type(given).__name__}"
             raise InputError(f"the cost between clouds is the name of a metric ({', '.join(METRICS)}), not {what}")
         _require_defined(x, metric)
-        labeled = cls(PooledPoints(_pooled(x), metric), x.place_shape, x.feature_names, owner=x.name)
+        asinh = x.annotations[0].preparation.asinh
+        labeled = cls(PooledPoints(_pooled(x), metric), x.place_shape, x.feature_names, owner=x.name, asinh=asinh)
         if _is_one_place(labeled.cost) and y is not None:
             both = np.concatenate([labeled.cost.coordinates[:1], _pooled(labeled.place(y))])
-            labeled = cls(PooledPoints(both, metric), x.place_shape, x.feature_names, owner=x.name)
+            labeled = cls(PooledPoints(both, metric), x.place_shape, x.feature_names, owner=x.name, asinh=asinh)
         if _is_one_place(labeled.cost):
             raise InputError(f"the {metric} distance between any two of the points is 0, so no move can be priced")
         return labeled
@@ -46,6 +50,11 @@ class LabeledMetric(LabeledCost):
             )
         placed = rows.on(FeatureSet(self.shape[0], self.names, self.owner))
         _require_defined(placed, self.cost.metric)
+        for asinh in {annotation.preparation.asinh for annotation in rows.annotations} - {self.asinh}:
+            warn(
+                f"samples of {rows.name} were read with asinh={asinh}, and the first of {self.owner} with "
+                f"asinh={self.asinh}, so their scales may differ; give the same asinh (--asinh) for all"
+            )
         return placed
 
 

@@ -10,10 +10,13 @@ from dsink.labels import is_positional
 from dsink.problem.flags import MAX_PLAN_ENTRIES
 from dsink.problem.formulation import KLBounded
 from dsink.problem.labeled_cost import LabeledCost
+from dsink.problem.labeled_metric import LabeledMetric
 from dsink.problem.settings import Settings, positive_count
 from dsink.problem.spec import DistanceSpec
+from dsink.samples.base import Collection
+from dsink.samples.clouds import CloudCollection
 from dsink.samples.histograms import Histograms
-from dsink.tiling import MAX_TILE, MAX_TILES, Tiling, default_tile
+from dsink.tiling import MAX_TILE, MAX_TILES, Tiling, default_cloud_tile, default_tile
 
 BYTES_PER_PLAN_ENTRY = 48  # A solver that holds a pair's whole plan needs about this much for each entry.
 ENTRIES_PER_AXIS_BIN = 100  # A bin of a separable grid, or of a line, takes as long as this many entries of a plan.
@@ -24,8 +27,8 @@ MAX_SEARCH_TILE_ROWS = 512  # A tile's lower bounds against a group of candidate
 class Problem:
     """One collection against itself, if `y` is None, or against another."""
 
-    x: Histograms
-    y: Histograms | None
+    x: Collection
+    y: Collection | None
     spec: DistanceSpec
     tiling: Tiling
     labeled_cost: LabeledCost
@@ -33,14 +36,14 @@ class Problem:
 
     @classmethod
     def of(
-        cls, x: Histograms, y: Histograms | None, cost: Any, settings: Settings, tile: int | None, k: int | None = None
+        cls, x: Collection, y: Collection | None, cost: Any, settings: Settings, tile: int | None, k: int | None = None
     ) -> "Problem":
         """Read and check every input, so that a bad one is refused before a store is made."""
         tile = positive_count(tile, "tile", MAX_TILE)
-        labeled_cost = LabeledCost.of(x, y, cost)
+        labeled_cost = _labeled(cost, x, y)
         x = labeled_cost.place(x)
-        if y is not None:
-            y = labeled_cost.place(y)
+        y = None if y is None else labeled_cost.place(y)
+        if isinstance(x, Histograms) and isinstance(y, Histograms):
             _refuse_unknown_order(x, y)
         targets = x if y is None else y
         spec = labeled_cost.spec(settings)
@@ -48,28 +51,44 @@ class Problem:
         spec.require_totals(x, y)
 
         shape = len(x), len(targets)
-        size = tile or default_tile(shape, _work_per_pair(spec, x, targets), not spec.is_solved_by_axes)
+        size = tile or _default_tile(spec, x, targets)
         tiling = Tiling(shape, size, mirrored=y is None and labeled_cost.cost.symmetric)
         if k is not None:
             tiling = _search_tiling(tiling, k, tile, spec, against_itself=y is None)
         require_tile_count(tiling)
         return cls(x, y, spec, tiling, labeled_cost, k)
 
+    @property
+    def bins(self) -> int:
+        """The number of the cost's bins, or of the features of clouds."""
+        return self.x.place_shape[0] if self.spec.is_between_clouds else self.spec.cost.bins
 
-def require_pair_memory(spec: DistanceSpec, x: Histograms, y: Histograms) -> None:
+
+def _labeled(cost: Any, x: Collection, y: Collection | None) -> LabeledCost:
+    if isinstance(cost, LabeledCost):
+        return cost
+    if isinstance(x, CloudCollection):
+        return LabeledMetric.of_clouds(x, y, cost)
+    assert isinstance(x, Histograms)
+    return LabeledCost.of(x, y, cost)
+
+
+def require_pair_memory(spec: DistanceSpec, x: Collection, y: Collection) -> None:
     """Refuse a job whose largest pair cannot fit in memory."""
     if not spec.needs_whole_plan:
         return
     n = x.stats.largest_support
     m = y.stats.largest_support
-    fix = "use coarser bins"
+    places = "points" if spec.is_between_clouds else "filled bins"
+    shrink = "give max_points (--max-points)" if spec.is_between_clouds else "use coarser bins"
+    fix = shrink
     if isinstance(spec.cost, Grid) and len(spec.cost.shape) > 1:
         fix += ", or the metric sqeuclidean or cityblock, whose balanced values with a reg need no such memory"
-    require_memory(BYTES_PER_PLAN_ENTRY * n * m, f"a pair of rows with {n:,} and {m:,} filled bins", fix)
+    require_memory(BYTES_PER_PLAN_ENTRY * n * m, f"a pair of rows with {n:,} and {m:,} {places}", fix)
     if isinstance(spec.formulation, KLBounded) and n * m > MAX_PLAN_ENTRIES:
         warn(
-            f"with alpha, a pair will be flagged if the product of its rows' filled bins exceeds {MAX_PLAN_ENTRIES:,}, "
-            f"and these rows have up to {n:,} and {m:,}; use coarser bins, or give lam instead"
+            f"with alpha, a pair will be flagged if the product of its rows' {places} exceeds {MAX_PLAN_ENTRIES:,}, "
+            f"and these rows have up to {n:,} and {m:,}; {shrink}, or give lam instead"
         )
 
 
@@ -81,7 +100,14 @@ def require_tile_count(tiling: Tiling) -> None:
         )
 
 
-def _work_per_pair(spec: DistanceSpec, x: Histograms, y: Histograms) -> float:
+def _default_tile(spec: DistanceSpec, x: Collection, y: Collection) -> int:
+    work_per_pair = _work_per_pair(spec, x, y)
+    if isinstance(x, CloudCollection) and isinstance(y, CloudCollection):
+        return default_cloud_tile(x.sizes, y.sizes, work_per_pair)
+    return default_tile((len(x), len(y)), work_per_pair, not spec.is_solved_by_axes)
+
+
+def _work_per_pair(spec: DistanceSpec, x: Collection, y: Collection) -> float:
     """The time of a typical pair, as the number of plan entries that would take as long at the default settings."""
     if spec.is_exact_on_line:
         return ENTRIES_PER_AXIS_BIN * (x.stats.entries / len(x) + y.stats.entries / len(y))
@@ -96,7 +122,8 @@ def _search_tiling(squares: Tiling, k: int, tile: int | None, spec: DistanceSpec
     candidates = squares.shape[1] - 1 if against_itself else squares.shape[1]
     if k > candidates:
         raise InputError(f"k is {k:,}, but each row has only {candidates:,} others to choose from; use a smaller k")
-    rows = MAX_SEARCH_TILE_ROWS if spec.has_dual_bound else max(squares.size**2 // squares.shape[1], 16)
+    fewest = 1 if spec.is_between_clouds else 16  # Histograms share their set-up, and clouds do not.
+    rows = MAX_SEARCH_TILE_ROWS if spec.has_dual_bound else max(squares.size**2 // squares.shape[1], fewest)
     return Tiling(squares.shape, tile or min(squares.size, rows), mirrored=False, whole_rows=True)
 
 

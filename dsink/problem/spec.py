@@ -7,14 +7,15 @@ from importlib.util import find_spec
 from typing import assert_never
 
 import numpy as np
-from scipy import sparse
 
 from dsink.costs import Cost
 from dsink.costs.line import Line, line_of
+from dsink.costs.pooled import PooledPoints
 from dsink.errors import InputError
 from dsink.problem.formulation import Balanced, Exact, Formulation, Independent, KLBounded, Unbalanced, formulation_of
 from dsink.problem.settings import DEFAULT_LAM, Settings
-from dsink.samples.histograms import Block, Histograms
+from dsink.samples.base import Block, Collection
+from dsink.samples.clouds import CloudRows, Rows
 
 # How many orders of magnitude these settings may lie from the cost's median.
 MAX_ORDERS_FROM_MEDIAN = {"reg": 12, "unbalanced": 9}
@@ -81,13 +82,21 @@ class DistanceSpec:
         return self.cost.is_separable and isinstance(self.formulation, Balanced)
 
     @property
+    def is_between_clouds(self) -> bool:
+        return isinstance(self.cost, PooledPoints)
+
+    @property
     def needs_whole_plan(self) -> bool:
         """Whether solving a pair takes an array with an entry for each source bin and target bin."""
+        if self.is_between_clouds and isinstance(self.formulation, Balanced | Unbalanced):
+            return False  # A large kernel is computed from the points a block at a time.
         return not (isinstance(self.formulation, Independent) or self.is_exact_on_line or self.is_solved_by_axes)
 
     @property
     def has_dual_bound(self) -> bool:
         """Whether duality bounds the value from below, which lets a search rule pairs out unsolved."""
+        if self.is_between_clouds:
+            return False  # The bound reads all of a pair's kernel, which takes about as long as solving the pair.
         return self.formulation in (Balanced("objective"), Balanced("divergence"))
 
     @property
@@ -116,7 +125,7 @@ class DistanceSpec:
                 "or `pip install pot`, wherever dsink and its workers run"
             )
 
-    def require_totals(self, *collections: Histograms | None) -> None:
+    def require_totals(self, *collections: Collection | None) -> None:
         """Refuse a row whose mass would give unbalanced values that the store cannot hold."""
         if not isinstance(self.formulation, Unbalanced):
             return
@@ -136,14 +145,14 @@ class DistanceSpec:
                     f"{self.settings.dtype} cannot hold; divide every row by one number, such as the mean total"
                 )
 
-    def rows(self, block: Block) -> sparse.csr_array:
-        """A block as solvers take it: its rows sum to 1, unless the problem is unbalanced."""
-        if not isinstance(self.formulation, Unbalanced):
-            return block.weights
-        rows = block.weights.copy()
-        rows.data *= np.repeat(block.totals, np.diff(rows.indptr))
-        return rows
+    def rows(self, block: Block) -> Rows:
+        """A block as an `Evaluator` takes it: its rows sum to 1, unless the problem is unbalanced."""
+        masses = block.weights
+        if isinstance(self.formulation, Unbalanced):
+            masses = masses.copy()
+            masses.data *= np.repeat(block.totals, np.diff(masses.indptr))
+        return masses if block.points is None else CloudRows.of(block.points, masses)
 
-    def masses(self, rows: sparse.csr_array) -> np.ndarray:
+    def masses(self, rows: Rows) -> np.ndarray:
         """The total of each of `rows`. The absolute tolerance of a pair is multiplied by the mean of its two."""
         return rows.sum(axis=1) if isinstance(self.formulation, Unbalanced) else np.ones(rows.shape[0])

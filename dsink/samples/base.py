@@ -10,7 +10,7 @@ from scipy import sparse
 
 from dsink.errors import InputError, warn
 from dsink.labels import as_text, listed
-from dsink.samples.annotations import Annotations
+from dsink.samples.annotations import Annotation
 
 
 class Block(NamedTuple):
@@ -62,8 +62,8 @@ class Collection(Protocol):
         """The shape of one of a block's `places`: () for a bin, and the number of features for a point."""
 
     @property
-    def annotations(self) -> Annotations | None:
-        """What is known about the samples besides their masses."""
+    def annotations(self) -> Sequence[Annotation] | None:
+        """What is known about each sample besides its masses."""
 
     def __len__(self) -> int: ...
 
@@ -71,9 +71,6 @@ class Collection(Protocol):
 
     def blocks(self) -> Iterator[Block]:
         """Every row, in order."""
-
-    def detached(self) -> "Collection":
-        """The same rows in memory, which no later change to the user's arrays or files affects."""
 
 
 def stats_of_blocks(blocks: Iterator[Block]) -> InputStats:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from scipy import sparse
@@ -13,14 +13,14 @@ from scipy import sparse
 from dsink.arrays import BLOCK_ENTRIES, computed, dense_array, real_array
 from dsink.errors import InputError, warn
 from dsink.labels import is_positional, key, listed, shortened
-from dsink.samples.annotations import Annotations
+from dsink.samples.annotations import Annotation
 from dsink.samples.base import Block, InputStats, stats_of_blocks
 
 MAX_COORDINATE = 1e15  # The square of a larger distance is near the end of float32's range.
 
 
 class Cloud(NamedTuple):
-    """One sample: a (points x features) array, and the mass of each point. Without masses, the points share 1 evenly."""
+    """One sample: a (points x features) array, and each point's mass. Without masses, they share 1 evenly."""
 
     points: np.ndarray
     masses: np.ndarray | None = None
@@ -178,7 +178,7 @@ class CloudCollection:
 
     clouds: Sequence[Cloud]
     feature_names: Sequence[str] | None
-    annotations: Annotations
+    annotations: Sequence[Annotation]
     ids: Sequence[str] | None = None
     name: str = "x"
 
@@ -203,9 +203,8 @@ class CloudCollection:
 
     def take(self, which: Sequence[int]) -> "CloudCollection":
         ids = None if self.ids is None else [self.ids[at] for at in which]
-        return replace(
-            self, clouds=[self.clouds[at] for at in which], annotations=self.annotations.take(which), ids=ids
-        )
+        annotations = [self.annotations[at] for at in which]
+        return replace(self, clouds=[self.clouds[at] for at in which], annotations=annotations, ids=ids)
 
     def on(self, features: FeatureSet) -> "CloudCollection":
         """These clouds with their features in the order of `features`."""
@@ -229,9 +228,6 @@ class CloudCollection:
     def stats(self) -> InputStats:
         return stats_of_blocks(self.blocks())
 
-    def detached(self) -> "CloudCollection":
-        return self  # Each cloud was copied when it was checked.
-
 
 @dataclass(frozen=True, eq=False)
 class CloudRows:
@@ -252,6 +248,10 @@ class CloudRows:
     def indptr(self) -> np.ndarray:
         return np.cumsum([0, *(len(cloud.points) for cloud in self.clouds)])
 
+    @property
+    def nbytes(self) -> int:
+        return sum(cloud.points.nbytes + cloud.weights.nbytes for cloud in self.clouds)
+
     def __getitem__(self, which: slice | np.ndarray) -> "CloudRows":
         return CloudRows([self.clouds[at] for at in np.arange(len(self.clouds))[which]])
 
@@ -259,7 +259,8 @@ class CloudRows:
         return np.array([cloud.total for cloud in self.clouds])
 
 
-Rows = sparse.csr_array | CloudRows  # Some samples of either kind, as an `Evaluator` takes them.
+# Some samples of either kind, as an `Evaluator` takes them.
+Rows: TypeAlias = sparse.csr_array | CloudRows
 
 
 def stack_rows(parts: Sequence[Rows]) -> Rows:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -145,11 +145,6 @@ class Histograms:
     def stats(self) -> InputStats:
         """Found by reading every row once, which also refuses any row that is not a histogram."""
         return stats_of_blocks(self.blocks())
-
-    def detached(self) -> "Histograms":
-        rows = sparse.vstack([block for _, block in self.raw_blocks()], "csr")
-        names = self.placement.names if self.placement else self.bin_names
-        return replace(self, data=rows, bin_names=names, placement=None)
 
     def _check(self, block: sparse.csr_array, start: int) -> None:
         self._refuse_entry(block, start, ~np.isfinite(block.data), "replace it with a finite mass")

@@ -35,6 +35,8 @@ class StartedRectangle:
         self, evaluator: Evaluator, rectangle: Rectangle, self_terms: SelfTerms | None, check_cancelled: CheckCancelled
     ) -> None:
         began = time.perf_counter()
+        evaluator, sources, targets = evaluator.on_bins(rectangle.sources, rectangle.targets)
+        rectangle = rectangle._replace(sources=sources, targets=targets)
         self._evaluator = evaluator
         self._rectangle = rectangle
         self._self_terms = self_terms

@@ -1,17 +1,19 @@
 """What callers use: rows in, and values in the cost's units out."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
+from dsink.costs.pooled import PooledPoints
 from dsink.devices import CPU, Device
 from dsink.problem.flags import Flag
 from dsink.problem.formulation import Balanced
 from dsink.problem.settings import DEFAULT_MAX_ITER
 from dsink.problem.solver_stats import SolverStats
 from dsink.problem.spec import DistanceSpec
+from dsink.samples.clouds import Rows
 from dsink.solvers.base import CheckCancelled, PairBatch, Solution, Solver, never_cancelled
 from dsink.solvers.chain import run_chain
 from dsink.solvers.geometry import Geometry
@@ -78,10 +80,19 @@ class Evaluator:
         target = np.ascontiguousarray(target, np.int64)
         return PairBatch(self.geometry, self.spec.formulation, sources, targets, source, target, np.zeros(len(source)))
 
+    def on_bins(self, sources: Rows, targets: Rows) -> tuple["Evaluator", sparse.csr_array, sparse.csr_array]:
+        """The rows as solvers take them, and their evaluator. Clouds become rows whose bins are all of their points."""
+        if not isinstance(self.spec.cost, PooledPoints):
+            return self, sources, targets
+        clouds = [*sources.clouds, *(() if targets is sources else targets.clouds)]
+        cost = self.spec.cost.on_points_of([cloud.points for cloud in clouds])
+        rows = cost.rows([cloud.weights for cloud in clouds])
+        return replace(self, spec=replace(self.spec, cost=cost)), rows[: sources.shape[0]], rows[-targets.shape[0] :]
+
     def solve(
         self,
-        sources: sparse.csr_array,
-        targets: sparse.csr_array,
+        sources: Rows,
+        targets: Rows,
         source: np.ndarray,
         target: np.ndarray,
         check_cancelled: CheckCancelled = never_cancelled,
@@ -93,6 +104,9 @@ class Evaluator:
         A caller that has the `self_terms` of both sets of rows can save solving them again. If a solver has `failed`
         on all these pairs, it is not tried again.
         """
+        if self.spec.is_between_clouds:
+            evaluator, sources, targets = self.on_bins(sources, targets)
+            return evaluator.solve(sources, targets, source, target, check_cancelled, self_terms, failed)
         if (source[1:] < source[:-1]).any():
             order = np.lexsort((target, source))
             found = self.solve(sources, targets, source[order], target[order], check_cancelled, self_terms, failed)
@@ -104,27 +118,29 @@ class Evaluator:
             self_terms = self.self_terms(sources, check_cancelled), self.self_terms(targets, check_cancelled)
         return self._divergences(batch, *self_terms, check_cancelled, failed)
 
-    def self_terms(self, rows: sparse.csr_array, check_cancelled: CheckCancelled = never_cancelled) -> PairValues:
+    def self_terms(self, rows: Rows, check_cancelled: CheckCancelled = never_cancelled) -> PairValues:
         """Each row's objective against itself. If unbalanced, a term that cancels in the divergence is left out.
 
         Of the work, only the seconds are counted. These are not pairs of the job, and each worker solves its own copy.
         """
+        evaluator, rows, _ = self.on_bins(rows, rows)
         each = np.arange(rows.shape[0])
         stop = self.stop._replace(relative=0.0, absolute=SELF_TERM_SHARE * self.stop.absolute)
-        solved = self._run(self.batch(rows, rows, each, each), stop, check_cancelled)
+        solved = evaluator._run(evaluator.batch(rows, rows, each, each), stop, check_cancelled)
         return solved._replace(
             solvers={name: SolverStats(seconds=work.seconds) for name, work in solved.solvers.items()}
         )
 
-    def plan(self, source: sparse.csr_array, target: sparse.csr_array) -> tuple[np.ndarray, Flag]:
+    def plan(self, source: Rows, target: Rows) -> tuple[np.ndarray, Flag]:
         """The plan between two single rows, on their supports. It means nothing unless the flag is OK."""
+        evaluator, source, target = self.on_bins(source, target)
         first = np.zeros(1, int)
         max_error = min(self.stop.max_marginal_error, self.spec.settings.tol or PLAN_MARGINAL_ERROR)
         stop = self.stop._replace(transport=True, max_marginal_error=max_error)
         with np.errstate(all="ignore"):
-            return last_resort(self.spec, CPU).plan(self.batch(source, target, first, first), stop)
+            return last_resort(evaluator.spec, CPU).plan(evaluator.batch(source, target, first, first), stop)
 
-    def allowed_error(self, value: float, source: sparse.csr_array, target: sparse.csr_array) -> float:
+    def allowed_error(self, value: float, source: Rows, target: Rows) -> float:
         """How far the accuracy promise lets a value be from the true `value` of two single rows."""
         mass = (self.spec.masses(source) + self.spec.masses(target)).item() / 2
         return RELATIVE_TOLERANCE * abs(value) + ABSOLUTE_TOLERANCE * self.spec.median * mass

@@ -7,19 +7,19 @@ import numpy as np
 
 from dsink.errors import InputError
 from dsink.problem.matrix import require_tile_count
-from dsink.samples.histograms import Histograms, stats_of_blocks
+from dsink.samples.base import Collection, stats_of_blocks
 from dsink.storage.inputs import AXES, Inputs, append_rows
 from dsink.storage.manifest import ids_digest, write_manifest
-from dsink.storage.store import INPUT_ENTRY_BYTES, Store, disk_bytes, require_room, writing
+from dsink.storage.store import Store, collection_bytes, disk_bytes, require_room, writing
 
 
-def fingerprint(rows: Histograms) -> str:
+def fingerprint(rows: Collection) -> str:
     """A hash of the rows and their ids, by which the manifest remembers an extension."""
     ids = rows.ids and ids_digest([*rows.ids])
     return hashlib.sha256(f"{rows.stats.digest} {ids}".encode()).hexdigest()
 
 
-def add_rows(store: Store, rows: Histograms) -> Store:
+def add_rows(store: Store, rows: Collection) -> Store:
     """The store with `rows` after those of x, and the tiles that they touch unfinished. Needs the lease."""
     old = store.manifest
     files = store.files
@@ -31,7 +31,7 @@ def add_rows(store: Store, rows: Histograms) -> Store:
     shape = (count, count) if old.against_itself else (count, old.shape[1])
     manifest = msgspec.structs.replace(old, shape=shape, extensions=[*old.extensions, fingerprint(rows)])
     require_tile_count(manifest.tiling)
-    require_room(files, manifest, disk_bytes(manifest) - disk_bytes(old) + INPUT_ENTRY_BYTES * rows.stats.entries)
+    require_room(files, manifest, disk_bytes(manifest) - disk_bytes(old) + collection_bytes(rows))
     store.inputs.check()
 
     hashes = dict(old.hashes)

@@ -1,10 +1,11 @@
 """The copy of a job's inputs that makes its store self-contained."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
+import msgspec
 import numpy as np
 import zarr
 from scipy import sparse
@@ -12,15 +13,19 @@ from zarr.codecs import Crc32cCodec, ZstdCodec
 
 from dsink.arrays import BLOCK_ENTRIES
 from dsink.costs import restore_cost
+from dsink.costs.pooled import PooledPoints
 from dsink.errors import DamagedStoreError, InputError
 from dsink.problem.labeled_cost import LabeledCost
+from dsink.problem.labeled_metric import LabeledMetric
 from dsink.problem.matrix import Problem
 from dsink.problem.spec import DistanceSpec
-from dsink.samples.histograms import Block, Histograms, stats_of_blocks
+from dsink.samples.annotations import Annotation
+from dsink.samples.base import Block, Collection, stats_of_blocks
 from dsink.storage.files import Files
 from dsink.storage.manifest import Manifest, ids_digest
 
 CHUNK_ENTRIES = 2**17
+ANNOTATIONS_PER_CHUNK = 4096
 AXES = {"x": "row", "y": "column"}
 
 
@@ -37,8 +42,8 @@ def write_inputs(root: zarr.Group, problem: Problem) -> None:
         labelled = problem.x if rows is None else rows
         labels = np.arange(len(labelled)) if labelled.ids is None else np.array(labelled.ids, "T")
         _put(root, AXES[side], labels, dimension_names=[AXES[side]])
-    if problem.x.kept is not None:
-        _put(inputs, "kept_bins", problem.x.kept)
+    if problem.labeled_cost.kept is not None:
+        _put(inputs, "kept_bins", problem.labeled_cost.kept)
     cost = inputs.create_group("cost")
     for name, array in problem.spec.cost.arrays().items():
         _put(cost, name, array, compress=False)
@@ -52,9 +57,8 @@ def _create(
     if len(shape) > 1:
         chunks = min(shape[0], max(1, 8 * CHUNK_ENTRIES // int(np.prod(shape[1:]))))
     codecs: list[Any] = [ZstdCodec(level=1), Crc32cCodec()] if compress else [Crc32cCodec()]
-    return group.create_array(
-        name, shape=shape, chunks=(chunks, *shape[1:]), dtype=dtype, compressors=codecs, **options
-    )
+    options.setdefault("chunks", (chunks, *shape[1:]))
+    return group.create_array(name, shape=shape, dtype=dtype, compressors=codecs, **options)
 
 
 def _put(group: zarr.Group, name: str, values: np.ndarray, **options: Any) -> None:
@@ -62,20 +66,31 @@ def _put(group: zarr.Group, name: str, values: np.ndarray, **options: Any) -> No
     _create(group, name, values.shape, dtype, **options)[...] = values
 
 
-def _write_rows(group: zarr.Group, rows: Histograms) -> None:
-    for name, dtype in (("indptr", "int64"), ("indices", "int32"), ("weights", "float64"), ("totals", "float64")):
+def _write_rows(group: zarr.Group, rows: Collection) -> None:
+    for name, dtype in (("indptr", "int64"), ("weights", "float64"), ("totals", "float64")):
         _create(group, name, (1,), dtype)
+    if rows.place_shape:
+        (features,) = rows.place_shape
+        chunks = max(1, CHUNK_ENTRIES // features), features
+        _create(group, "points", (1, features), "float64", chunks=chunks, fill_value=np.nan)
+        _create(group, "annotations", (1,), str, chunks=(ANNOTATIONS_PER_CHUNK,))
+    else:
+        _create(group, "indices", (1,), "int32")
     append_rows(group, 0, rows)
 
 
-def append_rows(group: Any, before: int, rows: Histograms) -> None:
-    """Write `rows` after the first `before` rows of a collection's group, which holds the arrays of a CSR matrix."""
-    indptr, indices, weights, totals = (group[name] for name in ("indptr", "indices", "weights", "totals"))
+def append_rows(group: Any, before: int, rows: Collection) -> None:
+    """Write `rows` after the first `before` rows of a collection's group.
+
+    The group holds the arrays of a CSR matrix. Clouds have their `points` in place of its `indices`.
+    """
+    indptr, weights, totals = (group[name] for name in ("indptr", "weights", "totals"))
+    places = group["points" if rows.place_shape else "indices"]
     row_ends = [indptr[before : before + 1]]
     row_totals = []
     entries = int(row_ends[0][0]) + rows.stats.entries
     indptr.resize((before + len(rows) + 1,))
-    indices.resize((entries,))
+    places.resize((entries, *rows.place_shape))
     weights.resize((entries,))
     totals.resize((before + len(rows),))
 
@@ -86,7 +101,7 @@ def append_rows(group: Any, before: int, rows: Histograms) -> None:
             stop = start + block.weights.nnz
             if stop > entries:
                 return
-            indices[start:stop] = block.weights.indices
+            places[start:stop] = block.places
             weights[start:stop] = block.weights.data
             row_ends.append(start + block.weights.indptr[1:].astype(np.int64))
             row_totals.append(block.totals)
@@ -96,6 +111,15 @@ def append_rows(group: Any, before: int, rows: Histograms) -> None:
         raise InputError(f"{rows.name} changed while it was being read; run again once it is stable")
     indptr[before:] = np.concatenate(row_ends)
     totals[before:] = np.concatenate(row_totals)
+    if rows.annotations is not None:
+        write_annotations(group, before, rows.annotations)
+
+
+def write_annotations(group: Any, before: int, annotations: Sequence[Annotation]) -> None:
+    """Write each as JSON, after those of the first `before` rows of a collection's group."""
+    array = group["annotations"]
+    array.resize((before + len(annotations),))
+    array[before:] = np.array([msgspec.json.encode(annotation).decode() for annotation in annotations], "T")
 
 
 class Inputs:
@@ -140,18 +164,32 @@ class Inputs:
         with self._checking(self._side(side)):
             indptr = self._array(f"{group}/indptr")[which.start : which.stop + 1]
             entries = slice(int(indptr[0]), int(indptr[-1]))
-            parts = (self._array(f"{group}/{name}")[entries] for name in ("weights", "indices"))
-            weights = sparse.csr_array((*parts, indptr - indptr[0]), (len(indptr) - 1, self.manifest.bins))
-            weights.check_format()
+            ends = indptr - indptr[0]
+            weights = self._array(f"{group}/weights")[entries]
             totals = self._array(f"{group}/totals")[which]
-            if not (
-                weights.has_canonical_format
-                and weights.data.all()
-                and totals.all()
-                and np.allclose(weights.sum(axis=1), 1)
-            ):
+            if self.manifest.holds_clouds:
+                block = Block.of_clouds(self._array(f"{group}/points")[entries], weights, ends, totals)
+            else:
+                indices = self._array(f"{group}/indices")[entries]
+                block = Block(sparse.csr_array((weights, indices, ends), (len(ends) - 1, self.manifest.bins)), totals)
+            _require_whole(block)
+        return block
+
+    def sizes(self, side: str) -> np.ndarray:
+        """The number of filled bins, or of points, in each row of `x` or `y`."""
+        with self._checking(self._side(side)):
+            sizes = np.diff(self._array(f"inputs/{self._side(side)}/indptr")[: self._row_count(side) + 1])
+            if (sizes <= 0).any():
                 raise ValueError("a chunk is missing")
-        return Block(weights, totals)
+        return sizes
+
+    def annotations(self, side: str) -> list[Annotation] | None:
+        """What is known about each cloud of `x` or `y`. Histograms have nothing of the kind."""
+        if not self.manifest.holds_clouds:
+            return None
+        with self._checking("the samples' columns"):
+            texts = self._array(f"inputs/{self._side(side)}/annotations")[: self._row_count(side)]
+            return [msgspec.json.decode(text, type=Annotation) for text in texts.tolist()]
 
     def spec(self) -> DistanceSpec:
         """The job's cost and settings."""
@@ -174,6 +212,8 @@ class Inputs:
             if kept is not None and (np.diff(kept) <= 0).any():
                 raise ValueError("a chunk is missing")
             shape = group.attrs.get("bin_shape", [cost.bins if kept is None else int(kept[-1]) + 1])
+        if isinstance(cost, PooledPoints) and (annotations := self.annotations("x")):
+            return LabeledMetric(cost, tuple(shape), names, owner="the store", asinh=annotations[0].preparation.asinh)
         return LabeledCost(cost, tuple(shape), names, kept, "the store")
 
     def ids(self, side: str) -> np.ndarray:
@@ -188,8 +228,10 @@ class Inputs:
         return np.array(labels, object)
 
     def entries_per_row(self, side: str) -> float:
+        """The mean number of a row's filled bins, or of a cloud's coordinates."""
+        places = "points" if self.manifest.holds_clouds else "indices"
         with self._checking(self._side(side)):
-            return int(self._array(f"inputs/{self._side(side)}/weights").shape[0]) / self._row_count(side)
+            return int(self._array(f"inputs/{self._side(side)}/{places}").size) / self._row_count(side)
 
     def blocks(self, side: str) -> Iterator[Block]:
         """Every row of `x` or `y`."""
@@ -202,10 +244,19 @@ class Inputs:
         self.labeled_cost()
         for side in AXES:
             self.ids(side)
+            self.annotations(side)
             if side in self.manifest.hashes:
                 digest = stats_of_blocks(self.blocks(side)).digest
                 with self._checking(side):
                     _require_hash(digest, self.manifest.hashes[side])
+
+
+def _require_whole(block: Block) -> None:
+    weights = block.weights
+    weights.check_format()
+    has_places = weights.has_canonical_format and (block.points is None or np.isfinite(block.points).all())
+    if not (has_places and weights.data.all() and block.totals.all() and np.allclose(weights.sum(axis=1), 1)):
+        raise ValueError("a chunk is missing")
 
 
 def _require_hash(found: str, recorded: str) -> None:

@@ -16,12 +16,13 @@ import msgspec
 from dsink.errors import DamagedStoreError, InputError
 from dsink.problem.matrix import Problem
 from dsink.problem.settings import Dtype, Settings, Value
-from dsink.samples.histograms import Histograms
+from dsink.samples.base import Collection
 from dsink.storage.files import Files
 from dsink.tiling import Tiling
 from dsink.version import __version__
 
-FORMAT = 1
+FIRST_FORMAT = 1  # A store has this format wherever dsink 0.1.0 would read it rightly.
+FORMAT = 2
 ROOT = "zarr.json"
 CONSOLIDATED = "consolidated_metadata"
 
@@ -54,14 +55,14 @@ class Manifest(msgspec.Struct, frozen=True):
         tiling = problem.tiling
         hashes = {"cost": spec.cost.digest(), **_hashes("x", problem.x), **_hashes("y", problem.y)}
         return cls(
-            format=FORMAT,
+            format=FORMAT if spec.is_between_clouds else FIRST_FORMAT,
             kind="matrix" if problem.k is None else "neighbors",
             job_id=uuid.uuid4().hex,
             version=__version__,
             shape=tiling.shape,
             tile=tiling.size,
             mirrored=tiling.mirrored,
-            bins=spec.cost.bins,
+            bins=problem.bins,
             settings=spec.settings,
             median=spec.median,
             cost=spec.cost.description(),
@@ -79,6 +80,10 @@ class Manifest(msgspec.Struct, frozen=True):
                 return Tiling(self.shape, self.tile, self.mirrored, whole_rows=True)
             case unknown:
                 assert_never(unknown)
+
+    @property
+    def holds_clouds(self) -> bool:
+        return self.cost["kind"] == "clouds"
 
     @property
     def against_itself(self) -> bool:
@@ -122,7 +127,7 @@ def ids_digest(ids: list[str]) -> str:
     return hashlib.sha256(msgspec.json.encode(ids)).hexdigest()
 
 
-def _hashes(side: str, rows: Histograms | None) -> dict[str, str]:
+def _hashes(side: str, rows: Collection | None) -> dict[str, str]:
     if rows is None:
         return {}
     hashes = {side: rows.stats.digest}
@@ -170,7 +175,7 @@ def _unknown_feature(stored: dict[str, Any]) -> str | None:
 
 def unfinished_root() -> bytes:
     """Root metadata with no manifest, which marks a folder as a store that is being created."""
-    return _encode_root({"zarr_format": 3, "node_type": "group", "attributes": {"dsink": {"format": FORMAT}}})
+    return _encode_root({"zarr_format": 3, "node_type": "group", "attributes": {"dsink": {"format": FIRST_FORMAT}}})
 
 
 def write_manifest(files: Files, manifest: Manifest) -> None:

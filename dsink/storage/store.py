@@ -14,8 +14,9 @@ from zarr.storage import WrapperStore
 
 from dsink.errors import DamagedStoreError, IncompleteError, InputError, StoreError
 from dsink.problem.matrix import Problem
+from dsink.samples.base import Collection
 from dsink.storage.files import Files
-from dsink.storage.inputs import AXES, Inputs, write_inputs
+from dsink.storage.inputs import AXES, Inputs, write_annotations, write_inputs
 from dsink.storage.lease import lease
 from dsink.storage.manifest import (
     ROOT,
@@ -33,7 +34,6 @@ from dsink.storage.records import MARGINAL_ERRORS, RECORDS, Tiles
 INPUT_KEYS = ("inputs", *AXES.values())
 JOB_KEYS = (RECORDS, FAILURES, MARGINAL_ERRORS, LOGS, "distances", "flags", "indices", *INPUT_KEYS)
 FILE_BYTES = 4096  # What a file system spends on a small file.
-INPUT_ENTRY_BYTES = 12  # A filled bin of an input row is an int32 index and a float64 weight.
 
 
 class Store:
@@ -95,8 +95,14 @@ def disk_bytes(manifest: Manifest) -> int:
 
 def input_bytes(problem: Problem) -> int:
     """The most space that the copy of the inputs takes."""
-    entries = sum(rows.stats.entries for rows in (problem.x, problem.y) if rows is not None)
-    return INPUT_ENTRY_BYTES * entries + sum(array.nbytes for array in problem.spec.cost.arrays().values())
+    collections = sum(collection_bytes(rows) for rows in (problem.x, problem.y) if rows is not None)
+    return collections + sum(array.nbytes for array in problem.spec.cost.arrays().values())
+
+
+def collection_bytes(rows: Collection) -> int:
+    """Each entry has a float64 weight, and either its point's float64 coordinates or its bin's int32 index."""
+    place_bytes = 8 * rows.place_shape[0] if rows.place_shape else 4
+    return (8 + place_bytes) * rows.stats.entries
 
 
 def require_room(files: Files, manifest: Manifest, needed: float, replacing: bool = False) -> None:
@@ -136,6 +142,7 @@ def claim(
             )
         else:
             store = _with_sound_inputs(Store(files, manifest), problem, wanted)
+            _update_annotations(store, problem)
         del problem  # The workers read the store, and a large cost need not be held twice.
         yield store, token
 
@@ -184,6 +191,14 @@ def _with_sound_inputs(store: Store, problem: Problem, wanted: Manifest) -> Stor
     manifest = msgspec.structs.replace(store.manifest, hashes=store.manifest.hashes | wanted.hashes)
     write_manifest(store.files, manifest)
     return Store(store.files, manifest)
+
+
+def _update_annotations(store: Store, problem: Problem) -> None:
+    """No value depends on a sample's columns, so a run that is repeated with corrected ones keeps its tiles."""
+    for side, rows in (("x", problem.x), ("y", problem.y)):
+        if rows is not None and rows.annotations is not None and rows.annotations != store.inputs.annotations(side):
+            with writing(store.files, in_place=True) as root:
+                write_annotations(root[f"inputs/{side}"], 0, rows.annotations)
 
 
 def _attributes_of(files: Files, node: str) -> dict[str, Any]:

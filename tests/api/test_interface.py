@@ -27,6 +27,7 @@ FUNCTIONS = [*COMMANDS, "distance", "transport_plan"]
 # The table under "Flags and arguments" in docs/usage.md says what stands for each of these on the other side.
 ONLY_IN_PYTHON = {"x", "y", "ids", "y_ids"}
 COST_FLAGS = {"against", "cost", "grid", "spacing", "points", "features", "features_from", "metric"}
+CLOUD_FLAGS = {"by", "clouds", "weights", "asinh", "max_points", "seed"}  # In Python these make the Clouds.
 READING_FLAGS = set(inspect.signature(dsink.read).parameters) - {"path", "role"}
 READING_FLAGS |= {f"{role}_{option}" for role in ("cost", "points") for option in LAYOUT_OPTIONS}
 NOT_IN_JOB_FILES = {"detach", "json", "lams", "store", "new"}
@@ -55,7 +56,7 @@ def test_the_arguments_the_flags_and_the_keys_agree(function, command):
     arguments = parameters(function)
     flags = {argument.field_info.name: argument.field_info for argument in arguments_of(command)}
     assert arguments.keys() - flags.keys() <= ONLY_IN_PYTHON
-    assert flags.keys() - arguments.keys() <= COST_FLAGS | READING_FLAGS | {"input", "detach", "json"}
+    assert flags.keys() - arguments.keys() <= COST_FLAGS | READING_FLAGS | CLOUD_FLAGS | {"input", "detach", "json"}
     for name in arguments.keys() & flags.keys():
         assert flags[name].required or flags[name].default == arguments[name].default, name
     assert flags.keys() - NOT_IN_JOB_FILES <= KEYS.keys()

@@ -54,10 +54,11 @@ class Result(StoredResult):
         manifest = self._store.manifest
         cost = [f"{name}={setting}" for name, setting in manifest.cost.items() if setting is not None]
         numbers = {name: number for name, number in vars(manifest.settings).items() if isinstance(number, int | float)}
+        parts = "features" if manifest.holds_clouds else "bins"
         facts = {
             "store": self.path,
             "size": f"{filesize.decimal(math.prod(self.shape) * self.dtype.itemsize)} of {self.dtype}",
-            "cost": f"{manifest.bins:,} bins, median {manifest.median:.4g}, {', '.join(cost)}",
+            "cost": f"{manifest.bins:,} {parts}, median {manifest.median:.4g}, {', '.join(cost)}",
             "settings": ", ".join(f"{name}={number:.4g}" for name, number in numbers.items()) or "none",
         }
         corner = None
@@ -218,7 +219,8 @@ class Result(StoredResult):
         Parameters
         ----------
         file
-            Its ending picks the format: .npy, .csv, .tsv, .csv.gz, .tsv.gz, .parquet or .h5ad.
+            Its ending picks the format: .npy, .csv, .tsv, .csv.gz, .tsv.gz, .parquet or .h5ad. For `Clouds`, an .h5ad
+            file has the columns that are constant within each sample in its `obs`.
         form
             `condensed` is SciPy's form, for .npy. `long` has a line for each pair, for text and Parquet.
         zero_diagonal
@@ -254,7 +256,7 @@ class Result(StoredResult):
         if not self._partial:
             self._require_complete()
         against_itself = self._store.manifest.against_itself
-        export = Export(self, self._tiling.size, against_itself, form, zero_diagonal, annotate, key)
+        export = Export(self, self._store.inputs, self._tiling.size, against_itself, form, zero_diagonal, annotate, key)
         return export.write(file, overwrite)
 
     def plot(self, file: Place | None = None, *, clustered: bool = False, overwrite: bool = False) -> Any:

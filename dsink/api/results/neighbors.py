@@ -112,7 +112,7 @@ class Neighbors(StoredResult):
         >>> [path.name for path in found.export("graph.csv")]
         ['graph.csv']
         """
-        return [export_graph(self, self._store.manifest.against_itself, file, annotate, key, overwrite)]
+        return [export_graph(self, self._store.inputs, file, annotate, key, overwrite)]
 
     def _read(self, array: str) -> np.ndarray:
         tiles = self._store.tiles

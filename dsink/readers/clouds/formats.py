@@ -2,7 +2,7 @@
 
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -201,9 +201,9 @@ def _read_fcs(path: Path, keys: Sequence[str], hints: Hints) -> PointTable:
 
 def _channel_names(detectors: Sequence[str], markers: Sequence[str], hints: Hints) -> list[str]:
     """Each channel's marker, unless it has none of its own or the user calls the channel by its detector."""
-    terms = []
+    terms: list[Any] = []
     for selection in (hints.columns, hints.drop_columns):
-        for item in [selection] if isinstance(selection, str) or not hasattr(selection, "__iter__") else selection:
+        for item in selection if isinstance(selection, Iterable) and not isinstance(selection, str) else [selection]:
             terms += [item, *item.replace(":", ",").split(",")] if isinstance(item, str) else [item]
 
     def is_called(name: str) -> bool:

@@ -17,7 +17,7 @@ from dsink.readers.dispatch import is_path
 from dsink.readers.files import files_below, format_suffix, note_left_out
 from dsink.readers.hints import Hints
 from dsink.readers.text.notation import number
-from dsink.samples.annotations import Annotations, Preparation
+from dsink.samples.annotations import Annotation, Preparation
 from dsink.samples.base import checked_ids
 from dsink.samples.clouds import (
     Cloud,
@@ -55,8 +55,7 @@ def from_samples(
         clouds.append(_prepared(cloud, preparation))
         features.append(FeatureSet.of(cloud.points.shape[1], names, name))
     note_left_out("Clouds", "columns that do not hold numbers", left_out)
-    annotations = Annotations({}, [(len(clouds), preparation)])
-    return CloudCollection(*on_common_features(clouds, features), annotations, ids)
+    return CloudCollection(*on_common_features(clouds, features), [Annotation(preparation)] * len(clouds), ids)
 
 
 def from_table(
@@ -88,7 +87,7 @@ def from_table(
         cloud = Cloud.checked(table.points[rows], None if masses is None else masses[rows], sample, names)
         clouds.append(_prepared(cloud, preparation))
     columns = _constant_columns(table, first_rows, first_of_row, keys[1:])
-    return CloudCollection(clouds, names, Annotations(columns, [(len(ids), preparation)]), ids)
+    return CloudCollection(clouds, names, _annotations(columns, len(ids), preparation), ids)
 
 
 class _File(NamedTuple):
@@ -124,7 +123,7 @@ def from_files(given: Any, weights: Any, hints: Hints, preparation: Preparation)
     described = dict.fromkeys(name for file in files for name in file.constant_columns if name not in varying)
     columns = {name: [file.constant_columns.get(name) for file in files] for name in described}
     columns |= {name: [file.constant_features[name] for file in files] for name in unwanted}
-    return CloudCollection(*on_common_features(clouds, features), Annotations(columns, [(len(ids), preparation)]), ids)
+    return CloudCollection(*on_common_features(clouds, features), _annotations(columns, len(ids), preparation), ids)
 
 
 def _read_sample(path: Path, keys: Sequence[str], hints: Hints, preparation: Preparation, reports: bool) -> _File:
@@ -233,6 +232,10 @@ def _prepared(cloud: Cloud, preparation: Preparation) -> Cloud:
     if preparation.asinh is None:
         return cloud
     return cloud._replace(points=np.arcsinh(cloud.points.astype(np.float64) / preparation.asinh))
+
+
+def _annotations(columns: dict[str, list[Any]], count: int, preparation: Preparation) -> list[Annotation]:
+    return [Annotation(preparation, {name: values[at] for name, values in columns.items()}) for at in range(count)]
 
 
 def _is_constant(values: np.ndarray, first_of_row: np.ndarray) -> bool:

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import psutil
 from numba.core import event
-from scipy import sparse
 
 from dsink.devices import CPU
 from dsink.problem.formulation import Exact
 from dsink.problem.spec import DistanceSpec
 from dsink.runtime.clusters.gpus import worker_device
 from dsink.runtime.worker.context import one_blas_thread
+from dsink.samples.clouds import Rows
 from dsink.solvers.values import Evaluator
 from dsink.tiling import Tile, Tiling
 
@@ -48,8 +48,8 @@ class Strip(NamedTuple):
 class Benchmark:
     """Times a job's solver. `sources` and `targets` are rows drawn at random from the job, as solvers take them."""
 
-    sources: sparse.csr_array
-    targets: sparse.csr_array
+    sources: Rows
+    targets: Rows
     tiling: Tiling
     device: str
     max_iter: int

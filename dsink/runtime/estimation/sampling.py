@@ -4,10 +4,10 @@ import time
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
 
 from dsink.problem.matrix import Problem
-from dsink.samples.histograms import Histograms
+from dsink.samples.base import Collection
+from dsink.samples.clouds import Rows, stack_rows
 
 MIN_SAMPLED_ROWS = 512
 
@@ -15,8 +15,8 @@ MIN_SAMPLED_ROWS = 512
 class Sample(NamedTuple):
     """Random rows of x and of y, in random order and as solvers take them. With no y, both are the same rows."""
 
-    sources: sparse.csr_array
-    targets: sparse.csr_array
+    sources: Rows
+    targets: Rows
     reading_seconds: float  # Drawing the rows reads each collection once, in full.
 
 
@@ -28,7 +28,7 @@ def sample_rows(problem: Problem) -> Sample:
     return Sample(sources, targets, time.perf_counter() - began)
 
 
-def _draw(rows: Histograms, problem: Problem) -> sparse.csr_array:
+def _draw(rows: Collection, problem: Problem) -> Rows:
     count = min(len(rows), max(MIN_SAMPLED_ROWS, problem.tiling.size))
     chosen = np.random.default_rng(0).choice(len(rows), count, replace=False)
     parts = []
@@ -38,4 +38,4 @@ def _draw(rows: Histograms, problem: Problem) -> sparse.csr_array:
         in_block = chosen[(chosen >= start) & (chosen < end)]
         parts.append(problem.spec.rows(block)[in_block - start])
         start = end
-    return sparse.vstack(parts, "csr")[np.random.default_rng(1).permutation(count)]
+    return stack_rows(parts)[np.random.default_rng(1).permutation(count)]

@@ -6,17 +6,18 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
 from zict import LRU
 
 from dsink.devices import Device
 from dsink.errors import DamagedStoreError
 from dsink.problem.flags import Flag
 from dsink.problem.solver_stats import SolverStats, total_stats
+from dsink.runtime.worker.self_terms import SelfTermCache
 from dsink.runtime.worker.strips import Strip, shares_of, strips_of
+from dsink.samples.clouds import CloudRows, Rows
 from dsink.solvers.rectangle import Rectangle
 from dsink.solvers.rectangle_values import RectangleValues, StartedRectangle
-from dsink.solvers.values import Evaluator, PairValues
+from dsink.solvers.values import Evaluator
 from dsink.storage.matrix import Contents
 from dsink.storage.records import ERROR_ENTRY, error_entries
 from dsink.storage.store import Store
@@ -58,8 +59,7 @@ class StartedStrip(NamedTuple):
 class MatrixContext:
     """What a worker keeps between the tiles of a matrix: the cost, recent rows, and each row's self term.
 
-    A *self term* is a row's objective against itself, which a divergence subtracts. A GPU keeps its copy of a panel
-    for as long as this does.
+    A GPU keeps its copy of a panel for as long as this does.
     """
 
     def __init__(self, store: Store, device: Device) -> None:
@@ -72,8 +72,8 @@ class MatrixContext:
             entries_per_row = max(store.inputs.entries_per_row(side) for side in "xy")
             rows = min(GPU_PANEL_ROWS, int(GPU_PANEL_ENTRIES / entries_per_row))
             self._tiles_per_panel = max(rows // self.tiling.size, 1)
-        self._panels: LRU[Panel, sparse.csr_array] = LRU(KEPT_BYTES, {}, weight=_weight)
-        self._self_terms: dict[Panel, PairValues] = {}
+        self._panels: LRU[Panel, Rows] = LRU(KEPT_BYTES, {}, weight=_weight)
+        self._self_terms = SelfTermCache(self.evaluator)
 
     def solve(self, tiles: dict[Tile, bool], check_cancelled: Callable[[], None]) -> Generator[SolvedTile, None, None]:
         """Each tile's contents, and the work that each solver did. `tiles` says of each whether it is a retry.
@@ -103,8 +103,10 @@ class MatrixContext:
         work = []
         self_terms = None
         if self.evaluator.needs_self_terms:
-            work = [self._solve_self_terms(panel, check_cancelled) for panel in (sources, targets)]
-            self_terms = (self._self_terms[sources], self._self_terms[targets])
+            # The targets come first, because another thread is more likely to be solving those of the sources.
+            target_terms = self._self_terms.get(targets, self._rows(targets), check_cancelled)
+            self_terms = self._self_terms.get(sources, self._rows(sources), check_cancelled), target_terms
+            work = [terms.solvers for terms in self_terms]
 
         rectangle = Rectangle(
             sources=self._rows(sources),
@@ -141,20 +143,12 @@ class MatrixContext:
         start = rows.start // length * length
         return Panel(side, start, min(start + length, self.tiling.shape[side == "y"]))
 
-    def _rows(self, panel: Panel) -> sparse.csr_array:
+    def _rows(self, panel: Panel) -> Rows:
         with suppress(KeyError):
             return self._panels[panel]
         rows = self.evaluator.spec.rows(self.store.inputs.rows(panel.side, slice(panel.start, panel.stop)))
         self._panels[panel] = rows
         return rows
-
-    def _solve_self_terms(self, panel: Panel, check_cancelled: Callable[[], None]) -> dict[str, SolverStats]:
-        """Find a panel's self terms unless they are known, and return the work that it took."""
-        if panel in self._self_terms:
-            return {}
-        solved = self.evaluator.self_terms(self._rows(panel), check_cancelled)
-        self._self_terms[panel] = solved
-        return solved.solvers
 
     def _known(self, tile: Tile, retry: bool) -> Known:
         tiles = self.store.tiles
@@ -182,5 +176,6 @@ def _merged(known: Known, new: Contents) -> Contents:
     )
 
 
-def _weight(_: Panel, rows: sparse.csr_array) -> float:
-    return min(rows.data.nbytes + rows.indices.nbytes, KEPT_BYTES / MIN_PANELS_KEPT)
+def _weight(_: Panel, rows: Rows) -> float:
+    size = rows.nbytes if isinstance(rows, CloudRows) else rows.data.nbytes + rows.indices.nbytes
+    return min(size, KEPT_BYTES / MIN_PANELS_KEPT)
