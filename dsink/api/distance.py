@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numba.core.config import NUMBA_NUM_THREADS
 from scipy import sparse
 
 from dsink.api.clouds import Clouds
@@ -10,6 +11,7 @@ from dsink.api.inputs import collection, read_cost
 from dsink.arrays import dense_array
 from dsink.costs import Features
 from dsink.devices import require_memory
+from dsink.devices.cores import sharing_cores
 from dsink.errors import ConvergenceError, InputError
 from dsink.labels import row_labels
 from dsink.problem.flags import Flag
@@ -86,7 +88,8 @@ def distance(
     evaluator, source, target = _prepare(a, b, cost, settings, max_iter, negatives)
     evaluator.spec.settings.warn_if_no_dissimilarity()
     first_row = np.array([0])
-    solved = evaluator.solve(source, target, first_row, first_row)
+    with sharing_cores(NUMBA_NUM_THREADS):
+        solved = evaluator.solve(source, target, first_row, first_row)
     _require_solved(Flag(solved.flags[0]), "value")
     return float(solved.values[0])
 

@@ -1,7 +1,8 @@
 """The workloads on which dsink's speed is judged: from real data in a folder, or from stand-ins that need none.
 
 The folder holds `mnist.npz` (images), `photo_tiles.npz` (images), `liu_scrna.npz` (counts, top1000) and
-`bbcsport.npz` (a CSR matrix's data, indices, indptr and shape, and vectors).
+`bbcsport.npz` (a CSR matrix's data, indices, indptr and shape, and vectors). For clouds it holds `flow.npz`,
+`kidney.npz` and `neurons.npz` (all the samples' points, and the offsets at which each sample begins and the last ends).
 """
 
 from collections.abc import Callable
@@ -103,3 +104,29 @@ def text(data):
 
 
 WORKLOADS = {make.__name__: make for make in (digits, sharp, photos, text, cells, half)}
+
+
+def cloud_samples(name, data):
+    """The samples of one of CLOUD_WORKLOADS. `components`, like 50 principal components of cells, is made up."""
+    if data and name != "components":
+        arrays = np.load(Path(data, f"{name}.npz"))
+        return np.split(arrays["points"], arrays["offsets"][1:-1])
+    count, sizes, features = CLOUD_WORKLOADS[name]
+    rng = np.random.default_rng(0)
+    deviations = 6 / np.arange(1, features + 1) ** 0.6
+    centres = rng.standard_normal((12, features)) * deviations
+    samples = []
+    for size in np.exp(rng.uniform(*np.log(sizes), count)).round().astype(int):
+        shifted = centres + 0.2 * deviations * rng.standard_normal(features)
+        noise = (0.3 * deviations + 0.7) * rng.standard_normal((size, features))
+        samples.append((rng.choice(shifted, size, p=rng.dirichlet(np.full(12, 2))) + noise).astype(np.float32))
+    return samples
+
+
+# The stand-ins' numbers of samples, least and most points, and features.
+CLOUD_WORKLOADS = {
+    "flow": (35, (1000, 1000), 6),
+    "kidney": (634, (5, 90), 14),
+    "neurons": (40, (83, 2556), 3),
+    "components": (30, (500, 2000), 50),
+}

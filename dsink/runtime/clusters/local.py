@@ -7,9 +7,10 @@ import asyncio
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from weakref import WeakKeyDictionary
 
 import dask
-from distributed import LocalCluster
+from distributed import LocalCluster, Worker, get_worker
 
 from dsink.runtime.clusters.gpus import assign_gpus, local_layout
 
@@ -25,6 +26,8 @@ NO_MONITORING = {
     "distributed.worker.profile.enabled": False,
     "distributed.admin.system-monitor.gil.enabled": False,
 }
+
+_process_threads: WeakKeyDictionary[Worker, int] = WeakKeyDictionary()
 
 
 @contextmanager
@@ -49,11 +52,21 @@ def local_cluster(workers: int | None, device: str) -> Iterator[LocalCluster]:
         )
     with cluster:
         assign_gpus(cluster.workers.values())
+        _process_threads.update(dict.fromkeys(cluster.workers.values(), count * threads))
         try:
             yield cluster
         except BaseException:
             cluster.sync(_close_workers, cluster)
             raise
+
+
+def worker_cores() -> int:
+    """How many cores the calling worker may use: its own threads or, in dsink's own cluster, those of every worker."""
+    try:
+        worker = get_worker()
+    except ValueError:  # The task was called directly.
+        return 1
+    return _process_threads.get(worker, worker.state.nthreads)
 
 
 async def _close_workers(cluster: LocalCluster) -> None:

@@ -12,8 +12,10 @@ from typing import NamedTuple
 
 from distributed import get_worker
 
+from dsink.devices.cores import sharing_cores
 from dsink.errors import StoreError
 from dsink.runtime.clusters.gpus import worker_device
+from dsink.runtime.clusters.local import worker_cores
 from dsink.runtime.worker.writer import TileWriter
 from dsink.storage.files import Files, files_at
 from dsink.storage.lease import holds
@@ -101,7 +103,7 @@ def solve_tiles(spec: TaskSpec, tiles: list[Tile], is_first: bool = False) -> Re
     unfinished = {tile: record is not None for tile, record in records.items() if tile not in found}
     writer = TileWriter(partial(_write_tiles, store, fence), store.tiles.tile_bytes)
     solving = context.solve(unfinished, fence.check_if_due)
-    with suppress(LeaseLostError), one_blas_thread(), writer, closing(solving):
+    with suppress(LeaseLostError), one_blas_thread(), sharing_cores(worker_cores()), writer, closing(solving):
         tile_began = time.monotonic()
         for tile, contents, solvers in solving:
             writer.add(Solved(tile, contents, Work(device.name, worker, time.monotonic() - tile_began, solvers)))

@@ -14,7 +14,8 @@ from dsink.solvers.cpu.denormals import denormals_flushed
 from dsink.solvers.cpu.loops.arguments import Output, Pairs, Rows
 from dsink.solvers.cpu.loops.fixed_loop import run_fixed
 from dsink.solvers.cpu.loops.point_costs import Space
-from dsink.solvers.cpu.loops.point_kernel import NO_POTENTIAL, PointKernel, Start
+from dsink.solvers.cpu.loops.point_kernel import PointKernel
+from dsink.solvers.cpu.loops.point_start import NO_POTENTIAL, Start
 from dsink.solvers.cpu.loops.scaling_loop import count_steps
 from dsink.solvers.cpu.loops.simd import padded
 from dsink.solvers.cpu.loops.workspace import Workspace
@@ -32,7 +33,7 @@ LONG_HISTORY_ENTRIES = 2**14  # In a larger plan, a long history saves more than
 
 @dataclass(frozen=True)
 class PointSolver:
-    """It starts from the pair's summaries or, with `scaling`, at a large reg. A pair's bits depend on no other pair."""
+    """It starts from the pair's summaries or, with `scaling`, at a large reg."""
 
     dtype: Dtype
     scaling: bool = False

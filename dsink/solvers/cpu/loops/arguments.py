@@ -6,6 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from dsink.solvers.base import PairBatch, Solution
+from dsink.solvers.cpu.loops.jit import inlined
 
 
 class Rows(NamedTuple):
@@ -29,6 +30,12 @@ class Rows(NamedTuple):
         totals = rows.sum(axis=1)
         masses = rows.data / np.repeat(totals, np.diff(rows.indptr))
         return cls(rows.indptr.astype(np.int64), rows.indices.astype(np.int64), masses, totals)
+
+
+@inlined
+def entries_of(rows: Rows, row: int) -> slice:
+    """Where a row's bins and masses are."""
+    return slice(rows.indptr[row], rows.indptr[row + 1])
 
 
 class Pairs(NamedTuple):

@@ -4,6 +4,7 @@ Points are centred, scaled so that their costs are in units of reg, and stored i
 points, as one vector for each feature.
 """
 
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +14,9 @@ from numba.extending import intrinsic
 
 from dsink.costs import Points
 from dsink.costs.on_device import PRODUCT_DIMENSIONS
-from dsink.solvers.cpu.loops.arguments import Rows
+from dsink.solvers.cpu.loops.arguments import Rows, entries_of
 from dsink.solvers.cpu.loops.blocks import Writer
-from dsink.solvers.cpu.loops.jit import compiled
+from dsink.solvers.cpu.loops.jit import compiled, inlined
 from dsink.solvers.cpu.loops.simd import LANES, call_llvm, fma, load, padded, splat, store
 
 # The forms of a cost: what is summed over the features.
@@ -24,7 +25,9 @@ ROOT_OF_SQUARES = 1
 ABSOLUTES = 2
 PRODUCTS = 3  # |x|^2 + |y|^2 - 2 x.y, in half the instructions. The squared lengths are two more features.
 
-SUMMED_BYTES = 32  # A loop has sums of this many bytes a lane under way: enough to hide latency, and few enough to fit.
+# A loop takes this many source panels, and as many target points as keep half of the registers for their sums. It then
+# loads fewer numbers than it multiplies.
+SOURCE_PANELS = 2
 
 
 class Space(NamedTuple):
@@ -47,6 +50,22 @@ class Space(NamedTuple):
         return cls(np.require(points, np.float64, ["C", "W"]), cost.scale_for(reg), form, width, np.zeros(features))
 
 
+class Panels(NamedTuple):
+    """The points of the pair that is being solved."""
+
+    space: Space
+    source: np.ndarray
+    target: np.ndarray
+
+
+@inlined
+def place_masses(rows: Rows, row: int, out: np.ndarray) -> None:
+    masses = rows.masses[entries_of(rows, row)]
+    store(out, padded(len(masses)) - LANES, 0.0)
+    for i in range(len(masses)):
+        out[i] = masses[i]
+
+
 @compiled
 def set_centre(space: Space, rows: Rows, row: int) -> None:
     """Move the centre to a row's mean."""
@@ -59,20 +78,9 @@ def set_centre(space: Space, rows: Rows, row: int) -> None:
 
 
 @compiled
-def spread(space: Space, rows: Rows, row: int) -> float:
-    """About the mean cost from a row's points to the centre, or more."""
-    total = 0.0
-    for index in range(rows.indptr[row], rows.indptr[row + 1]):
-        point = space.points[rows.bins[index]]
-        for k in range(len(point)):
-            total += rows.masses[index] * ((point[k] - space.centre[k]) * space.factor) ** 2
-    return total if space.form in (SQUARES, PRODUCTS) else np.sqrt(total * len(space.centre))
-
-
-@compiled
 def fill_panels(space: Space, rows: Rows, row: int, panels: np.ndarray, is_source: bool) -> int:
     """Put a row's points in panels, and return their padded number. The padding repeats the first point."""
-    bins = rows.bins[rows.indptr[row] : rows.indptr[row + 1]]
+    bins = rows.bins[entries_of(rows, row)]
     features = len(space.centre)
     for first in range(0, len(bins), LANES):
         panel = panels[first * space.width :]
@@ -91,16 +99,21 @@ def fill_panels(space: Space, rows: Rows, row: int, panels: np.ndarray, is_sourc
     return padded(len(bins))
 
 
-@intrinsic
-def block_costs(typer: Any, form: Any, width: Any, sources: Any, n: Any, targets: Any, j: Any, out: Any) -> Any:
-    """Write `LANES` rows of `n` costs to `out`: from the points of `sources` to the panel of `targets` that has `j`."""
+@inlined
+def compute_costs(panels: Panels, n: int, j: int, out: np.ndarray) -> None:
+    """Write `LANES` rows of `n` costs to `out`: from the source's points to the target's, from number `j` on."""
+    _block_costs(panels.space.form, panels.space.width, panels.source, n, panels.target, j, out)
 
+
+@intrinsic
+def _block_costs(typer: Any, form: Any, width: Any, sources: Any, n: Any, targets: Any, j: Any, out: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         given_form, width, source_panels, n, target_panels, j, rows = values
         write = Writer(context, builder, out)
         target_panel = write.pointer(targets, target_panels, builder.mul(j, width))
-        group = SUMMED_BYTES * 8 // out.dtype.bitwidth
-        sums = [cgutils.alloca_once(builder, write.zero.type) for _ in range(group)]
+        group = LANES * 32 // out.dtype.bitwidth // SOURCE_PANELS
+        sums = [[cgutils.alloca_once(builder, write.zero.type) for _ in range(SOURCE_PANELS)] for _ in range(group)]
+        last = builder.sub(n, n.type(LANES))
 
         def added(form: int, x: Any, y: Any, total: Any) -> Any:
             if form == PRODUCTS:
@@ -110,27 +123,31 @@ def block_costs(typer: Any, form: Any, width: Any, sources: Any, n: Any, targets
                 return builder.fadd(call_llvm(builder, "fabs", difference), total)
             return write.fma(difference, difference, total)
 
-        def write_costs(form: int, i: Any, first_row: Any) -> None:
-            source_panel = write.pointer(sources, source_panels, builder.mul(i, width))
-            for place in sums:
+        def write_costs(form: int, first: Any, first_row: Any) -> None:
+            wanted = [builder.add(first, n.type(number * LANES)) for number in range(SOURCE_PANELS)]
+            starts = [builder.select(builder.icmp_signed("<", i, n), i, last) for i in wanted]  # The last may repeat.
+            panels = [write.pointer(sources, source_panels, builder.mul(i, width)) for i in starts]
+            for place in chain(*sums):
                 builder.store(write.zero, place)
             with write.each_vector(builder.mul(width, width.type(LANES))) as k:
-                x = write.load(source_panel, k)
+                xs = [write.load(panel, k) for panel in panels]
                 ys = builder.gep(target_panel, [builder.add(k, first_row)])
-                for row, place in enumerate(sums):
-                    builder.store(added(form, x, write.splat(ys, row), builder.load(place)), place)
-            for row, place in enumerate(sums):
-                costs = builder.load(place)
-                if form == ROOT_OF_SQUARES:
-                    costs = call_llvm(builder, "sqrt", costs)
-                write.store(write.pointer(out, rows, builder.mul(builder.add(first_row, n.type(row)), n)), i, costs)
+                for row, places in enumerate(sums):
+                    y = write.splat(ys, row)
+                    for x, place in zip(xs, places, strict=True):
+                        builder.store(added(form, x, y, builder.load(place)), place)
+            for row, places in enumerate(sums):
+                row_start = write.pointer(out, rows, builder.mul(builder.add(first_row, n.type(row)), n))
+                for i, place in zip(starts, places, strict=True):
+                    costs = builder.load(place)
+                    write.store(row_start, i, call_llvm(builder, "sqrt", costs) if form == ROOT_OF_SQUARES else costs)
 
         for form in SQUARES, ROOT_OF_SQUARES, ABSOLUTES, PRODUCTS:
             with (
                 builder.if_then(builder.icmp_signed("==", given_form, given_form.type(form))),
-                write.each_vector(n) as i,
+                cgutils.for_range_slice(builder, n.type(0), n, n.type(SOURCE_PANELS * LANES)) as (first, _),
                 cgutils.for_range_slice(builder, n.type(0), n.type(LANES), n.type(group)) as (first_row, _),
             ):
-                write_costs(form, i, first_row)
+                write_costs(form, first, first_row)
 
     return types.void(types.intp, types.intp, sources, types.intp, targets, types.intp, out), emit

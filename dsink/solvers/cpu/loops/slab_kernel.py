@@ -204,10 +204,13 @@ def measure_row(costs: np.ndarray, absorbed: np.ndarray, n: int, scale: float) -
 def exponentiate_row(
     entries: np.ndarray, costs: np.ndarray, absorbed: np.ndarray, n: int, scale: float, shift: float
 ) -> None:
-    """Write a row of K for the cost `scale * C - absorbed - shift`, so its largest entry is 1. C becomes K * C."""
+    """Write a row of K for the cost `scale * C - absorbed - shift`, so that its largest entry is 1.
+
+    `costs` becomes K * C, unless it is `entries` itself.
+    """
     finite_shift = min(shift, FORBIDDEN_COST)
     for i in range(0, n, LANES):
         cost = load(costs, i)
         entry = exp(finite_shift - (cost * scale - load(absorbed, i)))
-        store(entries, i, entry)
         store(costs, i, entry * at_most(cost, FORBIDDEN_COST))
+        store(entries, i, entry)
