@@ -13,6 +13,7 @@ import numpy as np
 
 MAX_TILE = 4096
 MAX_TILES = 4_000_000  # Resuming lists a file for each.
+MAX_TILES_ACROSS = 350  # By default. A mirrored matrix then has 184,000 chunks and records.
 
 # The heaviest tile of clouds has at most one part in CLOUD_TILES of the matrix's work, within these limits. They are in
 # entries of plans, and are about a quarter of a second and five seconds of one core.
@@ -130,9 +131,9 @@ def default_tile(shape: tuple[int, int], work_per_pair: float, has_slabs: bool) 
         # Solvers that gather a source's part of the kernel, its slab, need about 64 targets to repay that work.
         across = min(max(round(side / 64), 3), 5)
     largest = min(math.sqrt(1e10 / work_per_pair), 1024)
-    largest = max(largest, side / 512)  # Smaller tiles would make too many files.
-    size = min(math.ceil(side / across), _power_of_two_below(largest))
-    smallest = _power_of_two_below(max(max(shape) / 65_536, 16))
+    size = min(math.ceil(side / across), _power_of_two_below(max(largest, 1)))
+    # Smaller tiles than this would make too many files. The second term is for a matrix that is one tile wide.
+    smallest = 16 * math.ceil(max(side / MAX_TILES_ACROSS, max(shape) / 65_536) / 16)
     return min(max(size, smallest), MAX_TILE)
 
 

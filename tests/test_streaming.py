@@ -28,7 +28,7 @@ from tests.processes import LOOPBACK
 
 def copy_into(store, source, cost=None):
     problem = build_problem(source, cost=cost)
-    with claim(files_at(store), problem, Manifest.of(problem, 100), False, False) as (opened, _):
+    with claim(files_at(store), problem, Manifest.of(problem, 100), False) as (opened, _):
         return opened.manifest.hashes["x"]
 
 

@@ -26,8 +26,9 @@ def test_the_tiles_cover_each_pair_once(seed):
         (160, 1e6, False, 32),
         (1200, 2e4, True, 240),
         (10_000, 2e4, True, 512),  # some seconds of work
-        (1_000_000, 1e3, True, 1024),
-        (1_000_000, 1e9, True, 1024),  # not too many files
+        (100_000, 1e3, True, 1024),
+        (10_000, 1e12, True, 32),  # not too many files
+        (1_000_000, 2e4, True, 2864),
     ],
 )
 def test_the_default_tile(rows, work, has_slabs, size):

@@ -1,6 +1,7 @@
 """Learning what a job will take, and what other values of lam would give, from samples of its pairs."""
 
 import math
+import tempfile
 import time
 import warnings
 from collections.abc import Sequence
@@ -26,8 +27,9 @@ from dsink.runtime.estimation.quality import Quality, compare_with_exact
 from dsink.runtime.estimation.sampling import sample_rows
 from dsink.runtime.estimation.time_model import copying_seconds, solving_seconds, workers_of
 from dsink.samples.clouds import CloudRows, Rows
+from dsink.storage.files import files_at
 from dsink.storage.manifest import Manifest
-from dsink.storage.store import disk_bytes, input_bytes
+from dsink.storage.store import disk_bytes, file_count, input_bytes
 
 DEFAULT_LAMS = (5.0, 9.0, 20.0, 50.0)
 JOB_SECONDS = 3.0  # How long the job's own settings are timed for.
@@ -95,6 +97,10 @@ class Estimate:
         What agreement is measured against: the exact distance, or the largest lam where that is out of reach.
     notes
         Sentences on how the samples were taken, and on what could not be sampled.
+    files
+        About how many files the store has, if no pair is flagged.
+    free_bytes
+        The free space at `out`, or without one in the folder for temporary files. None on S3.
 
     Examples
     --------
@@ -121,12 +127,15 @@ class Estimate:
     choices: tuple[Choice, ...] = ()
     reference: Literal["emd", "largest lam"] | None = None
     notes: tuple[str, ...] = ()
+    files: int = 0
+    free_bytes: int | None = None
 
     def __str__(self) -> str:
         workers = "1 worker" if self.workers == 1 else f"{self.workers:,} workers"
+        free = "" if self.free_bytes is None else f"; {filesize.decimal(self.free_bytes)} is free"
         lines = [
             f"pairs   {self.pairs:,} in {self.tiles:,} tiles, for a {self.shape[0]:,} x {self.shape[1]:,} matrix",
-            f"disk    {filesize.decimal(self.disk_bytes)}",
+            f"disk    {filesize.decimal(self.disk_bytes)} in about {self.files:,} files{free}",
             f"memory  {filesize.decimal(self.memory_bytes)} to solve, "
             f"{filesize.decimal(self.matrix_bytes)} to load the matrix",
             f"time    {_duration(self.seconds)} on {workers}",
@@ -184,8 +193,10 @@ def estimate(
     ----------
     x, y, cost, ids, y_ids, negatives
         The inputs, as for `pairwise`.
-    out, overwrite, progress
-        Accepted so that a call of `pairwise` can be estimated as it is. Nothing is written to `out`.
+    out
+        Where the store would be, for the free space there. Nothing is written to it.
+    overwrite, progress
+        Accepted so that a call of `pairwise` can be estimated as it is.
     value, reg, lam, alpha, unbalanced, tol, iterations, dtype
         What is computed, as for `pairwise`.
     tile, max_iter, cluster, workers, device
@@ -219,6 +230,7 @@ def estimate(
     execution = Execution(max_iter=max_iter, cluster=cluster, workers=workers, device=device).checked()
     lams = _checked_lams(lams, settings)
     max_iter = execution.max_iter or DEFAULT_MAX_ITER
+    room = files_at(tempfile.gettempdir() if out is None else out).room(replacing=False)
     solving_device = device_for(settings, execution.device)
 
     with connect(execution.cluster, execution.workers, solving_device) as connected:
@@ -252,12 +264,15 @@ def estimate(
     notes = [*pool.notes, *quality.notes]
     if timings[0].flagged:
         notes.append(f"{timings[0].flagged:.1%} of the sampled pairs were flagged.")
+    needed = disk_bytes(Manifest.of(problem, max_iter)) + input_bytes(problem)
+    if needed > room:
+        notes.append("A new store of this size does not fit in the free space; make room, or use another disk.")
     return Estimate(
         shape=tiling.shape,
         bins=problem.bins,
         pairs=tiling.pair_count,
         tiles=tiling.tile_count,
-        disk_bytes=disk_bytes(Manifest.of(problem, max_iter)) + input_bytes(problem),
+        disk_bytes=needed,
         memory_bytes=timings[0].peak_bytes,
         matrix_bytes=math.prod(tiling.shape) * np.dtype(settings.dtype).itemsize,
         seconds=seconds[0],
@@ -267,6 +282,8 @@ def estimate(
         choices=tuple(sorted(choices, key=lambda choice: choice.lam)),
         reference=quality.reference,
         notes=tuple(notes),
+        files=file_count(problem),
+        free_bytes=int(room) if math.isfinite(room) else None,
     )
 
 

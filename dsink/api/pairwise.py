@@ -363,4 +363,4 @@ def _with_rows(store: Store, new: Any, ids: Sequence[Any] | None, negatives: Neg
         return store
     if rows.ids is not None and "x_ids" not in store.manifest.hashes:
         warn(f"{store.files.url} numbers its rows, so the new ids are not kept")
-    return add_rows(store, rows)
+    return add_rows(store, rows, spec)

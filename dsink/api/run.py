@@ -32,10 +32,11 @@ from dsink.runtime.clusters.gpus import device_for
 from dsink.runtime.driver.detached import detach
 from dsink.runtime.driver.loop import Driver, resume_advice
 from dsink.runtime.worker.task import TaskSpec
+from dsink.storage.extension import fit_arrays
 from dsink.storage.files import files_at
 from dsink.storage.manifest import Manifest
 from dsink.storage.progress import TileProgress
-from dsink.storage.store import Store, claim, disk_bytes, fit_arrays, require_room
+from dsink.storage.store import Store, claim, disk_bytes, require_room
 
 logger = logging.getLogger(__name__)
 
@@ -103,8 +104,8 @@ class Runner:
         problem = read_problem()
         rows, columns = problem.tiling.shape
         logger.debug("claiming %s for %d x %d pairs, with %s", files.url, rows, columns, problem.spec.settings)
-        manifest = Manifest.of(problem, self.execution.max_iter or DEFAULT_MAX_ITER)
-        return claim(files, problem, manifest, storing.overwrite, tile_matters=storing.tile is not None)
+        manifest = Manifest.of(problem, self.execution.max_iter or DEFAULT_MAX_ITER, storing.tile is not None)
+        return claim(files, problem, manifest, storing.overwrite)
 
     def finish(self, store: Store, token: str) -> Store:
         """Solve the unfinished tiles, with the driver in this process."""
@@ -126,8 +127,7 @@ class Runner:
 
     def _prepare(self, store: Store, token: str) -> tuple[Store, TileProgress, TaskSpec | None]:
         """Make the store ready for its workers. The task is None if nothing is left to solve."""
-        store = store.with_max_iter(self.execution.max_iter)
-        fit_arrays(store)
+        store = fit_arrays(store.with_max_iter(self.execution.max_iter))
         manifest = store.manifest
         progress = store.tile_progress()
         if not progress.pending(manifest.max_iter).any():

@@ -34,7 +34,7 @@ def estimate(
     input
         A collection or a job file, as for `run`.
     out
-        Accepted so that a `run` command can be tried as it is. Nothing is written.
+        Where the store would be, for the free space there. Nothing is written.
     lams
         The values of lam to compare, such as 5 20 50, or `none`.
     json
@@ -47,7 +47,7 @@ def estimate(
 
     inputs = sources.load(input)
     loading_seconds = time.perf_counter() - began
-    found = estimate_job(**inputs, lams=chosen_lams, **as_keywords(settings, storing, execution))
+    found = estimate_job(**inputs, out=out, lams=chosen_lams, **as_keywords(settings, storing, execution))
     choices = tuple(replace(choice, seconds=choice.seconds + loading_seconds) for choice in found.choices)
     found = replace(found, seconds=found.seconds + loading_seconds, choices=choices)
     print(json_format.dumps(asdict(found)) if json else found)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from dsink.costs import Grid
 from dsink.devices import require_memory
 from dsink.errors import InputError, warn
@@ -51,7 +53,7 @@ class Problem:
         spec.require_totals(x, y)
 
         shape = len(x), len(targets)
-        size = tile or _default_tile(spec, x, targets)
+        size = tile or tile_for(spec, row_sizes(x), row_sizes(targets))
         tiling = Tiling(shape, size, mirrored=y is None and labeled_cost.cost.symmetric)
         if k is not None:
             tiling = _search_tiling(tiling, k, tile, spec, against_itself=y is None)
@@ -100,18 +102,26 @@ def require_tile_count(tiling: Tiling) -> None:
         )
 
 
-def _default_tile(spec: DistanceSpec, x: Collection, y: Collection) -> int:
-    work_per_pair = _work_per_pair(spec, x, y)
-    if isinstance(x, CloudCollection) and isinstance(y, CloudCollection):
-        return default_cloud_tile(x.sizes, y.sizes, work_per_pair)
-    return default_tile((len(x), len(y)), work_per_pair, not spec.is_solved_by_axes)
+def tile_for(spec: DistanceSpec, x_sizes: np.ndarray, y_sizes: np.ndarray) -> int:
+    """The default tile of a matrix whose two collections have these `row_sizes`."""
+    work_per_pair = _work_per_pair(spec, x_sizes.mean(), y_sizes.mean())
+    if spec.is_between_clouds:
+        return default_cloud_tile(x_sizes, y_sizes, work_per_pair)
+    return default_tile((len(x_sizes), len(y_sizes)), work_per_pair, not spec.is_solved_by_axes)
 
 
-def _work_per_pair(spec: DistanceSpec, x: Collection, y: Collection) -> float:
+def row_sizes(rows: Collection) -> np.ndarray:
+    """Each cloud's number of points. Of histograms' filled bins only the mean matters, so each is given that."""
+    if isinstance(rows, CloudCollection):
+        return rows.sizes
+    return np.broadcast_to(rows.stats.entries / len(rows), len(rows))
+
+
+def _work_per_pair(spec: DistanceSpec, x_support: float, y_support: float) -> float:
     """The time of a typical pair, as the number of plan entries that would take as long at the default settings."""
     if spec.is_exact_on_line:
-        return ENTRIES_PER_AXIS_BIN * (x.stats.entries / len(x) + y.stats.entries / len(y))
-    entries = x.stats.entries / len(x) * y.stats.entries / len(y)
+        return ENTRIES_PER_AXIS_BIN * (x_support + y_support)
+    entries = x_support * y_support
     if spec.is_solved_by_axes:
         entries = min(entries, ENTRIES_PER_AXIS_BIN * spec.cost.bins)
     return entries * spec.relative_time

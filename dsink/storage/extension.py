@@ -1,16 +1,23 @@
 """Adding rows to a matrix. Until the new manifest is published, the store is the old one whatever else was written."""
 
 import hashlib
+from typing import Any
 
-import msgspec
 import numpy as np
+import zarr
 
 from dsink.errors import InputError
-from dsink.problem.matrix import require_tile_count
+from dsink.problem.matrix import require_tile_count, row_sizes, tile_for
+from dsink.problem.spec import DistanceSpec
 from dsink.samples.base import Collection, stats_of_blocks
 from dsink.storage.inputs import AXES, Inputs, append_rows
-from dsink.storage.manifest import ids_digest, write_manifest
+from dsink.storage.joining import move_into_place, stage_joined_tiles
+from dsink.storage.manifest import Manifest, ids_digest, write_manifest
+from dsink.storage.records import STAGING
 from dsink.storage.store import Store, collection_bytes, disk_bytes, require_room, writing
+from dsink.tiling import MAX_TILES
+
+QUICKLY_COPIED_PAIRS = 2**28
 
 
 def fingerprint(rows: Collection) -> str:
@@ -19,7 +26,7 @@ def fingerprint(rows: Collection) -> str:
     return hashlib.sha256(f"{rows.stats.digest} {ids}".encode()).hexdigest()
 
 
-def add_rows(store: Store, rows: Collection) -> Store:
+def add_rows(store: Store, rows: Collection, spec: DistanceSpec) -> Store:
     """The store with `rows` after those of x, and the tiles that they touch unfinished. Needs the lease."""
     old = store.manifest
     files = store.files
@@ -29,10 +36,20 @@ def add_rows(store: Store, rows: Collection) -> Store:
         raise InputError(f"the rows of {files.url} have ids, and the new rows have none; give them ids too")
     count = old.shape[0] + len(rows)
     shape = (count, count) if old.against_itself else (count, old.shape[1])
-    manifest = msgspec.structs.replace(old, shape=shape, extensions=[*old.extensions, fingerprint(rows)])
-    require_tile_count(manifest.tiling)
-    require_room(files, manifest, disk_bytes(manifest) - disk_bytes(old) + collection_bytes(rows))
+    manifest = old.replace(shape=shape, extensions=[*old.extensions, fingerprint(rows)])
     store.inputs.check()
+    x_sizes = np.concatenate([store.inputs.sizes("x"), row_sizes(rows)])
+    y_sizes = x_sizes if old.against_itself else store.inputs.sizes("y")
+    tile = _grown_tile(old, manifest, tile_for(spec, x_sizes, y_sizes))
+    if tile != old.tile:
+        manifest = manifest.replace(tile=tile, tile_given=False, staged=True)
+    require_tile_count(manifest.tiling)
+    needed = disk_bytes(manifest) - disk_bytes(old) + collection_bytes(rows)
+    if manifest.staged:
+        needed += disk_bytes(old.replace(tile=tile))
+    require_room(files, manifest, needed)
+    if manifest.staged:
+        stage_joined_tiles(store, tile)
 
     hashes = dict(old.hashes)
     labels = np.arange(count)
@@ -46,6 +63,32 @@ def add_rows(store: Store, rows: Collection) -> Store:
             root[AXES[side]].resize((count,))
             root[AXES[side]][old.shape[0] :] = labels[old.shape[0] :]
     hashes["x"] = stats_of_blocks(Inputs(files, manifest).blocks("x")).digest
-    manifest = msgspec.structs.replace(manifest, hashes=hashes)
+    manifest = manifest.replace(hashes=hashes)
     write_manifest(files, manifest)
     return Store(files, manifest)
+
+
+def _grown_tile(old: Manifest, extended: Manifest, default: int) -> int:
+    """The tile of an extended store: the old one, or its largest multiple within a fresh job's `default`."""
+    old_pairs = old.tiling.pair_count
+    repays_copying = old_pairs <= max(QUICKLY_COPIED_PAIRS, extended.tiling.pair_count - old_pairs)
+    if (repays_copying and not old.tile_given) or extended.tiling.tile_count > MAX_TILES:
+        return old.tile * max(default // old.tile, 1)
+    return old.tile
+
+
+def fit_arrays(store: Store) -> Store:
+    """Give the arrays the shape and the tiles of the manifest, which an extension writes first. Needs the lease."""
+    if store.manifest.staged:
+        store = move_into_place(store)
+    store.files.delete_folder(STAGING)
+    rows, columns = store.manifest.shape
+    shapes = dict.fromkeys(store.tiles.layouts, store.tiles.array_shape) | {"row": (rows,), "column": (columns,)}
+    with store.files.reporting("read"):
+        root: Any = zarr.open_group(store.files.zarr_store(read_only=True), mode="r", use_consolidated=False)
+        arrays = {name: root.get(name) for name in shapes}
+    for name, array in arrays.items():
+        if array is not None and array.shape != shapes[name]:
+            with writing(store.files, in_place=True) as root:
+                root[name].resize(shapes[name])
+    return store

@@ -1,5 +1,6 @@
 """The copy of a job's inputs that makes its store self-contained."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -47,6 +48,17 @@ def write_inputs(root: zarr.Group, problem: Problem) -> None:
     cost = inputs.create_group("cost")
     for name, array in problem.spec.cost.arrays().items():
         _put(cost, name, array, compress=False)
+
+
+def input_chunk_count(problem: Problem) -> int:
+    """About how many chunks `write_inputs` writes."""
+    lengths = [*problem.tiling.shape]  # Of the ids.
+    for rows in (problem.x, problem.y):
+        if rows is not None:
+            places = rows.stats.entries * max(math.prod(rows.place_shape) // 8, 1)
+            lengths += [len(rows), len(rows), rows.stats.entries, places]
+    lengths += [array.size // 8 + 1 for array in problem.spec.cost.arrays().values()]
+    return sum(math.ceil(length / CHUNK_ENTRIES) for length in lengths)
 
 
 def _create(

@@ -47,15 +47,17 @@ class Manifest(msgspec.Struct, frozen=True):
     max_iter: int
     k: int | None = None  # Of a neighbour search, whose `shape` is that of the matrix searched.
     extensions: list[str] = []  # A hash of each extension's rows, so that none is added twice.
+    tile_given: bool = False  # Whether the user chose the tile. dsink 0.1.0 did not record this.
+    staged: bool = False  # Whether the tiles are in the staging folder, where an extension has joined them.
 
     @classmethod
-    def of(cls, problem: Problem, max_iter: int) -> "Manifest":
+    def of(cls, problem: Problem, max_iter: int, tile_given: bool = False) -> "Manifest":
         """The manifest of a new job, with an id of its own."""
         spec = problem.spec
         tiling = problem.tiling
         hashes = {"cost": spec.cost.digest(), **_hashes("x", problem.x), **_hashes("y", problem.y)}
-        return cls(
-            format=FORMAT if spec.is_between_clouds else FIRST_FORMAT,
+        manifest = cls(
+            format=FORMAT,
             kind="matrix" if problem.k is None else "neighbors",
             job_id=uuid.uuid4().hex,
             version=__version__,
@@ -69,7 +71,19 @@ class Manifest(msgspec.Struct, frozen=True):
             hashes=hashes,
             max_iter=max_iter,
             k=problem.k,
+            tile_given=tile_given,
         )
+        return manifest.replace()
+
+    def replace(self, **changes: Any) -> "Manifest":
+        """A copy with these changes, and with the format that they call for."""
+        changed = msgspec.structs.replace(self, **changes)
+        return msgspec.structs.replace(changed, format=FORMAT if changed.would_be_misread else FIRST_FORMAT)
+
+    @property
+    def would_be_misread(self) -> bool:
+        """Whether dsink 0.1.0, which knows only format 1, would misread the store."""
+        return self.staged or self.holds_clouds
 
     @property
     def tiling(self) -> Tiling:
@@ -89,7 +103,7 @@ class Manifest(msgspec.Struct, frozen=True):
     def against_itself(self) -> bool:
         return "y" not in self.hashes
 
-    def differences(self, wanted: "Manifest", tile_matters: bool) -> list[str]:
+    def differences(self, wanted: "Manifest") -> list[str]:
         """Each way in which the job `wanted` differs from this one, in words for an error message."""
         names = {
             "x": "the input",
@@ -106,7 +120,7 @@ class Manifest(msgspec.Struct, frozen=True):
         there = asdict(self.settings) | {"tile": self.tile, "k": self.k}
         here = asdict(wanted.settings) | {"tile": wanted.tile, "k": wanted.k}
         skipped = {"reg" if there["lam"] and here["lam"] else "lam"}  # Each follows from the other and the median.
-        if not tile_matters:
+        if not wanted.tile_given or (self.extensions and not self.tile_given):  # An extension may change the tile.
             skipped.add("tile")
         for name in there:
             if name not in skipped and not _same(there[name], here[name]):

@@ -55,7 +55,7 @@ class NeighborTiles(Tiles[Found]):
         return checksums, TileStats.of(contents.distances, codes, contents.marginal_errors, max_iter, contents.solved)
 
     def failed(self, tile: Tile) -> PairList:
-        record = self._require_record(tile)
+        record = self.require_record(tile)
         key = _failures_key(tile)
         data = self._read_checked(key, record.checksums.get(key)) if record.stats.flagged else b""
         rows, columns, flags = np.frombuffer(data, "<i8").reshape(-1, 3).T

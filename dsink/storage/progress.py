@@ -4,7 +4,6 @@ The completion records are the truth. The summary file caches them, so that `sta
 them all, and adds what only the driver knows: the state of its run and the time that has passed.
 """
 
-import re
 import zlib
 from collections import Counter
 from dataclasses import asdict, dataclass, field
@@ -16,7 +15,7 @@ import numpy as np
 from dsink.problem.flags import Flag
 from dsink.problem.solver_stats import SolverStats, total_stats
 from dsink.storage.lease import live_holder
-from dsink.storage.records import RECORDS, Record, Tiles, TileStats
+from dsink.storage.records import Record, Tiles, TileStats
 from dsink.tiling import Tile, tiles_in
 
 SUMMARY = "work/summary"
@@ -122,6 +121,7 @@ class Summary(msgspec.Struct):
     elapsed_seconds: float | None = None
     solvers: dict[str, SolverStats] = {}
     retryable: list[tuple[Tile, dict[str, SolverStats]]] = []
+    tile: int | None = None
 
 
 class TileProgress:
@@ -154,7 +154,8 @@ class TileProgress:
         if summary.job_id != tiles.manifest.job_id:
             return progress
         progress.elapsed_seconds = summary.elapsed_seconds
-        if summary.shape == tiles.manifest.shape:  # After an extension, the summary's grid is the wrong one.
+        # After an extension, the summary's grid is the wrong one.
+        if summary.shape == tiles.manifest.shape and summary.tile in (None, tiles.manifest.tile):
             bits = np.unpackbits(np.frombuffer(summary.done, np.uint8), count=progress.done.size)
             progress.done = bits.reshape(progress.done.shape).astype(bool)
             progress.stats = dict(summary.stats)
@@ -165,23 +166,13 @@ class TileProgress:
 
     def reconcile(self) -> "TileProgress":
         """Agree with the records, reading only those that the summary lacks or that a retry may have changed."""
-        recorded = self._list_records()
+        recorded = self.tiles.listed()
         if self._final and any(not self._is_retryable(tile) for tile in tiles_in(self.done & ~recorded)):
             self.clear()  # A record was lost, and nothing says what its tile had added to the totals.
         retryable = {tile for tile in self.stats if self._is_retryable(tile)}
         for tile in retryable.union(tiles_in(recorded != self.done)):
             self.enter(tile, self.tiles.record(tile))
         return self
-
-    def _list_records(self) -> np.ndarray:
-        """A mask over the grid of the tiles that have a record's file."""
-        listed = np.zeros_like(self.done)
-        down, across = self.tiling.grid
-        for name in self.tiles.files.names(RECORDS):
-            match = re.fullmatch(r"(\d+)\.(\d+)", name)
-            if match and int(match[1]) < down and int(match[2]) < across:
-                listed[int(match[1]), int(match[2])] = True
-        return listed & self.tiling.tiles_to_solve()
 
     def _is_retryable(self, tile: Tile) -> bool:
         return tile in self.stats and self.stats[tile].max_iter > 0
@@ -219,6 +210,7 @@ class TileProgress:
             elapsed_seconds=self.elapsed_seconds,
             solvers=self._final,
             retryable=[*self._retryable.items()],
+            tile=self.tiles.manifest.tile,
         )
         self.tiles.files.write(SUMMARY, zlib.compress(msgspec.json.encode(summary), 1))
 

@@ -8,6 +8,7 @@ and must not be written until they are on the disk.
 """
 
 import math
+import re
 from abc import ABC, abstractmethod
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -20,12 +21,13 @@ from zarr.codecs import Crc32cCodec
 from dsink.errors import DamagedStoreError, IncompleteError, StoreError
 from dsink.problem.flags import Flag
 from dsink.problem.solver_stats import SolverStats, total_stats
-from dsink.storage.files import Batch, Files
+from dsink.storage.files import Batch, Files, files_at
 from dsink.storage.manifest import Manifest, read_manifest
 from dsink.tiling import Tile
 
 RECORDS = "work/tiles"
 MARGINAL_ERRORS = "work/marginal_errors"
+STAGING = "work/staging"  # While a manifest is `staged`, the keys of its tiles and records are below this folder.
 # An entry in a file of marginal errors. The row and the column are counted from the tile's corner.
 ERROR_ENTRY = np.dtype([("row", "<u4"), ("column", "<u4"), ("error", "<f8")])
 TRANSPOSED_ROWS = 128  # At a time.
@@ -65,7 +67,7 @@ class Work(NamedTuple):
     """Who solved a tile, and what it took."""
 
     device: str
-    worker: str
+    worker: str | None
     seconds: float
     solvers: dict[str, SolverStats]
 
@@ -159,6 +161,7 @@ class Tiles(ABC, Generic[TileContents]):
         self.files = files
         self.manifest = manifest
         self.tiling = manifest.tiling
+        self._folder = files_at(f"{files.url}/{STAGING}") if manifest.staged else files
 
     @property
     def layouts(self) -> dict[str, Layout]:
@@ -221,7 +224,7 @@ class Tiles(ABC, Generic[TileContents]):
     def record(self, tile: Tile, whole: bool = True) -> Record | None:
         """This job's record of `tile`. With `whole=False`, also one that covers only its part before an extension."""
         try:
-            record = msgspec.json.decode(self.files.read(_record_key(tile)) or b"", type=Record)
+            record = msgspec.json.decode(self._folder.read(_record_key(tile)) or b"", type=Record)
         except msgspec.DecodeError:
             return None
         rows, columns = self.tiling.extent(tile)
@@ -232,13 +235,30 @@ class Tiles(ABC, Generic[TileContents]):
             return None
         return record
 
+    def require_record(self, tile: Tile, whole: bool = True) -> Record:
+        """The record that covers a chunk, which may be its mirror's. Raises if there is none."""
+        record = self.record(self.tiling.owner(tile), whole)
+        if record is None:
+            raise self.why_unfinished(tile)
+        return record
+
+    def listed(self) -> np.ndarray:
+        """A mask over the grid of the tiles that have a record's file."""
+        listed = np.zeros(self.tiling.grid, bool)
+        down, across = self.tiling.grid
+        for name in self._folder.names(RECORDS):
+            match = re.fullmatch(r"(\d+)\.(\d+)", name)
+            if match and int(match[1]) < down and int(match[2]) < across:
+                listed[int(match[1]), int(match[2])] = True
+        return listed & self.tiling.tiles_to_solve()
+
     def read(self, array: str, tile: Tile, whole: bool = True) -> np.ndarray:
         """A chunk, checked against its record. With `whole=False`, perhaps only its part before an extension."""
-        record = self._require_record(tile, whole)
+        record = self.require_record(tile, whole)
         key = _chunk_key(array, tile)
         dtype = self.layouts[array].dtype
         height, width = record.shape if tile == self.tiling.owner(tile) else record.shape[::-1]
-        if array == "flags" and not record.stats.flagged and self.files.read(key) is None:
+        if array == "flags" and not record.stats.flagged and self._folder.read(key) is None:
             chunk = np.zeros(self.chunk_shape, dtype)
         else:
             data = self._read_checked(key)
@@ -256,7 +276,7 @@ class Tiles(ABC, Generic[TileContents]):
 
     def read_errors(self, tile: Tile) -> np.ndarray:
         """An `ERROR_ENTRY` for each pair of the tile that did not converge. dsink 0.1.0 stored none."""
-        record = self._require_record(tile, whole=False)
+        record = self.require_record(tile, whole=False)
         key = _errors_key(tile, record.shape)
         data = self._read_checked(key, record.checksums[key]) if key in record.checksums else b""
         return np.frombuffer(data, ERROR_ENTRY)
@@ -282,14 +302,22 @@ class Tiles(ABC, Generic[TileContents]):
 
     def revoke(self, tile: Tile) -> None:
         """Make a tile unfinished, by deleting its record."""
-        self.files.delete(_record_key(tile))
+        self._folder.delete(_record_key(tile))
 
     def discard(self, tile: Tile) -> None:
         """Remove a damaged tile and its chunks, so that readers without dsink see NaN there too."""
         self.revoke(tile)
         for array in self.layouts:
             for chunk in self.tiling.chunks_of(tile):
-                self.files.delete(_chunk_key(array, chunk))
+                self._folder.delete(_chunk_key(array, chunk))
+
+    def copy_files(self, tile: Tile, batch: Batch) -> None:
+        """Write a tile's files and its record to `batch` as they are, so that any damage can still be found."""
+        record = self.record(tile, whole=False)
+        for key in [*record.checksums, _record_key(tile)] if record else []:
+            data = self._folder.read(key)
+            if data is not None:
+                batch.write(key, data)
 
     def why_unfinished(self, tile: Tile) -> StoreError:
         """The error for a read of a tile that has no record."""
@@ -335,15 +363,15 @@ class Tiles(ABC, Generic[TileContents]):
 
     def _write_together(self, group: list[Solved], earlier: dict[Tile, Record | None]) -> dict[Tile, Record]:
         """`earlier` has each tile's record from before a retry or an extension."""
-        with self.files.batch() as batch:
+        with self._folder.batch() as batch:
             records = {solved.tile: self._write_tile(batch, solved, earlier[solved.tile]) for solved in group}
-        with self.files.batch() as batch:
+        with self._folder.batch() as batch:
             for tile, record in records.items():
                 batch.write(_record_key(tile), msgspec.json.encode(record))
         for tile, record in records.items():
             before = earlier[tile]
             if before and _errors_key(tile, before.shape) not in record.checksums:
-                self.files.delete(_errors_key(tile, before.shape))
+                self._folder.delete(_errors_key(tile, before.shape))
         return records
 
     def _write_tile(self, batch: Batch, solved: Solved, earlier: Record | None) -> Record:
@@ -371,7 +399,7 @@ class Tiles(ABC, Generic[TileContents]):
 
     def _read_checked(self, key: str, expected: int | None = None) -> bytes:
         """A file without its last four bytes, which must be its checksum and equal `expected` if that is given."""
-        data = self.files.read(key)
+        data = self._folder.read(key)
         if data is None:
             raise self._damage(key, "is missing")
         body = data[:-4]
@@ -379,12 +407,6 @@ class Tiles(ABC, Generic[TileContents]):
         if checksum != int.from_bytes(data[-4:], "little") or expected not in (None, checksum):
             raise self._damage(key, "fails its checksum")
         return body
-
-    def _require_record(self, tile: Tile, whole: bool = True) -> Record:
-        record = self.record(self.tiling.owner(tile), whole)
-        if record is None:
-            raise self.why_unfinished(tile)
-        return record
 
     def _damage(self, key: str, fault: str) -> DamagedStoreError:
         return DamagedStoreError(

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, assert_never
 
-import msgspec
 import zarr
 from rich import filesize
 from zarr.storage import WrapperStore
@@ -16,7 +15,7 @@ from dsink.errors import DamagedStoreError, IncompleteError, InputError, StoreEr
 from dsink.problem.matrix import Problem
 from dsink.samples.base import Collection
 from dsink.storage.files import Files
-from dsink.storage.inputs import AXES, Inputs, write_annotations, write_inputs
+from dsink.storage.inputs import AXES, Inputs, input_chunk_count, write_annotations, write_inputs
 from dsink.storage.lease import lease
 from dsink.storage.manifest import (
     ROOT,
@@ -29,11 +28,12 @@ from dsink.storage.manifest import (
 from dsink.storage.matrix import MatrixTiles
 from dsink.storage.neighbors import FAILURES, NeighborTiles
 from dsink.storage.progress import LOGS, SUMMARY, TileProgress
-from dsink.storage.records import MARGINAL_ERRORS, RECORDS, Tiles
+from dsink.storage.records import MARGINAL_ERRORS, RECORDS, STAGING, Tiles
 
 INPUT_KEYS = ("inputs", *AXES.values())
-JOB_KEYS = (RECORDS, FAILURES, MARGINAL_ERRORS, LOGS, "distances", "flags", "indices", *INPUT_KEYS)
+JOB_KEYS = (RECORDS, FAILURES, MARGINAL_ERRORS, STAGING, LOGS, "distances", "flags", "indices", *INPUT_KEYS)
 FILE_BYTES = 4096  # What a file system spends on a small file.
+METADATA_FILES = 16  # One for each array and group, and the summary.
 
 
 class Store:
@@ -55,11 +55,19 @@ class Store:
             )
         return cls(files, manifest)
 
+    def current(self) -> "Store":
+        """The same rows of the same job, in the tiles that they have now. An extension may have joined those."""
+        known = self.manifest
+        now = read_manifest(self.files)
+        if now is None or now.job_id != known.job_id or (now.tile, now.staged) == (known.tile, known.staged):
+            return self
+        return Store(self.files, known.replace(tile=now.tile, staged=now.staged))
+
     def with_max_iter(self, max_iter: int | None) -> "Store":
         """Record a new limit, so that later runs keep to it. Needs the lease."""
         if max_iter in (None, self.manifest.max_iter):
             return self
-        manifest = msgspec.structs.replace(self.manifest, max_iter=max_iter)
+        manifest = self.manifest.replace(max_iter=max_iter)
         write_manifest(self.files, manifest)
         return Store(self.files, manifest)
 
@@ -93,6 +101,12 @@ def disk_bytes(manifest: Manifest) -> int:
     return math.prod(tiling.grid) * (tiling.size * row_bytes + FILE_BYTES) + tiling.tile_count * FILE_BYTES
 
 
+def file_count(problem: Problem) -> int:
+    """About how many files the store of a matrix has, if no pair is flagged."""
+    tiling = problem.tiling
+    return math.prod(tiling.grid) + tiling.tile_count + input_chunk_count(problem) + METADATA_FILES
+
+
 def input_bytes(problem: Problem) -> int:
     """The most space that the copy of the inputs takes."""
     collections = sum(collection_bytes(rows) for rows in (problem.x, problem.y) if rows is not None)
@@ -118,9 +132,7 @@ def require_room(files: Files, manifest: Manifest, needed: float, replacing: boo
 
 
 @contextmanager
-def claim(
-    files: Files, problem: Problem, wanted: Manifest, overwrite: bool, tile_matters: bool
-) -> Iterator[tuple[Store, str]]:
+def claim(files: Files, problem: Problem, wanted: Manifest, overwrite: bool) -> Iterator[tuple[Store, str]]:
     """Hold a store for `problem`: a new one, or the one that the same job began. Yields it and the lease's token."""
     needed = disk_bytes(wanted) + input_bytes(problem)
     if files.is_blank():
@@ -135,7 +147,7 @@ def claim(
         if manifest is None:
             require_room(files, wanted, needed, replacing=True)
             store = _create(files, problem, wanted)
-        elif differences := manifest.differences(wanted, tile_matters):
+        elif differences := manifest.differences(wanted):
             raise InputError(
                 f"{files.url} holds another job, which differs in {'; '.join(differences)}. "
                 "Give another store, or replace this one with --overwrite (overwrite=True)"
@@ -188,7 +200,7 @@ def _with_sound_inputs(store: Store, problem: Problem, wanted: Manifest) -> Stor
         write_inputs(root, problem)
         for key, kept in attributes.items():
             root[key].attrs.put(kept | root[key].attrs.asdict())
-    manifest = msgspec.structs.replace(store.manifest, hashes=store.manifest.hashes | wanted.hashes)
+    manifest = store.manifest.replace(hashes=store.manifest.hashes | wanted.hashes)
     write_manifest(store.files, manifest)
     return Store(store.files, manifest)
 
@@ -206,19 +218,6 @@ def _attributes_of(files: Files, node: str) -> dict[str, Any]:
     with suppress(ValueError, KeyError, TypeError):
         return dict(json.loads(files.read(f"{node}/{ROOT}") or b"")["attributes"])
     return {}
-
-
-def fit_arrays(store: Store) -> None:
-    """Resize the arrays to the manifest's shape, which an extension writes before they grow. Needs the lease."""
-    rows, columns = store.manifest.shape
-    shapes = dict.fromkeys(store.tiles.layouts, store.tiles.array_shape) | {"row": (rows,), "column": (columns,)}
-    with store.files.reporting("read"):
-        root: Any = zarr.open_group(store.files.zarr_store(read_only=True), mode="r", use_consolidated=False)
-        arrays = {name: root.get(name) for name in shapes}
-    for name, array in arrays.items():
-        if array is not None and array.shape != shapes[name]:
-            with writing(store.files, in_place=True) as root:
-                root[name].resize(shapes[name])
 
 
 @contextmanager

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numba
 import numpy as np
@@ -29,6 +30,17 @@ def test_the_counts_are_those_of_the_job(digits, client, store):
     assert (found.pairs, found.tiles, found.reg) == (status.pairs_total, status.tiles_total, result.reg)
     assert (found.matrix_bytes, found.workers, found.choices) == (result.to_numpy().nbytes, 2, ())
     assert used <= found.disk_bytes < 4 * used
+    assert found.files == pytest.approx(sum(path.is_file() for path in store.rglob("*")), abs=6)
+    assert found.free_bytes == pytest.approx(shutil.disk_usage(store).free, rel=0.1)
+
+
+def test_a_store_that_would_not_fit_is_pointed_out(digits, store, monkeypatch):
+    usage = shutil.disk_usage("/")._replace(free=5000)
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda path: usage if path == store.parent else usage._replace(free=10**9)
+    )
+    report = str(dsink.estimate(digits[:9], value="independence", out=store))
+    assert "files; 5.0 kB is free" in report and "does not fit" in report
 
 
 def test_the_gap_and_the_agreement_are_against_the_exact_distance(digits):

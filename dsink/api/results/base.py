@@ -68,7 +68,7 @@ class StoredResult:
         Status
             As from `dsink.status`.
         """
-        return current_status(self._store.tiles)
+        return current_status(self._store.current().tiles)
 
     def failed_pairs(self) -> np.ndarray:
         """List the flagged pairs, which have no value. In a symmetric matrix, a pair and its mirror are listed once.
@@ -109,10 +109,11 @@ class StoredResult:
         return self._flagged(with_errors=True)
 
     def _flagged(self, with_errors: bool) -> np.ndarray:
-        tiles = self._store.tiles
+        store = self._store.current()
+        tiles = store.tiles
         dtype = np.dtype([*FAILED_PAIR, ("marginal_error", np.float64)] if with_errors else FAILED_PAIR)
         parts = [np.empty(0, dtype)]
-        for tile, stats in self._store.tile_progress().stats.items():
+        for tile, stats in store.tile_progress().stats.items():
             if stats.flagged:
                 pairs = tiles.failed(tile)
                 fields = [pairs.rows, pairs.columns, REASONS[pairs.data]]

@@ -90,9 +90,16 @@ class Result(StoredResult):
         if len(keys) < 2:
             keys = (*keys, slice(None))
         rows, columns = (np.arange(length)[part] for length, part in zip(self.shape, keys, strict=True))
-        if not any(isinstance(part, slice) or part is Ellipsis for part in keys):
-            return self._entries(*np.broadcast_arrays(rows, columns))[()]
-        return self._block(rows.ravel(), columns.ravel()).reshape(rows.shape + columns.shape)
+        store = self._store.current()
+        reader = Result(store, self._partial)
+        try:
+            if not any(isinstance(part, slice) or part is Ellipsis for part in keys):
+                return reader._entries(*np.broadcast_arrays(rows, columns))[()]
+            return reader._block(rows.ravel(), columns.ravel()).reshape(rows.shape + columns.shape)
+        except StoreError:
+            if store.current() is store:
+                raise
+        return self[key]  # An extension joined the tiles while they were being read.
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
@@ -289,11 +296,12 @@ class Result(StoredResult):
         path = None if file is None else outputs.checked_path(file, overwrite)
         if path:
             plots.require_format(figure, path)
-        unsolved_as_nan = Result(self._store, partial=True)
+        store = self._store.current()
+        unsolved_as_nan = Result(store, partial=True)
         orders = (np.arange(self.shape[0]), np.arange(self.shape[1]))
         if clustered:
             orders = clustered_orders(unsolved_as_nan, self._store.manifest.against_itself)
-        view = overview(unsolved_as_nan._tile, self._tiling, self._store.tile_progress().done, orders, plots.PIXELS)
+        view = overview(unsolved_as_nan._tile, store.manifest.tiling, store.tile_progress().done, orders, plots.PIXELS)
         plots.draw(figure, self, view, orders, clustered)
         if path:
             plots.save(figure, path)
