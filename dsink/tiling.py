@@ -107,6 +107,14 @@ class Tiling:
         height, width = self.tile_shape(tile)
         return height * (height + 1) // 2 if self.is_triangle(tile) else height * width
 
+    def plan_entries(self, row_sizes: np.ndarray, column_sizes: np.ndarray) -> np.ndarray:
+        """Over the grid, about how many entries the plans of each tile have, if the samples have these sizes."""
+        height, width = self.sides
+        entries = np.outer(band_totals(row_sizes, height), band_totals(column_sizes, width))
+        if self.mirrored:
+            entries[np.diag_indices_from(entries)] *= (height + 1) / (2 * height)
+        return entries
+
     def count_pairs(self, tiles: np.ndarray) -> int:
         """The number of pairs that the tiles in a mask over the grid solve."""
         heights, widths = (

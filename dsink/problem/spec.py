@@ -100,6 +100,20 @@ class DistanceSpec:
         return self.formulation in (Balanced("objective"), Balanced("divergence"))
 
     @property
+    def has_mean_bound(self) -> bool:
+        """Whether the value of two clouds is at least the cost between their means.
+
+        Any balanced plan costs that much if the metric is convex. A divergence under `sqeuclidean` is exactly that
+        much more than the divergence of the centred clouds, which is not negative.
+        """
+        settings = self.settings
+        if not isinstance(self.cost, PooledPoints) or settings.unbalanced or settings.iterations:
+            return False
+        if settings.value == "divergence":
+            return self.cost.metric == "sqeuclidean"
+        return self.cost.metric in ("sqeuclidean", "euclidean", "cityblock")
+
+    @property
     def relative_time(self) -> float:
         """Roughly how many times as long a pair takes as at the default settings. It sizes the tiles."""
         match self.formulation:

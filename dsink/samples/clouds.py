@@ -252,8 +252,14 @@ class CloudRows:
     def nbytes(self) -> int:
         return sum(cloud.points.nbytes + cloud.weights.nbytes for cloud in self.clouds)
 
+    @cached_property
+    def means(self) -> np.ndarray:
+        return np.array([np.average(cloud.points, 0, cloud.masses) for cloud in self.clouds])
+
     def __getitem__(self, which: slice | np.ndarray) -> "CloudRows":
-        return CloudRows([self.clouds[at] for at in np.arange(len(self.clouds))[which]])
+        if isinstance(which, slice):
+            return CloudRows(self.clouds[which])
+        return CloudRows([self.clouds[at] for at in which])
 
     def sum(self, axis: int) -> np.ndarray:
         return np.array([cloud.total for cloud in self.clouds])

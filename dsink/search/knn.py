@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
+from scipy.spatial.distance import cdist
 
-from dsink.devices import Array
+from dsink.devices import CPU, Array
+from dsink.samples.clouds import Rows
 from dsink.search.backend import DualBounds, SearchBackend, has_dense_bounds
 from dsink.search.top_k import TopK
 from dsink.solvers.base import CheckCancelled
@@ -22,7 +23,7 @@ class RowGroup(NamedTuple):
     """Consecutive rows of a collection, with what a search needs of them."""
 
     start: int
-    rows: sparse.csr_array
+    rows: Rows
     self_terms: PairValues | None
     dual_bounds: DualBounds | None
 
@@ -35,7 +36,7 @@ class KnnSearch(NamedTuple):
 
     @property
     def backend(self) -> SearchBackend:
-        return SearchBackend.on(self.evaluator.device)
+        return SearchBackend.on(CPU if self.evaluator.spec.is_between_clouds else self.evaluator.device)
 
     @property
     def group_size(self) -> int:
@@ -45,13 +46,21 @@ class KnnSearch(NamedTuple):
             return max(1, min(MAX_GROUP_ROWS, MAX_GROUP_ENTRIES // geometry.cost.bins))
         return MAX_GROUP_ROWS
 
-    def group(self, start: int, rows: sparse.csr_array, as_targets: bool, check_cancelled: CheckCancelled) -> RowGroup:
-        """Prepare rows to be queries, or with `as_targets` to be candidates."""
+    def group(
+        self,
+        start: int,
+        rows: Rows,
+        as_targets: bool,
+        check_cancelled: CheckCancelled,
+        self_terms: PairValues | None = None,
+    ) -> RowGroup:
+        """Prepare rows to be queries, or with `as_targets` to be candidates. A caller may have their `self_terms`."""
         evaluator = self.evaluator
         dual_bounds = None
         if evaluator.spec.has_dual_bound:
             dual_bounds = self.backend.dual_bounds(rows, evaluator.geometry, as_targets)
-        self_terms = evaluator.self_terms(rows, check_cancelled) if evaluator.needs_self_terms else None
+        if self_terms is None and evaluator.needs_self_terms:
+            self_terms = evaluator.self_terms(rows, check_cancelled)
         return RowGroup(start, rows, self_terms, dual_bounds)
 
     def lower_bounds(self, queries: RowGroup, candidates: RowGroup, check_cancelled: CheckCancelled) -> Array:
@@ -59,8 +68,12 @@ class KnnSearch(NamedTuple):
 
         The array is on the backend's device. A row's bound against itself is infinite if it may not be its neighbour.
         """
-        assert queries.dual_bounds is not None and candidates.dual_bounds is not None
         spec = self.evaluator.spec
+        if spec.has_mean_bound:
+            bounds = cdist(queries.rows.means, candidates.rows.means, spec.cost.description()["metric"]) / spec.reg
+            bounds[self._own_places(queries, candidates)[:, None] == np.arange(bounds.shape[1])] = np.inf
+            return bounds
+        assert queries.dual_bounds is not None and candidates.dual_bounds is not None
         query_offsets = np.zeros(queries.rows.shape[0])
         candidate_offsets = np.zeros(candidates.rows.shape[0])
         if queries.self_terms and candidates.self_terms:
@@ -80,7 +93,7 @@ class KnnSearch(NamedTuple):
         """Add to `nearest` every one of these candidates that belongs there."""
         n_queries = queries.rows.shape[0]
         n_candidates = candidates.rows.shape[0]
-        if queries.dual_bounds is None:
+        if queries.dual_bounds is None and not self.evaluator.spec.has_mean_bound:
             own_places = self._own_places(queries, candidates)
             step = max(1, CALL_PAIRS // n_queries)
             for start in range(0, n_candidates, step):

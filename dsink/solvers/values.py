@@ -1,5 +1,6 @@
 """What callers use: rows in, and values in the cost's units out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from dsink.devices import CPU, Device
 from dsink.problem.flags import Flag
 from dsink.problem.formulation import Balanced
 from dsink.problem.settings import DEFAULT_MAX_ITER
-from dsink.problem.solver_stats import SolverStats
+from dsink.problem.solver_stats import SolverStats, total_stats
 from dsink.problem.spec import DistanceSpec
 from dsink.samples.clouds import Rows
 from dsink.solvers.base import CheckCancelled, PairBatch, Solution, Solver, never_cancelled
@@ -32,6 +33,12 @@ class PairValues(NamedTuple):
     flags: np.ndarray
     marginal_errors: np.ndarray  # Of a pair that did not converge, its last plan's L1 marginal error. Otherwise NaN.
     solvers: dict[str, SolverStats]  # The work that was done, by the solver's name.
+
+    @classmethod
+    def joined(cls, parts: Sequence["PairValues"]) -> "PairValues":
+        """The pairs of `parts`, one after another."""
+        values, flags, marginal_errors, work = zip(*parts, strict=True)
+        return cls(np.concatenate(values), np.concatenate(flags), np.concatenate(marginal_errors), total_stats(work))
 
     def take(self, which: np.ndarray) -> "PairValues":
         """The outcome of some of the pairs. The work stays that of them all."""
@@ -121,7 +128,7 @@ class Evaluator:
     def self_terms(self, rows: Rows, check_cancelled: CheckCancelled = never_cancelled) -> PairValues:
         """Each row's objective against itself. If unbalanced, a term that cancels in the divergence is left out.
 
-        Of the work, only the seconds are counted. These are not pairs of the job, and each worker solves its own copy.
+        Of the work, only the seconds are counted. These are not pairs of the job, and each process solves its own copy.
         """
         evaluator, rows, _ = self.on_bins(rows, rows)
         each = np.arange(rows.shape[0])

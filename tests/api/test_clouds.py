@@ -115,6 +115,8 @@ def test_neighbours_are_those_of_the_matrix(value, metric):
     found = dsink.neighbors(clouds, k=2, value=value, cost=metric, tile=16)
     np.testing.assert_allclose(found.distances, np.sort(matrix)[:, :2], rtol=3e-3, atol=2e-3)
     np.testing.assert_allclose(found.distances, np.take_along_axis(matrix, found.indices, 1), rtol=3e-3, atol=2e-3)
+    is_pruned = (value, metric) != ("divergence", "cityblock")
+    assert found.pairs_solved < 30 * 29 / 2 if is_pruned else found.pairs_solved == 30 * 29
 
 
 def test_a_tile_reads_only_its_samples_and_no_self_term_is_solved_twice(monkeypatch):
@@ -127,6 +129,8 @@ def test_a_tile_reads_only_its_samples_and_no_self_term_is_solved_twice(monkeypa
     dsink.pairwise(CLOUDS, value="divergence", tile=2)
     assert {which.stop - which.start for which in read} == {1, 2}
     assert sum(solved) == len(CLOUDS)
+    dsink.neighbors(CLOUDS, k=1, tile=2)
+    assert sum(solved) == 2 * len(CLOUDS)
 
 
 def test_estimators_split_clouds_into_folds():

@@ -16,7 +16,7 @@ from dsink.storage.files import files_at
 from dsink.storage.lease import lease, live_holder
 from dsink.storage.records import Solved
 from dsink.storage.store import Store
-from dsink.tiling import Tile
+from dsink.tiling import Tile, Tiling, default_cloud_tile
 from tests.processes import chunks, records, wait_until
 
 
@@ -102,6 +102,22 @@ def test_tasks_grow_with_the_rate_and_shrink_near_the_end():
         tasks.append(queue.take(rate=20, threads=2))
     assert [len(tasks[place]) for place in (0, 1, -1)] == [32, 40, 1]
     assert [tile for tiles in tasks for tile in tiles] == [*np.ndindex(40, 40)]
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+def test_workers_end_together_when_clouds_differ_thirtyfold(ordered):
+    sizes = np.random.default_rng(0).choice([200, 6000], 300, p=[0.9, 0.1])
+    sizes = np.sort(sizes) if ordered else sizes
+    tiling = Tiling((300, 300), default_cloud_tile(sizes, sizes, sizes.mean() ** 2), mirrored=True)
+    seconds = tiling.plan_entries(sizes, sizes) / 1e8
+    queue = TileQueue(tiling.tiles_to_solve(), seconds)
+    rate = 1 / seconds[tiling.tiles_to_solve()].mean()
+    clocks = np.zeros(8)
+    tasks = []
+    while queue:
+        tasks.append(sum(seconds[tile] for tile in queue.take(rate, len(clocks))))
+        clocks[clocks.argmin()] += tasks[-1]
+    assert max(tasks) <= 5 and clocks.max() < 1.02 * clocks.mean()
 
 
 def test_a_fast_worker_ends_a_job_in_a_few_tasks():

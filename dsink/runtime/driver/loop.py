@@ -9,6 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError
 from contextlib import suppress
 
+import numpy as np
 from distributed import KilledWorker
 
 from dsink.errors import BusyError, DamagedStoreError, DsinkError, JobError, StoreError, warn
@@ -18,6 +19,7 @@ from dsink.runtime.driver.rate import RateMeter
 from dsink.runtime.driver.tile_queue import TileQueue
 from dsink.runtime.driver.worker_pool import Assignment, WorkerPool, WorkerState, describe
 from dsink.runtime.worker.task import Report, TaskSpec, end_run, solve_tiles
+from dsink.storage.inputs import Inputs
 from dsink.storage.lease import holds, is_asked_to_stop
 from dsink.storage.progress import Activity, Status, TileProgress
 from dsink.version import __version__
@@ -47,6 +49,14 @@ def resume_advice(url: str) -> str:
     return f"The finished tiles are kept; continue with `dsink resume {url}`"
 
 
+def _work_of_tiles(progress: TileProgress) -> np.ndarray | None:
+    """Each tile's work if the samples are clouds, whose tiles may differ a thousandfold. Others count as equal."""
+    if not progress.tiles.manifest.holds_clouds:
+        return None
+    inputs = Inputs(progress.tiles.files, progress.tiles.manifest)
+    return progress.tiling.plan_entries(inputs.sizes("x"), inputs.sizes("y"))
+
+
 class Driver:
     """One run of a job, whose lease the caller holds."""
 
@@ -69,7 +79,7 @@ class Driver:
 
         self.client = TaskClient(cluster.client)
         self.pool = WorkerPool(self.client, spec, embedded=cluster.embedded)
-        self.queue = TileQueue(progress.pending(progress.tiles.manifest.max_iter))
+        self.queue = TileQueue(progress.pending(progress.tiles.manifest.max_iter), _work_of_tiles(progress))
         self.in_flight: dict[str, WorkerState] = {}  # The worker that has each task, by the task's key.
         self.threads = 1  # Of all the ready workers, and never 0.
         self.wait_seconds = LONG_WAIT_SECONDS if log else SHORT_WAIT_SECONDS
@@ -227,7 +237,8 @@ class Driver:
             self.progress.enter(tile, record)
             self.rate.pairs += self.progress.tiling.pairs_in(tile)
         if report.solved:
-            worker.rate = report.solved / max(report.seconds, 1e-6)
+            work = self.queue.work_in(report.finished) * report.solved / len(report.finished)
+            worker.rate = work / max(report.seconds, 1e-6)
             worker.has_solved = True
             worker.failures = 0
             if worker.ready:

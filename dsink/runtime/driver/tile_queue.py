@@ -1,6 +1,8 @@
 """The tiles that a run has yet to hand out, and how many go into each task."""
 
 from collections import Counter, deque
+from collections.abc import Iterable
+from itertools import islice
 
 import numpy as np
 
@@ -20,10 +22,17 @@ QUARANTINE_DEATHS = 2
 class TileQueue:
     """The waiting tiles, in three lines: the ordinary ones, the `retries` and the `quarantined`."""
 
-    def __init__(self, pending: np.ndarray) -> None:
-        """`pending` is a mask over the grid of tiles."""
+    def __init__(self, pending: np.ndarray, work: np.ndarray | None = None) -> None:
+        """`pending` is a mask over the grid of tiles. `work` is over the grid too, if the tiles differ in it."""
         self._across = pending.shape[1]
         self._fresh = np.flatnonzero(pending)  # Row by row, so that a task's tiles share their sources.
+        self._work = np.broadcast_to(1.0, pending.shape)  # In units of a mean tile.
+        if work is not None and pending.any():
+            self._work = work / work[pending].mean()
+            # The rows with the heaviest tiles go first, or the job could end with every worker waiting for one.
+            heaviest = work.max(axis=1, where=pending, initial=0)
+            self._fresh = self._fresh[np.argsort(-heaviest[self._fresh // self._across], kind="stable")]
+        self._ordinary_work = float(len(self._fresh))
         self._returned: deque[Tile] = deque()
         self._errors: Counter[Tile] = Counter()
         self._deaths: Counter[Tile] = Counter()
@@ -41,20 +50,31 @@ class TileQueue:
         """The number of tiles that are neither retries nor quarantined."""
         return len(self._fresh) + len(self._returned)
 
+    def work_in(self, tiles: Iterable[Tile]) -> float:
+        """How many mean tiles these amount to."""
+        return float(sum(self._work[tile] for tile in tiles))
+
     def take(self, rate: float, threads: int) -> list[Tile]:
-        """Ordinary tiles for one of a cluster's `threads` that solves `rate` of them a second, or 0 if that is unknown.
+        """Ordinary tiles for one of a cluster's `threads` that solves `rate` mean tiles a second, or 0 if unknown.
 
         They amount to some seconds of work, and to less near the end so that all the threads finish together.
         """
         seconds = min(max(TASK_SECONDS, threads / TASKS_PER_SECOND), MAX_TASK_SECONDS)
-        wanted = int(rate * seconds) if rate else FIRST_TASK_TILES
-        share = max(len(self) // (4 * threads), min(int(rate * MIN_TASK_SECONDS), len(self) // threads + 1))
-        count = max(1, min(wanted, share, MAX_TASK_TILES))
+        wanted = rate * seconds if rate else FIRST_TASK_TILES
+        left = self._ordinary_work
+        share = max(left / (4 * threads), min(rate * MIN_TASK_SECONDS, left / threads + 1))
+        waiting = [*islice(self._returned, MAX_TASK_TILES)]
+        if not waiting:
+            waiting = [Tile(*divmod(place, self._across)) for place in self._fresh[:MAX_TASK_TILES].tolist()]
+        totals = np.cumsum([self._work[tile] for tile in waiting])
+        taken = waiting[: max(1, int(np.searchsorted(totals, min(wanted, share), side="right")))]
         if self._returned:
-            return [self._returned.popleft() for _ in range(min(count, len(self._returned)))]
-        taken = self._fresh[:count]
-        self._fresh = self._fresh[count:]
-        return [Tile(*divmod(place, self._across)) for place in taken.tolist()]
+            for _ in taken:
+                self._returned.popleft()
+        else:
+            self._fresh = self._fresh[len(taken) :]
+        self._ordinary_work -= self.work_in(taken)
+        return taken
 
     def give_back(self, tiles: list[Tile]) -> None:
         """Queue tiles again that were handed out and not finished."""
@@ -63,6 +83,7 @@ class TileQueue:
                 self.quarantined.append(tile)
             else:
                 self._returned.append(tile)
+                self._ordinary_work += self._work[tile]
 
     def note_failure(self, tiles: list[Tile], cause: str) -> None:
         """Queue or abandon the tiles of a task that raised an error."""

@@ -37,7 +37,7 @@ class WorkerState:
     deaths_before: int = 0  # How many workers in a row had died, with no tile finished, when this one joined.
     ready: bool = False
     assignments: dict[str, Assignment] = field(default_factory=dict)  # By the task's key, oldest first.
-    rate: float = 0.0  # Tiles a second on one thread, in its latest task.
+    rate: float = 0.0  # Mean tiles a second on one thread, in its latest task.
     has_solved: bool = False
     failures: int = 0  # How many of its tasks have failed in a row.
     fault: DsinkError | None = None  # Why it was last refused work, until it solves a tile.

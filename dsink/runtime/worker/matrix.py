@@ -103,9 +103,9 @@ class MatrixContext:
         work = []
         self_terms = None
         if self.evaluator.needs_self_terms:
-            # The targets come first, because another thread is more likely to be solving those of the sources.
-            target_terms = self._self_terms.get(targets, self._rows(targets), check_cancelled)
-            self_terms = self._self_terms.get(sources, self._rows(sources), check_cancelled), target_terms
+            blocks = [(panel, self._rows(panel)) for panel in (sources, targets)]
+            source_terms, target_terms = self._self_terms.get(blocks, check_cancelled)
+            self_terms = source_terms, target_terms
             work = [terms.solvers for terms in self_terms]
 
         rectangle = Rectangle(
