@@ -5,7 +5,7 @@ import os
 import pytest
 
 from dsink.devices import CPU, Gpu, cards_for
-from dsink.solvers.cuda.launch import KERNELS
+from dsink.solvers.checks import CHECKS
 from tests.emulation.machine import HAS_COMPILER, NO_COMPILER, Machine
 
 DEVICES = os.environ.get("DSINK_TEST_DEVICES", "cpu emulated").split()
@@ -17,7 +17,7 @@ def device_named(name):
     if name == "cpu":
         return CPU
     if name == "gpu":
-        return Gpu.on(cards_for("gpu")[0], KERNELS)  # With no self-test, a faulty kernel fails the tests.
+        return Gpu.on(cards_for("gpu")[0], frozenset(CHECKS))  # With no self-test, a faulty kernel fails the tests.
     if not HAS_COMPILER:
         pytest.skip(NO_COMPILER)
     return Machine(backwards=name.endswith("backwards")).device()

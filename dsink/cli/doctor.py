@@ -49,6 +49,6 @@ def _lines(diagnosis: "Diagnosis") -> list[str]:
         lines.append(f"gpu: none, because {diagnosis.why_no_gpu}")
     for gpu in diagnosis.gpus:
         lines.append(gpu.description)
-        lines += [f"  {part:<15}{'FAILED' if fault else 'ok'}" for part, fault in gpu.faults.items()]
+        lines += [f"  {part:<34}{'FAILED' if fault else 'ok'}" for part, fault in gpu.faults.items()]
         lines += [f"  {warning}" for warning in gpu.warnings]
     return lines

@@ -1,6 +1,6 @@
 """What the array solvers need from the place where their arrays live."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -16,7 +16,7 @@ class Device:
 
     name: str = "cpu"
     iterations_per_read: int = 1  # A solver reads back which pairs have stopped after this many iterations.
-    kernels: frozenset[str] = frozenset()  # The CUDA kernels that passed the self-test.
+    kernels: Container[str] = frozenset()  # Those that may be used. Asking for one may compile and self-test it.
 
     @property
     def xp(self) -> Any:
@@ -45,8 +45,11 @@ class Device:
         """
         return left @ right if add_to is None else np.add(add_to, left @ right, out=add_to)
 
-    def run(self, work: Callable[[], T]) -> T:
-        """Do some `work` that uses this device's arrays and returns none. A GPU that is full repeats it."""
+    def run(self, work: Callable[[], T], wait: bool = True) -> T:
+        """Do some `work` that uses this device's arrays. A GPU that is full repeats it.
+
+        Unless it is told not to `wait`, a GPU has finished all that the work queued when this returns.
+        """
         return work()
 
     def cached(self, owner: object, key: Hashable, make: Callable[[], T]) -> T:

@@ -3,7 +3,8 @@
 import ctypes
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import numpy as np
 
 from dsink.devices import cublas
 from dsink.devices.base import Array, Device, T
+from dsink.devices.download import Download
 from dsink.errors import InputError
 
 THREADS_PER_GPU = 2  # One thread prepares its tile while the other's kernels run.
@@ -33,6 +35,12 @@ class Limits(NamedTuple):
     processor_shared: int
     reserved_shared: int  # The driver takes this much for each block.
     processor_registers: int
+    processor_threads: int
+    processors: int
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or any(text in str(error) for text in ALLOCATION_FAILURES)
 
 
 def load_cupy() -> Any:
@@ -96,12 +104,16 @@ class CudaDevice:
             runtime.cudaDevAttrMaxSharedMemoryPerMultiprocessor,
             runtime.cudaDevAttrReservedSharedMemoryPerBlock,
             runtime.cudaDevAttrMaxRegistersPerMultiprocessor,
+            runtime.cudaDevAttrMaxThreadsPerMultiProcessor,
+            runtime.cudaDevAttrMultiProcessorCount,
         )
         self.limits = Limits(*(runtime.deviceGetAttribute(attribute, index) for attribute in attributes))
         self.batch_bytes = USUAL_BATCH_BYTES
         self._batch_limit = MAX_BATCH_BYTES
         self._admission = threading.Semaphore(THREADS_PER_GPU)
         self._thread = threading.local()
+        self._streams_lock = threading.Lock()
+        self._spare_streams: list[Any] = []  # Those that no thread is queueing work on.
         self._cached: dict[int, dict[Hashable, Any]] = {}
         self._kernels: dict[Hashable, Any] = {}
 
@@ -110,26 +122,56 @@ class CudaDevice:
         numbers = {"CUDA runtime": runtime.runtimeGetVersion(), "CUDA driver": runtime.driverGetVersion()}
         return {"cupy": self.cupy.__version__} | {name: f"{n // 1000}.{n % 1000 // 10}" for name, n in numbers.items()}
 
-    def run(self, work: Callable[[], T]) -> T:
+    def lost_context(self) -> str | None:
+        """Why CUDA refuses every call on this card, as it does after a bad memory access or a fork, or None."""
+        try:
+            with self.cupy.cuda.Device(self.index):
+                self.cupy.cuda.runtime.memGetInfo()
+        except RuntimeError as error:
+            return None if is_out_of_memory(error) else str(error)
+        return None
+
+    def run(self, work: Callable[[], T], wait: bool = True) -> T:
         """Do `work` on this card, with at most THREADS_PER_GPU threads at once. Calls may be nested."""
         if getattr(self._thread, "is_admitted", False):
             return work()
-        with self._admission, self.cupy.cuda.Device(self.index):
+        with self._admission:
             self._thread.is_admitted = True
             try:
-                return self._run_within_memory(work)
+                return self._run_within_memory(work, wait)
             finally:
                 self._thread.is_admitted = False
 
-    def _run_within_memory(self, work: Callable[[], T]) -> T:
+    @contextmanager
+    def _idle_stream(self) -> Iterator[Any]:
+        """A stream whose work overlaps all other. Streams are reused, since CuPy keeps a pool of memory for each."""
+        with self._streams_lock:
+            stream = next((stream for stream in self._spare_streams if stream.done), None)
+            if stream is not None:
+                self._spare_streams.remove(stream)
+        if stream is None:
+            stream = self.cupy.cuda.Stream(non_blocking=True)
+        try:
+            with stream:
+                yield stream
+        finally:
+            with self._streams_lock:
+                self._spare_streams.insert(0, stream)
+
+    def _run_within_memory(self, work: Callable[[], T], wait: bool) -> T:
         """Each time that memory runs out, free all that can be freed and try again with half the batch."""
         while True:
-            tried = min(self._batch_limit, max(self._free_bytes() // (2 * THREADS_PER_GPU), USUAL_BATCH_BYTES))
-            self.batch_bytes = tried
+            tried = min(self._batch_limit, USUAL_BATCH_BYTES)
             try:
-                made = work()
+                # On a full card even these first steps can fail, since the CUDA context takes memory.
+                with self.cupy.cuda.Device(self.index), self._idle_stream() as stream:
+                    tried = max(tried, min(self._batch_limit, self._free_bytes() // (2 * THREADS_PER_GPU)))
+                    self.batch_bytes = tried
+                    made = work()
+                    if wait:
+                        stream.synchronize()
             except (MemoryError, RuntimeError) as error:
-                if not isinstance(error, MemoryError) and not any(text in str(error) for text in ALLOCATION_FAILURES):
+                if not is_out_of_memory(error):
                     raise
                 cause = str(error)
             else:
@@ -138,7 +180,7 @@ class CudaDevice:
             # Only here, past the handler, has the traceback let go of the attempt's arrays.
             for arrays in [*self._cached.values()]:
                 arrays.clear()
-            self.cupy.get_default_memory_pool().free_all_blocks()
+            self._free_pools()
             self._batch_limit = tried // 2
             if self._batch_limit < MIN_BATCH_BYTES:
                 self._batch_limit = MAX_BATCH_BYTES  # Whatever holds the memory may be gone by the next task.
@@ -157,6 +199,7 @@ class CudaDevice:
         found = arrays.get(key)
         if found is None:
             found = make()
+            self.cupy.cuda.get_current_stream().synchronize()  # Other streams will read it.
             arrays[key] = found
         return found
 
@@ -164,8 +207,22 @@ class CudaDevice:
         """When the last job ends, give the pool back: the process may be a notebook with other uses for the card."""
         del self._cached[owner]
         if not self._cached:
-            with self.cupy.cuda.Device(self.index):
-                self.cupy.get_default_memory_pool().free_all_blocks()
+            self._free_pools()
+
+    def _free_pools(self) -> None:
+        with suppress(RuntimeError), self.cupy.cuda.Device(self.index):  # A card with no context has nothing to free.
+            self.cupy.get_default_memory_pool().free_all_blocks()
+            self.cupy.get_default_pinned_memory_pool().free_all_blocks()
+
+    def download_later(self, arrays: Sequence[Array]) -> Download:
+        return Download(self.cupy, arrays)
+
+    def overwrite_now(self, array: Array, number: int) -> None:
+        """Fill an array that a running kernel watches. A copy needs no multiprocessor, so it waits for none."""
+        with self.cupy.cuda.Device(self.index):
+            stream = self.cupy.cuda.Stream(non_blocking=True)
+            array.set(np.full(array.shape, number, array.dtype), stream=stream)
+            stream.synchronize()
 
     def kernel(self, source: str, options: tuple[str, ...], name: str) -> Any:
         """A compiled kernel that may use all the shared memory that a block can have."""
@@ -184,7 +241,7 @@ class Gpu(Device):
     iterations_per_read: int = 4
 
     @classmethod
-    def on(cls, card: CudaDevice, kernels: frozenset[str] = frozenset()) -> "Gpu":
+    def on(cls, card: CudaDevice, kernels: Container[str] = frozenset()) -> "Gpu":
         return cls(name=f"gpu {card.index}: {card.model}", card=card, kernels=kernels)
 
     @property
@@ -204,8 +261,8 @@ class Gpu(Device):
     def multiply(self, left: Array, right: Array, add_to: Array | None = None, coarse: bool = False) -> Array:
         return cublas.multiply(self.xp, left, right, add_to, coarse)
 
-    def run(self, work: Callable[[], T]) -> T:
-        return self.card.run(work)
+    def run(self, work: Callable[[], T], wait: bool = True) -> T:
+        return self.card.run(work, wait)
 
     def cached(self, owner: object, key: Hashable, make: Callable[[], T]) -> T:
         return self.card.cached(owner, key, make)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dsink.problem.flags import Flag
-from dsink.problem.solver_stats import SolverStats
+from dsink.problem.solver_stats import SolverStats, total_stats
 from dsink.solvers.base import CheckCancelled, PairBatch, Solution, Solver
 from dsink.solvers.selection import Attempt
 from dsink.solvers.stopping import StoppingRule
@@ -31,14 +31,12 @@ def run_chain(
     stats: dict[str, SolverStats] = {}
     is_finished = np.zeros(batch.size, bool)
     was_tried = np.full(batch.size, failed is not None)
-    attempts = [*(attempt for attempt in attempts[:-1] if failed not in attempt), *attempts[-1:]]
     for number, attempt in enumerate(attempts, start=1):
         is_last = number == len(attempts)
         attempt_stop = stop if is_last else stop.shortened()  # A slow pair is solved sooner by the next solver.
         waiting = np.flatnonzero(~is_finished)
-        for solver in attempt:
-            if not len(waiting):
-                break
+        solvers = iter(attempt)
+        while len(waiting) and (solver := next(solvers, None)) and (is_last or solver != failed):
             accepted = solver.accepts(batch.take(waiting), attempt_stop)
             which = waiting[accepted]
             waiting = waiting[~accepted]
@@ -54,13 +52,14 @@ def run_chain(
             solution.marginal_errors[which] = part.marginal_errors
 
             finished = (part.flags == Flag.OK) | (part.flags == Flag.INFEASIBLE) | is_last
-            stats[solver.name] = SolverStats(
+            work = SolverStats(
                 pairs=int(np.count_nonzero(finished)),
                 iterations=int(part.n_iter.sum(where=finished, dtype=np.int64)),
                 fallbacks=int(np.count_nonzero(finished & was_tried[which])),
                 seconds=time.perf_counter() - began,
             )
-            _log(solver.name, len(which), stats[solver.name])
+            stats = total_stats([stats, {solver.name: work}])
+            _log(solver.name, len(which), work)
             is_finished[which] = finished
             was_tried[which] = True
     ran_out = (solution.n_iter >= stop.shortened().max_iter) & (not stop.fixed_iterations)

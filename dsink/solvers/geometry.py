@@ -74,6 +74,9 @@ class Geometry:
             return None
 
         def compute() -> Array:
+            if self._keeps_whole:  # The host is done sooner than CuPy could compile the operations.
+                with np.errstate(over="ignore"):
+                    return device.upload(self._whole.astype(dtype))
             whole = device.xp.empty((bins, bins), dtype=dtype)
             every_bin = np.arange(bins)
             step = max(1, min(COST_BLOCK_ENTRIES, block_entries(device)) // bins)

@@ -47,7 +47,7 @@ class StartedRectangle:
         first_pair = np.array([rectangle.rows.start]), np.array([rectangle.columns.start])
         self._corner = evaluator.batch(rectangle.sources, rectangle.targets, *first_pair)
         is_whole = rectangle.only is None and not any(np.isnan(offset).any() for offset in self._offsets)
-        self._launched = evaluator.device.run(self._launch) if is_whole else None
+        self._launched = evaluator.device.run(self._launch, wait=False) if is_whole else None
         self._seconds = time.perf_counter() - began
 
     def _launch(self) -> tuple[Solver, Started[RectangleSolution]] | None:

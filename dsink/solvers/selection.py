@@ -1,15 +1,17 @@
 """Which solvers a batch goes to, and in what order.
 
-The choice depends only on the batch and the device, never on a timing. So a result's bits do not depend on how busy
-a machine is. `cpu/__init__.py` defines a slab, and `slab_x4` solves four pairs on one at a time, each in a *slot*.
+On a CPU the choice depends only on the batch, never on a timing, so a result's bits do not depend on how busy a machine
+is. `cpu/__init__.py` defines a slab, and `slab_x4` solves four pairs on one at a time, each in a *slot*.
 """
 
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Literal, assert_never
 
 import numpy as np
 
 from dsink.costs import SamplePoints
-from dsink.devices import Device
+from dsink.devices import CPU, Device
 from dsink.problem.formulation import Balanced, Exact, Independent, KLBounded, Unbalanced
 from dsink.problem.settings import Dtype
 from dsink.problem.spec import DistanceSpec
@@ -25,20 +27,23 @@ from dsink.solvers.cpu.points import PointSolver
 from dsink.solvers.cpu.slab import SlabSolver
 from dsink.solvers.cpu.update import NumbaUpdate
 from dsink.solvers.cuda.block_per_pair import BlockPerPairSolver
-from dsink.solvers.cuda.launch import PAIR, UPDATE
+from dsink.solvers.cuda.launch import ARRAYS, UPDATE
 from dsink.solvers.cuda.update import CudaUpdate
 from dsink.solvers.exact.independence import IndependenceSolver
 from dsink.solvers.exact.line import LineSolver
 from dsink.solvers.exact.simplex import SimplexSolver
+from dsink.solvers.kernels import SeparableKernel
 from dsink.solvers.newton.balanced import BalancedNewton
 from dsink.solvers.newton.kl_bounded import KLBoundedNewton
 from dsink.solvers.newton.solver import NewtonSolver
 from dsink.solvers.newton.unbalanced import UnbalancedNewton
+from dsink.solvers.race import wins_race
 from dsink.solvers.rectangle import RectangleBatch, RectangleSolver
 from dsink.solvers.stopping import Precision, StoppingRule
 
 # One try at each pair. The pair goes to the first of these solvers that accepts it, and to no other.
-Attempt = tuple[Solver, ...]
+# On a GPU it is a generator, so that a solver is compiled and self-tested only once a pair needs it.
+Attempt = Iterable[Solver]
 
 # The ways to begin a balanced batch. "last_resort" skips every faster solver.
 Method = Literal["slab", "slab_x4", "grid", "points", "batched", "block_per_pair", "last_resort"]
@@ -63,24 +68,29 @@ CACHED_SLAB_ENTRIES = 1_200_000  # On a larger slab, four slots run at half the 
 # since it has the preconditioner, and stops trying where pair after pair fails.
 MAX_BATCHED_COST = 200
 
-# On a GPU, even dense rows of this size are solved sooner by a block each than in a batch.
-SMALL_PLAN_ENTRIES = 64 * 64
+# A block for each pair reads a K of its own, where a batch shares one. It is still faster if the rows fill less than
+# this share of their bins. The share is smaller for a K that is too large to stay near the multiprocessor.
+BLOCK_FILLED_SHARE = 1 / 2
+STREAMED_FILLED_SHARE = 1 / 6
+NEAR_PLAN_ENTRIES = 2**17
+SMALL_PLAN_ENTRIES = 64 * 64  # Up to this size, a block for each pair is the faster even on dense rows.
+MAX_BLOCK_GRID_BINS = 2**16  # A larger grid is too much work for one multiprocessor.
 
 
 def select_solvers(
     spec: DistanceSpec, device: Device, batch: PairBatch, stop: StoppingRule, method: Method | None = None
 ) -> list[Attempt]:
-    """The attempts to make, in order: the fastest solver in float32, then in float64, then ever more robust ones."""
-    dtypes: list[Dtype] = ["float64"]
-    if spec.settings.dtype == "float32" and stop.max_marginal_error > 2 * Precision.of("float32").rounding:
-        dtypes.insert(0, "float32")
-    attempts: list[Attempt] = []
-    if isinstance(batch.formulation, Balanced | Unbalanced) and method != "last_resort":
-        method = method or (fastest_on_cpu(batch) if device.is_host else fastest_on_gpu(batch, device, spec))
-        attempts = [_fast_attempt(method, dtype, device) for dtype in dtypes]
-        if device.is_host:
-            attempts += _scaling_attempts(method, dtypes)
-    return [*attempts, (last_resort(spec, device),)]
+    """The attempts to make, in order: the fastest solver in float32, then in float64, then ever more robust ones.
+
+    A GPU's attempts are followed by the CPU's, so that no pair is flagged there which a CPU would solve.
+    """
+    if not isinstance(batch.formulation, Balanced | Unbalanced):
+        return [(last_resort(spec, device if ARRAYS in device.kernels else CPU),)]
+    dtypes = _dtypes(spec, stop)
+    if not device.is_host:
+        method = method or fastest_on_gpu(batch, device, stop, dtypes[0])
+        return [*_gpu_attempts(spec, device, batch, method, dtypes), *_cpu_attempts_after_gpu(spec, batch)]
+    return _cpu_attempts(spec, method or fastest_on_cpu(batch), dtypes)
 
 
 def rectangle_solver(
@@ -89,7 +99,12 @@ def rectangle_solver(
     """The first solver of a rectangle, if it can take the rectangle whole."""
     if isinstance(spec.formulation, Independent) and not spec.cost.has_infinite:
         return IndependenceSolver(device)
-    return None
+    if device.is_host or not isinstance(spec.formulation, Balanced | Unbalanced):
+        return None
+    dtype = _dtypes(spec, stop)[0]
+    method = method or fastest_on_gpu(batch.corner, device, stop, dtype)
+    solver = next(_fast_on_gpu(method, dtype, device), None) if method in ("block_per_pair", "grid") else None
+    return solver if isinstance(solver, BlockPerPairSolver) and solver.accepts_rectangle(batch, stop) else None
 
 
 def last_resort(spec: DistanceSpec, device: Device) -> PlanSolver:
@@ -122,9 +137,21 @@ def batched_solver(dtype: Dtype, device: Device) -> BatchedSolver:
     return BatchedSolver(dtype, device, update)
 
 
-def _fast_attempt(method: Method, dtype: Dtype, device: Device) -> Attempt:
+def _dtypes(spec: DistanceSpec, stop: StoppingRule) -> list[Dtype]:
+    """The precisions to try, in order."""
+    is_single_enough = stop.max_marginal_error > 2 * Precision.of("float32").rounding
+    return ["float32", "float64"] if spec.settings.dtype == "float32" and is_single_enough else ["float64"]
+
+
+def _cpu_attempts(spec: DistanceSpec, method: Method, dtypes: list[Dtype]) -> list[Attempt]:
+    attempts = []
+    if method != "last_resort":
+        attempts = [*(_fast_on_cpu(method, dtype) for dtype in dtypes), *_scaling_attempts(method, dtypes)]
+    return [*attempts, (last_resort(spec, CPU),)]
+
+
+def _fast_on_cpu(method: Method, dtype: Dtype) -> Attempt:
     """The solver of a method, and after it those for the pairs that it does not accept."""
-    batched = batched_solver(dtype, device), UnbalancedSolver(dtype, device)
     match method:
         case "slab":
             return SlabSolver(dtype), GridSolver(dtype)
@@ -134,10 +161,41 @@ def _fast_attempt(method: Method, dtype: Dtype, device: Device) -> Attempt:
             return (GridSolver(dtype),)
         case "points":
             return (PointSolver(dtype),)
-        case "block_per_pair":
-            return BlockPerPairSolver(dtype, device), *batched
         case _:
-            return batched
+            return batched_solver(dtype, CPU), UnbalancedSolver(dtype, CPU)
+
+
+def _gpu_attempts(
+    spec: DistanceSpec, device: Device, batch: PairBatch, method: Method, dtypes: list[Dtype]
+) -> list[Attempt]:
+    last = _if_arrays_work(device, last_resort(spec, device))
+    if method == "last_resort":
+        return [last]
+    log_grid = BlockPerPairSolver("float64", device, "log_grid", by_scaling=True)
+    scaling: list[Attempt] = [(log_grid,)]
+    if not _is_faster_by_axes(batch):
+        scaling = [(BlockPerPairSolver(dtype, device, by_scaling=True), log_grid) for dtype in dtypes]
+    return [*(_fast_on_gpu(method, dtype, device) for dtype in dtypes), *scaling, last]
+
+
+def _fast_on_gpu(method: Method, dtype: Dtype, device: Device) -> Iterator[Solver]:
+    """As `_fast_on_cpu`."""
+    if method in ("block_per_pair", "grid"):
+        yield BlockPerPairSolver(dtype, device, "grid" if method == "grid" else "matrix")
+    if UPDATE in device.kernels or ARRAYS in device.kernels:
+        yield batched_solver(dtype, device)
+    yield from _if_arrays_work(device, UnbalancedSolver(dtype, device))
+
+
+def _if_arrays_work(device: Device, solver: Solver) -> Iterator[Solver]:
+    if ARRAYS in device.kernels:
+        yield solver
+
+
+def _cpu_attempts_after_gpu(spec: DistanceSpec, batch: PairBatch) -> list[Attempt]:
+    """Few pairs get this far, so the method need only be one that can hold them."""
+    method: Method = "grid" if _is_faster_by_axes(batch) else "slab"
+    return _cpu_attempts(spec, "points" if isinstance(spec.cost, SamplePoints) else method, ["float64"])
 
 
 def _scaling_attempts(method: Method, dtypes: list[Dtype]) -> list[Attempt]:
@@ -176,16 +234,33 @@ def fastest_on_cpu(batch: PairBatch) -> Method:
     return min(nanoseconds, key=nanoseconds.__getitem__)
 
 
-def fastest_on_gpu(batch: PairBatch, device: Device, spec: DistanceSpec) -> Method:
-    """A block for each pair, if typical rows fit in one and are so sparse that products would mostly multiply zeros."""
-    if PAIR not in device.kernels:
-        return "batched"
-    n = round(batch.sources.nnz / batch.sources.shape[0])
-    m = round(batch.targets.nnz / batch.targets.shape[0])
+def fastest_on_gpu(batch: PairBatch, device: Device, stop: StoppingRule, dtype: Dtype) -> Method:
+    """The method that suits the batch's rows, whichever of their pairs it has.
+
+    A block for each pair suits rows so sparse that a batch's products would mostly multiply zeros. On a grid, it is
+    timed against the batch once for a job.
+    """
+    if _is_faster_by_axes(batch):
+        on_grid = BlockPerPairSolver(dtype, device, "grid")
+        if batch.geometry.cost.bins > MAX_BLOCK_GRID_BINS or not on_grid.accepts(batch.take(slice(1)), stop).all():
+            return "batched"
+        if isinstance(batch.formulation, Unbalanced):  # A batch could take it only with a d x d matrix.
+            return "grid"
+        race = partial(wins_race, on_grid, batched_solver(dtype, device), batch, stop, device)
+        return "grid" if device.cached(batch.geometry, ("faster on the grid", dtype), race) else "batched"
+    n, m = _mean_sizes(batch)
     filled_share = m / np.count_nonzero(np.bincount(batch.targets.indices))
-    is_worthwhile = filled_share < 1 / 2 or n * m <= SMALL_PLAN_ENTRIES
-    fits = BlockPerPairSolver(spec.settings.dtype, device).fits(n, m)
-    return "block_per_pair" if fits and is_worthwhile else "batched"
+    most = BLOCK_FILLED_SHARE if n * m <= NEAR_PLAN_ENTRIES else STREAMED_FILLED_SHARE
+    return "block_per_pair" if filled_share < most or n * m <= SMALL_PLAN_ENTRIES else "batched"
+
+
+def _mean_sizes(batch: PairBatch) -> tuple[float, float]:
+    """The mean support of all the batch's sources, and of all its targets."""
+    return batch.sources.nnz / batch.sources.shape[0], batch.targets.nnz / batch.targets.shape[0]
+
+
+def _is_faster_by_axes(batch: PairBatch) -> bool:
+    return SeparableKernel.is_faster(batch.geometry.cost, *_mean_sizes(batch))
 
 
 def _bins_of_four_targets(batch: PairBatch) -> float:

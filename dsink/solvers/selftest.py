@@ -1,70 +1,97 @@
-"""Before a process trusts a GPU, each of its solvers solves a small problem that the CPU solves too.
+"""A process uses a part of the GPU's code only once that part has passed its check, on that card.
 
-Each solver is called alone, because in the fallback chain a later solver would hide an earlier one's failure.
+A part is checked when a job first needs it, so that a job compiles nothing that it does not use.
 """
 
 import os
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
 
-from dsink.costs import Cost, Grid, Matrix
-from dsink.devices import CPU, Array, CudaDevice, Device, Gpu, cards_for
+from dsink.devices import CPU, CudaDevice, Device, Gpu, cards_for
+from dsink.devices.gpu import is_out_of_memory
 from dsink.errors import InputError
-from dsink.problem.formulation import Balanced
-from dsink.problem.settings import Dtype
-from dsink.solvers.array import bounds, smallest
-from dsink.solvers.array.log_domain import LogDomainSolver
-from dsink.solvers.base import PairBatch, Solver, never_cancelled
-from dsink.solvers.cuda import search
-from dsink.solvers.cuda.block_per_pair import BlockPerPairSolver
-from dsink.solvers.cuda.launch import PAIR, SEARCH, UPDATE
-from dsink.solvers.geometry import Geometry
-from dsink.solvers.newton.balanced import BalancedNewton
-from dsink.solvers.newton.solver import NewtonSolver
-from dsink.solvers.selection import batched_solver
-from dsink.solvers.stopping import StoppingRule, tolerance
+from dsink.solvers.checks import CHECKS, WrongResultError, check_card
 
-SKIP = "DSINK_SKIP_KERNELS"  # This variable names the CUDA kernels that are not even to be tried.
-BOTH_DTYPES: tuple[Dtype, ...] = ("float32", "float64")
-TRANSPORT_RULE = StoppingRule(
-    transport=True,
-    relative=1e-3,
-    absolute=1e-4,
-    max_marginal_error=np.inf,
-    max_cost_range=np.inf,
-    max_iter=200,
-    fixed_iterations=0,
-)
-RULES = (TRANSPORT_RULE, TRANSPORT_RULE._replace(transport=False), TRANSPORT_RULE._replace(fixed_iterations=3))
-
-
-class WrongResultError(Exception):
-    """A check ran, but its results were wrong."""
+SKIP = "DSINK_SKIP_KERNELS"  # This variable names the kernels that are not even to be tried.
+CARD = "card"  # The check without which a card is not used at all.
 
 
 class SelfTestResult(NamedTuple):
-    """What the self-test of a card found."""
+    """What the self-test of a card has found."""
 
-    device: Gpu | None  # The card with the CUDA kernels that passed, or None if it cannot be used at all.
+    device: Gpu | None  # It is None if the card cannot be used at all.
     faults: dict[str, str | None]  # For each check that was run, what went wrong, or None.
     warnings: tuple[str, ...]
 
 
-_lock = threading.Lock()
-_results: dict[CudaDevice, SelfTestResult] = {}
+class TestedKernels:
+    """The `Device.kernels` of one card. Asking whether it has a kernel runs that kernel's check, the first time."""
+
+    def __init__(self, card: CudaDevice) -> None:
+        self._card = card
+        self._device = Gpu.on(card, self)
+        self._lock = threading.RLock()
+        self._faults: dict[str, str | None] = {}
+        self._warnings: list[str] = []
+        self._unusable: str | None = None  # Why, and what to do about it.
+
+    def __contains__(self, name: object) -> bool:
+        skipped = os.environ.get(SKIP, "").replace(",", " ").split()
+        if not isinstance(name, str) or name in skipped or name.partition("/")[0] in skipped:
+            return False
+        if name not in self._faults:
+            self._card.run(partial(self._check_kernel, name))
+        return self._faults[name] is None
+
+    def result(self) -> SelfTestResult:
+        """What is known now. A card that is full, or was, is tried again at every call."""
+        name = self._device.name
+        if not self._unusable and (cause := self._card.lost_context()):
+            self._unusable = f"{name} refuses every call ({cause}); start this process again, and do not fork it"
+        if not self._unusable and CARD not in self._faults:
+            try:
+                self._card.run(self._check_card)
+            except MemoryError as error:
+                return SelfTestResult(None, {}, (f"{name} is full ({error}); nvidia-smi shows what is using it",))
+        if self._unusable:
+            return SelfTestResult(None, dict(self._faults), (self._unusable,))
+        return SelfTestResult(self._device, dict(self._faults), tuple(self._warnings))
+
+    def _check_card(self) -> None:
+        with self._lock:
+            fault = _fault_of(check_card, Gpu.on(self._card))
+            if fault:
+                fix = "install the extra, cuda12 or cuda13, that matches the driver, and run `dsink doctor`"
+                self._unusable = f"{self._device.name} failed its self-test ({fault}); {fix}"
+            self._faults[CARD] = fault
+
+    def _check_kernel(self, name: str) -> None:
+        with self._lock:
+            if name in self._faults:
+                return
+            fault = _fault_of(CHECKS[name], Gpu.on(self._card, frozenset({name})))
+            failure = f"failed the self-test '{name}' ({fault})"
+            if fault and self._card.lost_context():  # A bad memory access spoils the CUDA context for good.
+                fix = f"start again with {SKIP}={name} in the worker's environment"
+                self._unusable = self._unusable or f"{self._device.name} {failure}; {fix}"
+            elif fault:
+                self._warnings.append(f"{self._device.name} {failure}, so jobs there are slower but as accurate")
+            self._faults[name] = fault
+
+
+_tested: dict[CudaDevice, TestedKernels] = {}
 
 
 def trusted_device(wanted: str, index: int = 0) -> tuple[Device, tuple[str, ...]]:
-    """The device for `auto`, `cpu` or `gpu` on this process's card `index`, and what the user must be told."""
+    """The device for `auto`, `cpu` or `gpu` on this process's card `index`, and what the user must be told so far."""
     cards = cards_for(wanted)
     if not cards:
         return CPU, ()
-    result = self_test(cards[index % len(cards)])
+    result = _kernels_of(cards[index % len(cards)]).result()
     if result.device:
         return result.device, result.warnings
     if wanted == "gpu":
@@ -73,158 +100,27 @@ def trusted_device(wanted: str, index: int = 0) -> tuple[Device, tuple[str, ...]
 
 
 def self_test(card: CudaDevice) -> SelfTestResult:
-    """Test a card, once in a process. One that failed only for want of memory is tested again the next time."""
-    with _lock:
-        result = _results.get(card) or _run_checks(card)
-        was_full = any(str(fault).startswith("MemoryError") for fault in result.faults.values())
-        if result.device or not was_full:
-            _results[card] = result
-        return result
+    """Run every check that has not yet been run on a card."""
+    kernels = _kernels_of(card)
+    for name in CHECKS:
+        if kernels.result().device:
+            _ = name in kernels
+    return kernels.result()
 
 
-def _run_checks(card: CudaDevice) -> SelfTestResult:
-    without_kernels = Gpu.on(card)
-    faults: dict[str, str | None] = {}
-
-    def unusable(name: str, fix: str) -> SelfTestResult:
-        return SelfTestResult(
-            None, faults, (f"{without_kernels.name} failed the self-test '{name}' ({faults[name]}); {fix}",)
-        )
-
-    for name, check in ARRAY_CHECKS.items():
-        faults[name] = _fault_of(check, without_kernels)
-        if faults[name]:
-            return unusable(
-                name, "install the extra, cuda12 or cuda13, that matches the driver, and run `dsink doctor`"
-            )
-
-    skipped = os.environ.get(SKIP, "").replace(",", " ").split()
-    trusted = set()
-    warnings = []
-    for kernel, check in KERNEL_CHECKS.items():
-        if kernel in skipped:
-            continue
-        name = f"{kernel} kernel"
-        faults[name] = _fault_of(check, Gpu.on(card, frozenset({kernel})))
-        if not faults[name]:
-            trusted.add(kernel)
-        elif _fault_of(_check_products, without_kernels):  # A bad memory access spoils the CUDA context for good.
-            return unusable(name, f"start again with {SKIP}={kernel} in the worker's environment")
-        else:
-            warnings.append(
-                f"the CUDA kernel '{kernel}' is set aside on {without_kernels.name}, so jobs there are slower but as "
-                f"accurate. It failed its self-test ({faults[name]})"
-            )
-    return SelfTestResult(Gpu.on(card, frozenset(trusted)), faults, tuple(warnings))
+def _kernels_of(card: CudaDevice) -> TestedKernels:
+    return _tested.setdefault(card, TestedKernels(card))
 
 
 def _fault_of(check: Callable[[Device], None], device: Device) -> str | None:
+    """A want of memory is no fault of a kernel's, so it is raised."""
     try:
         with np.errstate(all="ignore"):
-            device.run(partial(check, device))
+            check(device)
     except WrongResultError as error:
         return str(error)
-    except Exception as error:  # noqa: BLE001 - A compiler, a driver and a missing library each raise their own kind.
+    except Exception as error:  # A compiler, a driver and a missing library each raise their own kind.
+        if is_out_of_memory(error):
+            raise
         return f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"
     return None
-
-
-def _check_products(device: Device) -> None:
-    """The error bounds assume float32, and TF32 keeps only the first 10 bits of each factor."""
-    factor = device.upload(np.full((256, 256), 1 + 2**-12, np.float32))
-    if not np.allclose(device.download(factor @ factor), 256 * (1 + 2**-11), rtol=2**-14, atol=0):
-        raise WrongResultError("float32 matrix products are inexact, as they are if CUPY_TF32 is set")
-
-
-def _check_batched(device: Device, largest_support: int = 33) -> None:
-    _compare([batched_solver(dtype, device) for dtype in BOTH_DTYPES], _asymmetric_batch(1, 7, largest_support))
-
-
-def _check_separable(device: Device) -> None:
-    _compare([batched_solver("float32", device)], _random_batch(Grid((12, 11), "cityblock"), (132, 120)))
-
-
-def _check_last_resorts(device: Device) -> None:
-    _compare(_last_resorts(device), _asymmetric_batch(1, 7, 12))
-
-
-def _check_block_per_pair(device: Device) -> None:
-    _compare([BlockPerPairSolver(dtype, device) for dtype in BOTH_DTYPES], _asymmetric_batch(1, 33, 113))
-
-
-def _check_search(device: Device) -> None:
-    batch = _asymmetric_batch(1, 7, 150)
-    rows = batch.sources
-    numbers = np.arange(3.0), np.arange(3.0) / 2, np.arange(3) - 1
-    for on_host, on_card in (
-        (bounds.DenseDualBounds, search.DenseDualBounds),
-        (bounds.SparseDualBounds, search.SparseDualBounds),
-    ):
-        expected = bounds.combined_bounds(*_both_bounds(partial(on_host, rows, batch.geometry)), *numbers)
-        found = search.combined_bounds(device, *_both_bounds(partial(on_card, device, rows, batch.geometry)), *numbers)
-        if not np.allclose(device.download(found), expected, rtol=1e-5, atol=1e-5):
-            raise WrongResultError("the lower bounds of a search differ from the CPU's")
-    matrix = np.random.default_rng(0).integers(-99, 99, (3, 1500)) / 7
-    request = np.arange(3), np.array([-14.0, 0.0, np.inf]), 40
-    taken = search.take_smallest(device, device.upload(matrix), *request)
-    if not np.array_equal(taken, smallest.take_smallest(matrix, *request)):
-        raise WrongResultError("the candidates that a search selects differ from the CPU's")
-
-
-def _both_bounds(make: Callable[[bool], Any]) -> tuple[Array, Array]:
-    sources = make(False)
-    targets = make(True)
-    return sources.against(targets, never_cancelled), targets.against(sources, never_cancelled)
-
-
-ARRAY_CHECKS: dict[str, Callable[[Device], None]] = {
-    "products": _check_products,
-    "batched": _check_batched,
-    "separable": _check_separable,
-    "log domain": _check_last_resorts,
-}
-# The largest supports of these need several warps, and more shared memory than a block has unless it asks.
-KERNEL_CHECKS: dict[str, Callable[[Device], None]] = {
-    UPDATE: partial(_check_batched, largest_support=150),
-    PAIR: _check_block_per_pair,
-    SEARCH: _check_search,
-}
-
-
-def _last_resorts(device: Device) -> list[Solver]:
-    return [NewtonSolver(BalancedNewton, device), LogDomainSolver(device)]
-
-
-def _compare(solvers: list[Solver], batch: PairBatch) -> None:
-    """Compare each solver, on the pairs that it accepts, with the CPU's last resort, which needs no compiling."""
-    for stop in RULES:
-        (reference,) = (solver for solver in _last_resorts(CPU) if solver.accepts(batch, stop).all())
-        all_expected = reference.solve(batch, stop._replace(relative=1e-6, absolute=1e-7), never_cancelled).values
-        for solver in solvers:
-            accepted = solver.accepts(batch, stop)
-            expected = all_expected[accepted]
-            found = solver.solve(batch.take(accepted), stop, never_cancelled).values
-            wrong = ~(np.abs(found - expected) <= tolerance(stop, expected, 0.0))
-            if wrong.any():
-                k = wrong.argmax()
-                raise WrongResultError(
-                    f"{wrong.sum()} of {wrong.size} values of {solver.name} differ from the CPU's, "
-                    f"such as {found[k]:.6g} for {expected[k]:.6g}"
-                )
-
-
-def _random_batch(cost: Cost, support_sizes: tuple[int, ...]) -> PairBatch:
-    """Every ordered pair of seeded random rows with these supports."""
-    rng = np.random.default_rng(0)
-    count = len(support_sizes)
-    masses = (0.1 + rng.random((count, cost.bins))) * (np.arange(cost.bins) < np.array(support_sizes)[:, None])
-    rows = sparse.csr_array(rng.permuted(masses / masses.sum(axis=1, keepdims=True), axis=1))
-    source, target = np.divmod(np.arange(count**2), count)
-    geometry = Geometry(cost, cost.median() / 6)
-    return PairBatch(geometry, Balanced("sinkhorn"), rows, rows, source, target, np.zeros(count**2))
-
-
-def _asymmetric_batch(*support_sizes: int) -> PairBatch:
-    """A symmetric cost would hide a transposition."""
-    bins = max(support_sizes) + 3
-    return _random_batch(Matrix(np.random.default_rng(1).random((bins, bins))), support_sizes)

@@ -4,6 +4,7 @@
     signatures.py   every call is bound to the signature of the same name in the real CuPy, if that is installed
     kernels.py      RawModule, which compiles the .cu source with g++ and shim.h
     cublas.py       cuBLAS's matrix product, with TF32
+    streams.py      streams and events. A copy that was queued lands only once the host has waited for it
     machine.py      cards with limits and a finite memory, and the `cupy` namespace
     site/           on PYTHONPATH, gives a subprocess DSINK_TEST_CARDS such cards
 

@@ -6,7 +6,7 @@ import operator
 import numpy as np
 
 from tests.emulation.cublas import pointer_to
-from tests.emulation.signatures import check_call, check_name
+from tests.emulation.signatures import check_call, check_name, checked
 
 
 class MixedError(TypeError):
@@ -20,6 +20,17 @@ class DeviceArray:
         self._machine, self._data, self._allocation = machine, data, allocation
 
     data = property(pointer_to)
+
+    @checked("ndarray.get")
+    def get(self, out, blocking):
+        assert not blocking and (out.shape, out.dtype) == (self.shape, self.dtype)
+        self._machine.stream.copy_later(out, self._machine.data_of(self))
+
+    @checked("ndarray.set")
+    def set(self, arr, stream):
+        assert stream is not self._machine.stream, "it would wait for the kernel that it is to stop"
+        assert (arr.shape, arr.dtype) == (self.shape, self.dtype)
+        self._machine.data_of(self)[...] = arr
 
     def __array__(self, *_, **__):
         raise MixedError("a device array reached NumPy; download it first")

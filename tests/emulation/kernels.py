@@ -83,10 +83,11 @@ class RawKernel:
         assert type(grid) is type(block) is type(args) is tuple
         assert self.card is machine.current, "the limit on shared memory was raised on another card"
         assert 0 < blocks < 2**31 and 0 < threads <= 1024 and threads % 32 == 0
-        assert shared_mem <= self.max_dynamic_shared_size_bytes <= machine.block_shared
+        assert shared_mem <= self.max_dynamic_shared_size_bytes <= machine.limits.block_shared
         cells = [self._cell(given, wanted) for given, wanted in zip(args, self.parameters, strict=True)]
         pointers = (ctypes.c_void_p * len(cells))(*(cell.ctypes.data for cell in cells))
         machine.launches.append((self.name, blocks, threads, shared_mem))
+        machine.stream.is_busy = True
         with _one_block:
             fault = self.launch(pointers, int(blocks), int(threads), int(shared_mem), machine.backwards)
         if fault:

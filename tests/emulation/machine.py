@@ -13,15 +13,22 @@ import numpy as np
 import pytest
 
 from dsink.devices import CudaDevice, Gpu, gpu
-from dsink.solvers.cuda.launch import KERNELS
+from dsink.devices.gpu import Limits
+from dsink.solvers.checks import CHECKS
 from tests.emulation.arrays import DeviceArray, MixedError, compute, to_device
 from tests.emulation.cublas import DATA_TYPES, Cublas
 from tests.emulation.kernels import RawModule
 from tests.emulation.signatures import check_call, check_name, checked
+from tests.emulation.streams import Event, Stream
 
 HAS_COMPILER, NO_COMPILER = shutil.which("g++") is not None, "running CUDA source on the CPU needs g++"
 needs_compiler = pytest.mark.skipif(not HAS_COMPILER, reason=NO_COMPILER)
-H100_SHARED, TURING_SHARED = 227 * 1024, 63 * 1024
+KIB = 1024
+
+# The limits of real cards, from NVIDIA's table of compute capabilities, but with only two multiprocessors.
+H100 = Limits(227 * KIB, 228 * KIB, KIB, 65_536, 2048, 2)
+L4 = Limits(99 * KIB, 100 * KIB, KIB, 65_536, 1536, 2)
+T4 = Limits(64 * KIB, 64 * KIB, 0, 65_536, 1024, 2)
 
 
 class OutOfMemoryError(MemoryError):
@@ -48,16 +55,17 @@ class Allocation:
 class Machine:
     """`edit` changes the CUDA source before it is compiled, and `backwards` reverses the order of threads."""
 
-    def __init__(self, cards=1, memory=2**33, block_shared=H100_SHARED, backwards=False, edit=lambda code: code):
+    def __init__(self, cards=1, memory=2**33, limits=H100, backwards=False, edit=lambda code: code):
         self.cards = [Memory(index, memory) for index in range(cards)]
-        self.block_shared, self.backwards, self.edit = block_shared, backwards, edit
+        self.limits, self.backwards, self.edit = limits, backwards, edit
+        self.sticky_error = None  # Once this is set, the context is lost.
         self.launches, self.uploads, self.reads, self.pool_frees = [], [], 0, 0
         self.products = []  # For each call of cuBLAS, whether it was in TF32, and its multiply-adds.
         self.cublas = Cublas(self)
         self._thread = threading.local()
         self.cupy = Namespace(self, "", self._special())
 
-    def device(self, kernels=KERNELS, index=0):
+    def device(self, kernels=CHECKS, index=0):
         """A card as a solver takes it, with no self-test."""
         return Gpu.on(CudaDevice(self.cupy, index), frozenset(kernels))
 
@@ -75,7 +83,26 @@ class Machine:
     def current(self):
         return self.cards[getattr(self._thread, "index", 0)]
 
+    @property
+    def stream(self):
+        """The stream that this thread queues work on."""
+        if not hasattr(self._thread, "stream"):
+            self._thread.stream = Stream(self)
+        return self._thread.stream
+
+    @stream.setter
+    def stream(self, stream):
+        self._thread.stream = stream
+
+    def _memory_info(self):
+        self.allocate(0)
+        if not self.current.size:
+            raise RuntimeError("cudaErrorMemoryAllocation: out of memory")  # There is no room for a context.
+        return self.current.size - self.current.used, self.current.size
+
     def allocate(self, size):
+        if self.sticky_error:
+            raise RuntimeError(self.sticky_error)
         card = self.current
         if card.used + size > card.size:
             card.refusals += 1
@@ -91,6 +118,7 @@ class Machine:
         if not isinstance(array, DeviceArray):
             raise MixedError("what was downloaded was already on the host")
         self.reads += 1
+        self.stream.drain()
         return self.data_of(array).copy()
 
     def _upload(self, given, dtype=None, order=None):
@@ -118,12 +146,11 @@ class Machine:
 
     def _special(self):
         """All that is not NumPy's function of the same name."""
-        attributes = {
-            "MaxSharedMemoryPerBlockOptin": self.block_shared,
-            "MaxSharedMemoryPerMultiprocessor": self.block_shared + 1024,
-            "ReservedSharedMemoryPerBlock": 1024,
-            "MaxRegistersPerMultiprocessor": 65_536,
-        }
+        names = (
+            "MaxSharedMemoryPerBlockOptin MaxSharedMemoryPerMultiprocessor ReservedSharedMemoryPerBlock "
+            "MaxRegistersPerMultiprocessor MaxThreadsPerMultiProcessor MultiProcessorCount"
+        )
+        attributes = dict(zip(names.split(), self.limits, strict=True))
         pool = {
             "free_bytes": lambda: 0,
             "used_bytes": lambda: self.current.used,
@@ -146,13 +173,18 @@ class Machine:
             "flatnonzero": partial(self._synchronised, np.flatnonzero),
             "RawModule": partial(RawModule, self),
             "get_default_memory_pool": lambda: SimpleNamespace(**methods),
+            "get_default_pinned_memory_pool": lambda: SimpleNamespace(free_all_blocks=lambda: None),
+            "cuda.alloc_pinned_memory": lambda size: bytearray(b"\xff") * size,
+            "cuda.Stream": lambda non_blocking: Stream(self),
+            "cuda.Event": lambda disable_timing: Event(),
+            "cuda.get_current_stream": lambda: self.stream,
             "cuda.Device": self._on_card,
             "cuda.get_cublas_handle": lambda: self.current,
             **{f"cuda.runtime.{name}": number for name, number in DATA_TYPES.items()},
             "cuda.runtime.getDeviceCount": lambda: len(self.cards),
             "cuda.runtime.deviceGetAttribute": lambda name, index: attributes[name],
             "cuda.runtime.deviceSynchronize": lambda: None,
-            "cuda.runtime.memGetInfo": lambda: (self.current.size - self.current.used, self.current.size),
+            "cuda.runtime.memGetInfo": self._memory_info,
             "cuda.runtime.runtimeGetVersion": lambda: 13000,
             "cuda.runtime.driverGetVersion": lambda: 13000,
             "cuda.runtime.getDeviceProperties": lambda index: {

@@ -46,6 +46,7 @@ alignas(16) static char stacks[MOST][STACK];
 static jmp_buf scheduler;
 static void (*body)(void**);
 static void** arguments;
+static bool trapped;
 
 __attribute__((noinline)) static void wait_as(State state) {
     Fiber& self = fibers[threadIdx.x];
@@ -89,6 +90,7 @@ static const char* run_block(bool backwards) {
             unsigned shuffling;
             do {
                 for (unsigned lane = 0; lane < 32; ++lane) resume(first + (backwards ? 31 - lane : lane));
+                if (std::exchange(trapped, false)) return "a thread trapped";
                 shuffling = count(first, first + 32, AT_SHUFFLE);
                 if (shuffling % 32) return "only some lanes of a warp reached a shuffle";
             } while (shuffling);
@@ -135,6 +137,11 @@ template <typename T> T __shfl_sync(unsigned, T number, int lane) {
 
 template <typename T> T __shfl_xor_sync(unsigned lanes, T number, int distance) {
     return __shfl_sync(lanes, number, (threadIdx.x ^ distance) % 32);
+}
+
+[[noreturn]] inline void __trap() {
+    shim::trapped = true;
+    for (;;) shim::wait_as(shim::DONE);
 }
 
 inline void __syncwarp() { __shfl_sync(0, 0, 0); }

@@ -72,10 +72,7 @@ def test_every_use_of_the_namespace_in_the_source_is_in_cupy():
 @needs_compiler
 def test_a_missing_barrier_shows():
     def unguarded(code):
-        return code.replace(
-            "__syncthreads();\n    if (plan.has_column()) {\n        const real t",
-            "if (plan.has_column()) {\nconst real t",
-        )
+        return code.replace("__syncthreads();\n        const Pack* scalings", "const Pack* scalings")
 
     cost, rows = np.random.default_rng(0).random((70, 70)), rows_with(70, 70)
     sound, *broken = (

@@ -1,5 +1,6 @@
 """Whole jobs on emulated cards, with real Dask workers and real stores."""
 
+import re
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
@@ -14,6 +15,9 @@ from dsink.cli import main
 from dsink.devices import gpu
 from dsink.errors import DsinkWarning
 from dsink.runtime.clusters.gpus import local_layout
+from dsink.solvers.checks import CHECKS
+from dsink.solvers.rectangle_values import StartedRectangle
+from dsink.solvers.selftest import SKIP
 from tests.emulation.machine import Machine, environment, needs_compiler
 from tests.problems import assert_promise
 from tests.processes import DIGITS, LOOPBACK, wait_until
@@ -21,6 +25,7 @@ from tests.processes import DIGITS, LOOPBACK, wait_until
 pytestmark = needs_compiler
 
 COST = dsink.Grid((8, 8)).block(np.arange(64), np.arange(64))
+FEW_CHECKS = ",".join(CHECKS.keys() - {"update", "pair/matrix/balanced/float32"})  # The others are skipped.
 
 
 def solved_by(store):
@@ -70,8 +75,11 @@ def test_a_script_needs_no_main_guard(tmp_path, store):
 
 
 def test_a_kernel_that_is_set_aside_is_reported_once_and_the_values_are_right(digits, store, on_cpu):
-    machine = Machine(edit=lambda code: code.replace("double(sum) * v", "double(sum) * v * 1.01"))
-    with machine.installed(), pytest.warns(DsinkWarning, match="kernel 'pair' is set aside") as caught:
+    machine = Machine(edit=lambda code: code.replace("column_total.total * v[j]", "column_total.total * v[j] * 1.01f"))
+    with (
+        machine.installed(),
+        pytest.warns(DsinkWarning, match="failed the self-test 'pair/matrix/balanced/float32'") as caught,
+    ):
         found = dsink.pairwise(digits[:24], out=store, tile=12, workers=1, device="gpu").to_numpy()
     assert sum(warning.category is DsinkWarning for warning in caught) == 1
     assert_promise(found, on_cpu, COST)
@@ -80,7 +88,7 @@ def test_a_kernel_that_is_set_aside_is_reported_once_and_the_values_are_right(di
 
 def test_a_card_that_fails_is_left_loudly_or_refused(digits, store, capsys):
     machine = Machine()
-    machine.cupy.exp = lambda array: array
+    machine.cupy.asnumpy = lambda array: np.zeros(array.shape)
     with machine.installed():
         with pytest.warns(DsinkWarning, match="solving on the CPU, because gpu 0: emulated card failed"):
             dsink.pairwise(digits[:4], out=store, workers=1)
@@ -88,8 +96,24 @@ def test_a_card_that_fails_is_left_loudly_or_refused(digits, store, capsys):
         with pytest.raises(dsink.DsinkError, match="device is 'gpu', but gpu 0: emulated card failed"):
             dsink.pairwise(digits[:4], workers=1, device="gpu")
         assert main(["doctor"]) == 1
-        assert "batched        FAILED" in capsys.readouterr().out
+        assert re.search("card +FAILED", capsys.readouterr().out)
         assert main(["doctor", "--device", "gpu"]) == 2
+
+
+def test_a_job_goes_on_on_the_cpu_when_the_cards_context_is_lost(digits, store, on_cpu, monkeypatch):
+    machine = Machine()
+    finish = StartedRectangle.finish
+
+    def lose_context(rectangle):
+        found = finish(rectangle)
+        machine.sticky_error = "cudaErrorIllegalAddress"
+        return found
+
+    monkeypatch.setattr(StartedRectangle, "finish", lose_context)
+    with machine.installed(), pytest.warns(DsinkWarning, match="solving on the CPU, because .* refuses every call"):
+        found = dsink.pairwise(digits[:24], out=store, tile=4, workers=1).to_numpy()
+    assert_promise(found, on_cpu, COST)
+    assert "cpu" in solved_by(store)[0]
 
 
 def test_the_exact_distance_says_that_it_stays_on_the_cpu(digits, store):
@@ -121,12 +145,12 @@ def test_a_cluster_may_mix_devices_and_its_client_needs_no_gpu(no_cards, digits,
     with ExitStack() as stack:
         cluster = stack.enter_context(LocalCluster(1, 1, processes=False, memory_limit=0, **LOOPBACK))
         client = stack.enter_context(Client(cluster, set_as_default=False))
-        stack.enter_context(worker_process(cluster.scheduler_address, environment(2)))
+        stack.enter_context(worker_process(cluster.scheduler_address, environment(2) | {SKIP: FEW_CHECKS}))
         client.wait_for_workers(2, 120)
 
         assert main(["doctor", "--cluster", cluster.scheduler_address]) == 0
         report = capsys.readouterr().out
-        assert report.count("pair kernel    ok") == report.count("gpu: none") == 1 and "gpu 1" not in report
+        assert len(re.findall("update +ok", report)) == report.count("gpu: none") == 1 and "gpu 1" not in report
 
         assert_promise(dsink.pairwise(digits[:24], out=store, tile=2, cluster=client).to_numpy(), on_cpu, COST)
         assert solved_by(store)[0] == {"cpu", "gpu 0: emulated card"}

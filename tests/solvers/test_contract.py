@@ -4,7 +4,7 @@ import importlib
 import inspect
 import pkgutil
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -82,7 +82,13 @@ SOLVERS = {
     "batched_numba": Entry(lambda *given: BatchedSolver(*given, NumbaUpdate), "balanced fixed"),
     "batched_array": Entry(lambda *given: BatchedSolver(*given, ArrayUpdate), "balanced fixed", "cpu card"),
     "batched_cuda": Entry(lambda *given: BatchedSolver(*given, CudaUpdate), "balanced fixed", "card"),
-    "block_per_pair": Entry(BlockPerPairSolver, "balanced fixed", "card"),
+    "block_per_pair": Entry(BlockPerPairSolver, "balanced fixed unbalanced", "card"),
+    "block_warm": Entry(partial(BlockPerPairSolver, warm=True), "balanced fixed unbalanced", "card", "float32"),
+    "block_grid": Entry(partial(BlockPerPairSolver, layout="grid"), "balanced unbalanced", "card", cost=GRID),
+    "block_scaling": Entry(partial(BlockPerPairSolver, by_scaling=True), "balanced", "card"),
+    "block_log_grid": Entry(
+        partial(BlockPerPairSolver, layout="log_grid", by_scaling=True), "balanced", "card", "float64", GRID
+    ),
     "log_domain": Entry(lambda _, device: LogDomainSolver(device), "fixed", "cpu card", "float64"),
     "unbalanced": Entry(UnbalancedSolver, "unbalanced", "cpu card"),
     "newton_balanced": Entry(lambda _, on: NewtonSolver(BalancedNewton, on), "balanced", "cpu card", "float64"),

@@ -29,7 +29,7 @@ def test_array_operations_alone_agree_with_the_cpu(one_card, settings, forbidden
     cost[cost > 0.6] += np.inf if forbidden else 0
     expected, found = (
         solve_all(make_evaluator(cost, device=where, method=method, max_iter=200, **settings), rows)
-        for where, method in ((CPU, "last_resort"), (replace(one_card, kernels=frozenset()), "batched"))
+        for where, method in ((CPU, "last_resort"), (replace(one_card, kernels={"arrays"}), "batched"))
     )
     assert_agree(found, expected, cost)
 

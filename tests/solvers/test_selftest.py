@@ -3,40 +3,64 @@
 import numpy as np
 import pytest
 
+from dsink import Grid
 from dsink.errors import InputError
-from dsink.solvers.cuda.launch import KERNELS
+from dsink.solvers.checks import CHECKS
+from dsink.solvers.cuda.pair.variants import VARIANTS, Variant
 from dsink.solvers.selftest import SKIP, self_test, trusted_device
-from tests.emulation.machine import TURING_SHARED, Machine, needs_compiler
+from tests.emulation.machine import T4, Machine, needs_compiler
+from tests.problems import assert_promise, make_evaluator, solve_pairs, true_matrix
 
 pytestmark = needs_compiler
 
+PAIR = VARIANTS[0].name
+GRID = Grid((8, 8))
 
-def test_a_sound_card_passes_and_is_tested_once():
-    with Machine(block_shared=TURING_SHARED).installed() as machine:
+
+def test_a_sound_card_passes_every_check_and_is_tested_once():
+    with Machine(limits=T4).installed() as machine:
         device, warnings = trusted_device("auto")
+        assert self_test(device.card) == (device, dict.fromkeys(["card", *CHECKS]), ()) and not warnings
         launches = len(machine.launches)
-        assert device.kernels == KERNELS and not warnings
+        assert all(name in device.kernels for name in CHECKS)
         assert trusted_device("gpu")[0] == device and len(machine.launches) == launches
         assert trusted_device("cpu")[0].is_host
-    assert max(shared for _, _, _, shared in machine.launches) > 48 * 1024
+
+
+def test_a_job_compiles_and_checks_only_what_it_uses(digits):
+    built = []
+    with Machine(edit=lambda code: built.append(code) or code).installed() as machine:
+        device, _ = trusted_device("gpu")
+        assert not built
+        solve_pairs(make_evaluator(GRID, device=device), digits[:2])
+    assert len(built) == 1 and {name for name, *_ in machine.launches} == {"solve_pairs"}
 
 
 def test_a_kernel_that_does_not_build_is_set_aside():
-    result = self_test(Machine(edit=lambda code: code.replace("Bin load_bin(", "Bin load_bin((")).device().card)
-    assert result.device.kernels == KERNELS - {"update"}
-    (warning,) = result.warnings
-    assert "'update' is set aside" in warning and "update.cu" in warning
+    with Machine(edit=lambda code: code + "}").installed():
+        assert "update" not in trusted_device("gpu")[0].kernels
+        (warning,) = trusted_device("gpu")[1]
+    assert "failed the self-test 'update'" in warning and "update.cu" in warning
 
 
 def test_a_kernel_that_gives_up_on_every_pair_is_set_aside(monkeypatch):
-    monkeypatch.setenv(SKIP, "update,search")
-    monkeypatch.setattr("dsink.solvers.cuda.block_per_pair.kernel_on", lambda *_: type("Idle", (), IDLE)())
+    monkeypatch.setenv(SKIP, ",".join(CHECKS.keys() - {PAIR}))
+    monkeypatch.setattr(Variant, "compiled_on", lambda *_: type("Idle", (), IDLE)())
     result = self_test(Machine().device().card)
-    assert result.device.kernels == set() and "update kernel" not in result.faults
-    assert "such as nan for" in result.faults["pair kernel"]
+    assert result.faults.keys() == {"card", PAIR} and "such as nan for" in result.faults[PAIR]
+    assert PAIR not in result.device.kernels
 
 
 IDLE = {"num_regs": 64, "__call__": lambda *_, **__: None}
+
+
+def test_with_every_kernel_set_aside_the_cpu_solves_the_pairs(digits, monkeypatch):
+    monkeypatch.setenv(SKIP, ",".join({name.partition("/")[0] for name in CHECKS}))
+    with Machine().installed() as machine:
+        solved = solve_pairs(make_evaluator(GRID, reg=0.5, device=trusted_device("gpu")[0]), digits[:2])
+    cost = GRID.block(*[np.arange(64)] * 2)
+    assert_promise(solved.values.reshape(2, 2), true_matrix(digits[:2].reshape(2, -1), cost, 0.5), cost)
+    assert [*solved.solvers] == ["cpu.slab/float64"] and not machine.launches
 
 
 def test_tf32_products_are_refused():
@@ -51,18 +75,41 @@ def test_tf32_products_are_refused():
 
 def test_a_kernel_that_spoils_the_context_says_how_to_do_without_it():
     def crash(code):
-        machine.cupy.asarray = lambda *_, **__: (_ for _ in ()).throw(RuntimeError("cudaErrorIllegalAddress"))
+        machine.sticky_error = "cudaErrorIllegalAddress"
         return code
 
     machine = Machine(edit=crash)
-    result = self_test(machine.device().card)
-    assert result.device is None and f"{SKIP}=update" in result.warnings[0]
-
-
-def test_a_card_that_was_full_is_tried_again(monkeypatch):
-    monkeypatch.setenv(SKIP, ",".join(KERNELS))
-    with Machine(memory=1000).installed() as machine:
+    with machine.installed():
+        assert "update" not in trusted_device("auto")[0].kernels
         device, (warning,) = trusted_device("auto")
-        assert device.is_host and "no room" in warning
-        machine.cards[0].size = 2**30
+    assert device.is_host and f"{SKIP}=update" in warning
+
+
+@pytest.mark.parametrize("error", ["cudaErrorIllegalAddress", "cudaErrorInitializationError"])
+def test_a_card_whose_context_is_lost_is_trusted_no_longer(error):
+    with Machine().installed() as machine:
         assert not trusted_device("auto")[0].is_host
+        machine.sticky_error = error
+        device, (warning,) = trusted_device("auto")
+        assert device.is_host and error in warning
+        with pytest.raises(InputError, match="start this process again"):
+            trusted_device("gpu")
+
+
+@pytest.mark.parametrize("memory", [0, 1000])
+def test_a_card_that_was_full_is_tried_again(memory):
+    with Machine(memory=memory).installed() as machine:
+        device, (warning,) = trusted_device("auto")
+        assert device.is_host and "is full" in warning and "install" not in warning
+        machine.cards[0].size = 2**30
+        assert trusted_device("auto")[0].name.startswith("gpu") and not trusted_device("auto")[1]
+
+
+def test_a_kernel_is_not_set_aside_because_the_card_was_full():
+    with Machine().installed() as machine:
+        device, _ = trusted_device("gpu")
+        machine.cards[0].size = 1000
+        with pytest.raises(MemoryError):
+            _ = PAIR in device.kernels
+        machine.cards[0].size = 2**30
+        assert PAIR in device.kernels

@@ -110,6 +110,7 @@ def solve_tiles(spec: TaskSpec, tiles: list[Tile], is_first: bool = False) -> Re
             tile_began = time.monotonic()
             if tile_began - began > seconds:
                 break
+    _, warnings = worker_device(spec.device)  # Solving may have self-tested more of a GPU's kernels.
     return Report(found | writer.finished, len(writer.finished), time.monotonic() - began, warnings)
 
 

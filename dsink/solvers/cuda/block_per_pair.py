@@ -1,165 +1,228 @@
-"""The GPU solver for sparse rows: a block of threads for each pair, with the pair's K in shared memory.
+"""The GPU solvers in which one block of threads takes a pair from its cost to its value.
 
 In this package a *kernel* is a CUDA function, and a *block* is a block of threads unless it is said to be of the cost.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from dsink.devices import Array, Device, Gpu
-from dsink.problem.formulation import Balanced
+from dsink.problem.formulation import Unbalanced
 from dsink.problem.settings import Dtype
+from dsink.solvers.acceleration.preconditioner import MAX_TERMS
+from dsink.solvers.acceleration.warm_start import MAX_SETUP_SHARE, WarmStart, mean_row, rule_for_terms, target_ranks
 from dsink.solvers.base import CheckCancelled, PairBatch, Solution
-from dsink.solvers.cuda.launch import (
-    MAX_THREADS,
-    PAIR,
-    ROW_GROUP,
-    WARP,
-    block_state_bytes,
-    kernel_on,
-    round_up,
-    rules_on,
-)
-from dsink.solvers.geometry import block_entries
+from dsink.solvers.cuda.pair.launches import Potentials, Queued, Start, max_scratch_bytes, queue
+from dsink.solvers.cuda.pair.layouts import Layout, layouts_of, pair_size, whole_layout
+from dsink.solvers.cuda.pair.runs import Runs, runs_of_list, runs_of_rectangle
+from dsink.solvers.cuda.pair.variants import CANCELLED_RUNS, MIN_BLOCKS, VARIANTS, LayoutName, Loop, Variant
+from dsink.solvers.rectangle import RectangleBatch, RectangleSolution, Started
+from dsink.solvers.rule import suits_pair_loop
 from dsink.solvers.stopping import StoppingRule
 
-# All blocks of a launch get the same memory. So pairs are launched in classes, by how many fit on a multiprocessor.
-BLOCKS_PER_MULTIPROCESSOR = (16, 8, 4, 3, 2, 1)
-LAUNCH_PAIRS = 2**18  # A launch cannot be interrupted, so it has at most this many pairs.
+RUNS_PER_BLOCK = 8  # With fewer, the last runs would leave much of the card idle.
+MIN_WARM_RUN = 32  # A run's first pair has no pair before it to start from, and measures the modes.
+MAX_RUN = 256
+MEAN_SLOWDOWN = 4  # The K of the sources' mean is streamed, so each of its entries takes about this many times as long.
 
+NAMES: dict[tuple[LayoutName, bool], str] = {
+    ("matrix", False): "block_per_pair",
+    ("matrix", True): "epsilon_scaling",
+    ("grid", False): "grid",
+    ("log_grid", True): "log_grid",
+}
 
-class BlockSize(NamedTuple):
-    threads: int
-    shared_bytes: int
-
-
-class DeviceRows(NamedTuple):
-    """Sparse rows in CSR form on the device, whose bins are positions in a block of the cost."""
-
-    starts: Array
-    bins: Array
-    masses: Array
-
-
-def shared_bytes(n: Any, m: Any, dtype: Any) -> Any:
-    """What a block needs for supports of `n` and `m` bins, as `Plan` in pair.cu lays it out. They may be arrays."""
-    itemsize = np.dtype(dtype).itemsize
-    pack = 16 // itemsize
-    rows = round_up(n, ROW_GROUP)
-    stride = (round_up(m, pack) // pack | 1) * pack
-    return block_state_bytes(dtype) + 8 * rows + itemsize * (rows + stride + rows * stride)
+MakeRuns = Callable[[int, np.ndarray | None], Runs]  # It takes their greatest length, and the targets' ranks.
 
 
 @dataclass(frozen=True)
 class BlockPerPairSolver:
-    """It accepts the pairs that fit in a block of this card. Every pair starts cold."""
+    """It takes pairs of any size, since what does not fit in a block's shared memory is streamed."""
 
     dtype: Dtype
     device: Device
+    layout: LayoutName = "matrix"
+    by_scaling: bool = False
+    warm: bool | None = None  # Whether to use warm starts. If it is None, they are used where they pay.
 
     @property
     def name(self) -> str:
-        return f"cuda.block_per_pair/{self.dtype}"
+        return f"cuda.{NAMES[self.layout, self.by_scaling]}/{self.dtype}"
+
+    @property
+    def _gpu(self) -> Gpu:
+        assert isinstance(self.device, Gpu)
+        return self.device
 
     def accepts(self, batch: PairBatch, stop: StoppingRule) -> np.ndarray:
-        if PAIR not in self.device.kernels or not isinstance(batch.formulation, Balanced):
+        if not self._suits(batch, stop):
             return np.zeros(batch.size, bool)
-        n, m = batch.support_sizes()
-        return self.fits(n.astype(np.int64), m.astype(np.int64))
+        fits = self._has_scratch(batch, stop, *batch.support_sizes())
+        return fits & batch.fits_dense_kernel() if self.layout == "matrix" else fits
 
-    def fits(self, n: Any, m: Any) -> Any:
-        """Whether supports of `n` and `m` bins fit in the largest block. They may be arrays."""
-        largest = self.block_sizes()[-1]
-        return (np.maximum(n, m) <= largest.threads) & (shared_bytes(n, m, self.dtype) <= largest.shared_bytes)
-
-    def block_sizes(self) -> list[BlockSize]:
-        """The largest block for each entry of BLOCKS_PER_MULTIPROCESSOR."""
-        assert isinstance(self.device, Gpu)
-        limits = self.device.card.limits
-        registers = round_up(kernel_on(self.device, PAIR, "solve_pairs", self.dtype).num_regs, 8)
-        # Each of a multiprocessor's four warp schedulers has a quarter of its registers.
-        resident_threads = limits.processor_registers // (4 * WARP * registers) * 4 * WARP
-        return [
-            BlockSize(
-                min(resident_threads // blocks // WARP * WARP, MAX_THREADS),
-                min(limits.processor_shared // blocks // 128 * 128 - limits.reserved_shared, limits.block_shared),
-            )
-            for blocks in BLOCKS_PER_MULTIPROCESSOR
-        ]
+    def accepts_rectangle(self, batch: RectangleBatch, stop: StoppingRule) -> bool:
+        """Whether `start` can take it: every pair must fit, and the card must hold the whole cost."""
+        sources, targets, rows, columns, *_ = batch.rectangle
+        return (
+            self._suits(batch.corner, stop)
+            and self._has_scratch(batch.corner, stop, _largest(sources, rows), _largest(targets, columns))
+            and whole_layout(self._variant(batch.corner, stop), batch.corner.geometry, self.device) is not None
+        )
 
     def solve(
         self, batch: PairBatch, stop: StoppingRule, check_cancelled: CheckCancelled, *, potentials: bool = False
     ) -> Solution:
-        device = self.device
-        xp = device.xp
         potentials = potentials and not stop.fixed_iterations
         solution = Solution.unsolved(batch, potentials)
-        kernel = kernel_on(device, PAIR, "solve_pairs", self.dtype)
-        for which, cost, sources, targets in self._groups(batch):
+        for which, layout in layouts_of(self._variant(batch, stop), batch, self.device):
             pairs = batch.take(which)
-            source = device.upload(pairs.source.astype(np.int64, copy=False))
-            target = device.upload(pairs.target.astype(np.int64, copy=False))
-            offset = device.upload(pairs.offset)
-            inputs = rules_on(device, stop, self.dtype), cost, np.int64(cost.shape[1]), *sources, *targets
-            width = int(pairs.support_sizes()[0].max()) if potentials else 0
-            values = xp.full(pairs.size, np.nan)
-            n_iter = xp.zeros(pairs.size, dtype="int32")
-            f = xp.zeros((pairs.size, width), dtype=self.dtype)
-            for chosen, size in self._size_classes(xp.diff(sources.starts)[source], xp.diff(targets.starts)[target]):
-                for start in range(0, len(chosen), LAUNCH_PAIRS):
-                    if start:
-                        device.download(values[:1])  # This waits, or `check_cancelled` would run ahead of the card.
-                    check_cancelled()
-                    part = chosen[start : start + LAUNCH_PAIRS]
-                    arguments = *inputs, source, target, offset, part, values, n_iter, f, np.int32(width)
-                    kernel((len(part),), (size.threads,), arguments, shared_mem=size.shared_bytes)
-            solution.values[which] = device.download(values)
-            solution.n_iter[which] = device.download(n_iter)
+            n = pairs.support_sizes()[0][:, None] if potentials else np.zeros((0, 1), int)
+            wanted = Potentials(int(n.max(initial=0)))
+            target = np.flatnonzero(np.bincount(pairs.target))
+            make_runs = partial(runs_of_list, pairs)
+            started = self._start(layout, pairs, target, pairs.size, make_runs, stop, check_cancelled, wanted)
+            values, n_iter, f = started.finish(check_cancelled)
+            solution.values[which] = values
+            solution.n_iter[which] = n_iter
             if potentials:
-                solution.set_potentials(which, device.download(f)[np.arange(width) < pairs.support_sizes()[0][:, None]])
+                solution.set_potentials(np.arange(batch.size)[which], f[np.arange(wanted.width) < n])
         return solution.flagged_where_nan()
 
-    def _groups(self, batch: PairBatch) -> Iterator[tuple[np.ndarray, Array, DeviceRows, DeviceRows]]:
-        """Groups of pairs, each with a block of C and with the rows on that block."""
-        whole = batch.geometry.whole_on(self.device, self.dtype)
-        if whole is not None:
-            yield np.arange(batch.size), whole, self._upload(batch.sources, None), self._upload(batch.targets, None)
-            return
-        for which, source_bins, target_bins in batch.compact_groups(block_entries(self.device)):
-            block = batch.geometry.block_on(self.device, source_bins, target_bins)
-            cost = self.device.xp.ascontiguousarray(block, dtype=self.dtype)
-            yield which, cost, self._upload(batch.sources, source_bins), self._upload(batch.targets, target_bins)
+    def start(
+        self, batch: RectangleBatch, stop: StoppingRule, check_cancelled: CheckCancelled
+    ) -> Started[RectangleSolution]:
+        rectangle = batch.rectangle
+        corner = batch.corner
+        layout = whole_layout(self._variant(corner, stop), corner.geometry, self.device)
+        assert layout is not None
+        target = np.arange(rectangle.columns.start, rectangle.columns.stop)
+        make_runs = partial(runs_of_rectangle, batch)
+        started = self._start(layout, corner, target, rectangle.size, make_runs, stop, check_cancelled, Potentials())
 
-    def _upload(self, rows: sparse.csr_array, bins: np.ndarray | None) -> DeviceRows:
-        positions = rows.indices if bins is None else np.searchsorted(bins, rows.indices)
-        upload = self.device.upload
-        return DeviceRows(
-            upload(rows.indptr.astype(np.int64)),
-            upload(positions.astype(np.int32)),
-            upload(rows.data.astype(self.dtype)),
+        def finish(check_cancelled: CheckCancelled) -> RectangleSolution:
+            values, n_iter, _ = started.finish(check_cancelled)
+            return RectangleSolution(values.reshape(rectangle.shape), n_iter.reshape(rectangle.shape))
+
+        return Started(finish, started.abandon)
+
+    def _variant(self, batch: PairBatch, stop: StoppingRule) -> Variant:
+        loop: Loop = "scaling" if self.by_scaling else "balanced"
+        if isinstance(batch.formulation, Unbalanced):
+            loop = "unbalanced"
+        if stop.fixed_iterations:
+            loop = "fixed"
+        return Variant(self.layout, loop, self.dtype)
+
+    def _suits(self, batch: PairBatch, stop: StoppingRule) -> bool:
+        variant = self._variant(batch, stop)
+        return (
+            suits_pair_loop(batch, self.dtype)
+            and variant in VARIANTS
+            and self.by_scaling == (variant.loop == "scaling")
+            and (self.layout == "matrix" or bool(batch.geometry.cost.axis_lengths))
+            and variant.name in self.device.kernels  # This comes last, since it may compile and test the variant.
         )
 
-    def _size_classes(self, n: Array, m: Array) -> list[tuple[Array, BlockSize]]:
-        """The pairs of each launch, and the block that they need.
+    def _has_scratch(self, batch: PairBatch, stop: StoppingRule, n: Any, m: Any) -> Any:
+        size = pair_size(self._variant(batch, stop), batch.geometry, np.int64(n), np.int64(m))
+        return size.scratch_bytes <= max_scratch_bytes(self._gpu)
 
-        Every read from the card is done here, so that the launches can then run back to back.
-        """
-        xp = self.device.xp
-        threads = xp.maximum(n, m)
-        needed = shared_bytes(n, m, self.dtype)
-        unassigned = xp.ones(len(n), dtype=bool)
-        classes = []
-        for size in self.block_sizes():
-            fits = unassigned & (threads <= size.threads) & (needed <= size.shared_bytes)
-            unassigned &= ~fits
-            chosen = xp.flatnonzero(fits)
-            if len(chosen):
-                max_threads, max_bytes = self.device.download(
-                    xp.stack([xp.max(threads[chosen]), xp.max(needed[chosen])])
-                )
-                classes.append((chosen, BlockSize(round_up(int(max_threads), WARP), int(max_bytes))))
-        return classes
+    def _start(
+        self,
+        layout: Layout,
+        batch: PairBatch,
+        target: np.ndarray,
+        pair_count: int,
+        make_runs: MakeRuns,
+        stop: StoppingRule,
+        check_cancelled: CheckCancelled,
+        potentials: Potentials,
+    ) -> Started[list[np.ndarray]]:
+        """Queue some pairs of the batch's rows, whose targets are `target`, and the copy of their results."""
+        check_cancelled()
+        device = self._gpu
+        variant = self._variant(batch, stop)
+        launches: list[Queued] = []
+        start = None
+        ranks = None
+        length = self._run_length(pair_count)
+        can_start_warm = layout.source_bins is None and variant.loop in ("balanced", "unbalanced")
+        if can_start_warm and self._starts_warm(batch, stop, target, pair_count):
+            every_target = np.arange(batch.targets.shape[0])
+            ranks = device.cached(batch.targets, "ranks", partial(target_ranks, batch.targets, every_target))
+            key = "basis", variant, batch.geometry.reg
+            basis = device.cached(batch.sources, key, partial(self._basis, batch, target, stop, check_cancelled))
+            launches.append(self._queue_terms(layout, batch, target, stop))
+            start = Start(launches[0].potentials, int(target[0]), *basis)
+            length = max(length, MIN_WARM_RUN)
+        queued = queue(variant, device, layout, batch, make_runs(length, ranks), stop, start, potentials)
+        launches.append(queued)
+        download = device.card.download_later([queued.values, queued.n_iter, queued.potentials])
+
+        def abandon() -> None:
+            for launch in launches:
+                device.card.overwrite_now(launch.runs_taken, CANCELLED_RUNS)
+            download.wait()
+
+        def finish(check_cancelled: CheckCancelled) -> list[np.ndarray]:
+            try:
+                return download.wait(check_cancelled)
+            except BaseException:
+                abandon()
+                raise
+
+        return Started(finish, abandon)
+
+    def _run_length(self, pair_count: int) -> int:
+        runs = RUNS_PER_BLOCK * MIN_BLOCKS * self._gpu.card.limits.processors
+        return min(max(pair_count // runs, 1), MAX_RUN)
+
+    def _mean_source(self, batch: PairBatch) -> Any:
+        return self.device.cached(batch.sources, "mean", partial(mean_row, batch.sources))
+
+    def _starts_warm(self, batch: PairBatch, stop: StoppingRule, target: np.ndarray, pair_count: int) -> bool:
+        if self.warm is not None:
+            return self.warm
+        if len(target) > MAX_SETUP_SHARE * pair_count:
+            return False
+        mean_size = self._mean_source(batch).nnz
+        pair_work = 1.0
+        if self.layout == "matrix":
+            pair_work = batch.sources.nnz / batch.sources.shape[0] / mean_size / MEAN_SLOWDOWN
+        term_bytes = int(target[-1] - target[0] + 1) * batch.geometry.cost.bins * np.dtype(self.dtype).itemsize
+        return (
+            len(target) <= MAX_SETUP_SHARE * pair_count * pair_work
+            and term_bytes <= max_scratch_bytes(self._gpu)
+            and self._has_scratch(batch, stop, mean_size, _largest(batch.targets, target))
+        )
+
+    def _against_mean(self, batch: PairBatch, target: np.ndarray) -> PairBatch:
+        zeros = np.zeros_like(target)
+        return batch._replace(sources=self._mean_source(batch), source=zeros, target=target, offset=zeros)
+
+    def _queue_terms(self, layout: Layout, batch: PairBatch, target: np.ndarray, stop: StoppingRule) -> Queued:
+        """Each target's f against the mean of the sources, by bin, in the row that is its distance from the first."""
+        pairs = self._against_mean(batch, target)
+        runs = runs_of_list(pairs, self._run_length(pairs.size), None)
+        runs = runs._replace(target_outputs=target - target[0], results=int(target[-1] - target[0] + 1))
+        by_bin = Potentials(batch.geometry.cost.bins, by_bin=True)
+        return queue(self._variant(batch, stop), self._gpu, layout, pairs, runs, rule_for_terms(stop), None, by_bin)
+
+    def _basis(
+        self, batch: PairBatch, target: np.ndarray, stop: StoppingRule, check_cancelled: CheckCancelled
+    ) -> tuple[Array | None]:
+        """The preconditioner's basis for the batch's sources, from a few terms that are read back for it."""
+        sample = batch.targets[target[:: -(-len(target) // MAX_TERMS)]]
+        pairs = self._against_mean(batch, np.arange(sample.shape[0]))._replace(targets=sample)
+        solve = partial(replace(self, warm=False).solve, check_cancelled=check_cancelled, potentials=True)
+        basis = WarmStart.find(pairs, np.arange(batch.geometry.cost.bins), stop, self.dtype, solve).basis
+        return (self.device.upload(basis) if len(basis) else None,)
+
+
+def _largest(rows: Any, which: np.ndarray | slice) -> int:
+    """The largest support among some rows."""
+    return int(np.diff(rows.indptr)[which].max())

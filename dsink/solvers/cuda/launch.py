@@ -23,12 +23,12 @@ from dsink.solvers.stopping import (
 UPDATE = "update"
 PAIR = "pair"
 SEARCH = "search"
-KERNELS = frozenset({UPDATE, PAIR, SEARCH})
+ARRAYS = "arrays"  # This stands for the kernels that CuPy compiles for its own array operations.
 
 INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 
 WARP = 32
-MAX_THREADS = 512  # A block that solves a pair has a thread for each bin of the larger support.
+MAX_THREADS = 512  # Of any block.
 UPDATE_THREADS = 256
 ROW_GROUP = 8  # A thread fetches this many rows of the cost at once.
 STATE_ROWS = 3 + 2 * (HISTORY - 1)
@@ -56,7 +56,7 @@ def source_of(file: str) -> str:
 
 
 @cache
-def options_for(dtype: Any, **constants: int) -> tuple[str, ...]:
+def options_for(dtype: Any, **constants: float | str) -> tuple[str, ...]:
     """The compiler's options for one precision, with any `constants` that only one file needs."""
     defined = {
         "REAL": {"float32": "float", "float64": "double"}[np.dtype(dtype).name],
@@ -77,7 +77,7 @@ def options_for(dtype: Any, **constants: int) -> tuple[str, ...]:
     return ("-std=c++17", *(f"-D{name}={value}" for name, value in (defined | constants).items()))
 
 
-def kernel_on(device: Device, file: str, name: str, dtype: Any, **constants: int) -> Any:
+def kernel_on(device: Device, file: str, name: str, dtype: Any, **constants: float | str) -> Any:
     """The compiled function `name` of a .cu file."""
     assert isinstance(device, Gpu)
     return device.card.kernel(source_of(file), options_for(np.dtype(dtype), **constants), name)

@@ -1,19 +1,35 @@
-"""The block-per-pair kernel on its own, at the sizes and limits that are particular to it."""
+"""The kernel with a block for each pair, on its own, at the sizes and limits that are particular to it."""
+
+from functools import cache
 
 import numpy as np
 import pytest
 
 from dsink import Grid, Points
-from dsink.devices import CPU
+from dsink.devices import CPU, gpu
+from dsink.solvers import race
 from dsink.solvers.array.log_domain import LogDomainSolver
-from dsink.solvers.cuda import block_per_pair
-from dsink.solvers.cuda.block_per_pair import BlockPerPairSolver, shared_bytes
+from dsink.solvers.base import never_cancelled
+from dsink.solvers.cuda.block_per_pair import BlockPerPairSolver
+from dsink.solvers.cuda.pair import layouts
+from dsink.solvers.cuda.pair.variants import CANCELLED_RUNS, VARIANTS
 from dsink.solvers.geometry import Geometry
-from tests import reference
-from tests.emulation.machine import TURING_SHARED, Machine, needs_compiler
-from tests.problems import assert_promise, make_evaluator, rows_with, solve_all, solve_alone, solve_pairs, true_matrix
+from tests import reference, reference_variants
+from tests.device_fixtures import DEVICES, device_named
+from tests.emulation.machine import H100, L4, T4, Machine, needs_compiler
+from tests.problems import (
+    all_pairs,
+    assert_promise,
+    make_evaluator,
+    plain_iterations,
+    rows_with,
+    solve_alone,
+    solve_pairs,
+    true_matrix,
+)
 
 DTYPES = ["float32", "float64"]
+CARDS = {"T4": T4, "L4": L4, "H100": H100}
 
 
 def kernel_values(card, dtype, cost, rows, others, **settings):
@@ -38,19 +54,76 @@ def test_float64_reaches_a_tight_tol(card):
     np.testing.assert_allclose(found, true_matrix(rows, cost, 0.04), rtol=1e-8)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("shape", ["square", "tall", "wide"])
-def test_the_largest_support_stays_on_the_chip_and_the_next_is_batched(card, dtype, shape):
-    largest = BlockPerPairSolver(dtype, card).block_sizes()[-1]
-    supports = {"square": lambda k: (k, k), "tall": lambda k: (k, 3), "wide": lambda k: (3, k)}[shape]
-    most = max(k for k in range(1, largest.threads + 1) if shared_bytes(*supports(k), dtype) <= largest.shared_bytes)
-    cost = np.random.default_rng(0).random((most + 1, most + 1))
-    evaluator = make_evaluator(cost, reg=0.1, dtype=dtype, device=card, method="block_per_pair")
-    for size, solver in ((most, "cuda.block_per_pair"), (most + 1, "array.batched")):
-        a, b = (rows_with(most + 1, support) for support in supports(size))
-        solved = solve_pairs(evaluator, a, b)
-        assert_promise(solved.values, plain_sinkhorn(a[0], b[0], cost, 0.1), cost)
-        assert pairs_by_solver(solved) == {solver: 1}
+@pytest.mark.parametrize("model", [*CARDS] * ("emulated" in DEVICES) + ["gpu"] * ("gpu" in DEVICES))
+@pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: variant.name)
+def test_every_variant_matches_the_reference_within_each_cards_limits(variant, model):
+    """The large rows' K fits in no card's shared memory, or in only some."""
+    device = Machine(limits=CARDS[model], backwards=model == "L4").device() if model in CARDS else device_named(model)
+    grid = Grid((19, 15), "cityblock")
+    cost = grid.block(*[np.arange(grid.bins)] * 2)
+    rows = rows_with(grid.bins, 270, 130, 3)
+    settings = {"unbalanced": {"unbalanced": 9.0}, "fixed": {"iterations": 3}}.get(variant.loop, {})
+    solver = BlockPerPairSolver(variant.dtype, device, variant.layout, variant.loop == "scaling")
+    found = solve_alone(solver, make_evaluator(grid, reg=4.0, **settings), rows[:1], rows)
+    assert_promise(found, large_true_values(variant.loop, rows.tobytes(), cost.tobytes()), cost)
+
+
+@cache
+def large_true_values(loop, rows, cost):
+    rows = np.frombuffer(rows).reshape(3, -1)
+    cost = np.frombuffer(cost).reshape(rows.shape[1], -1)
+    if loop == "unbalanced":
+        return np.array([[reference_variants.unbalanced_value(rows[0], b, cost, 4.0, 9.0, "sinkhorn") for b in rows]])
+    if loop == "fixed":
+        return np.array(
+            [[plain_iterations(*reference.normalise([rows[0], b]), cost, 4.0, 3)["sinkhorn"] for b in rows]]
+        )
+    return np.array([[plain_sinkhorn(rows[0], b, cost, 4.0) for b in rows]])
+
+
+@pytest.mark.parametrize("supports", [(1500, 3), (3, 1500)])
+def test_a_row_of_any_length_stays_in_the_kernel(card, supports):
+    points = Points(np.random.default_rng(0).random((1500, 2)))
+    a, b = (rows_with(1500, support) for support in supports)
+    solved = solve_pairs(make_evaluator(points, reg=0.2, device=card, method="block_per_pair"), a, b)
+    cost = points.block(*[np.arange(1500)] * 2)
+    assert_promise(solved.values, plain_sinkhorn(a[0], b[0], cost, 0.2), cost)
+    assert pairs_by_solver(solved) == {"cuda.block_per_pair": 1}
+
+
+def test_long_sums_do_not_drift(one_card):
+    """Added one after another in float32, 4,096 equal terms would be off by more than `tol`."""
+    cost = Points(np.zeros((4096, 1)) + (np.arange(4096) == 0)[:, None])
+    rows = np.array([np.full(4096, 1.0), np.arange(4096) < 2])
+    evaluator = make_evaluator(cost, reg=3.0, tol=2.5e-6)
+    for a, b in (rows, rows[::-1]):
+        batch = evaluator.batch(*all_pairs(evaluator, a[None], b[None]))
+        solver = BlockPerPairSolver("float32", one_card)
+        solution = solver.solve(batch, evaluator.stop, never_cancelled, potentials=True)
+        plan = a[a > 0, None] * np.exp(solution.potentials.data[:, None] - cost.block(*map(np.flatnonzero, (a, b))) / 3)
+        plan *= b[b > 0] / b.sum() / plan.sum(axis=0)
+        assert not solution.flags.any() and np.abs(plan.sum(axis=1) - a[a > 0] / a.sum()).sum() <= 2.5e-6
+
+
+@pytest.mark.parametrize(
+    ("layout", "settings"), [("matrix", {}), ("matrix", {"unbalanced": 30.0}), ("grid", {"value": "objective"})]
+)
+def test_warm_starts_save_iterations_and_the_preconditioner_saves_more(one_card, digits, layout, settings, monkeypatch):
+    evaluator = make_evaluator(Grid((8, 8), "sqeuclidean"), lam=15, **settings)
+    sources, targets, source, target = all_pairs(evaluator, digits[:40], digits[40:72])
+    batch = evaluator.batch(sources, targets, source[:32], target[:32])
+    expected = evaluator.solve(sources, targets, batch.source, batch.target).values / evaluator.spec.reg
+
+    def iterations(warm):
+        solver = BlockPerPairSolver("float32", one_card, layout, warm=warm)
+        solution = solver.solve(batch._replace(sources=sources.copy()), evaluator.stop, never_cancelled)
+        np.testing.assert_allclose(solution.values, expected, rtol=2e-3)
+        return solution.n_iter.mean()
+
+    cold = iterations(False)
+    with_modes = iterations(True)
+    monkeypatch.setattr("dsink.solvers.acceleration.warm_start.MIN_ITERATIONS", np.inf)
+    assert with_modes < iterations(True) < cold
 
 
 def plain_sinkhorn(a, b, cost, reg):
@@ -88,7 +161,7 @@ def test_what_float32_cannot_hold_is_nan_and_never_a_number(card):
 
 def test_a_cost_too_large_to_keep_is_served_in_blocks(card, monkeypatch):
     monkeypatch.setattr(Geometry, "whole_on", lambda *_: None)
-    monkeypatch.setattr(block_per_pair, "block_entries", lambda _: 1)
+    monkeypatch.setattr(layouts, "block_entries", lambda _: 1)
     points = Points(np.random.default_rng(0).random((300, 2)))
     rows = rows_with(300, 5, 30, 31, 32, 33)
     cost = points.block(np.arange(300), np.arange(300))
@@ -97,24 +170,66 @@ def test_a_cost_too_large_to_keep_is_served_in_blocks(card, monkeypatch):
 
 
 @needs_compiler
-def test_limits_come_from_the_card():
-    device = Machine(block_shared=TURING_SHARED).device()
-    evaluator = make_evaluator(1 - np.eye(160), reg=1.0, device=device, method="block_per_pair")
-    solved = solve_pairs(evaluator, rows_with(160, 10, 150))
-    assert pairs_by_solver(solved) == {"cuda.block_per_pair": 3, "array.batched": 1}
+@pytest.mark.parametrize("limits", CARDS.values(), ids=CARDS)
+def test_typical_digits_take_one_launch_with_two_blocks_on_each_multiprocessor(limits):
+    machine = Machine(limits=limits)
+    solved = solve_pairs(make_evaluator(Grid((28, 28)), lam=2, device=machine.device()), rows_with(784, 150, 149, 148))
+    ((_, blocks, threads, shared),) = machine.launches
+    assert (blocks, threads) == (2 * limits.processors, 160)
+    assert 2 * (shared + limits.reserved_shared) == limits.processor_shared
+    assert pairs_by_solver(solved) == {"cuda.block_per_pair": 9}
 
 
 @needs_compiler
-def test_typical_digits_leave_room_for_a_second_block_and_need_few_launches(monkeypatch):
-    machine, rows = Machine(), rows_with(784, 150, 149, 148)
-    evaluator = make_evaluator(Grid((28, 28)), device=machine.device())
-    solve_all(evaluator, rows)
-    assert [(name, blocks, threads) for name, blocks, threads, _ in machine.launches] == [("solve_pairs", 9, 160)]
-    assert 2 * (machine.launches[0][3] + 1024) <= machine.block_shared + 1024
+def test_a_few_large_rows_do_not_leave_the_others_short_of_scratch(monkeypatch):
+    monkeypatch.setattr(gpu, "MAX_BATCH_BYTES", 2**19)
+    machine = Machine(limits=T4)
+    cost = np.random.default_rng(0).random((160, 160))
+    rows = rows_with(160, 160, *[9] * 30)
+    found = kernel_values_on(machine, cost, rows, rows_with(160, 100))
+    assert [blocks for _, blocks, _, _ in machine.launches] == [1, 8]
+    assert_promise(found[:3], true_matrix(rows[:3], cost, 0.3, others=rows_with(160, 100)), cost)
 
-    monkeypatch.setattr(block_per_pair, "LAUNCH_PAIRS", 4)
-    np.testing.assert_array_equal(solve_all(evaluator, rows[:, ::-1])[1], 0)
-    assert [blocks for _, blocks, _, _ in machine.launches[1:]] == [4, 4, 1]
+
+def kernel_values_on(machine, cost, rows, others):
+    device = machine.device()
+    return device.run(lambda: kernel_values(device, "float32", cost, rows, others, reg=0.3))
+
+
+@needs_compiler
+def test_a_cancelled_launch_is_told_to_stop_and_is_waited_for(monkeypatch):
+    machine = Machine()
+    device = machine.device()
+    told = []
+    overwrite_now = device.card.overwrite_now
+    monkeypatch.setattr(device.card, "overwrite_now", lambda *given: told.append(given[0]) or overwrite_now(*given))
+
+    def cancel_once_launched():
+        if machine.launches:
+            raise InterruptedError
+
+    evaluator = make_evaluator(Grid((8, 8)), device=device)
+    with pytest.raises(InterruptedError):
+        evaluator.solve(*all_pairs(evaluator, rows_with(64, 5, 6)), cancel_once_launched)
+    assert [machine.read(runs_taken).tolist() for runs_taken in told] == [[CANCELLED_RUNS]]
+    assert machine.reads > 1
+
+
+@needs_compiler
+@pytest.mark.parametrize(("seconds", "solver"), [((1, 2), "cuda.grid"), ((2, 1), "array.batched")])
+def test_a_grid_goes_to_whichever_solver_was_timed_the_faster(monkeypatch, seconds, solver):
+    timed = []
+
+    def scripted(entrant, batch, stop):
+        assert not entrant.solve(batch, stop, never_cancelled).flags.any()
+        timed.append(entrant.name.partition("/")[0])
+        return seconds[len(timed) - 1]
+
+    monkeypatch.setattr(race, "_seconds", scripted)
+    evaluator = make_evaluator(Grid((20, 20), "sqeuclidean"), lam=2, device=Machine().device())
+    for _ in range(2):
+        assert pairs_by_solver(solve_pairs(evaluator, rows_with(400, 400, 399))) == {solver: 4}
+    assert timed == ["cuda.grid", "array.batched"]
 
 
 @needs_compiler

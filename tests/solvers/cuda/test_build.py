@@ -2,13 +2,30 @@
 
 import os
 import re
+from importlib import resources
 
 import numpy as np
 import pytest
 
-from dsink.solvers.cuda.launch import KERNELS, options_for, source_of
+from dsink.solvers.cuda.launch import PAIR, options_for, source_of
+from dsink.solvers.cuda.pair.variants import VARIANTS
 
 CUPY_ADDS = ("-ftz=true", "--device-as-default-execution-space")
+ARCHITECTURES = ("sm_90", "sm_89", "sm_75")  # Those of an H100, an L4 and a T4.
+FILES = sorted(path.name[:-3] for path in resources.files("dsink.solvers.cuda").iterdir() if path.name.endswith(".cu"))
+BUILDS = {
+    **{f"{file}/{dtype}": (file, dtype, {}) for file in FILES if file != PAIR for dtype in ("float32", "float64")},
+    **{variant.name: (PAIR, variant.dtype, variant.constants()) for variant in VARIANTS},
+}
+
+# A build takes seconds. So most are made for one architecture each, in turn, unless this variable is set.
+EVERY = os.environ.get("DSINK_TEST_EVERY_ARCHITECTURE")
+CHOSEN = [
+    (name, architecture)
+    for number, name in enumerate(BUILDS)
+    for turn, architecture in enumerate(ARCHITECTURES)
+    if EVERY or name == VARIANTS[0].name or number % len(ARCHITECTURES) == turn
+]
 
 
 @pytest.fixture(scope="module")
@@ -24,13 +41,13 @@ def nvrtc():
     return nvrtc
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("file", sorted(KERNELS))
-def test_every_kernel_compiles_cleanly_and_stays_in_registers(nvrtc, file, dtype, architecture):
+@pytest.mark.parametrize(("name", "architecture"), CHOSEN)
+def test_every_kernel_compiles_cleanly_and_stays_in_registers(nvrtc, name, architecture):
+    file, dtype, constants = BUILDS[name]
+    options = *options_for(np.dtype(dtype), **constants), *CUPY_ADDS, f"-arch={architecture}", "--ptxas-options=-v"
     program = nvrtc.createProgram(source_of(file), f"{file}.cu", [], [])
     try:
-        nvrtc.compileProgram(program, (*options_for(dtype), *CUPY_ADDS, f"-arch={architecture}", "--ptxas-options=-v"))
+        nvrtc.compileProgram(program, options)
     except nvrtc.NVRTCError:
         pytest.fail(nvrtc.getProgramLog(program))
     log, binary = nvrtc.getProgramLog(program), nvrtc.getCUBIN(program)

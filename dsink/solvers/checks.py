@@ -1,0 +1,156 @@
+"""The checks of the self-test. In each, one part of the GPU's code solves a small problem that the CPU solves too.
+
+Each solver is called alone, because in the fallback chain a later solver would hide an earlier one's failure.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from dsink.costs import Cost, Grid, Matrix
+from dsink.devices import CPU, Array, Device
+from dsink.problem.formulation import Balanced, Unbalanced
+from dsink.problem.settings import Dtype
+from dsink.solvers.array import bounds, smallest
+from dsink.solvers.array.log_domain import LogDomainSolver
+from dsink.solvers.base import PairBatch, Solver, never_cancelled
+from dsink.solvers.cuda import search
+from dsink.solvers.cuda.block_per_pair import BlockPerPairSolver
+from dsink.solvers.cuda.launch import ARRAYS, SEARCH, UPDATE
+from dsink.solvers.cuda.pair.variants import VARIANTS, Variant
+from dsink.solvers.geometry import Geometry
+from dsink.solvers.newton.balanced import BalancedNewton
+from dsink.solvers.newton.solver import NewtonSolver
+from dsink.solvers.newton.unbalanced import UnbalancedNewton
+from dsink.solvers.selection import batched_solver
+from dsink.solvers.stopping import StoppingRule, tolerance
+
+BOTH_DTYPES: tuple[Dtype, ...] = ("float32", "float64")
+TRANSPORT_RULE = StoppingRule(
+    transport=True,
+    relative=1e-3,
+    absolute=1e-4,
+    max_marginal_error=np.inf,
+    max_cost_range=np.inf,
+    max_iter=200,
+    fixed_iterations=0,
+)
+RULES = (TRANSPORT_RULE, TRANSPORT_RULE._replace(transport=False), TRANSPORT_RULE._replace(fixed_iterations=3))
+
+
+class WrongResultError(Exception):
+    """A check ran, but its results were wrong."""
+
+
+def check_card(device: Device) -> None:
+    """cuBLAS and the compiler both work. The error bounds assume float32, and TF32 keeps only 10 bits of a factor."""
+    factor = device.upload(np.full((256, 256), 1 + 2**-12, np.float32))
+    if not np.allclose(device.download(-(factor @ factor)), -256 * (1 + 2**-11), rtol=2**-14, atol=0):
+        raise WrongResultError("float32 matrix products are inexact, as they are if CUPY_TF32 is set")
+
+
+def _check_batched(device: Device, largest_support: int = 33) -> None:
+    _compare([batched_solver(dtype, device) for dtype in BOTH_DTYPES], _asymmetric_batch(1, 7, largest_support))
+
+
+def _check_arrays(device: Device) -> None:
+    _check_batched(device)
+    _compare([batched_solver("float32", device)], _random_batch(Grid((12, 11), "cityblock"), (132, 120)))
+    _compare(_last_resorts(device), _asymmetric_batch(1, 7, 12))
+
+
+def _check_pair(variant: Variant, device: Device) -> None:
+    """Most pairs are small, so the one large row's K is streamed. A source has enough targets to measure its modes."""
+    sizes = (250, 1, *range(20, 36))
+    batch = _asymmetric_batch(*sizes)
+    if variant.layout != "matrix":
+        batch = _random_batch(Grid((18, 14), "cityblock"), sizes)
+    is_chosen = (batch.source == 2) & (batch.target > 0)
+    batch = batch.take(is_chosen | ((batch.source < 2) & (batch.target < 2)))
+    if variant.loop == "unbalanced":
+        batch = batch._replace(formulation=Unbalanced("sinkhorn", 20 * batch.geometry.reg))
+    if variant.loop == "scaling":
+        batch = batch._replace(geometry=Geometry(batch.geometry.cost, batch.geometry.reg / 4)).take(slice(6))
+    _compare([BlockPerPairSolver(variant.dtype, device, variant.layout, variant.loop == "scaling", warm=True)], batch)
+
+
+def _check_search(device: Device) -> None:
+    batch = _asymmetric_batch(1, 7, 150)
+    rows = batch.sources
+    numbers = np.arange(3.0), np.arange(3.0) / 2, np.arange(3) - 1
+    for on_host, on_card in (
+        (bounds.DenseDualBounds, search.DenseDualBounds),
+        (bounds.SparseDualBounds, search.SparseDualBounds),
+    ):
+        expected = bounds.combined_bounds(*_both_bounds(partial(on_host, rows, batch.geometry)), *numbers)
+        found = search.combined_bounds(device, *_both_bounds(partial(on_card, device, rows, batch.geometry)), *numbers)
+        if not np.allclose(device.download(found), expected, rtol=1e-5, atol=1e-5):
+            raise WrongResultError("the lower bounds of a search differ from the CPU's")
+    matrix = np.random.default_rng(0).integers(-99, 99, (3, 1500)) / 7
+    request = np.arange(3), np.array([-14.0, 0.0, np.inf]), 40
+    taken = search.take_smallest(device, device.upload(matrix), *request)
+    if not np.array_equal(taken, smallest.take_smallest(matrix, *request)):
+        raise WrongResultError("the candidates that a search selects differ from the CPU's")
+
+
+def _both_bounds(make: Callable[[bool], Any]) -> tuple[Array, Array]:
+    sources = make(False)
+    targets = make(True)
+    return sources.against(targets, never_cancelled), targets.against(sources, never_cancelled)
+
+
+# By their names in `Device.kernels`. Each is given a device with that one kernel, and its rows need several warps.
+CHECKS: dict[str, Callable[[Device], None]] = {
+    ARRAYS: _check_arrays,
+    UPDATE: partial(_check_batched, largest_support=150),
+    SEARCH: _check_search,
+    **{variant.name: partial(_check_pair, variant) for variant in VARIANTS},
+}
+
+
+def _last_resorts(device: Device) -> list[Solver]:
+    return [NewtonSolver(BalancedNewton, device), NewtonSolver(UnbalancedNewton, device), LogDomainSolver(device)]
+
+
+def _compare(solvers: list[Solver], batch: PairBatch) -> None:
+    """Compare each solver, on the pairs that it accepts, with the CPU's last resort, which needs no compiling."""
+    for stop in RULES:
+        if not any(solver.accepts(batch, stop).any() for solver in solvers):
+            continue
+        reference = next((solver for solver in _last_resorts(CPU) if solver.accepts(batch, stop).all()), None)
+        if reference is None:
+            continue
+        all_expected = reference.solve(batch, stop._replace(relative=1e-6, absolute=1e-7), never_cancelled).values
+        for solver in solvers:
+            accepted = solver.accepts(batch, stop)
+            if not accepted.any():
+                continue
+            expected = all_expected[accepted]
+            found = solver.solve(batch.take(accepted), stop, never_cancelled).values
+            wrong = ~(np.abs(found - expected) <= tolerance(stop, expected, 0.0))
+            if wrong.any():
+                k = wrong.argmax()
+                raise WrongResultError(
+                    f"{wrong.sum()} of {wrong.size} values of {solver.name} differ from the CPU's, "
+                    f"such as {found[k]:.6g} for {expected[k]:.6g}"
+                )
+
+
+def _random_batch(cost: Cost, support_sizes: tuple[int, ...]) -> PairBatch:
+    """Every ordered pair of seeded random rows with these supports."""
+    rng = np.random.default_rng(0)
+    count = len(support_sizes)
+    masses = (0.1 + rng.random((count, cost.bins))) * (np.arange(cost.bins) < np.array(support_sizes)[:, None])
+    rows = sparse.csr_array(rng.permuted(masses / masses.sum(axis=1, keepdims=True), axis=1))
+    source, target = np.divmod(np.arange(count**2), count)
+    geometry = Geometry(cost, cost.median() / 6)
+    return PairBatch(geometry, Balanced("sinkhorn"), rows, rows, source, target, np.zeros(count**2))
+
+
+def _asymmetric_batch(*support_sizes: int) -> PairBatch:
+    """A symmetric cost would hide a transposition."""
+    bins = max(support_sizes) + 3
+    return _random_batch(Matrix(np.random.default_rng(1).random((bins, bins))), support_sizes)

@@ -1,0 +1,188 @@
+// The three ways in which a block takes one pair to its value. Each works on any kernel.
+
+#include "pair/convergence.cuh"
+#include "pair/step.cuh"
+
+constexpr int CANCELLED = -1;  // A status, beside those of stopping.py.
+
+struct Outcome {
+    int status;
+    int n_iter;
+    double value;  // It is NaN unless the status is READY.
+};
+
+// The host cancels a launch by raising the count of the runs that have been taken.
+INLINE bool sees_cancellation(const int* runs_taken) {
+    return threadIdx.x == 0 && *static_cast<const volatile int*>(runs_taken) >= CANCELLED_RUNS;
+}
+
+// One source's pairs, as a block solves them one after another.
+template <typename Kernel> struct PairLoop {
+    Block& block;
+    Kernel& kernel;
+    const State& state;
+    const int* runs_taken;
+    Stepper stepper = {};
+    real ratio = real(COST_TO_DUAL_RATIO);  // The estimate of the transport cost over the dual.
+
+    INLINE void cold_start() {
+        stepper.changes = 0;
+        stepper.begin_pair(0);
+        FOR_OWN(i, state.n) {
+            state(F, i) = 0;
+            state(PLAIN, i) = 0;
+            state.other(TERM, i) = 0;
+            state.u[i] = state(A, i);
+        }
+    }
+
+    // Start from the last pair's f, less its target's term, plus this target's. `term` has an entry for each bin.
+    INLINE void warm_start(const real* term, int mode_tries, const Rule& rule) {
+        stepper.begin_pair(mode_tries);
+        real mean = 0;
+        FOR_OWN(i, state.n) {
+            const real entry = state(A, i) > 0 ? term[state.bins[i]] : 0;
+            state(F, i) += entry - state.other(TERM, i);
+            state.other(TERM, i) = entry;
+            mean += state(A, i) * state(F, i);
+        }
+        mean = block.total(mean);
+        FOR_OWN(i, state.n) state.set_potential(i, state(F, i) - mean, rule);
+    }
+
+    // Whether the pair would be accurate if the estimate of its transport cost were right.
+    INLINE bool seems_ready(const Iterate& found, const PairInfo& pair, const PairTerms& terms, const Rule& rule) const {
+        const real cost = ratio * found.dual;
+        if (UNBALANCED) return unbalanced_value(found, cost, pair, terms, rule).is_accurate;
+        return balanced_value(found, cost, pair.cost_range, terms.offset, rule).is_accurate;
+    }
+
+    // The transport cost and the range of f each take a loop of their own, so they wait until a pair seems ready.
+    INLINE Value<double> value_of(const Iterate& found, const PairInfo& pair, const PairTerms& terms, const Rule& rule) {
+        real cost = 0;
+        real range = pair.cost_range;
+        if (rule.transport) {
+            cost = block.total(kernel.transport_cost(state)) / found.plan_total;
+            ratio = cost / found.dual;
+        } else if (!UNBALANCED) {
+            range = at_least(state.range_of(block, [&](int i) { return state(F, i); }), range);
+        }
+        if (UNBALANCED) return unbalanced_value(found, double(cost), pair, terms, rule);
+        const Value<real> balanced = balanced_value(found, cost, range, terms.offset, rule);
+        return {balanced.value, balanced.is_accurate};
+    }
+
+    // Iterate from the f that is in place. The status is RUNNING if `max_iter` iterations were too few.
+    INLINE Outcome converge(const PairInfo& pair, const PairTerms& terms, const Rule& rule, int max_iter) {
+        real best_error = real(infinity());
+        int halved_at = 0;
+#pragma unroll 1
+        for (int done = 1; done <= max_iter; ++done) {
+            const bool is_cancelled = sees_cancellation(runs_taken);
+            const Iterate found = measure(block, state, pair, kernel.iterate(state, rule), is_cancelled, rule);
+            const Outcome failure = {found.is_cancelled ? CANCELLED : FAILED, done, not_a_number()};
+            if (found.is_cancelled || !(found.is_in_range() || stepper.mixed)) return failure;
+            if (found.is_in_range()) {
+                if (seems_ready(found, pair, terms, rule)) {
+                    if (UNBALANCED && found.underflow * (rule.rho_over_reg + 1) > real(MAX_UNDERFLOW_GAP)) return failure;
+                    const Value<double> value = value_of(found, pair, terms, rule);
+                    if (value.is_accurate) return {READY, done, value.value};
+                }
+                if (found.error < rule.rounding / 2) return failure;  // More iterations in this precision would not help.
+                const real error = UNBALANCED ? found.gap : found.error;
+                if (error < best_error / 2) {
+                    best_error = error;
+                    halved_at = done;
+                }
+            }
+            if (done - halved_at >= rule.patience) return failure;
+            stepper.advance(block, state, found.dual, found.mean_step, rule);
+        }
+        return {RUNNING, at_least(max_iter, 0), not_a_number()};
+    }
+
+    // The next pair's estimate is a little under this pair's ratio, so that its cost is seldom computed twice.
+    INLINE void lower_ratio() {
+        ratio = ratio > real(MIN_RATIO) ? at_most(real(RATIO_MARGIN) * ratio, real(1)) : real(MIN_RATIO);
+    }
+
+    // Epsilon scaling, as acceleration/scaling.py describes it. `rules` has the pair's rule, and then that of a step.
+    INLINE Outcome converge_by_scaling(const Row& target, const PairTerms& terms, const Rule* rules, int max_iter) {
+        const real factor = real(SCALE_FACTOR);
+        const int steps = int(ceil(log(at_least(rules->max_cost / real(FIRST_COST), real(1))) / log(factor)));
+        FOR_OWN(i, state.n) {
+            state.other(ABSORBED, i) = 0;
+            state.other(PREVIOUS_F, i) = 0;
+        }
+        real previous_scale = 0;
+        int spent = 0;
+#pragma unroll 1
+        for (int steps_left = steps; steps_left > -ABSORPTIONS; --steps_left) {
+            const bool is_final = steps_left <= 0;
+            const Rule& rule = rules[is_final ? 0 : 1];
+            const real scale = is_final ? 1 : exp(-steps_left * log(factor));
+            const auto absorbed = [&](int i) -> real& { return state.other(ABSORBED, i); };
+            PairInfo pair = kernel.fill(block, state, target, scale, rule);
+            pair.shift += mean_of(absorbed);
+            // The bound on an objective must allow for the whole range of f.
+            if (!rule.transport) pair.cost_range = at_least(state.range_of(block, absorbed), pair.cost_range);
+            cold_start();
+            const int allowed = is_final ? max_iter - spent : at_most(max_iter - spent, STEP_MAX_ITER);
+            const Outcome outcome = converge(pair, terms, rule, allowed);
+            spent += outcome.n_iter;
+            if (outcome.status == CANCELLED || (is_final && outcome.status == READY))
+                return {outcome.status, spent, outcome.value};
+
+            // A pair that did not converge absorbs its last safe step.
+            FOR_OWN(i, state.n) absorbed(i) += state(outcome.status == READY ? F : PLAIN, i);
+            const real mean = mean_of(absorbed);
+            const real growth = is_final ? 0 : (factor - 1) * scale / (scale - previous_scale);
+            FOR_OWN(i, state.n) {
+                const real f = absorbed(i) - mean;
+                absorbed(i) = f + growth * (f - state.other(PREVIOUS_F, i));
+                state.other(PREVIOUS_F, i) = f;
+            }
+            previous_scale = scale;
+        }
+        return {FAILED, spent, not_a_number()};
+    }
+
+    template <typename Number> INLINE real mean_of(Number number) {
+        LongSum sum;
+        FOR_OWN(i, state.n) sum.add(state(A, i) * number(i));
+        return block.total(sum.total);
+    }
+
+    // A fixed number of plain iterations from u = 1. It fails if this precision cannot give the value.
+    INLINE Outcome run_fixed(const Row& source, const PairInfo& pair, real offset, const Rule& rule, int iterations) {
+        FOR_OWN(i, state.n) state.u[i] = 0;
+        __syncthreads();
+        FOR_OWN(k, source.size) state.u[kernel.place_of(k, source.bins[k])] = 1;  // Even where a has underflowed.
+        real dual = 0;
+#pragma unroll 1
+        for (int done = 0; done < iterations; ++done) {
+            enum { U_TOTAL, V_TOTAL, DUAL, CANCELLED_THREADS };
+            real sums[4] = {};
+            sums[CANCELLED_THREADS] = sees_cancellation(runs_taken);
+            TargetSums targets = kernel.iterate(state, rule);
+            FOR_OWN(i, state.n) {
+                const real s = at_least(state(S, i), rule.tiny);
+                sums[U_TOTAL] += state.u[i] + state(A, i) / s;
+                state.u[i] = state(A, i) / s;
+                targets.b_dot_g.add(-state(A, i) * log(s));
+            }
+            sums[V_TOTAL] = targets.v_total;
+            sums[DUAL] = targets.b_dot_g.total;
+            const real totals = block.totals(sums);
+            if (from_lane(totals, CANCELLED_THREADS) > 0) return {CANCELLED, done, not_a_number()};
+            const real u_total = from_lane(totals, U_TOTAL) + state.n;
+            const real underflow = underflow_bound(rule, u_total, from_lane(totals, V_TOTAL) + pair.m);
+            if (!(underflow < rule.rounding * rule.rounding)) return {FAILED, iterations, not_a_number()};
+            dual = from_lane(totals, DUAL) + pair.shift;
+        }
+        const real value = rule.transport ? block.total(kernel.transport_cost(state)) : dual;
+        const bool is_accurate = value_error(rule, 0, pair.cost_range, value) <= tolerance(rule, value, offset);
+        if (is_accurate && fabs(value) < real(infinity())) return {READY, iterations, value};
+        return {FAILED, iterations, not_a_number()};
+    }
+};
