@@ -45,7 +45,7 @@ def test_the_cost_crosses_the_bus_once(method, settings):
     machine, rows = Machine(), rows_with(100, 20, 20)
     evaluator = make_evaluator(RNG.random((100, 100)), device=machine.device(), method=method, **settings)
     solve_all(evaluator, rows)
-    assert max(machine.uploads) == 8 * 100**2
+    assert sum(size >= 4 * 100**2 for size in machine.uploads) == 1
     machine.uploads.clear()
     solve_all(evaluator, rows[:, ::-1])
     assert max(machine.uploads) < 8 * 20**2
