@@ -234,7 +234,6 @@ def estimate(
     solving_device = device_for(settings, execution.device)
 
     with connect(execution.cluster, execution.workers, solving_device) as connected:
-        pool = workers_of(connected, solving_device)
         began = time.perf_counter()
         problem = build_problem(
             x, y, cost=cost, ids=ids, y_ids=y_ids, negatives=negatives, settings=settings, tile=tile
@@ -242,6 +241,8 @@ def estimate(
         checking_seconds = time.perf_counter() - began
         sample = sample_rows(problem)
         tiling = problem.tiling
+        solving_device = device_for(settings, solving_device, problem.pair_seconds * tiling.pair_count)
+        pool = workers_of(connected, solving_device)
         concurrent_tiles = min(pool.concurrent_tiles, tiling.tile_count)
         benchmark = Benchmark(
             sample.sources, sample.targets, tiling, solving_device, max_iter, min(pool.threads, concurrent_tiles)

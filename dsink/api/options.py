@@ -28,7 +28,7 @@ class Execution:
     workers
         How many workers to start on this machine. Without it, one for each GPU, or else for each core.
     device
-        Where each worker solves. `auto` uses a GPU if the worker has one.
+        Where each worker solves. `auto` uses a GPU if the worker has one, unless the job is very small.
     progress
         Whether to show progress on standard error.
     """

@@ -110,7 +110,7 @@ def pairwise(
     workers
         How many workers dsink starts. Without it, one for each GPU, or else for each core.
     device
-        Where each worker solves. `"auto"` uses a GPU if the worker has one.
+        Where each worker solves. `"auto"` uses a GPU if the worker has one, unless the job is very small.
     progress
         Whether to show progress. Without it, a job that lasts more than a few seconds shows it.
 

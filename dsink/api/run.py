@@ -6,6 +6,7 @@ token identifies the run to its workers. Nothing here depends on the kind of job
 """
 
 import logging
+import math
 import shutil
 import tempfile
 import weakref
@@ -130,12 +131,14 @@ class Runner:
         store = fit_arrays(store.with_max_iter(self.execution.max_iter))
         manifest = store.manifest
         progress = store.tile_progress()
-        if not progress.pending(manifest.max_iter).any():
+        pending = progress.pending(manifest.max_iter)
+        if not pending.any():
             progress.save()
             return store, progress, None
         unfinished_share = 1 - progress.done.sum() / manifest.tiling.tile_count
         require_room(store.files, manifest, disk_bytes(manifest) * unfinished_share)
-        device = device_for(manifest.settings, self.execution.device)
+        core_seconds = (manifest.pair_seconds or math.inf) * manifest.tiling.count_pairs(pending)
+        device = device_for(manifest.settings, self.execution.device, core_seconds)
         return store, progress, TaskSpec(store.files.url, manifest.job_id, token, device)
 
 

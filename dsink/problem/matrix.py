@@ -22,6 +22,9 @@ from dsink.tiling import MAX_TILE, MAX_TILES, Tiling, default_cloud_tile, defaul
 
 BYTES_PER_PLAN_ENTRY = 48  # A solver that holds a pair's whole plan needs about this much for each entry.
 ENTRIES_PER_AXIS_BIN = 100  # A bin of a separable grid, or of a line, takes as long as this many entries of a plan.
+ENTRIES_PER_PAIR = 5000  # However small a pair is, it takes as long as this many entries of a plan.
+ENTRIES_PER_SECOND = 1e9  # For one core, at the default settings.
+CLOUD_ENTRIES_PER_SECOND = 1e8
 MAX_SEARCH_TILE_ROWS = 512  # A tile's lower bounds against a group of candidates are all held at once.
 
 
@@ -64,6 +67,15 @@ class Problem:
     def bins(self) -> int:
         """The number of the cost's bins, or of the features of clouds."""
         return self.x.place_shape[0] if self.spec.is_between_clouds else self.spec.cost.bins
+
+    @property
+    def pair_seconds(self) -> float:
+        """Roughly how long one core takes for a typical pair. This is reckoned from the sizes, and not timed."""
+        spec = self.spec
+        targets = self.x if self.y is None else self.y
+        work = _work_per_pair(spec, row_sizes(self.x).mean(), row_sizes(targets).mean())
+        rate = CLOUD_ENTRIES_PER_SECOND if spec.is_between_clouds else ENTRIES_PER_SECOND
+        return float(work / rate + spec.relative_time * ENTRIES_PER_PAIR / ENTRIES_PER_SECOND)
 
 
 def _labeled(cost: Any, x: Collection, y: Collection | None) -> LabeledCost:

@@ -49,6 +49,7 @@ class Manifest(msgspec.Struct, frozen=True):
     extensions: list[str] = []  # A hash of each extension's rows, so that none is added twice.
     tile_given: bool = False  # Whether the user chose the tile. dsink 0.1.0 did not record this.
     staged: bool = False  # Whether the tiles are in the staging folder, where an extension has joined them.
+    pair_seconds: float | None = None  # Roughly one core's time for a pair. dsink 0.1.0 did not record it.
 
     @classmethod
     def of(cls, problem: Problem, max_iter: int, tile_given: bool = False) -> "Manifest":
@@ -72,6 +73,7 @@ class Manifest(msgspec.Struct, frozen=True):
             max_iter=max_iter,
             k=problem.k,
             tile_given=tile_given,
+            pair_seconds=problem.pair_seconds,
         )
         return manifest.replace()
 

@@ -14,6 +14,7 @@ import dsink
 from dsink.cli import main
 from dsink.devices import gpu
 from dsink.errors import DsinkWarning
+from dsink.runtime.clusters import gpus
 from dsink.runtime.clusters.gpus import local_layout
 from dsink.solvers.checks import CHECKS
 from dsink.solvers.rectangle_values import StartedRectangle
@@ -46,6 +47,11 @@ def on_cpu(digits):
     return dsink.pairwise(digits[:24], device="cpu", dtype="float64", tol=1e-8).to_numpy()
 
 
+@pytest.fixture(autouse=True)
+def no_job_is_small(monkeypatch):
+    monkeypatch.setattr(gpus, "SMALL_JOB_SECONDS", 0)
+
+
 @pytest.fixture
 def no_cards():
     def load_cupy():
@@ -65,10 +71,27 @@ def test_each_card_gets_a_worker_and_is_left_empty(digits, store, on_cpu):
     wait_until(lambda: not any(card.used for card in machine.cards), 20)
 
 
+def test_auto_compiles_nothing_for_a_small_job_or_for_the_small_rest_of_one(digits, store, monkeypatch):
+    monkeypatch.undo()
+    compiled = []
+    with Machine(edit=lambda code: compiled.append(code) or code).installed():
+        dsink.pairwise(digits[:24], out=store, tile=8)
+        dsink.estimate(digits[:24], lams=[])
+        assert solved_by(store)[0] == {"cpu"} and not compiled
+
+        monkeypatch.setattr(gpus, "SMALL_JOB_SECONDS", 1e-3)  # About 160 of these pairs.
+        dsink.pairwise(digits[:24], out=store, tile=8, overwrite=True)
+        assert solved_by(store)[0] == {"gpu 0: emulated card"} and compiled
+        (store / "work/tiles/0.1").unlink()
+        dsink.resume(store)
+        assert solved_by(store)[0] == {"gpu 0: emulated card", "cpu"}
+
+
 def test_a_script_needs_no_main_guard(tmp_path, store):
     script = tmp_path / "script.py"
     script.write_text(
-        f"import dsink, numpy\ndsink.pairwise(numpy.load({str(DIGITS)!r})['images'][:12], out={str(store)!r}, tile=3)"
+        f"import dsink, numpy\nimages = numpy.load({str(DIGITS)!r})['images'][:12]\n"
+        f"dsink.pairwise(images, out={str(store)!r}, tile=3, device='gpu')"
     )
     subprocess.run([sys.executable, "-W", "error::UserWarning", script], env=environment(2), check=True, timeout=300)
     assert solved_by(store)[0] == {"gpu 0: emulated card", "gpu 1: emulated card"}

@@ -4,6 +4,7 @@ dsink's own workers are threads of one process, and each is assigned a GPU. Any 
 its process sees, which is how dask-cuda and Slurm give out theirs.
 """
 
+import math
 from collections.abc import Iterable
 from contextlib import suppress
 from weakref import WeakKeyDictionary
@@ -17,16 +18,22 @@ from dsink.errors import warn
 from dsink.problem.formulation import Exact, formulation_of
 from dsink.problem.settings import Settings
 
+SMALL_JOB_SECONDS = 10.0  # Of one core. Compiling and testing a card's kernels may take as long.
+
 _gpu_index: WeakKeyDictionary[Worker, int] = WeakKeyDictionary()
 
 
-def device_for(settings: Settings, wanted: str) -> str:
-    """The device that a job asks its workers for. The exact distance has no GPU solver, so it takes every core."""
-    if not isinstance(formulation_of(settings), Exact):
-        return wanted
-    if wanted == "gpu":
-        warn("device is 'gpu', but emd is solved on the CPU")
-    return "cpu"
+def device_for(settings: Settings, wanted: str, core_seconds: float = math.inf) -> str:
+    """The device that a job asks its workers for, if one core would need roughly `core_seconds` for it.
+
+    The exact distance has no GPU solver, so it takes every core. The number of workers plays no part, because a
+    result's bits must not depend on it.
+    """
+    if isinstance(formulation_of(settings), Exact):
+        if wanted == "gpu":
+            warn("device is 'gpu', but emd is solved on the CPU")
+        return "cpu"
+    return "cpu" if wanted == "auto" and core_seconds < SMALL_JOB_SECONDS else wanted
 
 
 def local_layout(workers: int | None, wanted: str) -> tuple[int, int]:
