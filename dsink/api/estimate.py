@@ -5,7 +5,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -23,17 +23,16 @@ from dsink.problem.spec import DistanceSpec
 from dsink.runtime.clusters.connect import connect
 from dsink.runtime.clusters.gpus import device_for
 from dsink.runtime.estimation.benchmark import Benchmark
+from dsink.runtime.estimation.clouds import COMPARED_POINTS, forecast_clouds, subsampled
 from dsink.runtime.estimation.quality import Quality, compare_with_exact
 from dsink.runtime.estimation.sampling import sample_rows
-from dsink.runtime.estimation.time_model import copying_seconds, solving_seconds, workers_of
+from dsink.runtime.estimation.time_model import copying_seconds, forecast_histograms, workers_of
 from dsink.samples.clouds import CloudRows, Rows
 from dsink.storage.files import files_at
 from dsink.storage.manifest import Manifest
 from dsink.storage.store import disk_bytes, file_count, input_bytes
 
 DEFAULT_LAMS = (5.0, 9.0, 20.0, 50.0)
-JOB_SECONDS = 3.0  # How long the job's own settings are timed for.
-CHOICE_SECONDS = 1.0  # How long each other lam is timed for.
 
 
 @dataclass(frozen=True)
@@ -101,6 +100,8 @@ class Estimate:
         About how many files the store has, if no pair is flagged.
     free_bytes
         The free space at `out`, or without one in the folder for temporary files. None on S3.
+    seconds_by_max_points
+        For `Clouds`, what `seconds` would be with each of some values of `max_points` below the largest sample's size.
 
     Examples
     --------
@@ -129,6 +130,7 @@ class Estimate:
     notes: tuple[str, ...] = ()
     files: int = 0
     free_bytes: int | None = None
+    seconds_by_max_points: dict[int, float] = field(default_factory=dict, hash=False)
 
     def __str__(self) -> str:
         workers = "1 worker" if self.workers == 1 else f"{self.workers:,} workers"
@@ -149,6 +151,9 @@ class Estimate:
             if choice.reg == self.reg:
                 line += "  <- this job"
             lines.append(line)
+        if self.seconds_by_max_points:
+            lines += ["", f"{'max_points':>10} {'time':>10}"]
+        lines += [f"{limit:10,} {_duration(seconds):>10}" for limit, seconds in self.seconds_by_max_points.items()]
         if self.notes:
             lines += ["", *self.notes]
         return "\n".join(lines)
@@ -187,7 +192,8 @@ def estimate(
     """What `pairwise` would take with these arguments: pairs, disk, memory and time.
 
     The solver is timed for a few seconds on random rows. For each of several values of lam, this also finds the
-    time, the gap to the exact distance, and how well the nearest neighbours agree with the exact ones.
+    time, the gap to the exact distance, and how well the nearest neighbours agree with the exact ones. Large
+    `Clouds` are timed on subsamples, and the report adds what `max_points` would save.
 
     Parameters
     ----------
@@ -247,24 +253,25 @@ def estimate(
         benchmark = Benchmark(
             sample.sources, sample.targets, tiling, solving_device, max_iter, min(pool.threads, concurrent_tiles)
         )
-        other_specs = _specs_for_other_lams(problem.spec, lams)
-        timings = [pool.call(benchmark.measure, problem.spec, JOB_SECONDS)]
-        timings += [pool.call(benchmark.measure, spec, CHOICE_SECONDS) for spec in other_specs]
-        specs = [problem.spec, *other_specs]
+        specs = [problem.spec, *_specs_for_other_lams(problem.spec, lams)]
+        if problem.spec.is_between_clouds:
+            forecast = forecast_clouds(problem, specs, benchmark, pool)
+            benchmark = subsampled(benchmark, COMPARED_POINTS)
+        else:
+            forecast = forecast_histograms(problem, specs, benchmark, pool)
         quality = Quality()
         if lams:
-            slowest_pair_seconds = max(timing.per_pair for timing in timings)
-            quality = compare_with_exact(problem, specs, benchmark, pool.call, slowest_pair_seconds)
+            quality = compare_with_exact(problem, specs, benchmark, pool.call, forecast.slowest_pair_seconds)
 
     starting_seconds = checking_seconds + copying_seconds(sample) + _time_one_pair(problem, settings, sample.sources)
-    seconds = [starting_seconds + solving_seconds(problem, timing, concurrent_tiles) for timing in timings]
+    seconds = [starting_seconds + solving for solving in forecast.seconds]
     choices = [
         Choice(spec.settings.lam or spec.median / spec.reg, spec.reg, job_seconds, score.gap, score.agreement)
         for spec, job_seconds, score in zip(specs, seconds, quality.scores, strict=False)
     ]
-    notes = [*pool.notes, *quality.notes]
-    if timings[0].flagged:
-        notes.append(f"{timings[0].flagged:.1%} of the sampled pairs were flagged.")
+    notes = [*pool.notes, *forecast.notes, *quality.notes]
+    if forecast.flagged:
+        notes.append(f"{forecast.flagged:.1%} of the sampled pairs were flagged.")
     needed = disk_bytes(Manifest.of(problem, max_iter)) + input_bytes(problem)
     if needed > room:
         notes.append("A new store of this size does not fit in the free space; make room, or use another disk.")
@@ -274,17 +281,18 @@ def estimate(
         pairs=tiling.pair_count,
         tiles=tiling.tile_count,
         disk_bytes=needed,
-        memory_bytes=timings[0].peak_bytes,
+        memory_bytes=forecast.peak_bytes,
         matrix_bytes=math.prod(tiling.shape) * np.dtype(settings.dtype).itemsize,
         seconds=seconds[0],
         workers=concurrent_tiles,
-        flagged=timings[0].flagged,
+        flagged=forecast.flagged,
         reg=problem.spec.settings.reg,
         choices=tuple(sorted(choices, key=lambda choice: choice.lam)),
         reference=quality.reference,
         notes=tuple(notes),
         files=file_count(problem),
         free_bytes=int(room) if math.isfinite(room) else None,
+        seconds_by_max_points={limit: starting_seconds + solving for limit, solving in forecast.by_max_points.items()},
     )
 
 

@@ -49,7 +49,10 @@ def estimate(
     loading_seconds = time.perf_counter() - began
     found = estimate_job(**inputs, out=out, lams=chosen_lams, **as_keywords(settings, storing, execution))
     choices = tuple(replace(choice, seconds=choice.seconds + loading_seconds) for choice in found.choices)
-    found = replace(found, seconds=found.seconds + loading_seconds, choices=choices)
+    by_max_points = {limit: seconds + loading_seconds for limit, seconds in found.seconds_by_max_points.items()}
+    found = replace(
+        found, seconds=found.seconds + loading_seconds, choices=choices, seconds_by_max_points=by_max_points
+    )
     print(json_format.dumps(asdict(found)) if json else found)
     return DONE
 

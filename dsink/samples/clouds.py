@@ -26,8 +26,15 @@ class Cloud(NamedTuple):
     masses: np.ndarray | None = None
 
     @classmethod
-    def checked(cls, points: Any, masses: Any, sample: str, features: Sequence[str] | None = None) -> "Cloud":
-        """A copy of what the user gave. Messages call it `sample`."""
+    def checked(
+        cls,
+        points: Any,
+        masses: Any,
+        sample: str,
+        features: Sequence[str] | None = None,
+        lines: np.ndarray | None = None,
+    ) -> "Cloud":
+        """A copy of what the user gave. Messages call it `sample`, and give a point's line if it is from a text."""
         points = computed(real_array(points, sample))
         dtype = np.float32 if points.dtype == np.float32 else np.float64
         points = np.array(points.toarray() if sparse.issparse(points) else points, dtype, order="C")
@@ -38,7 +45,7 @@ class Cloud(NamedTuple):
             raise InputError(f"{sample} has no points; drop it")
         if not points.shape[1]:
             raise InputError(f"{sample} has no features; give it at least one column of numbers")
-        require_coordinates(points, sample, features)
+        require_coordinates(points, sample, features, lines)
         return cls(points, None if masses is None else _checked_masses(masses, len(points), sample))
 
     @property
@@ -75,7 +82,9 @@ class Cloud(NamedTuple):
         return Cloud(self.points[kept], masses / masses.sum() * self.total)
 
 
-def require_coordinates(points: np.ndarray, sample: str, features: Sequence[str] | None) -> None:
+def require_coordinates(
+    points: np.ndarray, sample: str, features: Sequence[str] | None, lines: np.ndarray | None
+) -> None:
     """Refuse the first coordinate that is not a number of a usable size."""
     bad = ~(np.abs(points) <= MAX_COORDINATE)
     if bad.any():
@@ -85,7 +94,8 @@ def require_coordinates(points: np.ndarray, sample: str, features: Sequence[str]
         fix = "drop such points or that feature, or fill the gaps"
         if np.isfinite(value):
             fix = f"rescale the features to below {MAX_COORDINATE:g}"
-        raise InputError(f"point {point} of {sample} has {value:g} in feature {feature}{name}; {fix}")
+        line = "" if lines is None else f" (line {lines[point]})"
+        raise InputError(f"point {point}{line} of {sample} has {value:g} in feature {feature}{name}; {fix}")
 
 
 def _checked_masses(given: Any, count: int, sample: str) -> np.ndarray:

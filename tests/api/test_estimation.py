@@ -10,16 +10,37 @@ from scipy import sparse
 import dsink
 from dsink.api import estimate as estimation
 from dsink.cli import main
-from dsink.runtime.estimation import benchmark, quality
+from dsink.runtime.estimation import benchmark, clouds, quality, time_model
 from dsink.tiling import Tiling
 
 
 @pytest.fixture(autouse=True)
 def short_samples(monkeypatch):
-    monkeypatch.setattr(estimation, "JOB_SECONDS", 0.05)
-    monkeypatch.setattr(estimation, "CHOICE_SECONDS", 0.05)
+    monkeypatch.setattr(time_model, "JOB_SECONDS", 0.05)
+    monkeypatch.setattr(time_model, "CHOICE_SECONDS", 0.05)
     monkeypatch.setattr(quality, "EXACT_SECONDS", 1e6)  # so that a busy machine samples the same pairs
     monkeypatch.setattr(quality, "MAX_QUERIES", 5)
+
+
+def test_large_clouds_are_timed_on_subsamples(monkeypatch):
+    def measure(self, spec):
+        """A clock by which a pair takes a microsecond for each entry, and a sample against itself half as long."""
+        n, m = (np.diff(rows.indptr).mean() for rows in (self.sources, self.targets))
+        timed.append(max(n, m))
+        return measure_clouds(self, spec)._replace(per_pair=n * m / 1e6, per_row=n * n / 2e6)
+
+    timed = []
+    measure_clouds = benchmark.Benchmark.measure_clouds
+    monkeypatch.setattr(benchmark.Benchmark, "measure_clouds", measure)
+    monkeypatch.setattr(clouds, "TIMED_SIZES", (8, 32))
+    monkeypatch.setattr(clouds, "COMPARED_POINTS", 32)
+    monkeypatch.setattr(estimation, "COMPARED_POINTS", 32)
+    samples = dsink.Clouds([np.random.default_rng(size).normal(size=(size, 2)) for size in (100_000, 100_000, 10_000)])
+    found = dsink.estimate(samples, value="divergence", workers=1, lams=[5])
+    assert max(timed) == 32 and (found.bins, found.pairs, len(found.choices)) == (2, 6, 2)
+    assert found.seconds == pytest.approx(10_000 + 2 * 1000 + 2 * 5000 + 50, rel=0.01)
+    assert found.seconds_by_max_points[20_000] == pytest.approx(400 + 2 * 200 + 2 * 200 + 50, rel=0.05)
+    assert "max_points" in str(found) and "subsamples of up to 32 points" in str(found)
 
 
 def test_the_counts_are_those_of_the_job(digits, client, store):

@@ -1,6 +1,7 @@
 """Real processes, killed."""
 
 import os
+import shutil
 import signal
 
 import numpy as np
@@ -54,6 +55,24 @@ def test_resume_redoes_nothing_and_gives_the_same_bits(long_job, store, how, cod
     assert finished.items() < records(store).items()
     assert_totals_match_records(store)
     assert chunks(store) == expected
+
+
+def test_a_killed_job_on_clouds_resumes_to_the_same_bits(store, client, tmp_path):
+    rng = np.random.default_rng(0)
+    (tmp_path / "shapes").mkdir()
+    for number, size in enumerate(rng.choice([10, 300], 40)):
+        np.save(tmp_path / f"shapes/{number}.npy", rng.normal(number % 3, 1, (size, 3)))
+    shapes = dsink.Clouds.from_files(tmp_path / "shapes")
+    dsink.pairwise(shapes, value="divergence", tile=4, out=tmp_path / "calm.zarr", cluster=client)
+    with started("run", tmp_path / "shapes", "--clouds", "--value", "divergence", "--tile", 4, "-o", store) as process:
+        wait_until(lambda: records(store))
+        process.kill()
+        process.wait()
+    finished = records(store)
+    shutil.rmtree(tmp_path / "shapes")
+    dsink.resume(store, workers=3)
+    assert finished.items() < records(store).items()
+    assert chunks(store) == chunks(tmp_path / "calm.zarr")
 
 
 def test_a_run_holds_its_store_and_listens_only_on_loopback(long_job, store, client):

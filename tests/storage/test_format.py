@@ -4,6 +4,7 @@ import shutil
 import warnings
 from pathlib import Path
 
+import anndata
 import dask.array
 import numpy as np
 import pandas as pd
@@ -13,7 +14,7 @@ import zarr
 from scipy.spatial.distance import cdist
 
 import dsink
-from tests.problems import assert_promise, true_matrix
+from tests.problems import assert_promise, true_cloud_matrix, true_matrix
 from tests.processes import chunks, records
 
 STORES = Path(__file__).parents[1] / "stores"
@@ -62,6 +63,19 @@ def test_features_of_format_1_keep_their_cost_and_names(store, client):
     cost /= cost.max()
     result = dsink.extend(store, pd.DataFrame(ROWS[4:, ::-1], columns=[*"zyxwv"]).assign(empty=0), cluster=client)
     assert_promise(result.to_numpy(), true_matrix(ROWS, cost, 0.5), cost)
+
+
+def test_clouds_of_format_2_open_whole_and_grow(store, client):
+    shutil.copytree(STORES / "format-2-clouds.zarr", store)
+    samples = [ROWS[:2, :2], ROWS[2:3, :2], ROWS[3:, :2], ROWS[:4, 3:]]
+    masses = [sample.sum(axis=1) for sample in samples]
+    new = dsink.Clouds({"d": pd.DataFrame(samples[3][:, ::-1], columns=[*"vu"])}, weights=masses[3:])
+    assert dsink.verify(store).ok
+    result = dsink.extend(store, new, cluster=client)
+    assert_promise(result.to_numpy(), true_cloud_matrix(samples, masses, 5, "divergence"), COST)
+    result.export(store.with_suffix(".h5ad"))
+    assert anndata.read_h5ad(store.with_suffix(".h5ad")).obs["group"].dropna().to_dict() == {"a": 1, "b": 1, "c": 2}
+    assert zarr.open_group(store, mode="r").attrs["dsink"]["format"] == 2  # dsink 0.1.0 refuses it.
 
 
 @pytest.mark.parametrize("ids", [None, ["007", "=1+1", "é", "", "NA", "a,b"]])

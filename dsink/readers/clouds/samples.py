@@ -1,6 +1,8 @@
 """From arrays, a long table or some files to a checked collection of clouds."""
 
 import os
+import string
+import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,6 +31,7 @@ from dsink.samples.clouds import (
 )
 
 MIN_REPEATS = 20  # A column is taken to describe samples once this many points have repeated their sample's value.
+MIN_TOTALLED_POINTS = 8
 JUDGED_POINTS = 2000  # This many points show whether a column holds labels.
 LABEL_SIGNS = (Sign.STEADY, Sign.CYCLES, Sign.IDS, Sign.WHOLE)
 CHOOSE_FEATURES = "choose the features with columns= (--columns)"
@@ -79,12 +82,14 @@ def from_table(
         table = table.without([at for at, name in enumerate(table.names) if name in unwanted])
         _warn_of_labels(table, skipped=constant)
 
+    _warn_of_totals(table)
     names = FeatureSet.of(table.points.shape[1], table.names, "").names
     clouds = []
     members = np.split(np.argsort(sample_of_row, kind="stable"), np.cumsum(np.bincount(sample_of_row))[:-1])
     for position, rows in enumerate(members):
         sample = f"{describe_sample(position, ids)} of {table.origin}"
-        cloud = Cloud.checked(table.points[rows], None if masses is None else masses[rows], sample, names)
+        lines = None if table.lines is None else table.lines[rows]
+        cloud = Cloud.checked(table.points[rows], None if masses is None else masses[rows], sample, names, lines)
         clouds.append(_prepared(cloud, preparation))
     columns = _constant_columns(table, first_rows, first_of_row, keys[1:])
     return CloudCollection(clouds, names, _annotations(columns, len(ids), preparation), ids)
@@ -143,7 +148,8 @@ def _read_sample(path: Path, keys: Sequence[str], hints: Hints, preparation: Pre
             _warn_of_labels(table, skipped=[*constant])
     # A gap in a constant column is refused later, if that column turns out to be a feature.
     is_constant = [name in constant for name in table.names] if table.names else False
-    require_coordinates(np.where(is_constant, 0, points), str(path), table.names)
+    require_coordinates(np.where(is_constant, 0, points), str(path), table.names, table.lines)
+    _warn_of_totals(table)
     masses = Cloud.checked(first_of_row, _masses(table, keys), str(path)).masses
     cloud = Cloud(points, masses).subsample(preparation.max_points, preparation.seed)
     cloud = cloud._replace(points=cloud.points.copy())  # A mapped file would stay open.
@@ -211,7 +217,21 @@ def _groups(table: PointTable, by: str) -> tuple[np.ndarray, np.ndarray, list[st
         warn(f'every row of {table.origin} has its own "{shortened(by)}", so each sample is a single point')
     order = np.argsort(first_rows)
     ids = checked_ids([labels[at] for at in order], len(order), str(table.origin))
+    _warn_of_near_misses(ids, table.origin)
     return np.argsort(order)[group_of_row], first_rows[order], ids
+
+
+def _warn_of_near_misses(ids: Sequence[str], origin: object) -> None:
+    """Warn of a sample that a slip in typing its name may have split in two."""
+    first_spelling: dict[str, str] = {}
+    for label in ids:
+        loose = unicodedata.normalize("NFKC", label).casefold().strip(string.whitespace + ".\0")
+        if first_spelling.setdefault(loose, label) != label:
+            warn(
+                f"{origin}: {listed([first_spelling[loose], label])} are taken for two samples, though their names "
+                "are nearly the same; if they are one, write its name in one way"
+            )
+            return
 
 
 def _masses(table: PointTable, names: Sequence[str]) -> np.ndarray | None:
@@ -285,6 +305,15 @@ def _describing_samples(origin: object, constant: Sequence[str], names: Sequence
         f"To keep any, or to silence this, {CHOOSE_FEATURES}"
     )
     return constant
+
+
+def _warn_of_totals(table: PointTable) -> None:
+    """Warn of a spreadsheet's row of totals. Among a few points, the last can be the sum of the rest by chance."""
+    points = table.points
+    if table.lines is None or len(points) < MIN_TOTALLED_POINTS or not points[-1].any():
+        return
+    if np.allclose(points[:-1].sum(axis=0), points[-1], rtol=1e-3):
+        warn(f"{table.describe_row(len(points) - 1)} is the sum of those above, but is taken for a point; delete it")
 
 
 def _warn_of_labels(table: PointTable, skipped: Sequence[str]) -> None:

@@ -52,7 +52,7 @@ class PointTable(NamedTuple):
     names: Sequence[str] | None
     others: dict[str, Column]
     may_hold_labels: bool = False  # Whether nothing but their being numbers says that the columns are features.
-    lines: Sequence[int] | None = None  # The line of each row in a text file.
+    lines: np.ndarray | None = None  # The line of each row in a text file.
 
     @classmethod
     def of_array(cls, table: Table, origin: object, hints: Hints, others: dict[str, Column]) -> "PointTable":

@@ -49,7 +49,7 @@ class PointsInText(TextCells):
         points = np.frombuffer(values).reshape(-1, len(self.value_places))
         others = {self.axis.name(at): self._column(at, np.array(codes[at]), [*distinct[at]]) for at in labelled}
         features = names and [names[at] for at in self.value_places]
-        return PointTable(self.path, points, features, others, self.hints.columns is None, lines)
+        return PointTable(self.path, points, features, others, self.hints.columns is None, np.array(lines))
 
     def other_number(self, line: Line, column: int, mark: str) -> float:
         """A gap is NaN. It may be in a column that describes samples, and is otherwise refused with its sample."""
@@ -87,7 +87,7 @@ class PointsInText(TextCells):
 
     def _column(self, at: int, codes: np.ndarray, cells: list[str]) -> Column:
         """The cells as numbers if they all are, and otherwise as text. The ids of samples stay as they are written."""
-        labels = [from_cell(cell) for cell in cells]
+        labels = [key(from_cell(cell)) for cell in cells]
         is_missing = np.array([label.upper() in ("", "NA", "N/A", "#N/A", "NAN", "<NA>", "NULL") for label in labels])
         distinct, merged = np.unique(np.array(labels, object), return_inverse=True)  # "a" and "a " are one label.
         column = Column(np.where(is_missing, -1, merged)[codes], distinct)

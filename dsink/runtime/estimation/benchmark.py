@@ -35,6 +35,17 @@ class Timing(NamedTuple):
     peak_bytes: int
 
 
+class CloudTiming(NamedTuple):
+    """The seconds that one thread spends on clouds of one size, and the mean sizes of the plans that it solved."""
+
+    pair_entries: float
+    per_pair: float
+    row_entries: float
+    per_row: float  # For a divergence's self term and, in a mirrored matrix, for the pair on the diagonal.
+    flagged: float
+    peak_bytes: int
+
+
 class Strip(NamedTuple):
     """The measurements of one strip: a block of random pairs that is as wide as a tile, and at most as tall."""
 
@@ -82,6 +93,28 @@ class Benchmark:
             height = min(tile_height, height * growth)
         return _fit_timing(strips, width, self._peak_bytes)
 
+    def measure_clouds(self, spec: DistanceSpec) -> CloudTiming:
+        """Time every source against every target, and each source against itself."""
+        evaluator = self._evaluator(spec)
+        n, m = (np.diff(rows.indptr) for rows in (self.sources, self.targets))
+        each = np.arange(len(n))
+
+        def solve(_: int) -> tuple[float, float, float]:
+            target_terms = evaluator.self_terms(self.targets) if evaluator.needs_self_terms else None
+            began = time.perf_counter()
+            source_terms = evaluator.self_terms(self.sources) if evaluator.needs_self_terms else None
+            if self.tiling.mirrored:
+                own_terms = source_terms and (source_terms, source_terms)
+                evaluator.solve(self.sources, self.sources, each, each, self_terms=own_terms)
+            pairs_began = time.perf_counter()
+            self_terms = (source_terms, target_terms) if source_terms and target_terms else None
+            solved = evaluator.solve(self.sources, self.targets, *_every_pair(len(n), len(m)), self_terms=self_terms)
+            per_pair = (time.perf_counter() - pairs_began) / len(solved.flags)
+            return per_pair, (pairs_began - began) / len(n), float(np.mean(solved.flags > 0))
+
+        per_pair, per_row, flagged = np.mean(self._time_round(solve, range(self.threads))[0], axis=0).tolist()
+        return CloudTiming(n.mean() * m.mean(), per_pair, np.square(n).mean(), per_row, flagged, self._peak_bytes)
+
     def values(self, spec: DistanceSpec, queries: int, candidates: int) -> np.ndarray:
         """The values from the first `queries` sources to the last `candidates` targets."""
         evaluator = self._evaluator(spec)
@@ -113,7 +146,7 @@ class Benchmark:
         device = CPU if isinstance(spec.formulation, Exact) else worker_device(self.device)[0]
         return Evaluator(spec, device, self.max_iter)
 
-    def _time_round(self, solve_strip: Callable[[int], Strip], seeds: range) -> tuple[list[Strip], float]:
+    def _time_round(self, solve_strip: Callable[[int], Any], seeds: range) -> tuple[list[Any], float]:
         """A strip for each seed, and the seconds that they took together.
 
         Any strip may be the first to need some solver, which Numba then compiles. Such a round is timed again.

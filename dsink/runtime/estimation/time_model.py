@@ -1,7 +1,7 @@
 """From the timing of a sample, and the workers that a job would have, to the time of the whole job."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +11,14 @@ from dsink.devices import cards_for
 from dsink.errors import InputError
 from dsink.problem.clusters import Local, Slurm
 from dsink.problem.matrix import Problem
+from dsink.problem.spec import DistanceSpec
 from dsink.runtime.clusters.connect import ClusterChoice
 from dsink.runtime.clusters.gpus import local_layout
-from dsink.runtime.estimation.benchmark import Timing
+from dsink.runtime.estimation.benchmark import Benchmark, Timing
 from dsink.runtime.estimation.sampling import Sample
+
+JOB_SECONDS = 3.0  # How long the job's own settings are timed for.
+CHOICE_SECONDS = 1.0  # How long each other lam is timed for.
 
 # Storage is not timed. These figures are assumed, and are those of a local disk.
 TILE_OVERHEAD_SECONDS = 0.02  # For a tile's task, its reads and its files.
@@ -29,6 +33,17 @@ class Workers(NamedTuple):
     threads: int  # How many threads share one process or one GPU, and so must be timed together.
     call: Callable[..., Any]  # Calls a function, with its arguments, on the machine that is timed.
     notes: tuple[str, ...] = ()
+
+
+class Forecast(NamedTuple):
+    """What the timings say of a job. Its times are those of solving and storing every tile."""
+
+    seconds: Sequence[float]  # For each of the distances that were timed.
+    slowest_pair_seconds: float  # Among those distances, on the benchmark's rows.
+    flagged: float
+    peak_bytes: int
+    by_max_points: Mapping[int, float] = {}
+    notes: Sequence[str] = ()
 
 
 def workers_of(cluster: ClusterChoice, device: str) -> Workers:
@@ -53,6 +68,17 @@ def workers_of(cluster: ClusterChoice, device: str) -> Workers:
     if not thread_counts:
         raise InputError("the cluster has no worker to time a sample on; start one, or estimate on this machine")
     return Workers(sum(thread_counts), min(thread_counts), call_on_a_worker)
+
+
+def forecast_histograms(
+    problem: Problem, specs: Sequence[DistanceSpec], benchmark: Benchmark, pool: Workers
+) -> Forecast:
+    """Time each of `specs`, of which the first is the job's own."""
+    timings = [pool.call(benchmark.measure, specs[0], JOB_SECONDS)]
+    timings += [pool.call(benchmark.measure, spec, CHOICE_SECONDS) for spec in specs[1:]]
+    concurrent_tiles = min(pool.concurrent_tiles, problem.tiling.tile_count)
+    seconds = [solving_seconds(problem, timing, concurrent_tiles) for timing in timings]
+    return Forecast(seconds, max(timing.per_pair for timing in timings), timings[0].flagged, timings[0].peak_bytes)
 
 
 def copying_seconds(sample: Sample) -> float:
