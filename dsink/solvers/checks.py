@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from dsink.costs import Cost, Grid, Matrix
+from dsink.costs import Cost, Grid, Matrix, SamplePoints
 from dsink.devices import CPU, Array, Device
 from dsink.problem.formulation import Balanced, Unbalanced
 from dsink.problem.settings import Dtype
@@ -21,6 +21,7 @@ from dsink.solvers.cuda import search
 from dsink.solvers.cuda.block_per_pair import BlockPerPairSolver
 from dsink.solvers.cuda.launch import ARRAYS, SEARCH, UPDATE
 from dsink.solvers.cuda.pair.variants import VARIANTS, Variant
+from dsink.solvers.cuda.points import CudaPointSolver
 from dsink.solvers.geometry import Geometry
 from dsink.solvers.newton.balanced import BalancedNewton
 from dsink.solvers.newton.solver import NewtonSolver
@@ -77,6 +78,18 @@ def _check_pair(variant: Variant, device: Device) -> None:
     _compare([BlockPerPairSolver(variant.dtype, device, variant.layout, variant.loop == "scaling", warm=True)], batch)
 
 
+def _check_points(variant: Variant, device: Device) -> None:
+    """Every form of cost, and a pair that is large enough for a coarse start."""
+    rng = np.random.default_rng(0)
+    for metric, features in ("sqeuclidean", 9), ("cosine", 3), ("euclidean", 2), ("cityblock", 4):
+        sizes = (140, 135, 1) if metric == "sqeuclidean" else (40, 9, 1)
+        batch = _random_batch(SamplePoints([rng.standard_normal((150, features))], metric), sizes)
+        batch = batch.take(np.array([1, 2, 4, 6]))
+        if variant.loop == "unbalanced":
+            batch = batch._replace(formulation=Unbalanced("sinkhorn", 20 * batch.geometry.reg))
+        _compare([CudaPointSolver(variant.dtype, device, scaling) for scaling in (False, True)], batch)
+
+
 def _check_search(device: Device) -> None:
     batch = _asymmetric_batch(1, 7, 150)
     rows = batch.sources
@@ -107,7 +120,10 @@ CHECKS: dict[str, Callable[[Device], None]] = {
     ARRAYS: _check_arrays,
     UPDATE: partial(_check_batched, largest_support=150),
     SEARCH: _check_search,
-    **{variant.name: partial(_check_pair, variant) for variant in VARIANTS},
+    **{
+        variant.name: partial(_check_points if variant.layout == "points" else _check_pair, variant)
+        for variant in VARIANTS
+    },
 }
 
 

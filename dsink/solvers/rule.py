@@ -6,6 +6,7 @@ import numpy as np
 
 from dsink.problem.formulation import Balanced, Unbalanced
 from dsink.solvers.acceleration.scaling import STEP_MARGINAL_ERROR, STEP_TOLERANCE
+from dsink.solvers.acceleration.summaries import COARSE_MARGINAL_ERROR, COARSE_MAX_ITER
 from dsink.solvers.base import PairBatch
 from dsink.solvers.newton.unbalanced_value import Penalty
 from dsink.solvers.stopping import PATIENCE, Precision, StoppingRule
@@ -43,9 +44,14 @@ class Rule(NamedTuple):
         Mass that a step leaves on the wrong side of a gap is slow to cross later, so a step leaves little that matters.
         """
         error = STEP_TOLERANCE * self.stop.absolute / max(self.max_cost, 1.0)
-        return self.with_marginal_error(float(np.clip(error, 4 * self.precision.rounding, STEP_MARGINAL_ERROR)))
+        return self._with_marginal_error(float(np.clip(error, 4 * self.precision.rounding, STEP_MARGINAL_ERROR)))
 
-    def with_marginal_error(self, error: float) -> "Rule":
+    def for_summaries(self) -> "Rule":
+        """The rule that ends the solving of a pair's summaries, for its coarse start."""
+        loose = self._with_marginal_error(COARSE_MARGINAL_ERROR)
+        return loose._replace(stop=loose.stop._replace(max_iter=COARSE_MAX_ITER))
+
+    def _with_marginal_error(self, error: float) -> "Rule":
         """The rule that asks only for potentials whose plan has this marginal error, whatever its value."""
         any_value = float(np.finfo(np.float32).max)
         stop = self.stop._replace(transport=False, relative=0.0, absolute=any_value, max_marginal_error=error)

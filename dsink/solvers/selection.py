@@ -28,6 +28,7 @@ from dsink.solvers.cpu.slab import SlabSolver
 from dsink.solvers.cpu.update import NumbaUpdate
 from dsink.solvers.cuda.block_per_pair import BlockPerPairSolver
 from dsink.solvers.cuda.launch import ARRAYS, UPDATE
+from dsink.solvers.cuda.points import CudaPointSolver
 from dsink.solvers.cuda.update import CudaUpdate
 from dsink.solvers.exact.independence import IndependenceSolver
 from dsink.solvers.exact.line import LineSolver
@@ -171,6 +172,9 @@ def _gpu_attempts(
     last = _if_arrays_work(device, last_resort(spec, device))
     if method == "last_resort":
         return [last]
+    if method == "points":
+        solvers = [CudaPointSolver(dtype, device, scaling) for scaling in (False, True) for dtype in dtypes]
+        return [*((solver,) for solver in solvers), last]
     log_grid = BlockPerPairSolver("float64", device, "log_grid", by_scaling=True)
     scaling: list[Attempt] = [(log_grid,)]
     if not _is_faster_by_axes(batch):
@@ -240,6 +244,8 @@ def fastest_on_gpu(batch: PairBatch, device: Device, stop: StoppingRule, dtype: 
     A block for each pair suits rows so sparse that a batch's products would mostly multiply zeros. On a grid, it is
     timed against the batch once for a job.
     """
+    if isinstance(batch.geometry.cost, SamplePoints):
+        return "points"
     if _is_faster_by_axes(batch):
         on_grid = BlockPerPairSolver(dtype, device, "grid")
         if batch.geometry.cost.bins > MAX_BLOCK_GRID_BINS or not on_grid.accepts(batch.take(slice(1)), stop).all():

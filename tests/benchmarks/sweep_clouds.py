@@ -1,6 +1,6 @@
 """Judge the values of seeded pairs of clouds: made-up hard ones or, with --data, parts of real samples.
 
-python -m tests.benchmarks.sweep_clouds [COUNT] [--data DIR]
+python -m tests.benchmarks.sweep_clouds [COUNT] [--data DIR] [--device cpu|emulated|gpu]
 """
 
 import argparse
@@ -16,6 +16,7 @@ from dsink.problem.spec import DistanceSpec
 from dsink.solvers.values import Evaluator
 from tests import reference_variants
 from tests.benchmarks.workloads import cloud_samples
+from tests.device_fixtures import device_named
 from tests.problems import on_joined_points, plain_iterations, true_value
 
 SHAPES = ("normal", "far clusters", "heavy tails", "whole numbers", "near-duplicate", "far apart")
@@ -80,11 +81,11 @@ def truth(pair, weights, metric, settings):
     return true_value(a, b, cost, settings.reg, settings.value)
 
 
-def judge(seed, collections, **options):
+def judge(seed, collections, device):
     """The verdict, the error as a share of what the promise allows, and the solver that finished."""
     pair, weights, metric, median, settings = problem(seed, collections)
     cost = SamplePoints(pair, metric)
-    evaluator = Evaluator(DistanceSpec(cost, median, settings), **options)
+    evaluator = Evaluator(DistanceSpec(cost, median, settings), device)
     first = np.zeros(1, int)
     solved = evaluator.solve(cost.rows(weights[:1]), cost.rows(weights[1:], first=1), first, first)
     solver = next((name for name, work in solved.solvers.items() if work.pairs), None)
@@ -103,9 +104,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("count", nargs="?", type=int, default=300)
     parser.add_argument("--data", help="a folder of the real data sets")
+    parser.add_argument("--device", default="cpu", choices=["cpu", "emulated", "gpu"])
     arguments = parser.parse_args()
     collections = [cloud_samples(name, arguments.data) for name in ("flow", "kidney", "neurons") if arguments.data]
-    verdicts, shares, solvers = zip(*(judge(seed, collections) for seed in range(arguments.count)), strict=True)
+    judged = [judge(seed, collections, device_named(arguments.device)) for seed in range(arguments.count)]
+    verdicts, shares, solvers = zip(*judged, strict=True)
     print(f"{dict(Counter(verdicts))}; largest error {max(shares):.2f} of the promise; {dict(Counter(solvers))}")
     print("seeds to look at:", [seed for seed, verdict in enumerate(verdicts) if verdict in ("WRONG", "flagged")])
     return "WRONG" in verdicts

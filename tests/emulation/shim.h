@@ -149,6 +149,8 @@ inline void __syncwarp() { __shfl_sync(0, 0, 0); }
 // Only one fiber runs at a time, so every operation is atomic.
 template <typename T> T atomicAdd(T* place, T number) { return std::exchange(*place, *place + number); }
 
+template <typename T> T rsqrt(T number) { return 1 / sqrt(number); }
+
 inline double __longlong_as_double(long long bits) {
     double number;
     memcpy(&number, &bits, sizeof(number));

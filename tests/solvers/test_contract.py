@@ -28,6 +28,7 @@ from dsink.solvers.cpu.points import PointSolver
 from dsink.solvers.cpu.slab import SlabSolver
 from dsink.solvers.cpu.update import NumbaUpdate
 from dsink.solvers.cuda.block_per_pair import BlockPerPairSolver
+from dsink.solvers.cuda.points import CudaPointSolver
 from dsink.solvers.cuda.update import CudaUpdate
 from dsink.solvers.exact.independence import IndependenceSolver
 from dsink.solvers.exact.line import LineSolver
@@ -88,6 +89,10 @@ SOLVERS = {
     "block_scaling": Entry(partial(BlockPerPairSolver, by_scaling=True), "balanced", "card"),
     "block_log_grid": Entry(
         partial(BlockPerPairSolver, layout="log_grid", by_scaling=True), "balanced", "card", "float64", GRID
+    ),
+    "cuda_points": Entry(CudaPointSolver, "balanced fixed unbalanced", "card", cost=SAMPLES),
+    "cuda_points_scaling": Entry(
+        lambda *given: CudaPointSolver(*given, True), "balanced unbalanced", "card", cost=SAMPLES
     ),
     "log_domain": Entry(lambda _, device: LogDomainSolver(device), "fixed", "cpu card", "float64"),
     "unbalanced": Entry(UnbalancedSolver, "unbalanced", "cpu card"),

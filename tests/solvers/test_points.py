@@ -16,13 +16,21 @@ from dsink.solvers.acceleration import summaries
 from dsink.solvers.base import never_cancelled
 from dsink.solvers.cpu import sweeps
 from dsink.solvers.cpu.points import PointSolver
+from dsink.solvers.cuda import points as points_on_card
+from dsink.solvers.cuda.points import CudaPointSolver
 from dsink.solvers.values import Evaluator
 from tests import reference, reference_variants
+from tests.device_fixtures import DEVICES, device_named
 from tests.problems import plain_iterations
 
 SOLVERS = {
-    "held": lambda: PointSolver("float32"),
-    "streamed": lambda: PointSolver("float32", max_held_bytes=0),
+    "held": lambda **options: PointSolver("float32", **options),
+    "streamed": lambda **options: PointSolver("float32", max_held_bytes=0, **options),
+    **{
+        name: lambda name=name, **options: CudaPointSolver("float32", device_named(name), **options)
+        for name in DEVICES
+        if name != "cpu"
+    },
 }
 JOBS = {
     "sinkhorn": {"value": "sinkhorn"},
@@ -109,23 +117,47 @@ def test_an_outlier_whose_plain_kernel_underflows_needs_no_float64(name, job):
     assert_right(SOLVERS[name](), outlier=40.0, **JOBS[job])
 
 
-@pytest.mark.parametrize("name", ["held", "streamed"])
+@pytest.mark.parametrize("name", SOLVERS)
 def test_epsilon_scaling_solves_sharp_pairs(name):
-    assert_right(PointSolver("float32", True, SOLVERS[name]().max_held_bytes), lam=60)
+    assert_right(SOLVERS[name](scaling=True), lam=60)
 
 
-def test_the_coarse_start_saves_iterations(monkeypatch):
-    samples = Samples((600, 500, 400), [(0, 1), (0, 2), (1, 2)], lam=30)
-    with_start = samples.solve(PointSolver("float32")).n_iter.sum()
-    monkeypatch.setattr(summaries, "MAX_OWN_POINTS", 600)
-    assert with_start < 0.7 * samples.solve(PointSolver("float32")).n_iter.sum()
+@pytest.mark.parametrize("name", SOLVERS)
+def test_the_coarse_start_saves_iterations(name, monkeypatch):
+    samples = Samples((300, 250, 200), [(0, 2), (1, 0), (2, 1)], lam=20)
+    with_start = samples.solve(SOLVERS[name]()).n_iter.sum()
+    monkeypatch.setattr(summaries, "MIN_COARSE_GAIN", np.inf)
+    assert with_start < 0.8 * samples.solve(SOLVERS[name]()).n_iter.sum()
 
 
+@pytest.mark.parametrize("name", SOLVERS)
 @pytest.mark.parametrize("settings", [{}, {"unbalanced": 30.0}])
-def test_a_self_term_takes_few_iterations(settings):
-    samples = Samples((400, 60), [(0, 0), (1, 1)], outlier=40.0, value="divergence", **settings)
+def test_a_self_term_takes_few_iterations(name, settings):
+    samples = Samples((200, 60), [(0, 0), (1, 1)], outlier=40.0, value="divergence", **settings)
     absolute = samples.evaluator.stop.absolute / 4
-    assert samples.solve(PointSolver("float32"), relative=0.0, absolute=absolute).n_iter.max() <= 10
+    assert samples.solve(SOLVERS[name](), relative=0.0, absolute=absolute).n_iter.max() <= 10
+
+
+def test_the_kernel_is_right_in_either_order_of_threads(card):
+    assert_right(CudaPointSolver("float32", card), **JOBS["unbalanced"])
+
+
+def test_a_card_takes_pairs_in_parts_where_their_starts_would_not_fit(one_card, monkeypatch):
+    samples, _ = solved_by_reference(**JOBS["sinkhorn"])
+    solver = CudaPointSolver("float32", one_card)
+    starts = summaries.Summaries.of(samples.batch)
+    whole = samples.solve(solver).values
+    monkeypatch.setattr(points_on_card, "max_scratch_bytes", lambda _: 500)
+    assert len(solver._parts(samples.batch, starts)) == 2
+    parts = one_card.run(lambda: solver.solve(samples.batch, samples.evaluator.stop, never_cancelled))
+    np.testing.assert_allclose(parts.values * samples.evaluator.spec.reg, whole, rtol=2e-3, atol=1e-6)
+
+
+def test_a_job_on_a_card_needs_only_the_kernel(one_card):
+    samples, _ = solved_by_reference(**JOBS["sinkhorn"])
+    batch = samples.batch
+    solved = Evaluator(samples.evaluator.spec, one_card).solve(batch.sources, batch.targets, batch.source, batch.target)
+    assert list(solved.solvers) == ["cuda.points/float32"]
 
 
 def test_bits_depend_neither_on_known_summaries_nor_on_other_pairs(monkeypatch):

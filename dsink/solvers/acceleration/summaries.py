@@ -12,6 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from dsink.costs import SamplePoints
+from dsink.solvers.base import PairBatch
 from dsink.solvers.rows import Row
 
 MAX_OWN_POINTS = 128  # A sample of up to this many points is its own summary.
@@ -20,6 +21,9 @@ MIN_CENTRES = 32
 MAX_CENTRES = 512
 SEEDING_ROUNDS = 4
 LLOYD_ITERATIONS = 2
+MIN_COARSE_GAIN = 8  # A pair's summaries are solved first if its plan is this many times as large as theirs.
+COARSE_MARGINAL_ERROR = 3e-3
+COARSE_MAX_ITER = 200
 BLOCK_POINTS = 2048  # The nearest centres are found for this many points at a time.
 
 
@@ -36,19 +40,14 @@ class Summaries(NamedTuple):
     targets: sparse.csr_array
 
     @classmethod
-    def of(
-        cls,
-        cost: SamplePoints,
-        sources: sparse.csr_array,
-        source: np.ndarray,
-        targets: sparse.csr_array,
-        target: np.ndarray,
-    ) -> "Summaries":
-        """Only the rows that `source` and `target` list are summarised. Any other stands for itself."""
+    def of(cls, batch: PairBatch) -> "Summaries":
+        """Only the rows that the pairs use are summarised. Any other stands for itself."""
+        cost = batch.geometry.cost
+        assert isinstance(cost, SamplePoints)
         points = [cost.embedded]
         bins = cost.bins
         sides = []
-        for rows, used in (sources, source), (targets, target):
+        for rows, used in (batch.sources, batch.source), (batch.targets, batch.target):
             is_used = np.bincount(used, minlength=rows.shape[0]) > 0
             masses = np.split(rows.data, rows.indptr[1:-1])
             places = np.split(rows.indices, rows.indptr[1:-1])
@@ -60,6 +59,14 @@ class Summaries(NamedTuple):
                 bins += len(summary.masses)
             sides.append((np.concatenate(masses), np.concatenate(places), np.cumsum([0, *map(len, masses)])))
         return cls(np.concatenate(points), *(sparse.csr_array(side, (len(side[2]) - 1, bins)) for side in sides))
+
+    def between(self, batch: PairBatch) -> PairBatch:
+        """The same pairs, of the summaries. Their bins are in `points`, so the batch's cost does not cover them."""
+        return batch._replace(sources=self.sources, targets=self.targets)
+
+    def are_worth_solving(self, batch: PairBatch) -> np.ndarray:
+        """For each pair, whether its summaries should be solved. Otherwise it starts from g = 0."""
+        return batch.plan_entries() >= MIN_COARSE_GAIN * self.between(batch).plan_entries()
 
 
 def _cached_summary(cost: SamplePoints, row: Row) -> Summary:

@@ -25,9 +25,6 @@ from dsink.solvers.rule import Rule, suits_pair_loop
 from dsink.solvers.stopping import PATIENCE, StoppingRule
 
 MAX_HELD_BYTES = 2**28
-MIN_COARSE_GAIN = 8  # A pair's summaries are solved first if its plan is this many times as large as theirs.
-COARSE_MARGINAL_ERROR = 3e-3
-COARSE_MAX_ITER = 200
 LONG_HISTORY_ENTRIES = 2**14  # In a larger plan, a long history saves more than it costs.
 
 
@@ -62,7 +59,7 @@ class PointSolver:
             space = Space.of(cost, batch.geometry.reg, cost.embedded)
             start = Start(Rows.of(batch.targets[:0]), np.empty(0), np.empty(0, np.int64))
         else:
-            summaries = Summaries.of(cost, batch.sources, batch.source, batch.targets, batch.target)
+            summaries = Summaries.of(batch)
             space = Space.of(cost, batch.geometry.reg, summaries.points)
             start = self._coarse_start(space, summaries, batch, rule, check_cancelled)
         self._run(space, sources, targets, pairs, start, rule, Output.of(solution), check_cancelled)
@@ -74,9 +71,8 @@ class PointSolver:
         """Solve the summaries of the large pairs. They go the other way round, so that their f is the target's g."""
         sources = Rows.of(summaries.sources)
         targets = Rows.of(summaries.targets)
-        n = np.diff(sources.indptr)[batch.source]
-        m = np.diff(targets.indptr)[batch.target]
-        large = np.flatnonzero(batch.plan_entries() >= MIN_COARSE_GAIN * n * m)
+        m = summaries.between(batch).support_sizes()[1]
+        large = np.flatnonzero(summaries.are_worth_solving(batch))
         potential_starts = np.full(batch.size, NO_POTENTIAL, np.int64)
         no_potentials = Start(sources, np.empty(0), potential_starts.copy())
         potential_starts[large] = np.cumsum(m[large]) - m[large]
@@ -84,9 +80,7 @@ class PointSolver:
             np.empty(batch.size), np.empty(batch.size, np.int32), np.empty(m[large].sum()), potential_starts
         )
         pairs = Pairs(batch.target[large], batch.source[large], np.zeros(len(large)), large)
-        loose = rule.with_marginal_error(COARSE_MARGINAL_ERROR)
-        loose = loose._replace(stop=loose.stop._replace(max_iter=COARSE_MAX_ITER))
-        self._run(space, targets, sources, pairs, no_potentials, loose, output, check_cancelled)
+        self._run(space, targets, sources, pairs, no_potentials, rule.for_summaries(), output, check_cancelled)
         return Start(targets, output.potentials, potential_starts)
 
     def _run(

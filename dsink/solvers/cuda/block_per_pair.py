@@ -16,10 +16,10 @@ from dsink.problem.settings import Dtype
 from dsink.solvers.acceleration.preconditioner import MAX_TERMS
 from dsink.solvers.acceleration.warm_start import MAX_SETUP_SHARE, WarmStart, mean_row, rule_for_terms, target_ranks
 from dsink.solvers.base import CheckCancelled, PairBatch, Solution
-from dsink.solvers.cuda.pair.launches import Potentials, Queued, Start, max_scratch_bytes, queue
+from dsink.solvers.cuda.pair.launches import Potentials, Queued, Start, max_scratch_bytes, queue, results_of
 from dsink.solvers.cuda.pair.layouts import Layout, layouts_of, pair_size, whole_layout
 from dsink.solvers.cuda.pair.runs import Runs, runs_of_list, runs_of_rectangle
-from dsink.solvers.cuda.pair.variants import CANCELLED_RUNS, MIN_BLOCKS, VARIANTS, LayoutName, Loop, Variant
+from dsink.solvers.cuda.pair.variants import MIN_BLOCKS, VARIANTS, LayoutName, Loop, Variant
 from dsink.solvers.rectangle import RectangleBatch, RectangleSolution, Started
 from dsink.solvers.rule import suits_pair_loop
 from dsink.solvers.stopping import StoppingRule
@@ -159,23 +159,8 @@ class BlockPerPairSolver:
             launches.append(self._queue_terms(layout, batch, target, stop))
             start = Start(launches[0].potentials, int(target[0]), *basis)
             length = max(length, MIN_WARM_RUN)
-        queued = queue(variant, device, layout, batch, make_runs(length, ranks), stop, start, potentials)
-        launches.append(queued)
-        download = device.card.download_later([queued.values, queued.n_iter, queued.potentials])
-
-        def abandon() -> None:
-            for launch in launches:
-                device.card.overwrite_now(launch.runs_taken, CANCELLED_RUNS)
-            download.wait()
-
-        def finish(check_cancelled: CheckCancelled) -> list[np.ndarray]:
-            try:
-                return download.wait(check_cancelled)
-            except BaseException:
-                abandon()
-                raise
-
-        return Started(finish, abandon)
+        launches.append(queue(variant, device, layout, batch, make_runs(length, ranks), stop, start, potentials))
+        return results_of(launches, device)
 
     def _run_length(self, pair_count: int) -> int:
         runs = RUNS_PER_BLOCK * MIN_BLOCKS * self._gpu.card.limits.processors

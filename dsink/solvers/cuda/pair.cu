@@ -6,6 +6,7 @@
 #include "pair/log_grid_kernel.cuh"
 #include "pair/loops.cuh"
 #include "pair/matrix_kernel.cuh"
+#include "pair/point_kernel.cuh"
 
 // A source, and the part of the list of targets that it meets. runs.py explains the fields.
 struct Run {
@@ -17,6 +18,9 @@ static_assert(Block::BYTES + Modes::BYTES == FIXED_SHARED_BYTES, "the host must 
 // `terms` has a row of `width` for each target from `first_target` on, and `basis` has one for each mode. Each is empty
 // unless its `has_` argument says otherwise. `potentials` has a row of `potentials_width` for each result, which is 0
 // if they are not wanted. A row is in the order of the source's support, or `by_bin`.
+//
+// For POINTS, `terms` has a row for each result instead, with g on the target's summary, and the summaries are the rows
+// of the targets from `first_target` on. A `width` of 0 stands for g = 0. With no terms, reg is lowered in steps.
 extern "C" __global__ void __launch_bounds__(PAIR_THREADS, MIN_BLOCKS)
 solve_pairs(const real* __restrict__ given_rules, int max_iter, const real* __restrict__ kernel_numbers,
             const int* __restrict__ kernel_shape, const index_t* __restrict__ source_starts,
@@ -60,8 +64,11 @@ solve_pairs(const real* __restrict__ given_rules, int max_iter, const real* __re
                 const PairTerms pair_terms = {run_offsets[number] + listed_offsets[k], source_totals + run.source,
                                               target_totals + target_row};
                 kernel.allocate(arena, state, target);
-                if constexpr (SCALING) {
-                    outcome = loop.converge_by_scaling(target, pair_terms, rules, max_iter);
+                if constexpr (ABSORBS) {
+                    const bool has_start = POINTS && has_terms;
+                    const real* g = width ? terms + output * width : nullptr;
+                    if (has_start) loop.absorb_start(Row(targets, first_target + target_row), g, rule);
+                    outcome = loop.converge_by_scaling(target, pair_terms, rules, max_iter, has_start);
                 } else if constexpr (FIXED) {
                     const PairInfo pair = kernel.fill(block, state, target, 1, rule);
                     outcome = loop.run_fixed(source, pair, pair_terms.offset, rule, max_iter);
@@ -79,7 +86,7 @@ solve_pairs(const real* __restrict__ given_rules, int max_iter, const real* __re
                     __syncthreads();
                     FOR_OWN(i, source.size) {
                         const int place = kernel.place_of(i, source.bins[i]);
-                        const real f = state(F, place) + (SCALING ? state.other(ABSORBED, place) : 0);
+                        const real f = state(F, place) + (ABSORBS ? state.other(ABSORBED, place) : 0);
                         potentials[output * potentials_width + (by_bin ? source.bins[i] : i)] = last_was_solved ? f : 0;
                     }
                     __syncthreads();

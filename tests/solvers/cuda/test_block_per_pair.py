@@ -29,6 +29,7 @@ from tests.problems import (
 )
 
 DTYPES = ["float32", "float64"]
+ON_BINS = [variant for variant in VARIANTS if variant.layout != "points"]  # `test_points.py` has the others.
 CARDS = {"T4": T4, "L4": L4, "H100": H100}
 
 
@@ -55,7 +56,7 @@ def test_float64_reaches_a_tight_tol(card):
 
 
 @pytest.mark.parametrize("model", [*CARDS] * ("emulated" in DEVICES) + ["gpu"] * ("gpu" in DEVICES))
-@pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: variant.name)
+@pytest.mark.parametrize("variant", ON_BINS, ids=lambda variant: variant.name)
 def test_every_variant_matches_the_reference_within_each_cards_limits(variant, model):
     """The large rows' K fits in no card's shared memory, or in only some."""
     device = Machine(limits=CARDS[model], backwards=model == "L4").device() if model in CARDS else device_named(model)

@@ -1,7 +1,7 @@
 """Costs between the points of two samples, a block of `LANES` target points at a time.
 
 Points are centred, scaled so that their costs are in units of reg, and stored in *panels*. A panel holds `LANES`
-points, as one vector for each feature.
+points, as one vector for each term of the cost's form, which `point_forms.py` defines.
 """
 
 from itertools import chain
@@ -13,17 +13,11 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from dsink.costs import Points
-from dsink.costs.on_device import PRODUCT_DIMENSIONS
 from dsink.solvers.cpu.loops.arguments import Rows, entries_of
 from dsink.solvers.cpu.loops.blocks import Writer
 from dsink.solvers.cpu.loops.jit import compiled, inlined
 from dsink.solvers.cpu.loops.simd import LANES, call_llvm, fma, load, padded, splat, store
-
-# The forms of a cost: what is summed over the features.
-SQUARES = 0  # Squared differences.
-ROOT_OF_SQUARES = 1
-ABSOLUTES = 2
-PRODUCTS = 3  # |x|^2 + |y|^2 - 2 x.y, in half the instructions. The squared lengths are two more features.
+from dsink.solvers.point_forms import ABSOLUTES, PRODUCTS, ROOT_OF_SQUARES, SQUARES, form_of, term_count
 
 # A loop takes this many source panels, and as many target points as keep half of the registers for their sums. It then
 # loads fewer numbers than it multiplies.
@@ -37,17 +31,13 @@ class Space(NamedTuple):
     factor: float  # This scales the points.
     form: int
     width: int  # The number of vectors in a panel.
-    centre: np.ndarray  # Of the source that is in place. Rounding is then in proportion to the pair's own costs.
+    centre: np.ndarray  # The mean of the source that is in place.
 
     @classmethod
     def of(cls, cost: Points, reg: float, points: np.ndarray) -> "Space":
         """`points` are like `cost.embedded`."""
-        features = points.shape[1]
-        form = {"euclidean": ROOT_OF_SQUARES, "cityblock": ABSOLUTES}.get(cost.metric, SQUARES)
-        if form == SQUARES and features >= PRODUCT_DIMENSIONS:  # A root would magnify the rounding of a product near 0.
-            form = PRODUCTS
-        width = features + 2 * (form == PRODUCTS)
-        return cls(np.require(points, np.float64, ["C", "W"]), cost.scale_for(reg), form, width, np.zeros(features))
+        points = np.require(points, np.float64, ["C", "W"])
+        return cls(points, cost.scale_for(reg), form_of(cost), term_count(cost), np.zeros(points.shape[1]))
 
 
 class Panels(NamedTuple):

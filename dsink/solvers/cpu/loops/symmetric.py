@@ -5,9 +5,10 @@ import numpy as np
 from dsink.solvers.cpu.loops.anderson import WORK, A, F, S
 from dsink.solvers.cpu.loops.arguments import Rows, entries_of
 from dsink.solvers.cpu.loops.jit import inlined
-from dsink.solvers.cpu.loops.point_costs import PRODUCTS, SQUARES, Space
+from dsink.solvers.cpu.loops.point_costs import Space
 from dsink.solvers.cpu.loops.simd import LANES, at_most, exp, fma, load, log, splat, store, total
 from dsink.solvers.cpu.loops.workspace import Workspace
+from dsink.solvers.point_forms import PRODUCTS, SQUARES
 from dsink.solvers.rule import Rule
 
 

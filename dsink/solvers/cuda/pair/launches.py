@@ -6,11 +6,12 @@ import numpy as np
 
 from dsink.devices import Array, Gpu
 from dsink.solvers.acceleration.scaling import SCALING_PATIENCE
-from dsink.solvers.base import PairBatch
+from dsink.solvers.base import CheckCancelled, PairBatch
 from dsink.solvers.cuda.launch import WARP, round_up
 from dsink.solvers.cuda.pair.layouts import PACK_BYTES, DeviceRows, Layout, pair_size
 from dsink.solvers.cuda.pair.runs import SOURCE, Runs
-from dsink.solvers.cuda.pair.variants import MIN_BLOCKS, Variant
+from dsink.solvers.cuda.pair.variants import CANCELLED_RUNS, MIN_BLOCKS, Variant
+from dsink.solvers.rectangle import Started
 from dsink.solvers.rule import Rule
 from dsink.solvers.stopping import PATIENCE, StoppingRule
 
@@ -21,7 +22,7 @@ SHARED_STEP = 256  # A multiprocessor hands out shared memory in multiples of th
 
 
 class Start(NamedTuple):
-    """A `WarmStart` on the card. `terms` begins at the row `first_target`."""
+    """A `WarmStart` on the card, whose `terms` begin at the row `first_target`, or a coarse start. See pair.cu."""
 
     terms: Array
     first_target: int
@@ -77,6 +78,8 @@ def queue(
     typical = pair_size(variant, batch.geometry, *(int(np.quantile(sizes, TYPICAL_QUANTILE)) for sizes in (n, m)))
     threads = min(round_up(int(typical.threads), WARP), variant.max_threads)
     shape = _block_shape(device, kernel.num_regs, threads, int(typical.shared_bytes))
+    if variant.layout == "points":  # It has no K to fill the rest with.
+        shape = shape._replace(shared_bytes=min(shape.shared_bytes, round_up(int(typical.shared_bytes), SHARED_STEP)))
     needed = round_up(pair_size(variant, batch.geometry, n[order], m.max()).scratch_bytes, PACK_BYTES)
 
     # A few large sources would leave scratch for only a few blocks, so they get a launch of their own.
@@ -90,7 +93,7 @@ def queue(
         device, np.int32, np.zeros(len(parts)), runs.table[order], runs.targets, runs.target_outputs
     )
     rules, run_offsets, target_offsets = _uploaded_together(
-        device, dtype, _rule_numbers(variant, batch, stop), runs.offsets[order], runs.target_offsets
+        device, dtype, _rule_numbers(variant, batch, stop, start), runs.offsets[order], runs.target_offsets
     )
     sources = DeviceRows.of(batch.sources, device, dtype, layout.source_bins)
     rows = *sources, *DeviceRows.of(batch.targets, device, dtype, layout.target_bins)
@@ -104,7 +107,7 @@ def queue(
     terms, first_target, basis = start or Start(None, 0, None)
     warm = (
         *(argument for array in (terms, basis) for argument in _optional(array, scratch)),
-        np.int64(batch.geometry.cost.bins),
+        np.int64(terms.shape[1] if start else 0),
         np.int32(first_target),
     )
     for number, (part, count) in enumerate(zip(parts, blocks, strict=True)):
@@ -119,6 +122,25 @@ def queue(
     return Queued(*results, runs_taken, arguments)
 
 
+def results_of(launches: list[Queued], device: Gpu) -> Started[list[np.ndarray]]:
+    """Queue the copy of the last launch's values, iterations and potentials. Abandoning it stops every launch."""
+    download = device.card.download_later([launches[-1].values, launches[-1].n_iter, launches[-1].potentials])
+
+    def abandon() -> None:
+        for launch in launches:
+            device.card.overwrite_now(launch.runs_taken, CANCELLED_RUNS)
+        download.wait()
+
+    def finish(check_cancelled: CheckCancelled) -> list[np.ndarray]:
+        try:
+            return download.wait(check_cancelled)
+        except BaseException:
+            abandon()
+            raise
+
+    return Started(finish, abandon)
+
+
 def _block_shape(device: Gpu, registers: int, threads: int, wanted_bytes: int) -> BlockShape:
     """As many blocks on a multiprocessor as can each hold a typical pair, which then share all of its memory."""
     limits = device.card.limits
@@ -131,9 +153,9 @@ def _block_shape(device: Gpu, registers: int, threads: int, wanted_bytes: int) -
     return BlockShape(threads, min(shared_bytes, limits.block_shared), blocks * limits.processors)
 
 
-def _rule_numbers(variant: Variant, batch: PairBatch, stop: StoppingRule) -> np.ndarray:
+def _rule_numbers(variant: Variant, batch: PairBatch, stop: StoppingRule, start: Start | None) -> np.ndarray:
     """Two of `Rule` in state.cuh: that of a pair, and that of a step of epsilon scaling."""
-    is_scaling = variant.loop == "scaling"
+    is_scaling = variant.loop == "scaling" or (variant.layout == "points" and start is None)
     first = Rule.of(batch, stop, variant.dtype, SCALING_PATIENCE if is_scaling else PATIENCE)
     numbers = [
         (

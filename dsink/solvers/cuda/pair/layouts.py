@@ -8,17 +8,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
+from dsink.costs import Points
 from dsink.devices import Array, Device
 from dsink.solvers.base import PairBatch
-from dsink.solvers.cuda.launch import ROW_GROUP, round_up
+from dsink.solvers.cuda.launch import ROW_GROUP, WARP, round_up
 from dsink.solvers.cuda.pair.variants import SOURCE_ARRAYS, Variant
 from dsink.solvers.geometry import Geometry, block_entries
+from dsink.solvers.point_forms import form_of, term_count
 from dsink.solvers.stopping import Precision
 
 PACK_BYTES = 16
 ROUNDING_BYTES = 16 * PACK_BYTES  # Each of a block's arrays is rounded up to whole packs.
 FREQUENT_SOURCE_ARRAYS = 18  # Those that every iteration uses.
 GRID_ARRAYS = 5  # That a grid's layout works in.
+POINT_ARRAYS = 4  # That a sample needs at most, beside its points.
+MAX_POINT_SHARED_BYTES = 16 * 1024  # Larger samples are read through the cache, which has what shared memory leaves.
 LOG_OF_ZERO = -1e30
 
 
@@ -70,6 +74,13 @@ def pair_size(variant: Variant, geometry: Geometry, n: Any, m: Any) -> PairSize:
         height = round_up(n, ROW_GROUP)
         own = round_up(m, pack) * (height + 3)
         frequent = own + FREQUENT_SOURCE_ARRAYS * height
+    elif variant.layout == "points":
+        assert isinstance(geometry.cost, Points)
+        terms = term_count(geometry.cost)
+        threads = np.maximum(n, m)
+        height = round_up(n, WARP)
+        own = (height + round_up(m, WARP)) * (terms + POINT_ARRAYS) + 2 * terms
+        frequent = np.minimum(own + SOURCE_ARRAYS * height, MAX_POINT_SHARED_BYTES // variant.itemsize)
     else:
         places = math.prod(round_up(length, pack) for length in geometry.cost.axis_lengths)
         threads = np.full(np.shape(n), places // pack)
@@ -100,6 +111,15 @@ def layouts_of(variant: Variant, batch: PairBatch, device: Device) -> Iterator[t
         block = batch.geometry.block_on(device, source_bins, target_bins)
         layout = _matrix(device.xp.ascontiguousarray(block, dtype=variant.dtype), device)
         yield which, layout._replace(source_bins=source_bins, target_bins=target_bins)
+
+
+def point_layout(variant: Variant, geometry: Geometry, points: np.ndarray, device: Device) -> Layout:
+    """As `PointCosts` in point_costs.cuh reads it. The points stay in float64 until a block has centred them."""
+    cost = geometry.cost
+    assert isinstance(cost, Points)
+    scaled = (points * cost.scale_for(geometry.reg)).ravel()
+    shape = np.array([points.shape[1], term_count(cost), form_of(cost)], np.int32)
+    return Layout(device.upload(scaled.view(variant.dtype)), device.upload(shape))
 
 
 def _matrix(cost: Array, device: Device) -> Layout:

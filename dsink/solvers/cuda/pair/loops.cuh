@@ -96,7 +96,9 @@ template <typename Kernel> struct PairLoop {
                 }
             }
             if (done - halved_at >= rule.patience) return failure;
-            stepper.advance(block, state, found.dual, found.mean_step, rule);
+            real mean_step = found.mean_step;
+            if constexpr (POINTS) mean_step = kernel.adjust_step(block, state, mean_step, rule);
+            stepper.advance(block, state, found.dual, mean_step, rule);
         }
         return {RUNNING, at_least(max_iter, 0), not_a_number()};
     }
@@ -106,12 +108,20 @@ template <typename Kernel> struct PairLoop {
         ratio = ratio > real(MIN_RATIO) ? at_most(real(RATIO_MARGIN) * ratio, real(1)) : real(MIN_RATIO);
     }
 
+    // Start from the f that is best for a potential g on the target's summary. See acceleration/summaries.py.
+    INLINE void absorb_start(const Row& summary, const real* g, const Rule& rule) {
+        if constexpr (POINTS) kernel.absorb_start(state, summary, g, rule);
+    }
+
     // Epsilon scaling, as acceleration/scaling.py describes it. `rules` has the pair's rule, and then that of a step.
-    INLINE Outcome converge_by_scaling(const Row& target, const PairTerms& terms, const Rule* rules, int max_iter) {
+    // A pair that has absorbed a start needs only the last step, which absorbs f again if it leaves its range.
+    INLINE Outcome converge_by_scaling(const Row& target, const PairTerms& terms, const Rule* rules, int max_iter,
+                                       bool has_start) {
         const real factor = real(SCALE_FACTOR);
-        const int steps = int(ceil(log(at_least(rules->max_cost / real(FIRST_COST), real(1))) / log(factor)));
+        const real excess = has_start ? 1 : at_least(rules->max_cost / real(FIRST_COST), real(1));
+        const int steps = int(ceil(log(excess) / log(factor)));
         FOR_OWN(i, state.n) {
-            state.other(ABSORBED, i) = 0;
+            if (!has_start) state.other(ABSORBED, i) = 0;
             state.other(PREVIOUS_F, i) = 0;
         }
         real previous_scale = 0;

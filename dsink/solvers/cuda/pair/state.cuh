@@ -2,7 +2,8 @@
 
 #include "pair/sums.cuh"
 
-constexpr bool WARM = !SCALING && !FIXED;  // Whether a pair can start from the one before it.
+constexpr bool ABSORBS = SCALING || (POINTS && !FIXED);  // Whether a part of f is moved into the kernel.
+constexpr bool WARM = !ABSORBS && !FIXED;  // Whether a pair can start from the one before it.
 
 // The fields of rule.py's `Rule`, in the order in which launches.py packs them.
 struct Rule {

@@ -6,6 +6,7 @@ import numpy as np
 
 from dsink.devices import Device
 from dsink.problem.settings import Dtype
+from dsink.solvers import point_forms
 from dsink.solvers.acceleration import anderson, preconditioner, scaling
 from dsink.solvers.cuda.launch import MAX_THREADS, PAIR, WARP, kernel_on
 from dsink.solvers.newton.unbalanced_value import MAX_UNDERFLOW_GAP
@@ -15,10 +16,15 @@ MIN_BLOCKS = 2  # On a multiprocessor, so that one computes while the other wait
 SOURCE_ARRAYS = 11 + 2 * anderson.HISTORY + preconditioner.MODES  # Of `State` in state.cuh.
 CANCELLED_RUNS = 2**30  # A launch stops once this many runs seem to have been taken.
 
-LayoutName = Literal["matrix", "grid", "log_grid"]
+LayoutName = Literal["matrix", "grid", "log_grid", "points"]
 Loop = Literal["balanced", "unbalanced", "fixed", "scaling"]
 
-STRUCTS: dict[LayoutName, str] = {"matrix": "MatrixKernel", "grid": "GridKernel", "log_grid": "LogGridKernel"}
+STRUCTS: dict[LayoutName, str] = {
+    "matrix": "MatrixKernel",
+    "grid": "GridKernel",
+    "log_grid": "LogGridKernel",
+    "points": "PointKernel",
+}
 
 
 class Variant(NamedTuple):
@@ -51,6 +57,7 @@ class Variant(NamedTuple):
             "UNBALANCED": int(self.loop == "unbalanced"),
             "FIXED": int(self.loop == "fixed"),
             "SCALING": int(self.loop == "scaling"),
+            "POINTS": int(self.layout == "points"),
             "PAIR_THREADS": self.max_threads,
             "MIN_BLOCKS": MIN_BLOCKS,
             "FIXED_SHARED_BYTES": self.fixed_shared_bytes,
@@ -68,6 +75,10 @@ class Variant(NamedTuple):
             "SCALE_FACTOR": scaling.SCALE_FACTOR,
             "STEP_MAX_ITER": scaling.STEP_MAX_ITER,
             "ABSORPTIONS": scaling.ABSORPTIONS,
+            "SQUARES": point_forms.SQUARES,
+            "ROOT_OF_SQUARES": point_forms.ROOT_OF_SQUARES,
+            "ABSOLUTES": point_forms.ABSOLUTES,
+            "PRODUCTS": point_forms.PRODUCTS,
             "MIN_RATIO": MIN_RATIO,
             "RATIO_MARGIN": RATIO_MARGIN,
             "MAX_UNDERFLOW_GAP": MAX_UNDERFLOW_GAP,
@@ -80,6 +91,7 @@ class Variant(NamedTuple):
 _LOOPS: dict[LayoutName, tuple[Loop, ...]] = {
     "matrix": ("balanced", "unbalanced", "fixed", "scaling"),
     "grid": ("balanced", "unbalanced"),
+    "points": ("balanced", "unbalanced", "fixed"),  # The first two also do epsilon scaling, if they have no start.
 }
 _DTYPES: tuple[Dtype, ...] = ("float32", "float64")
 

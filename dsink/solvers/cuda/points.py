@@ -1,0 +1,128 @@
+"""The GPU solver for samples that have their own points: a block of threads for each pair, and no K in memory."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+from dsink.costs import SamplePoints
+from dsink.devices import Device, Gpu
+from dsink.problem.formulation import Unbalanced
+from dsink.problem.settings import Dtype
+from dsink.solvers.acceleration.summaries import Summaries
+from dsink.solvers.base import CheckCancelled, PairBatch, Solution
+from dsink.solvers.cuda.pair.launches import Potentials, Queued, Start, max_scratch_bytes, queue, results_of
+from dsink.solvers.cuda.pair.layouts import Layout, pair_size, point_layout
+from dsink.solvers.cuda.pair.runs import runs_of_list
+from dsink.solvers.cuda.pair.variants import Loop, Variant
+from dsink.solvers.rule import Rule, suits_pair_loop
+from dsink.solvers.stopping import StoppingRule
+
+RUN_LENGTH = 1  # A source's pairs share nothing, so each is queued alone, which balances the blocks best.
+
+
+@dataclass(frozen=True)
+class CudaPointSolver:
+    """It starts from the pair's summaries or, with `scaling`, at a large reg."""
+
+    dtype: Dtype
+    device: Device
+    scaling: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"cuda.points_scaling/{self.dtype}" if self.scaling else f"cuda.points/{self.dtype}"
+
+    @property
+    def _gpu(self) -> Gpu:
+        assert isinstance(self.device, Gpu)
+        return self.device
+
+    def accepts(self, batch: PairBatch, stop: StoppingRule) -> np.ndarray:
+        variant = self._variant(batch, stop)
+        is_suited = (
+            isinstance(batch.geometry.cost, SamplePoints)
+            and suits_pair_loop(batch, self.dtype)
+            and not (self.scaling and stop.fixed_iterations)
+            and variant.name in self.device.kernels  # This comes last, since it may compile and test the variant.
+        )
+        if not is_suited:
+            return np.zeros(batch.size, bool)
+        n, m = (sizes.astype(np.int64) for sizes in batch.support_sizes())
+        return pair_size(variant, batch.geometry, n, m).scratch_bytes <= max_scratch_bytes(self._gpu)
+
+    def solve(
+        self, batch: PairBatch, stop: StoppingRule, check_cancelled: CheckCancelled, *, potentials: bool = False
+    ) -> Solution:
+        cost = batch.geometry.cost
+        assert isinstance(cost, SamplePoints)
+        check_cancelled()
+        potentials = potentials and not stop.fixed_iterations
+        solution = Solution.unsolved(batch, potentials)
+        summaries = None if self.scaling or stop.fixed_iterations else Summaries.of(batch)
+        points = summaries.points if summaries else cost.embedded
+        layout = point_layout(self._variant(batch, stop), batch.geometry, points, self.device)
+        for which in self._parts(batch, summaries):
+            pairs = batch.take(which)
+            n = pairs.support_sizes()[0][:, None] if potentials else np.zeros((0, 1), int)
+            wanted = Potentials(int(n.max(initial=0)))
+            if summaries:
+                launches = self._queue_from_summaries(layout, pairs, summaries, stop, wanted)
+            else:
+                launches = [self._queue(layout, pairs, stop, None, wanted)]
+            values, n_iter, f = results_of(launches, self._gpu).finish(check_cancelled)
+            solution.values[which] = values
+            solution.n_iter[which] = n_iter
+            if potentials:
+                solution.set_potentials(which, f[np.arange(wanted.width) < n])
+        return solution.flagged_where_nan()
+
+    def _variant(self, batch: PairBatch, stop: StoppingRule) -> Variant:
+        loop: Loop = "unbalanced" if isinstance(batch.formulation, Unbalanced) else "balanced"
+        return Variant("points", "fixed" if stop.fixed_iterations else loop, self.dtype)
+
+    def _parts(self, batch: PairBatch, summaries: Summaries | None) -> list[np.ndarray]:
+        """The batch in parts that have room for the potentials on their summaries."""
+        width = int(summaries.between(batch).support_sizes()[1].max()) if summaries else 1
+        count = -(-batch.size * width * np.dtype(self.dtype).itemsize // max_scratch_bytes(self._gpu))
+        return np.array_split(np.arange(batch.size), min(count, batch.size))
+
+    def _queue_from_summaries(
+        self, layout: Layout, pairs: PairBatch, summaries: Summaries, stop: StoppingRule, wanted: Potentials
+    ) -> list[Queued]:
+        """The summaries are solved first unless no pair is large. Their potentials never leave the card."""
+        no_potentials = self.device.xp.empty((pairs.size, 0), dtype=self.dtype)
+        launches = []
+        if summaries.are_worth_solving(pairs).any():
+            # They go the other way round, so that their f is the target's g. Each is its own summary.
+            coarse = summaries.between(pairs)
+            width = int(coarse.support_sizes()[1].max())
+            order = np.argsort(coarse.target, kind="stable")
+            swapped = coarse._replace(
+                sources=coarse.targets, targets=coarse.sources, source=coarse.target[order], target=coarse.source[order]
+            )
+            coarse_stop = Rule.of(pairs, stop, self.dtype).for_summaries().stop
+            start = Start(no_potentials, 0, None)
+            launches.append(self._queue(layout, swapped, coarse_stop, start, Potentials(width), order))
+        start = Start(launches[0].potentials if launches else no_potentials, pairs.targets.shape[0], None)
+        with_summaries = pairs._replace(targets=_one_below_the_other(pairs.targets, summaries.targets))
+        return [*launches, self._queue(layout, with_summaries, stop, start, wanted)]
+
+    def _queue(
+        self,
+        layout: Layout,
+        pairs: PairBatch,
+        stop: StoppingRule,
+        start: Start | None,
+        wanted: Potentials,
+        outputs: np.ndarray | None = None,
+    ) -> Queued:
+        runs = runs_of_list(pairs, RUN_LENGTH, None)
+        if outputs is not None:
+            runs = runs._replace(target_outputs=outputs)
+        return queue(self._variant(pairs, stop), self._gpu, layout, pairs, runs, stop, start, wanted)
+
+
+def _one_below_the_other(rows: sparse.csr_array, wider: sparse.csr_array) -> sparse.csr_array:
+    widened = sparse.csr_array((rows.data, rows.indices, rows.indptr), (rows.shape[0], wider.shape[1]))
+    return sparse.vstack([widened, wider], "csr")
