@@ -92,7 +92,10 @@ def compute(machine, function, *args, **kwargs):
     args, values = _unwrapped(machine, (args, tuple(kwargs.values())), operands)
     with np.errstate(all="ignore"):
         result = function(*args, **dict(zip(kwargs, values, strict=True)))
-    return to_device(machine, result, operands)
+    result = to_device(machine, result, operands)
+    is_view = isinstance(result, DeviceArray) and any(result._allocation is part._allocation for part in operands)
+    machine.operations += not is_view or function.__name__.startswith("i") or "out" in kwargs
+    return result
 
 
 def _unwrapped(machine, given, operands):

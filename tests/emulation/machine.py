@@ -61,6 +61,7 @@ class Machine:
         self.sticky_error = None  # Once this is set, the context is lost.
         self.launches, self.uploads, self.reads, self.pool_frees = [], [], 0, 0
         self.products = []  # For each call of cuBLAS, whether it was in TF32, and its multiply-adds.
+        self.operations = 0  # Those on arrays for which CuPy would launch a kernel of its own.
         self.cublas = Cublas(self)
         self._thread = threading.local()
         self.cupy = Namespace(self, "", self._special())
