@@ -196,11 +196,12 @@ class CudaDevice:
         arrays = self._cached.setdefault(id(owner), fresh)
         if arrays is fresh:
             weakref.finalize(owner, self._release, id(owner)).atexit = False
-        found = arrays.get(key)
-        if found is None:
-            found = make()
-            self.cupy.cuda.get_current_stream().synchronize()  # Other streams will read it.
-            arrays[key] = found
+        with arrays.setdefault(("lock", key), threading.Lock()):  # The card's other thread may want it too.
+            found = arrays.get(key)
+            if found is None:
+                found = make()
+                self.cupy.cuda.get_current_stream().synchronize()  # Other streams will read it.
+                arrays[key] = found
         return found
 
     def _release(self, owner: int) -> None:

@@ -40,8 +40,8 @@ class Rectangle(NamedTuple):
             return np.zeros(0, np.int64), np.zeros(0, np.int64)
         if self.only is not None:
             mask = mask & self.only
-        row, column = np.nonzero(np.triu(mask) if self.is_triangle else mask)
-        return row, column
+        # This is several times as fast as `nonzero` on a matrix.
+        return np.divmod(np.flatnonzero(np.triu(mask) if self.is_triangle else mask), self.shape[1])
 
 
 class RectangleBatch(NamedTuple):

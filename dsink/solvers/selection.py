@@ -71,7 +71,7 @@ MAX_BATCHED_COST = 200
 
 # A block for each pair reads a K of its own, where a batch shares one. It is still faster if the rows fill less than
 # this share of their bins. The share is smaller for a K that is too large to stay near the multiprocessor.
-BLOCK_FILLED_SHARE = 1 / 2
+BLOCK_FILLED_SHARE = 2 / 3
 STREAMED_FILLED_SHARE = 1 / 6
 NEAR_PLAN_ENTRIES = 2**17
 SMALL_PLAN_ENTRIES = 64 * 64  # Up to this size, a block for each pair is the faster even on dense rows.
@@ -255,7 +255,8 @@ def fastest_on_gpu(batch: PairBatch, device: Device, stop: StoppingRule, dtype: 
         race = partial(wins_race, on_grid, batched_solver(dtype, device), batch, stop, device)
         return "grid" if device.cached(batch.geometry, ("faster on the grid", dtype), race) else "batched"
     n, m = _mean_sizes(batch)
-    filled_share = m / np.count_nonzero(np.bincount(batch.targets.indices))
+    targets = batch.targets
+    filled_share = m / device.cached(targets, "bins in use", lambda: np.count_nonzero(np.bincount(targets.indices)))
     most = BLOCK_FILLED_SHARE if n * m <= NEAR_PLAN_ENTRIES else STREAMED_FILLED_SHARE
     return "block_per_pair" if filled_share < most or n * m <= SMALL_PLAN_ENTRIES else "batched"
 

@@ -2,13 +2,14 @@
 
     python -m tests.benchmarks.host [--data DIR] [--rows N]
 
-A card that solves more pairs a second than this host can serve a CPU-second would wait for it. The last line is a job on
-the CPU whose solve is two matrix products, beside those products alone.
+A card that solves more pairs a second than the host serves in a CPU-second would wait for it. The last line is a job
+on the CPU whose solve is two matrix products, beside those products alone.
 """
 
 import argparse
 import tempfile
 import time
+import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -65,11 +66,12 @@ def main():
     parser.add_argument("--data", help="a folder with mnist.npz")
     parser.add_argument("--rows", type=int, default=10_000)
     arguments = parser.parse_args()
+    warnings.filterwarnings("ignore", ".* values are negative")  # They are made up.
     images = workloads.digit_images(arguments.data)
     images = np.resize(images, (arguments.rows, *images.shape[1:]))
 
     with_free_solve(images[:100])  # This leaves out the imports.
-    print("| Value | CPU-seconds | Million pairs a CPU-second | Tiles | Launches | Synchronisations | MB up | MB down |")
+    print("| Value | CPU-seconds | Million pairs a CPU-second | Tiles | Launches | Waits | MB up | MB down |")
     print("|---|---|---|---|---|---|---|---|")
     for value in ("sinkhorn", "divergence"):
         _, spent, _ = sorted(with_free_solve(images, value=value) for _ in range(3))

@@ -48,4 +48,5 @@ class FreeMachine(Machine):
         return to_device(self, np.empty(shape, dtype))
 
     def _special(self):
-        return super()._special() | {"cuda.alloc_pinned_memory": lambda size: self.results}
+        """There is no compiler, so a job that needs any other kernel fails at once."""
+        return super()._special() | {"cuda.alloc_pinned_memory": lambda size: self.results, "RawModule": None}

@@ -1,9 +1,10 @@
 """A worker's side of a matrix job: the rows of some tiles, and the pairs in them that are left to solve."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from contextlib import suppress
-from typing import NamedTuple
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 from zict import LRU
@@ -73,6 +74,7 @@ class MatrixContext:
             rows = min(GPU_PANEL_ROWS, int(GPU_PANEL_ENTRIES / entries_per_row))
             self._tiles_per_panel = max(rows // self.tiling.size, 1)
         self._panels: LRU[Panel, Rows] = LRU(KEPT_BYTES, {}, weight=_weight)
+        self._reading: AbstractContextManager[Any] = nullcontext() if device.is_host else threading.Lock()
         self._self_terms = SelfTermCache(self.evaluator)
 
     def solve(self, tiles: dict[Tile, bool], check_cancelled: Callable[[], None]) -> Generator[SolvedTile, None, None]:
@@ -144,10 +146,11 @@ class MatrixContext:
         return Panel(side, start, min(start + length, self.tiling.shape[side == "y"]))
 
     def _rows(self, panel: Panel) -> Rows:
-        with suppress(KeyError):
-            return self._panels[panel]
-        rows = self.evaluator.spec.rows(self.store.inputs.rows(panel.side, slice(panel.start, panel.stop)))
-        self._panels[panel] = rows
+        with self._reading:  # A GPU's threads would otherwise each make a copy of a panel, there too.
+            rows = self._panels.get(panel)
+            if rows is None:
+                rows = self.evaluator.spec.rows(self.store.inputs.rows(panel.side, slice(panel.start, panel.stop)))
+                self._panels[panel] = rows
         return rows
 
     def _known(self, tile: Tile, retry: bool) -> Known:

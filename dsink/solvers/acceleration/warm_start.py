@@ -78,9 +78,10 @@ def target_ranks(targets: sparse.csr_array, used: np.ndarray) -> np.ndarray:
         roots = np.sqrt(rows[:, np.flatnonzero(np.bincount(rows.indices))].toarray(), dtype=np.float32)
         overlaps = roots @ roots.T
         order = [int(overlaps.sum(axis=1).argmin())]
+        taken = np.zeros(len(part), np.float32)
         for _ in part[1:]:
-            overlaps[:, order[-1]] = -np.inf
-            order.append(int(overlaps[order[-1]].argmax()))
+            taken[order[-1]] = np.inf
+            order.append(int((overlaps[order[-1]] - taken).argmax()))
         ordered.append(part[order])
     ranks = np.zeros(targets.shape[0], np.int64)
     ranks[np.concatenate(ordered)] = np.arange(len(used))

@@ -75,7 +75,7 @@ def queue(
     n = np.diff(batch.sources.indptr).astype(np.int64)[runs.table[:, SOURCE]]
     m = np.diff(batch.targets.indptr).astype(np.int64)[runs.targets]
     order = np.argsort(-n, kind="stable")
-    typical = pair_size(variant, batch.geometry, *(int(np.quantile(sizes, TYPICAL_QUANTILE)) for sizes in (n, m)))
+    typical = pair_size(variant, batch.geometry, _typical(n), _typical(m))
     threads = min(round_up(int(typical.threads), WARP), variant.max_threads)
     shape = _block_shape(device, kernel.num_regs, threads, int(typical.shared_bytes))
     if variant.layout == "points":  # It has no K to fill the rest with.
@@ -139,6 +139,11 @@ def results_of(launches: list[Queued], device: Gpu) -> Started[list[np.ndarray]]
             raise
 
     return Started(finish, abandon)
+
+
+def _typical(sizes: np.ndarray) -> int:
+    rank = int(TYPICAL_QUANTILE * len(sizes))
+    return int(np.partition(sizes, rank)[rank])
 
 
 def _block_shape(device: Gpu, registers: int, threads: int, wanted_bytes: int) -> BlockShape:
