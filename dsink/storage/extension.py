@@ -30,7 +30,7 @@ def add_rows(store: Store, rows: Collection, spec: DistanceSpec) -> Store:
     """The store with `rows` after those of x, and the tiles that they touch unfinished. Needs the lease."""
     old = store.manifest
     files = store.files
-    if store.tile_progress().status(running=False).state != "complete":
+    if store.tile_progress().done.sum() < old.tiling.tile_count:
         raise InputError(f"{files.url} is not finished; run `dsink resume` on it before adding other rows")
     if "x_ids" in old.hashes and rows.ids is None:
         raise InputError(f"the rows of {files.url} have ids, and the new rows have none; give them ids too")

@@ -35,7 +35,7 @@ class Status:
     ----------
     state : str
         `running`, `complete`, `failed`, `cancelled`, or `incomplete` if it stopped in any other way. A job with
-        flagged pairs is still `complete`.
+        flagged pairs is still `complete`, unless a retry of them stopped early.
     tiles_done, tiles_total : int
         The finished tiles, and all of them.
     pairs_done, pairs_total : int
@@ -222,10 +222,13 @@ class TileProgress:
         tiles_done = int(self.done.sum())
         pairs_done = self.tiling.count_pairs(self.done)
 
+        # A retry begins with every tile finished, so only the word of its run shows that it has stopped early.
+        max_iter = self.tiles.manifest.max_iter
+        is_retry_due = any(stats.worth_retrying(max_iter) for stats in self.stats.values())
         state: State = "incomplete"
         if running:
             state = "running"
-        elif tiles_done == self.tiling.tile_count:
+        elif tiles_done == self.tiling.tile_count and (activity.state == "complete" or not is_retry_due):
             state = "complete"
         elif activity.state in ("failed", "cancelled"):
             state = activity.state

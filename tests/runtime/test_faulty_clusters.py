@@ -1,5 +1,6 @@
 """The driver, against workers and tiles that misbehave. The workers are threads, so that faults can be scripted."""
 
+import math
 import threading
 import time
 from collections import Counter
@@ -15,7 +16,7 @@ from dsink.runtime.driver.tile_queue import MAX_WORKER_DEATHS, TileQueue
 from dsink.runtime.worker import task
 from dsink.runtime.worker.matrix import MatrixContext
 from dsink.tiling import Tile
-from tests.processes import LOOPBACK
+from tests.processes import LOOPBACK, records
 from tests.services import wait_until
 
 TILES = 55
@@ -160,14 +161,28 @@ def test_jobs_take_turns_on_one_worker(images, expected, tmp_path, on_tile):
         np.testing.assert_array_equal(runs[1].result().to_numpy(), expected[:72, :72])
 
 
-def test_a_foreground_run_can_be_cancelled_from_outside(client, images, store, on_tile):
+def test_a_foreground_run_can_be_cancelled_from_outside(client, images, store, on_tile, monkeypatch):
+    update, looks = loop.Driver._update, []
+    is_asked_to_stop = loop.is_asked_to_stop
+
+    def update_only_once(driver):  # As when reports are slow, and so are rare.
+        update(driver)
+        driver.next_update = math.inf
+
+    def look(*arguments):
+        looks.append(time.monotonic())
+        return is_asked_to_stop(*arguments)
+
+    monkeypatch.setattr(loop.Driver, "_update", update_only_once)
+    monkeypatch.setattr(loop, "is_asked_to_stop", look)
     on_tile(lambda *_: time.sleep(0.3))
     with ThreadPoolExecutor() as pool:
         running = pool.submit(dsink.pairwise, images, tile=8, out=store, cluster=client)
-        wait_until(lambda: dsink.status(store).tiles_done)
+        wait_until(lambda: records(store))
         assert dsink.cancel(store).state == "cancelled"
         with pytest.raises(dsink.JobError, match="cancelled"):
             running.result()
+    assert np.diff(looks).min() >= loop.UPDATE_SECONDS  # Each look is a request to the store.
 
 
 def test_tasks_are_longer_on_a_large_cluster():

@@ -18,6 +18,7 @@ from dsink.cli import main
 from dsink.problem.solver_stats import SolverStats
 from dsink.solvers import values
 from dsink.solvers.values import Evaluator
+from dsink.storage.records import Tiles
 from tests.processes import assert_totals_match_records, read_records
 
 pytestmark = [pytest.mark.usefixtures("active_client"), pytest.mark.filterwarnings("ignore::dsink.DsinkWarning")]
@@ -142,18 +143,47 @@ def test_each_flagged_pair_keeps_its_own_marginal_error(store, numbered_errors):
     assert len([*store.glob("work/marginal_errors/*")]) == len(read_records(store))
 
 
-def test_an_extension_that_stops_before_a_record_leaves_the_old_errors_intact(store, numbered_errors, monkeypatch):
-    expected = run(store, max_iter=1).marginal_errors()
-    before = dsink.open(store)
-
+def stop_at_the_first_record(monkeypatch):
     replace = os.replace
 
-    def stop_at_a_record(partial, path):
+    def replace_unless_a_record(partial, path):
         if "work/tiles" in str(path):
             raise dsink.DamagedStoreError("stopped")
         replace(partial, path)
 
-    monkeypatch.setattr(os, "replace", stop_at_a_record)
+    monkeypatch.setattr(os, "replace", replace_unless_a_record)
+
+
+def test_a_retry_that_stops_before_a_record_leaves_no_old_record_beside_new_chunks(store, monkeypatch):
+    run(store, max_iter=1)
+    with monkeypatch.context() as patch, pytest.raises(dsink.DamagedStoreError, match="stopped"):
+        stop_at_the_first_record(patch)
+        dsink.resume(store, max_iter=1000, workers=1)
+    assert 0 < len(read_records(store)) < dsink.status(store).tiles_total
+    assert all("record is missing" in fault for fault in dsink.verify(store, sample=0).damaged.values())
+    assert np.isfinite(dsink.resume(store)).all()
+
+
+def test_a_retry_that_fails_is_not_reported_as_complete(store, monkeypatch):
+    values = run(store, max_iter=1).to_numpy()
+
+    def fail(*_):
+        raise dsink.DamagedStoreError("no retry today")
+
+    with monkeypatch.context() as patch, pytest.raises(dsink.DamagedStoreError):
+        patch.setattr(Tiles, "write", fail)
+        dsink.resume(store, max_iter=1000, workers=1)
+    with pytest.raises(dsink.JobError, match=r"is failed.*no retry today"):
+        dsink.Job(store).result()
+    np.testing.assert_array_equal(dsink.open(store), values)
+    assert dsink.resume(store).status().state == "complete"
+
+
+def test_an_extension_that_stops_before_a_record_leaves_the_old_errors_intact(store, numbered_errors, monkeypatch):
+    expected = run(store, max_iter=1).marginal_errors()
+    before = dsink.open(store)
+
+    stop_at_the_first_record(monkeypatch)
     with pytest.raises(dsink.DamagedStoreError, match="stopped"):
         dsink.extend(store, ROWS[6:8])
     assert dsink.verify(store, sample=0).ok
