@@ -4,6 +4,7 @@ Each solver is called alone, because in the fallback chain a later solver would 
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,23 +14,22 @@ from scipy import sparse
 from dsink.costs import Cost, Grid, Matrix, SamplePoints
 from dsink.devices import CPU, Array, Device
 from dsink.problem.formulation import Balanced, Unbalanced
-from dsink.problem.settings import Dtype
 from dsink.solvers.array import bounds, smallest
 from dsink.solvers.array.log_domain import LogDomainSolver
 from dsink.solvers.base import PairBatch, Solver, never_cancelled
 from dsink.solvers.cuda import search
 from dsink.solvers.cuda.block_per_pair import BlockPerPairSolver
-from dsink.solvers.cuda.launch import ARRAYS, SEARCH, UPDATE
+from dsink.solvers.cuda.dense.launch import BUILDS, TENSOR, Build
+from dsink.solvers.cuda.dense.solver import DenseSolver
+from dsink.solvers.cuda.launch import ARRAYS, SEARCH
 from dsink.solvers.cuda.pair.variants import VARIANTS, Variant
 from dsink.solvers.cuda.points import CudaPointSolver
 from dsink.solvers.geometry import Geometry
 from dsink.solvers.newton.balanced import BalancedNewton
 from dsink.solvers.newton.solver import NewtonSolver
 from dsink.solvers.newton.unbalanced import UnbalancedNewton
-from dsink.solvers.selection import batched_solver
 from dsink.solvers.stopping import StoppingRule, tolerance
 
-BOTH_DTYPES: tuple[Dtype, ...] = ("float32", "float64")
 TRANSPORT_RULE = StoppingRule(
     transport=True,
     relative=1e-3,
@@ -49,18 +49,25 @@ class WrongResultError(Exception):
 def check_card(device: Device) -> None:
     """cuBLAS and the compiler both work. The error bounds assume float32, and TF32 keeps only 10 bits of a factor."""
     factor = device.upload(np.full((256, 256), 1 + 2**-12, np.float32))
-    if not np.allclose(device.download(-(factor @ factor)), -256 * (1 + 2**-11), rtol=2**-14, atol=0):
-        raise WrongResultError("float32 matrix products are inexact, as they are if CUPY_TF32 is set")
-
-
-def _check_batched(device: Device, largest_support: int = 33) -> None:
-    _compare([batched_solver(dtype, device) for dtype in BOTH_DTYPES], _asymmetric_batch(1, 7, largest_support))
+    if not np.allclose(device.download(-device.multiply(factor, factor)), -256 * (1 + 2**-11), rtol=2**-14, atol=0):
+        raise WrongResultError("float32 matrix products are inexact")
 
 
 def _check_arrays(device: Device) -> None:
-    _check_batched(device)
-    _compare([batched_solver("float32", device)], _random_batch(Grid((12, 11), "cityblock"), (132, 120)))
     _compare(_last_resorts(device), _asymmetric_batch(1, 7, 12))
+
+
+def _check_dense(build: Build, device: Device, tensor_cores: bool = False) -> None:
+    solvers: list[Solver] = [DenseSolver(build.dtype, device, tensor_cores, warm) for warm in (False, True)]
+    for batch in _asymmetric_batch(1, 7, 150), _random_batch(Grid((12, 11), "cityblock"), (132, 120)):
+        formulation = Unbalanced("sinkhorn", 20 * batch.geometry.reg) if build.is_unbalanced else batch.formulation
+        _compare(solvers, batch._replace(formulation=formulation))
+
+
+def _check_tensor_cores(device: Device) -> None:
+    """No value is taken from their products, but wrong ones would make pairs fail."""
+    build = Build("float32", is_unbalanced=False)
+    _check_dense(build, replace(device, kernels={build.name}), tensor_cores=True)
 
 
 def _check_pair(variant: Variant, device: Device) -> None:
@@ -118,12 +125,13 @@ def _both_bounds(make: Callable[[bool], Any]) -> tuple[Array, Array]:
 # By their names in `Device.kernels`. Each is given a device with that one kernel, and its rows need several warps.
 CHECKS: dict[str, Callable[[Device], None]] = {
     ARRAYS: _check_arrays,
-    UPDATE: partial(_check_batched, largest_support=150),
     SEARCH: _check_search,
     **{
         variant.name: partial(_check_points if variant.layout == "points" else _check_pair, variant)
         for variant in VARIANTS
     },
+    **{build.name: partial(_check_dense, build) for build in BUILDS},
+    TENSOR: _check_tensor_cores,
 }
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dsink.costs import Cost
-from dsink.devices import Array, Device
+from dsink.devices import CPU, Array, Device
 from dsink.solvers.geometry import Geometry
 from dsink.solvers.stopping import Precision
 
@@ -22,21 +22,19 @@ class DenseKernel(NamedTuple):
 
     entries: Array
     weighted: Array  # K * C, entry by entry.
-    shifts: Array  # The cost that was taken out of each column.
-    cost_ranges: Array  # Of each column.
+    shifts: np.ndarray  # The cost that was taken out of each column.
+    cost_ranges: np.ndarray  # Of each column.
     multiply: Callable[..., Array]  # The device's.
 
     @classmethod
-    def of(cls, cost: Array, dtype: Any, device: Device) -> "DenseKernel":
-        """The kernel of a float64 block of C, which is on the device."""
-        xp = device.xp
-        shifts = xp.min(cost, axis=0)
-        shifts = xp.where(xp.isfinite(shifts), shifts, 0.0)
-        entries = xp.exp(shifts - cost)
-        entries = xp.where(entries < Precision.of(dtype).tiny, 0.0, entries)  # Denormal numbers are slow.
-        weighted = entries * xp.where(entries > 0, cost, 0.0)
-        cost_ranges = xp.max(cost, axis=0) - shifts
-        return cls(entries.astype(dtype), weighted.astype(dtype), shifts, cost_ranges, device.multiply)
+    def of(cls, cost: np.ndarray, dtype: Any) -> "DenseKernel":
+        """The kernel of a float64 block of C, on the host. `cuda/dense/kernels.py` builds one on a GPU."""
+        shifts = cost.min(axis=0)
+        shifts = np.where(np.isfinite(shifts), shifts, 0.0)
+        entries = np.exp(shifts - cost)
+        entries = np.where(entries < Precision.of(dtype).tiny, 0.0, entries)  # Denormal numbers are slow.
+        weighted = entries * np.where(entries > 0, cost, 0.0)
+        return cls(entries.astype(dtype), weighted.astype(dtype), shifts, cost.max(axis=0) - shifts, CPU.multiply)
 
     def on_sources(self, which: Array) -> "DenseKernel":
         """The kernel on only some of its source bins."""
@@ -62,8 +60,8 @@ class SeparableKernel(NamedTuple):
 
     factors: list[Array]  # Each axis's K, which is symmetric.
     weighted: list[Array]  # Each axis's K * C.
-    shifts: Array  # These are zeros, since every bin is a source bin, and mass that stays in its bin costs nothing.
-    cost_ranges: Array  # Of each column of the whole C.
+    shifts: np.ndarray  # These are zeros, since every bin is a source bin, and mass that stays there costs nothing.
+    cost_ranges: np.ndarray  # Of each column of the whole C.
     multiply: Callable[..., Array]
 
     @classmethod
@@ -76,8 +74,8 @@ class SeparableKernel(NamedTuple):
         return cls(
             [device.upload(factor.astype(dtype)) for factor in factors],
             [device.upload((factor * cost).astype(dtype)) for factor, cost in zip(factors, costs, strict=True)],
-            device.xp.zeros(len(cost_ranges)),
-            device.upload(cost_ranges),
+            np.zeros(len(cost_ranges)),
+            cost_ranges,
             device.multiply,
         )
 

@@ -15,21 +15,19 @@ from dsink.devices import CPU, Device
 from dsink.problem.formulation import Balanced, Exact, Independent, KLBounded, Unbalanced
 from dsink.problem.settings import Dtype
 from dsink.problem.spec import DistanceSpec
-from dsink.solvers.array.batched import OWN_BATCH_PAIRS, BatchedSolver
 from dsink.solvers.array.log_domain import LogDomainSolver
-from dsink.solvers.array.unbalanced import UnbalancedSolver
-from dsink.solvers.array.update import ArrayUpdate, Update
 from dsink.solvers.base import PairBatch, PlanSolver, Solver
+from dsink.solvers.cpu.batched import OWN_BATCH_PAIRS, BatchedSolver
 from dsink.solvers.cpu.epsilon_scaling import EpsilonScalingSolver, LogGridSolver
 from dsink.solvers.cpu.grid import GridSolver
 from dsink.solvers.cpu.loops.grid_kernel import row_stride
 from dsink.solvers.cpu.points import PointSolver
 from dsink.solvers.cpu.slab import SlabSolver
-from dsink.solvers.cpu.update import NumbaUpdate
 from dsink.solvers.cuda.block_per_pair import BlockPerPairSolver
-from dsink.solvers.cuda.launch import ARRAYS, UPDATE
+from dsink.solvers.cuda.dense.launch import TENSOR
+from dsink.solvers.cuda.dense.solver import DenseSolver
+from dsink.solvers.cuda.launch import ARRAYS
 from dsink.solvers.cuda.points import CudaPointSolver
-from dsink.solvers.cuda.update import CudaUpdate
 from dsink.solvers.exact.independence import IndependenceSolver
 from dsink.solvers.exact.line import LineSolver
 from dsink.solvers.exact.simplex import SimplexSolver
@@ -77,6 +75,10 @@ NEAR_PLAN_ENTRIES = 2**17
 SMALL_PLAN_ENTRIES = 64 * 64  # Up to this size, a block for each pair is the faster even on dense rows.
 MAX_BLOCK_GRID_BINS = 2**16  # A larger grid is too much work for one multiprocessor.
 
+# Tensor cores save too little on smaller rows, or on fewer pairs, to be worth timing.
+MIN_TENSOR_PLAN_ENTRIES = 2**16
+MIN_TENSOR_PAIRS = 512
+
 
 def select_solvers(
     spec: DistanceSpec, device: Device, batch: PairBatch, stop: StoppingRule, method: Method | None = None
@@ -90,7 +92,7 @@ def select_solvers(
     dtypes = _dtypes(spec, stop)
     if not device.is_host:
         method = method or fastest_on_gpu(batch, device, stop, dtypes[0])
-        return [*_gpu_attempts(spec, device, batch, method, dtypes), *_cpu_attempts_after_gpu(spec, batch)]
+        return [*_gpu_attempts(spec, device, batch, stop, method, dtypes), *_cpu_attempts_after_gpu(spec, batch)]
     return _cpu_attempts(spec, method or fastest_on_cpu(batch), dtypes)
 
 
@@ -104,8 +106,8 @@ def rectangle_solver(
         return None
     dtype = _dtypes(spec, stop)[0]
     method = method or fastest_on_gpu(batch.corner, device, stop, dtype)
-    solver = next(_fast_on_gpu(method, dtype, device), None) if method in ("block_per_pair", "grid") else None
-    return solver if isinstance(solver, BlockPerPairSolver) and solver.accepts_rectangle(batch, stop) else None
+    solver = BlockPerPairSolver(dtype, device, "grid" if method == "grid" else "matrix")
+    return solver if method in ("block_per_pair", "grid") and solver.accepts_rectangle(batch, stop) else None
 
 
 def last_resort(spec: DistanceSpec, device: Device) -> PlanSolver:
@@ -126,16 +128,6 @@ def last_resort(spec: DistanceSpec, device: Device) -> PlanSolver:
             return LineSolver(spec.line) if spec.line else SimplexSolver()
         case _:
             assert_never(spec.formulation)
-
-
-def batched_solver(dtype: Dtype, device: Device) -> BatchedSolver:
-    """The batched solver, with the fastest update that the device has."""
-    update: type[Update] = ArrayUpdate
-    if device.is_host:
-        update = NumbaUpdate
-    elif UPDATE in device.kernels:
-        update = CudaUpdate
-    return BatchedSolver(dtype, device, update)
 
 
 def _dtypes(spec: DistanceSpec, stop: StoppingRule) -> list[Dtype]:
@@ -163,11 +155,11 @@ def _fast_on_cpu(method: Method, dtype: Dtype) -> Attempt:
         case "points":
             return (PointSolver(dtype),)
         case _:
-            return batched_solver(dtype, CPU), UnbalancedSolver(dtype, CPU)
+            return BatchedSolver(dtype), SlabSolver(dtype), GridSolver(dtype)
 
 
 def _gpu_attempts(
-    spec: DistanceSpec, device: Device, batch: PairBatch, method: Method, dtypes: list[Dtype]
+    spec: DistanceSpec, device: Device, batch: PairBatch, stop: StoppingRule, method: Method, dtypes: list[Dtype]
 ) -> list[Attempt]:
     last = _if_arrays_work(device, last_resort(spec, device))
     if method == "last_resort":
@@ -179,16 +171,32 @@ def _gpu_attempts(
     scaling: list[Attempt] = [(log_grid,)]
     if not _is_faster_by_axes(batch):
         scaling = [(BlockPerPairSolver(dtype, device, by_scaling=True), log_grid) for dtype in dtypes]
-    return [*(_fast_on_gpu(method, dtype, device) for dtype in dtypes), *scaling, last]
+    return [*(_fast_on_gpu(method, dtype, device, batch, stop) for dtype in dtypes), *scaling, last]
 
 
-def _fast_on_gpu(method: Method, dtype: Dtype, device: Device) -> Iterator[Solver]:
+def _fast_on_gpu(
+    method: Method, dtype: Dtype, device: Device, batch: PairBatch, stop: StoppingRule
+) -> Iterator[Solver]:
     """As `_fast_on_cpu`."""
-    if method in ("block_per_pair", "grid"):
+    if method != "batched":
         yield BlockPerPairSolver(dtype, device, "grid" if method == "grid" else "matrix")
-    if UPDATE in device.kernels or ARRAYS in device.kernels:
-        yield batched_solver(dtype, device)
-    yield from _if_arrays_work(device, UnbalancedSolver(dtype, device))
+    dense = _dense_solver(dtype, device, batch, stop)
+    yield dense
+    if method == "batched" and not dense.is_trusted(batch):
+        yield BlockPerPairSolver(dtype, device, "grid" if _is_faster_by_axes(batch) else "matrix")
+
+
+def _dense_solver(dtype: Dtype, device: Device, batch: PairBatch, stop: StoppingRule) -> DenseSolver:
+    """It uses tensor cores only if they pass their self-test, and then make this job's pairs faster on this card."""
+    plain = DenseSolver(dtype, device)
+    n, m = _mean_sizes(batch)
+    is_large = n * m >= MIN_TENSOR_PLAN_ENTRIES and batch.size >= MIN_TENSOR_PAIRS and not _is_faster_by_axes(batch)
+    is_suited = is_large and dtype == "float32" and not stop.fixed_iterations
+    if not (is_suited and plain.accepts(batch.take(slice(1)), stop).all() and TENSOR in device.kernels):
+        return plain
+    on_tensor_cores = DenseSolver(dtype, device, tensor_cores=True)
+    race = partial(wins_race, on_tensor_cores, plain, batch, stop, device)
+    return on_tensor_cores if device.cached(batch.geometry, ("faster on tensor cores", stop), race) else plain
 
 
 def _if_arrays_work(device: Device, solver: Solver) -> Iterator[Solver]:
@@ -250,9 +258,10 @@ def fastest_on_gpu(batch: PairBatch, device: Device, stop: StoppingRule, dtype: 
         on_grid = BlockPerPairSolver(dtype, device, "grid")
         if batch.geometry.cost.bins > MAX_BLOCK_GRID_BINS or not on_grid.accepts(batch.take(slice(1)), stop).all():
             return "batched"
-        if isinstance(batch.formulation, Unbalanced):  # A batch could take it only with a d x d matrix.
+        in_batch = DenseSolver(dtype, device)
+        if not in_batch.accepts(batch.take(slice(1)), stop).all():
             return "grid"
-        race = partial(wins_race, on_grid, batched_solver(dtype, device), batch, stop, device)
+        race = partial(wins_race, on_grid, in_batch, batch, stop, device)
         return "grid" if device.cached(batch.geometry, ("faster on the grid", dtype), race) else "batched"
     n, m = _mean_sizes(batch)
     targets = batch.targets

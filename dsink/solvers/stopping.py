@@ -20,8 +20,8 @@ cost range or less. From a warm start it may be far more, so the bound on an obj
 
 The rule is an estimate to first order, and not a proof. The sweeps in `tests/benchmarks` test it on hard problems.
 
-The rule is written three times: in `cpu/loops/convergence.py`, `array/update.py` and `cuda/stopping.cuh`.
-`tests/solvers/test_stopping.py` gives all three the same states.
+The rule is written twice: in `cpu/loops/convergence.py` and in `cuda/pair/convergence.cuh`.
+`tests/solvers/test_stopping.py` gives both the same states.
 """
 
 from typing import Any, NamedTuple

@@ -38,10 +38,10 @@ def truncated(factor):
 
 
 class Cublas(SimpleNamespace):
-    """`product` multiplies two stacks of matrices. A test may replace it."""
+    """A test may replace `product`, which multiplies two stacks of matrices, or `to_tf32`."""
 
     def __init__(self, machine):
-        super().__init__(machine=machine, product=np.matmul, **CONSTANTS)
+        super().__init__(machine=machine, product=np.matmul, to_tf32=truncated, **CONSTANTS)
 
     def gemmStridedBatchedEx(self, handle, transpose_a, transpose_b, m, n, k, *arguments):
         alpha, a, b, beta, c = arguments[0], arguments[1:5], arguments[5:9], arguments[9], arguments[10:14]
@@ -56,7 +56,7 @@ class Cublas(SimpleNamespace):
         is_coarse = precision == self.CUBLAS_COMPUTE_32F_FAST_TF32
         self.machine.products.append((is_coarse, count * m * n * k))
         with np.errstate(all="ignore"):
-            product = alpha * (self.product(truncated(a), truncated(b)) if is_coarse else self.product(a, b))
+            product = alpha * (self.product(self.to_tf32(a), self.to_tf32(b)) if is_coarse else self.product(a, b))
             c[...] = product + beta * c if beta else product
 
     def _matrices(self, pointer, kind, leading, stride, count, rows, columns, is_transposed):

@@ -26,7 +26,9 @@ from tests.processes import DIGITS, LOOPBACK, wait_until
 pytestmark = needs_compiler
 
 COST = dsink.Grid((8, 8)).block(np.arange(64), np.arange(64))
-FEW_CHECKS = ",".join(CHECKS.keys() - {"update", "pair/matrix/balanced/float32"})  # The others are skipped.
+FEW_CHECKS = ",".join(
+    CHECKS.keys() - {"dense/balanced/float32", "pair/matrix/balanced/float32"}
+)  # The others are skipped.
 
 
 def solved_by(store):
@@ -106,7 +108,7 @@ def test_a_kernel_that_is_set_aside_is_reported_once_and_the_values_are_right(di
         found = dsink.pairwise(digits[:24], out=store, tile=12, workers=1, device="gpu").to_numpy()
     assert sum(warning.category is DsinkWarning for warning in caught) == 1
     assert_promise(found, on_cpu, COST)
-    assert solved_by(store)[1] == {"array.batched/float32"}
+    assert solved_by(store)[1] == {"cuda.dense/float32"}
 
 
 def test_a_card_that_fails_is_left_loudly_or_refused(digits, store, capsys):

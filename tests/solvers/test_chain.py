@@ -59,7 +59,7 @@ def test_only_unfinished_pairs_go_on_and_each_is_counted_once(caplog):
     [
         (28, 0.2, "euclidean", "cpu.slab/float32"),
         (28, 0.5, "euclidean", "cpu.slab_x4/float32"),
-        (42, 1, "euclidean", "array.batched/float32"),
+        (42, 1, "euclidean", "cpu.batched/float32"),
         (28, 1, "sqeuclidean", "cpu.grid/float32"),
     ],
 )

@@ -17,19 +17,16 @@ from dsink import Grid, Points
 from dsink.costs import Matrix, SamplePoints
 from dsink.devices import CPU
 from dsink.problem.flags import Flag
-from dsink.solvers.array.batched import BatchedSolver
 from dsink.solvers.array.log_domain import LogDomainSolver
-from dsink.solvers.array.unbalanced import UnbalancedSolver
-from dsink.solvers.array.update import ArrayUpdate, Update
 from dsink.solvers.base import never_cancelled
+from dsink.solvers.cpu.batched import BatchedSolver
 from dsink.solvers.cpu.epsilon_scaling import EpsilonScalingSolver, LogGridSolver
 from dsink.solvers.cpu.grid import GridSolver
 from dsink.solvers.cpu.points import PointSolver
 from dsink.solvers.cpu.slab import SlabSolver
-from dsink.solvers.cpu.update import NumbaUpdate
 from dsink.solvers.cuda.block_per_pair import BlockPerPairSolver
+from dsink.solvers.cuda.dense.solver import DenseSolver
 from dsink.solvers.cuda.points import CudaPointSolver
-from dsink.solvers.cuda.update import CudaUpdate
 from dsink.solvers.exact.independence import IndependenceSolver
 from dsink.solvers.exact.line import LineSolver
 from dsink.solvers.exact.simplex import SimplexSolver
@@ -80,9 +77,11 @@ SOLVERS = {
     "log_grid": Entry(lambda *_: LogGridSolver(), "balanced", dtypes="float64", cost=GRID),
     "points": Entry(lambda dtype, _: PointSolver(dtype), "balanced fixed unbalanced", cost=SAMPLES),
     "points_scaling": Entry(lambda dtype, _: PointSolver(dtype, scaling=True), "balanced unbalanced", cost=SAMPLES),
-    "batched_numba": Entry(lambda *given: BatchedSolver(*given, NumbaUpdate), "balanced fixed"),
-    "batched_array": Entry(lambda *given: BatchedSolver(*given, ArrayUpdate), "balanced fixed", "cpu card"),
-    "batched_cuda": Entry(lambda *given: BatchedSolver(*given, CudaUpdate), "balanced fixed", "card"),
+    "batched": Entry(lambda dtype, _: BatchedSolver(dtype), "balanced fixed"),
+    "dense": Entry(DenseSolver, "balanced fixed unbalanced", "card"),
+    "dense_tf32_warm": Entry(
+        partial(DenseSolver, tensor_cores=True, warm=True), "balanced fixed unbalanced", "card", "float32"
+    ),
     "block_per_pair": Entry(BlockPerPairSolver, "balanced fixed unbalanced", "card"),
     "block_warm": Entry(partial(BlockPerPairSolver, warm=True), "balanced fixed unbalanced", "card", "float32"),
     "block_grid": Entry(partial(BlockPerPairSolver, layout="grid"), "balanced unbalanced", "card", cost=GRID),
@@ -95,7 +94,6 @@ SOLVERS = {
         lambda *given: CudaPointSolver(*given, True), "balanced unbalanced", "card", cost=SAMPLES
     ),
     "log_domain": Entry(lambda _, device: LogDomainSolver(device), "fixed", "cpu card", "float64"),
-    "unbalanced": Entry(UnbalancedSolver, "unbalanced", "cpu card"),
     "newton_balanced": Entry(lambda _, on: NewtonSolver(BalancedNewton, on), "balanced", "cpu card", "float64"),
     "newton_unbalanced": Entry(lambda _, on: NewtonSolver(UnbalancedNewton, on), "unbalanced", "cpu card", "float64"),
     "newton_kl_bounded": Entry(lambda _, on: NewtonSolver(KLBoundedNewton, on), "kl_bounded", "cpu card", "float64"),
@@ -201,10 +199,10 @@ def test_the_list_has_every_solver_in_the_package():
     for module in pkgutil.walk_packages(dsink.solvers.__path__, "dsink.solvers."):
         for _, kind in inspect.getmembers(importlib.import_module(module.name), inspect.isclass):
             is_solver = hasattr(kind, "accepts") and not getattr(kind, "_is_protocol", False)
-            if is_solver or (issubclass(kind, Update | NewtonLoop) and not inspect.isabstract(kind)):
+            if is_solver or (issubclass(kind, NewtonLoop) and not inspect.isabstract(kind)):
                 defined.add(kind)
     solvers = [entry.make("float64", CPU) for entry in SOLVERS.values()]
-    parts = {getattr(solver, part) for solver in solvers for part in ("update", "loop") if hasattr(solver, part)}
+    parts = {solver.loop for solver in solvers if hasattr(solver, "loop")}
     assert {type(solver) for solver in solvers} | parts == defined
 
 

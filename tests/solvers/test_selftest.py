@@ -8,6 +8,7 @@ from dsink.errors import InputError
 from dsink.solvers.checks import CHECKS
 from dsink.solvers.cuda.pair.variants import VARIANTS, Variant
 from dsink.solvers.selftest import SKIP, self_test, trusted_device
+from tests.emulation.cublas import truncated
 from tests.emulation.machine import T4, Machine, needs_compiler
 from tests.problems import assert_promise, make_evaluator, solve_pairs, true_matrix
 
@@ -38,9 +39,9 @@ def test_a_job_compiles_and_checks_only_what_it_uses(digits):
 
 def test_a_kernel_that_does_not_build_is_set_aside():
     with Machine(edit=lambda code: code + "}").installed():
-        assert "update" not in trusted_device("gpu")[0].kernels
+        assert "search" not in trusted_device("gpu")[0].kernels
         (warning,) = trusted_device("gpu")[1]
-    assert "failed the self-test 'update'" in warning and "update.cu" in warning
+    assert "failed the self-test 'search'" in warning and "search.cu" in warning
 
 
 def test_a_kernel_that_gives_up_on_every_pair_is_set_aside(monkeypatch):
@@ -63,13 +64,10 @@ def test_with_every_kernel_set_aside_the_cpu_solves_the_pairs(digits, monkeypatc
     assert [*solved.solvers] == ["cpu.slab/float64"] and not machine.launches
 
 
-def test_tf32_products_are_refused():
+def test_a_card_whose_full_products_are_coarse_is_refused():
     machine = Machine()
-    upload = machine.cupy.asarray
-    machine.cupy.asarray = lambda array, order: upload(
-        (array.view(np.uint32) >> 13 << 13).view(np.float32), order=order
-    )
-    with machine.installed(), pytest.raises(InputError, match="CUPY_TF32"):
+    machine.cublas.product = lambda left, right: truncated(left) @ truncated(right)
+    with machine.installed(), pytest.raises(InputError, match="products are inexact"):
         trusted_device("gpu")
 
 
@@ -80,9 +78,9 @@ def test_a_kernel_that_spoils_the_context_says_how_to_do_without_it():
 
     machine = Machine(edit=crash)
     with machine.installed():
-        assert "update" not in trusted_device("auto")[0].kernels
+        assert "search" not in trusted_device("auto")[0].kernels
         device, (warning,) = trusted_device("auto")
-    assert device.is_host and f"{SKIP}=update" in warning
+    assert device.is_host and f"{SKIP}=search" in warning
 
 
 @pytest.mark.parametrize("error", ["cudaErrorIllegalAddress", "cudaErrorInitializationError"])

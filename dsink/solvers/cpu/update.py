@@ -1,21 +1,30 @@
-"""The batched solver's update, compiled for the CPU. It keeps each pair's state in the cache for its whole update."""
+"""The update: all that the batched solver does between two products. It keeps a pair's state in the cache meanwhile."""
 
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dsink.devices import Device
-from dsink.solvers.array.update import DenseBatch, Update
-from dsink.solvers.cpu.denormals import denormals_flushed
 from dsink.solvers.cpu.loops.anderson import A, F, S, U, advance, cold_start, has_stalled, new_states, state_rows
 from dsink.solvers.cpu.loops.convergence import PairInfo, check_convergence
 from dsink.solvers.cpu.loops.jit import entry_point
 from dsink.solvers.cpu.loops.modes import Modes
 from dsink.solvers.cpu.loops.simd import LANES, at_least, load, log, splat, store, total, widen
-from dsink.solvers.stopping import FAILED, PATIENCE, RUNNING, Precision, StoppingRule
+from dsink.solvers.stopping import COST_TO_DUAL_RATIO, FAILED, PATIENCE, RUNNING, Precision, StoppingRule
 
 STATE_ROWS = state_rows()
+
+
+class DenseBatch(NamedTuple):
+    """Pair k moves row `source[k]` of a to row `target[k]` of b, which are dense and in float64."""
+
+    a: np.ndarray
+    b: np.ndarray
+    support: np.ndarray  # Where a has mass, even if that underflows.
+    source: np.ndarray
+    target: np.ndarray
+    shift: np.ndarray  # The part of each pair's dual that was taken out of the kernel.
+    cost_range: np.ndarray
+    offset: np.ndarray
 
 
 class PairNumbers(NamedTuple):
@@ -34,13 +43,23 @@ class PairNumbers(NamedTuple):
     status: np.ndarray
 
 
-class NumbaUpdate(Update):
-    ARRAYS_PER_PAIR = STATE_ROWS + 4
-    PER_PAIR = (*Update.PER_PAIR, "state_index", "target", "b_dot_g", "v_total")
+class Update:
+    """The state of a batch while it iterates. A pair that is no longer RUNNING keeps its u."""
 
-    def __init__(self, device: Device, batch: DenseBatch, dtype: Any, stop: StoppingRule) -> None:
-        super().__init__(device, batch, dtype, stop)
+    ARRAYS_PER_PAIR = STATE_ROWS + 4  # The memory of a pair, temporaries included, in arrays of one histogram's length.
+
+    def __init__(self, batch: DenseBatch, dtype: Any, stop: StoppingRule) -> None:
+        self.stop = stop
+        self.precision = Precision.of(dtype)
+        self.u = batch.a.astype(dtype)[batch.source]
         count, n = self.u.shape
+        self.shift = batch.shift
+        self.cost_range = batch.cost_range
+        self.offset = batch.offset
+        self.ratio = np.full(count, COST_TO_DUAL_RATIO if stop.transport else 1.0)  # The value over the dual.
+        self.status = np.zeros(count, np.int32)
+        self.dual = np.zeros(count)
+        self.bound = np.zeros(count)  # On the value's error.
         self.b = np.pad(batch.b.astype(dtype), ((0, 0), (0, -batch.b.shape[1] % LANES)))
         self.padded_row = np.ones(self.b.shape[1], dtype)
         self.states, self.scalars = new_states(count, n, dtype)
@@ -51,20 +70,23 @@ class NumbaUpdate(Update):
         self.v_total = np.zeros(count)
         _start_all(self.u, self.states, self.scalars)
 
-    @staticmethod
-    def arithmetic_mode() -> AbstractContextManager[None]:
-        return denormals_flushed()
+    def keep(self, which: np.ndarray) -> None:
+        """Drop all other pairs."""
+        for name in ("u", *PairNumbers._fields):
+            setattr(self, name, getattr(self, name)[which])
 
     @property
     def _numbers(self) -> PairNumbers:
         return PairNumbers._make(getattr(self, name) for name in PairNumbers._fields)
 
     def fit_targets(self, t: np.ndarray) -> np.ndarray:
+        """Set and return v = b / t. It may take the memory of `t`."""
         self.v = np.ascontiguousarray(t)
         _fit_targets(self.v, self.b, self.padded_row, self._numbers, self.precision)
         return self.v
 
     def advance(self, s: np.ndarray) -> None:
+        """Apply the stopping rule to the plan that gave `s`, and move u for the pairs that must go on."""
         s = np.ascontiguousarray(s)
         _advance(
             s,
@@ -79,6 +101,7 @@ class NumbaUpdate(Update):
         )
 
     def potentials(self, which: np.ndarray) -> np.ndarray:
+        """The f of some pairs."""
         rows = self.states.reshape(len(self.states), STATE_ROWS, -1)
         return rows[self.state_index[which], F, : self.u.shape[1]]
 

@@ -9,7 +9,7 @@ typedef long long index_t;
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffffu;
 constexpr int MAX_WARPS = MAX_THREADS / WARP;
-constexpr int SUMS = 16;  // `sum_over_warps` adds up this many numbers at once.
+constexpr int SUMS = 16;  // A block adds up at most this many numbers at once.
 
 // All shared memory is in this one array, whose size each launch gives.
 extern __shared__ __align__(16) unsigned char pool[];
@@ -53,26 +53,4 @@ template <typename T, typename Combine> INLINE T over_block(T number, double* sc
     number = parts[0];
     for (int warp = 1; warp < warp_count(); ++warp) number = combine(number, parts[warp]);
     return number;
-}
-
-// A lane sends half of its first 2 * KEPT numbers to its partner, and adds the partner's to the other half.
-template <int KEPT> INLINE void halve(real (&sums)[SUMS]) {
-    const bool upper = threadIdx.x & (2 * KEPT);
-#pragma unroll
-    for (int k = 0; k < KEPT; ++k) {
-        const real low = sums[k];
-        const real high = sums[k + KEPT];
-        sums[k] = (upper ? high : low) + __shfl_xor_sync(ALL_LANES, upper ? low : high, 2 * KEPT);
-    }
-}
-
-// Write each warp's totals of 16 numbers to `parts`. It takes 16 shuffles, where one sum at a time would take 80.
-// It overwrites `sums`.
-INLINE void sum_over_warps(real (&sums)[SUMS], real (*parts)[SUMS]) {
-    halve<8>(sums);
-    halve<4>(sums);
-    halve<2>(sums);
-    halve<1>(sums);
-    const real total = sums[0] + __shfl_xor_sync(ALL_LANES, sums[0], 1);
-    if (threadIdx.x % 2 == 0) parts[threadIdx.x / WARP][threadIdx.x % WARP / 2] = total;
 }

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dsink.devices import Array, Device, Gpu
+from dsink.devices import Device, Gpu
 from dsink.solvers.acceleration.anderson import HISTORY, RIDGE
 from dsink.solvers.stopping import (
     COST_TO_DUAL_RATIO,
@@ -15,13 +15,11 @@ from dsink.solvers.stopping import (
     MAX_UNDERFLOW_MASS,
     READY,
     RUNNING,
-    Precision,
-    StoppingRule,
 )
 
 # The names of the .cu files. `Device.kernels` and the variable DSINK_SKIP_KERNELS use them too.
-UPDATE = "update"
 PAIR = "pair"
+DENSE = "dense"
 SEARCH = "search"
 ARRAYS = "arrays"  # This stands for the kernels that CuPy compiles for its own array operations.
 
@@ -29,15 +27,7 @@ INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 
 WARP = 32
 MAX_THREADS = 512  # Of any block.
-UPDATE_THREADS = 256
 ROW_GROUP = 8  # A thread fetches this many rows of the cost at once.
-STATE_ROWS = 3 + 2 * (HISTORY - 1)
-SCALARS = 2 + (HISTORY - 1) ** 2
-
-
-def block_state_bytes(dtype: Any) -> int:
-    """The shared memory of `BlockState`: 18 numbers and two float64 for each warp, and the rest for the block."""
-    return MAX_THREADS // WARP * (18 * np.dtype(dtype).itemsize + 16) + 320
 
 
 @cache
@@ -60,12 +50,8 @@ def options_for(dtype: Any, **constants: float | str) -> tuple[str, ...]:
     """The compiler's options for one precision, with any `constants` that only one file needs."""
     defined = {
         "REAL": {"float32": "float", "float64": "double"}[np.dtype(dtype).name],
-        "BLOCK_STATE_BYTES": block_state_bytes(dtype),
         "MAX_THREADS": MAX_THREADS,
-        "UPDATE_THREADS": UPDATE_THREADS,
         "ROW_GROUP": ROW_GROUP,
-        "STATE_ROWS": STATE_ROWS,
-        "SCALARS": SCALARS,
         "HISTORY": HISTORY,
         "RIDGE": RIDGE,
         "MAX_UNDERFLOW_MASS": MAX_UNDERFLOW_MASS,
@@ -81,11 +67,6 @@ def kernel_on(device: Device, file: str, name: str, dtype: Any, **constants: flo
     """The compiled function `name` of a .cu file."""
     assert isinstance(device, Gpu)
     return device.card.kernel(source_of(file), options_for(np.dtype(dtype), **constants), name)
-
-
-def rules_on(device: Device, stop: StoppingRule, dtype: Any) -> Array:
-    """The `Rules` of stopping.cuh, on the device."""
-    return device.upload(np.array([*stop, *Precision.of(dtype)], np.float64))
 
 
 def round_up(count: Any, multiple: int) -> Any:

@@ -19,6 +19,7 @@ from dsink.solvers.array.bounds import (
     whole_kernel,
 )
 from dsink.solvers.base import CheckCancelled
+from dsink.solvers.cuda.costs import placed_cost
 from dsink.solvers.cuda.launch import SEARCH, WARP, kernel_on, round_up
 from dsink.solvers.geometry import Geometry, block_entries
 from dsink.solvers.kernels import SeparableKernel
@@ -107,15 +108,7 @@ class SparseDualBounds:
         return bounds
 
     def _cost(self, own_bins: np.ndarray, other_bins: np.ndarray) -> tuple[tuple[Any, ...], np.ndarray, np.ndarray]:
-        """An array with the cost between these bins, its stride for each side, and the bins' places in it."""
-        cost = self.geometry.whole_on(self.device, np.float64)
-        if cost is None:
-            sides = (other_bins, own_bins) if self.as_targets else (own_bins, other_bins)
-            cost = self.geometry.block_on(self.device, *sides)
-            own_bins = np.arange(len(own_bins))
-            other_bins = np.arange(len(other_bins))
-        strides = (1, cost.shape[1]) if self.as_targets else (cost.shape[1], 1)
-        return (cost, *map(np.int64, strides)), own_bins.astype(np.int32), other_bins.astype(np.int32)
+        return placed_cost(self.geometry, self.device, own_bins, other_bins, is_reversed=self.as_targets)
 
 
 def combined_bounds(

@@ -35,7 +35,7 @@ def test_the_operator_is_the_dense_kernel(grid, device):
     np.testing.assert_allclose(device.download(kernel.to_targets(device.upload(u))), u @ np.exp(-cost))
     np.testing.assert_allclose(device.download(kernel.to_sources(device.upload(v))), v @ np.exp(-cost).T)
     np.testing.assert_allclose(device.download(kernel.costs_to_targets(device.upload(u))), u @ (np.exp(-cost) * cost))
-    np.testing.assert_allclose(device.download(kernel.cost_ranges), np.ptp(cost, axis=0))
+    np.testing.assert_allclose(kernel.cost_ranges, np.ptp(cost, axis=0))
 
 
 @pytest.mark.parametrize("seed", range(15))

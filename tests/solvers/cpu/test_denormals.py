@@ -4,14 +4,13 @@ import numpy as np
 import pytest
 
 from dsink import Grid
-from dsink.devices import CPU
 from dsink.solvers.base import never_cancelled
 from dsink.solvers.cpu import staging
+from dsink.solvers.cpu.batched import BatchedSolver
 from dsink.solvers.cpu.denormals import FLUSH_BITS, denormals_flushed, set_flush_bits
 from dsink.solvers.cpu.epsilon_scaling import EpsilonScalingSolver, LogGridSolver
 from dsink.solvers.cpu.grid import GridSolver
 from dsink.solvers.cpu.slab import SlabSolver
-from dsink.solvers.selection import batched_solver
 from tests.problems import all_pairs, make_evaluator
 
 SMALLEST_NORMAL = np.array([2.0**-126], np.float32)
@@ -73,6 +72,6 @@ def test_the_batched_solver_iterates_with_denormals_flushed(settings, digits):
     modes = []
     evaluator = make_evaluator(Grid((8, 8)), **settings)
     batch = evaluator.batch(*all_pairs(evaluator, digits[:2]))
-    batched_solver("float32", CPU).solve(batch, evaluator.stop, lambda: modes.append(mode()))
+    BatchedSolver("float32").solve(batch, evaluator.stop, lambda: modes.append(mode()))
     assert set(modes) == {(True, True)}
     assert mode() == (False, False)

@@ -217,7 +217,7 @@ def test_a_cancelled_launch_is_told_to_stop_and_is_waited_for(monkeypatch):
 
 
 @needs_compiler
-@pytest.mark.parametrize(("seconds", "solver"), [((1, 2), "cuda.grid"), ((2, 1), "array.batched")])
+@pytest.mark.parametrize(("seconds", "solver"), [((1, 2), "cuda.grid"), ((2, 1), "cuda.dense")])
 def test_a_grid_goes_to_whichever_solver_was_timed_the_faster(monkeypatch, seconds, solver):
     timed = []
 
@@ -230,13 +230,13 @@ def test_a_grid_goes_to_whichever_solver_was_timed_the_faster(monkeypatch, secon
     evaluator = make_evaluator(Grid((20, 20), "sqeuclidean"), lam=2, device=Machine().device())
     for _ in range(2):
         assert pairs_by_solver(solve_pairs(evaluator, rows_with(400, 400, 399))) == {solver: 4}
-    assert timed == ["cuda.grid", "array.batched"]
+    assert timed == ["cuda.grid", "cuda.dense"]
 
 
 @needs_compiler
 @pytest.mark.parametrize(
     ("bins", "support", "solver"),
-    [(784, 100, "cuda.block_per_pair"), (64, 64, "cuda.block_per_pair"), (150, 150, "array.batched")],
+    [(784, 100, "cuda.block_per_pair"), (64, 64, "cuda.block_per_pair"), (150, 150, "cuda.dense")],
 )
 def test_dense_rows_go_to_matrix_products(bins, support, solver):
     rows = rows_with(bins, *[support] * 4)

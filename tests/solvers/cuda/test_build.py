@@ -7,14 +7,15 @@ from importlib import resources
 import numpy as np
 import pytest
 
-from dsink.solvers.cuda.launch import PAIR, options_for, source_of
+from dsink.solvers.cuda.dense import launch as dense
+from dsink.solvers.cuda.launch import DENSE, PAIR, SEARCH, options_for, source_of
 from dsink.solvers.cuda.pair.variants import VARIANTS
 
 CUPY_ADDS = ("-ftz=true", "--device-as-default-execution-space")
 ARCHITECTURES = ("sm_90", "sm_89", "sm_75")  # Those of an H100, an L4 and a T4.
-FILES = sorted(path.name[:-3] for path in resources.files("dsink.solvers.cuda").iterdir() if path.name.endswith(".cu"))
 BUILDS = {
-    **{f"{file}/{dtype}": (file, dtype, {}) for file in FILES if file != PAIR for dtype in ("float32", "float64")},
+    SEARCH: (SEARCH, "float64", {}),
+    **{build.name: (DENSE, build.dtype, build.constants()) for build in dense.BUILDS},
     **{variant.name: (PAIR, variant.dtype, variant.constants()) for variant in VARIANTS},
 }
 
@@ -39,6 +40,11 @@ def nvrtc():
             raise
         pytest.skip(f"needs CuPy and NVRTC, which `make install-nvrtc` adds ({error})")
     return nvrtc
+
+
+def test_every_file_has_a_build():
+    files = {path.name for path in resources.files("dsink.solvers.cuda").iterdir() if path.name.endswith(".cu")}
+    assert files == {f"{file}.cu" for file, _, _ in BUILDS.values()}
 
 
 @pytest.mark.parametrize(("name", "architecture"), CHOSEN)

@@ -162,25 +162,28 @@ def _rule_numbers(variant: Variant, batch: PairBatch, stop: StoppingRule, start:
     """Two of `Rule` in state.cuh: that of a pair, and that of a step of epsilon scaling."""
     is_scaling = variant.loop == "scaling" or (variant.layout == "points" and start is None)
     first = Rule.of(batch, stop, variant.dtype, SCALING_PATIENCE if is_scaling else PATIENCE)
-    numbers = [
-        (
-            rule.stop.transport,
-            rule.stop.relative,
-            rule.stop.absolute,
-            rule.stop.max_marginal_error,
-            rule.stop.max_cost_range,
-            rule.precision.tiny,
-            rule.precision.rounding,
-            rule.step_precision.max_potential,
-            rule.step_precision.rounding,
-            rule.patience,
-            rule.max_cost,
-            *rule.penalty,
-            rule.exponent,
-        )
-        for rule in (first, first.for_scaling_steps() if is_scaling else first)
-    ]
-    return np.minimum(numbers, np.finfo(variant.dtype).max)
+    second = first.for_scaling_steps() if is_scaling else first
+    return np.array([rule_numbers(first, variant.dtype), rule_numbers(second, variant.dtype)])
+
+
+def rule_numbers(rule: Rule, dtype: Any) -> np.ndarray:
+    """The `Rule` of state.cuh."""
+    numbers = (
+        rule.stop.transport,
+        rule.stop.relative,
+        rule.stop.absolute,
+        rule.stop.max_marginal_error,
+        rule.stop.max_cost_range,
+        rule.precision.tiny,
+        rule.precision.rounding,
+        rule.step_precision.max_potential,
+        rule.step_precision.rounding,
+        rule.patience,
+        rule.max_cost,
+        *rule.penalty,
+        rule.exponent,
+    )
+    return np.minimum(numbers, np.finfo(dtype).max)
 
 
 def _uploaded_together(device: Gpu, dtype: Any, *arrays: np.ndarray) -> list[Array]:

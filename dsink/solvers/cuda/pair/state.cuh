@@ -59,6 +59,10 @@ struct State {
         FOR_OWN(i, stride) u[i] = 0;
     }
 
+    // A state whose arrays outlive the launch.
+    INLINE State(int places, real* u, int* bins, real* frequent, real* rare)
+        : n(places), stride(places), u(u), bins(bins), frequent(frequent), rare(rare) {}
+
     INLINE real& operator()(int field, int i) const { return frequent[field * stride + i]; }
     INLINE real& other(int field, int i) const { return rare[field * stride + i]; }
 

@@ -1,0 +1,206 @@
+"""The solver for large dense rows: many pairs at once, as matrix products with one kernel."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from dsink.devices import CPU
+from dsink.problem.formulation import Balanced
+from dsink.problem.settings import Dtype
+from dsink.solvers.base import CheckCancelled, PairBatch, PairGroup, Solution
+from dsink.solvers.cpu.denormals import denormals_flushed
+from dsink.solvers.cpu.update import DenseBatch, Update
+from dsink.solvers.geometry import COST_BLOCK_ENTRIES
+from dsink.solvers.kernels import DenseKernel, Kernel, SeparableKernel
+from dsink.solvers.stopping import READY, RUNNING, Precision, StoppingRule, tolerance, underflow_bound, value_error
+
+MIN_STOPPED_SHARE = 1 / 8  # Dropping the pairs that have stopped copies the rest, so it waits for this share of them.
+OWN_BATCH_PAIRS = 24  # A source with this many targets is worth a batch of its own.
+SEPARABLE_BATCH_BYTES = 2**23  # Pairs share little of a separable product, so their batch is kept in the cache.
+
+
+class _Found(NamedTuple):
+    """The results of one batch."""
+
+    values: np.ndarray
+    n_iter: np.ndarray
+    potentials: np.ndarray | None  # They are dense, like the batch's a.
+
+
+@dataclass(frozen=True)
+class BatchedSolver:
+    """It multiplies whole rows, zeros included, and so gains from a fast matrix product. Every pair starts cold."""
+
+    dtype: Dtype
+
+    @property
+    def name(self) -> str:
+        return f"cpu.batched/{self.dtype}"
+
+    def accepts(self, batch: PairBatch, stop: StoppingRule) -> np.ndarray:
+        return np.full(batch.size, isinstance(batch.formulation, Balanced))
+
+    def solve(
+        self, batch: PairBatch, stop: StoppingRule, check_cancelled: CheckCancelled, *, potentials: bool = False
+    ) -> Solution:
+        potentials = potentials and not stop.fixed_iterations
+        solution = Solution.unsolved(batch, potentials)
+        for group, kernel in self._kernels(batch):
+            pairs = _on_own_rows(batch.take(group.which), group.source_bins, group.target_bins)
+            for part in self._parts(pairs, kernel):
+                which = group.which[part]
+                dense, trimmed_kernel = _dense(_on_own_rows(pairs.take(part)), kernel, stop)
+                with denormals_flushed():
+                    if stop.fixed_iterations:
+                        found = self._run_fixed(dense, trimmed_kernel, stop, check_cancelled)
+                    else:
+                        found = self._converge(dense, trimmed_kernel, stop, check_cancelled, potentials)
+                solution.values[which] = found.values
+                solution.n_iter[which] = found.n_iter
+                if found.potentials is not None:
+                    solution.set_potentials(which, found.potentials[dense.a[dense.source] > 0])
+        return solution.flagged_where_nan()
+
+    def _kernels(self, batch: PairBatch) -> Iterator[tuple[PairGroup, Kernel]]:
+        """Groups of pairs, each with the kernel that they share."""
+        geometry = batch.geometry
+        whole = PairGroup(np.arange(batch.size), *batch.used_bins())
+        n = len(whole.source_bins)
+        m = len(whole.target_bins)
+        if SeparableKernel.is_faster(geometry.cost, n, m) or not batch.fits_dense_kernel().all():
+            every_bin = np.arange(geometry.cost.bins)
+            yield PairGroup(whole.which, every_bin, every_bin), SeparableKernel.of(geometry, self.dtype, CPU)
+            return
+        for group in [whole] if n * m <= COST_BLOCK_ENTRIES else batch.compact_groups():
+            yield group, DenseKernel.of(geometry.block(group.source_bins, group.target_bins), self.dtype)
+
+    def _parts(self, pairs: PairBatch, kernel: Kernel) -> Iterator[slice]:
+        """Equal parts that fit in memory. Each has only one source, if that drops many empty bins."""
+        n_sources, n = pairs.sources.shape
+        batch_bytes = SEPARABLE_BATCH_BYTES if isinstance(kernel, SeparableKernel) else CPU.batch_bytes
+        pair_bytes = Update.ARRAYS_PER_PAIR * max(n, pairs.targets.shape[1]) * np.dtype(self.dtype).itemsize
+        max_pairs = max(batch_bytes // pair_bytes, 1)
+        edges = np.array([0, pairs.size])
+        has_empty_bins = pairs.sources.nnz < 0.8 * n_sources * n
+        if has_empty_bins and pairs.size >= OWN_BATCH_PAIRS * n_sources:
+            edges = np.searchsorted(pairs.source, np.arange(n_sources + 1))
+        for start, end in pairwise(edges):
+            n_parts = -(-(end - start) // max_pairs)
+            cuts = start + (end - start) * np.arange(n_parts + 1) // n_parts
+            yield from map(slice, cuts[:-1], cuts[1:])
+
+    def _converge(
+        self, batch: DenseBatch, kernel: Kernel, stop: StoppingRule, check_cancelled: CheckCancelled, potentials: bool
+    ) -> _Found:
+        """Iterate until every pair has stopped. A stopped pair's `n_iter` rises until it is dropped from the batch."""
+        update = Update(batch, np.dtype(self.dtype), stop)
+        active = np.arange(len(update.u))
+        found = _Found(
+            values=np.full(len(active), np.nan),
+            n_iter=np.zeros(len(active), np.int32),
+            potentials=np.zeros_like(update.u) if potentials else None,
+        )
+        for done in range(1, stop.max_iter + 1):
+            if done == 1:  # Since u starts at a, the pairs of a source share their first product.
+                t = kernel.to_targets(batch.a.astype(self.dtype))[batch.source]
+            else:
+                t = kernel.to_targets(update.u)
+            update.advance(kernel.to_sources(update.fit_targets(t)))
+            check_cancelled()
+            n_stopped = np.count_nonzero(update.status != RUNNING)
+            if n_stopped < MIN_STOPPED_SHARE * len(active) and done < stop.max_iter:
+                continue
+
+            found.n_iter[active] = done
+            ready = np.flatnonzero(update.status == READY)
+            if len(ready):
+                found.values[active[ready]] = _values_of_ready_pairs(kernel, update, ready)
+                if found.potentials is not None:
+                    found.potentials[active[ready]] = update.potentials(ready)
+            running = np.flatnonzero(update.status == RUNNING)
+            if not len(running):
+                break
+            update.keep(running)
+            active = active[running]
+        return found
+
+    def _run_fixed(
+        self, batch: DenseBatch, kernel: Kernel, stop: StoppingRule, check_cancelled: CheckCancelled
+    ) -> _Found:
+        """A fixed number of plain iterations from u = 1. A value that this precision cannot give is NaN."""
+        precision = Precision.of(self.dtype)
+        a = batch.a.astype(self.dtype)[batch.source]
+        b = batch.b.astype(self.dtype)[batch.target]
+        u = batch.support.astype(self.dtype)[batch.source]
+        underflow = np.zeros(len(a))
+        for _ in range(stop.fixed_iterations):
+            check_cancelled()
+            t = np.maximum(kernel.to_targets(u), precision.tiny)
+            v = b / t
+            s = np.maximum(kernel.to_sources(v), precision.tiny)
+            previous_u = u
+            u = a / s
+            u_total = _row_sums(previous_u + u) + u.shape[1]
+            underflow = np.maximum(underflow, underflow_bound(precision, u_total, _row_sums(v) + v.shape[1]))
+        if stop.transport:
+            value = _row_sums(kernel.costs_to_targets(u) * v)
+        else:
+            value = batch.shift - (_row_sums(a * np.log(s)) + _row_sums(b * np.log(t)))
+        accurate = value_error(stop, precision, 0.0, batch.cost_range, value) <= tolerance(stop, value, batch.offset)
+        accurate &= np.isfinite(value) & (underflow < precision.rounding**2)
+        return _Found(np.where(accurate, value, np.nan), np.full(len(a), stop.fixed_iterations), None)
+
+
+def _dense(pairs: PairBatch, kernel: Kernel, stop: StoppingRule) -> tuple[DenseBatch, Kernel]:
+    """The pairs with dense rows, and the kernel without the source bins that none of them uses."""
+    a = pairs.sources.toarray()
+    b = pairs.targets.toarray()
+    used = np.flatnonzero(a.any(axis=0))
+    if isinstance(kernel, DenseKernel) and len(used) < a.shape[1]:
+        a = a[:, used]
+        kernel = kernel.on_sources(used)
+    source = pairs.source.astype(np.int64, copy=False)
+    target = pairs.target.astype(np.int64, copy=False)
+    shifts = b @ kernel.shifts
+    cost_ranges = np.minimum(np.where(b > 0, kernel.cost_ranges, 0.0).max(axis=1), stop.max_cost_range)
+    return DenseBatch(a, b, a > 0, source, target, shifts[target], cost_ranges[target], pairs.offset), kernel
+
+
+def _row_sums(rows: np.ndarray) -> np.ndarray:
+    return rows.sum(axis=1, dtype=np.float64)
+
+
+def _values_of_ready_pairs(kernel: Kernel, update: Update, ready: np.ndarray) -> np.ndarray:
+    """A pair whose computed cost misses the tolerance gets NaN, and keeps iterating with a better estimate of it."""
+    dual = update.dual[ready]
+    value = _row_sums(kernel.costs_to_targets(update.u[ready]) * update.v[ready]) if update.stop.transport else dual
+    accurate = np.isfinite(value) & (update.bound[ready] <= tolerance(update.stop, value, update.offset[ready]))
+    update.ratio[ready] = value / dual
+    update.status[ready] = np.where(accurate | ~np.isfinite(value), READY, RUNNING)
+    return np.where(accurate, value, np.nan)
+
+
+def _on_own_rows(
+    pairs: PairBatch, source_bins: np.ndarray | None = None, target_bins: np.ndarray | None = None
+) -> PairBatch:
+    """The same pairs, with only the rows that they use, and with only these bins."""
+    sources, source = _used_rows(pairs.sources, pairs.source, source_bins)
+    targets, target = _used_rows(pairs.targets, pairs.target, target_bins)
+    return pairs._replace(sources=sources, targets=targets, source=source, target=target)
+
+
+def _used_rows(
+    rows: sparse.csr_array, which: np.ndarray, bins: np.ndarray | None
+) -> tuple[sparse.csr_array, np.ndarray]:
+    """The rows that `which` names, each once, and where each of `which` is among them."""
+    is_used = np.bincount(which, minlength=rows.shape[0]) > 0
+    if not is_used.all():
+        rows = rows[np.flatnonzero(is_used)]
+        which = (np.cumsum(is_used) - 1)[which]
+    if bins is not None and len(bins) < rows.shape[1]:
+        rows = rows[:, bins]
+    return rows, which

@@ -1,0 +1,53 @@
+// `Modes::find`, in two halves with the products between them. A block has one source.
+//
+// A source has 1 + MODES probes: its term, and then its term moved along each mode.
+
+#include "pair/modes.cuh"
+
+static_assert(RARE_FIELDS == MODE_ROWS, "launch.py must know the size of a source's modes");
+
+// The modes need only a source's masses, which are the first field of a state.
+INLINE State state_of_source(int n, real* all_masses, real* all_modes, int* every_bin) {
+    static_assert(A == 0);
+    const index_t source = blockIdx.x;
+    return State(n, nullptr, every_bin, all_masses + source * n, all_modes + source * RARE_FIELDS * n);
+}
+
+extern "C" __global__ void __launch_bounds__(DENSE_THREADS)
+place_probes(int n, real* masses, real* modes, int* every_bin, const real* __restrict__ basis,
+             const real* __restrict__ terms, real* __restrict__ moves, real* __restrict__ probes) {
+    Block block;
+    const State state = state_of_source(n, masses, modes, every_bin);
+    const real* f = terms + index_t(blockIdx.x) * n;
+    real* u = probes + index_t(blockIdx.x) * (1 + MODES) * n;
+    Modes::place_basis(block, state, basis, n);
+    FOR_OWN(i, n) u[i] = state(A, i) * exp(f[i]);
+#pragma unroll 1
+    for (int mode = 0; mode < MODES; ++mode) {
+        real highest = 1;
+        FOR_OWN(i, n) highest = fmax(highest, fabs(state.other(MODE_VECTORS + mode, i)));
+        const real move = real(PROBE_MOVE) / block.largest(highest);
+        FOR_OWN(i, n) u[index_t(1 + mode) * n + i] = u[i] * exp(move * state.other(MODE_VECTORS + mode, i));
+        if (threadIdx.x == 0) moves[blockIdx.x * MODES + mode] = move;
+    }
+}
+
+// `products` has the s of each probe.
+extern "C" __global__ void __launch_bounds__(DENSE_THREADS)
+find_gains(const real* __restrict__ given_rule, int n, real* masses, real* modes, const real* __restrict__ moves,
+           const real* __restrict__ products, real* __restrict__ gains) {
+    const Rule& rule = *reinterpret_cast<const Rule*>(given_rule);
+    Block block;
+    const State state = state_of_source(n, masses, modes, nullptr);
+    const real* s = products + index_t(blockIdx.x) * (1 + MODES) * n;
+#pragma unroll 1
+    for (int mode = 0; mode < MODES; ++mode) {
+        const real factor = -rule.exponent / moves[blockIdx.x * MODES + mode];
+        const real rate = Modes::project(block, state, MODES, [&](int i) {
+            return log(at_least(s[index_t(1 + mode) * n + i], rule.tiny) / at_least(s[i], rule.tiny)) * factor;
+        });
+        if (threadIdx.x < MODES) Modes::gains()[mode * MODES + threadIdx.x] = rate;
+    }
+    Modes::rates_to_gains();
+    FOR_OWN(entry, MODES * MODES) gains[index_t(blockIdx.x) * MODES * MODES + entry] = Modes::gains()[entry];
+}
