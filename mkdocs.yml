@@ -13,10 +13,12 @@ nav:
   - Usage: usage.md
   - Guides:
       - Cells: guides/cells.md
+      - Patients: guides/patients.md
       - Documents: guides/documents.md
       - Digits: guides/digits.md
   - Topics:
       - Input files: files.md
+      - Samples with their own points: clouds.md
       - Values and costs: values.md
       - Estimating a job: estimate.md
       - Neighbours: neighbors.md

@@ -6,7 +6,7 @@
 FROM python:3.12-slim AS base
 COPY pyproject.toml README.md /src/
 COPY dsink /src/dsink
-RUN pip install --no-cache-dir "/src[exact,formats,s3]" && useradd --uid 1000 --create-home dsink
+RUN pip install --no-cache-dir "/src[exact,fcs,formats,s3]" && useradd --uid 1000 --create-home dsink
 # The compiled solvers are cached where any user can write.
 ENV NUMBA_CACHE_DIR=/tmp/numba CUPY_CACHE_DIR=/tmp/cupy
 WORKDIR /data

@@ -30,7 +30,7 @@ class SinkhornNeighbors(TrainingRowsTransformer):
     n_samples_fit_
         The number of training rows.
     n_features_in_
-        The number of bins.
+        The number of bins, or of the features of `dsink.Clouds`.
 
     Notes
     -----
@@ -126,7 +126,7 @@ class SinkhornNeighbors(TrainingRowsTransformer):
         Parameters
         ----------
         X
-            Histograms on the training rows' bins. Bins with names are matched by name.
+            Histograms on the training rows' bins. Bins with names are matched by name. Or `dsink.Clouds`.
 
         Returns
         -------

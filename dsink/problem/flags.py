@@ -26,5 +26,5 @@ _ADVICE = {
     Flag.OK: "solved",
     Flag.NOT_CONVERGED: "the accuracy was not reached; raise max_iter, or use a larger reg",
     Flag.INFEASIBLE: "every plan needs a move of infinite cost",
-    Flag.TOO_LARGE: "the pair has too many filled bins for the solver that it needs; use a larger reg or coarser bins",
+    Flag.TOO_LARGE: "the pair is too large for the solver that it needs; use a larger reg, coarser bins or max_points",
 }

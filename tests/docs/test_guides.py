@@ -5,9 +5,11 @@ import shlex
 from pathlib import Path
 
 import anndata
+import flowio
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib import pyplot
 
 from dsink.cli import main
 from tests.processes import DIGITS
@@ -44,6 +46,25 @@ def test_cells(follow):
     for line in block("cells", "sh").splitlines():
         assert main(shlex.split(line)[1:]) == 0
     assert [*anndata.read_h5ad("all.h5ad").obs_names] == [*found["result"].row_ids]
+
+
+def test_patients(follow, active_client, monkeypatch):
+    monkeypatch.setattr(pyplot, "show", pyplot.close)
+    sample = np.repeat(range(6), 20)
+    points = np.random.default_rng(0).normal(5 * (sample % 2)[:, None], 1, (120, 2))
+    obs = pd.DataFrame({"sample": sample, "patient": np.array(["a", "b"])[sample % 2]}).rename(index=str)
+    anndata.AnnData(obs=obs, obsm={"X_pca": points}).write_h5ad("cells.h5ad")
+    follow("patients")
+    samples = anndata.read_h5ad("samples.h5ad")
+    assert [*samples.obs["patient"]] == [*"ababab"] and (samples.X[::2, ::2].max() < samples.X[::2, 1::2]).all()
+
+    Path("fcs").mkdir()
+    for number in range(3):
+        with open(f"fcs/{number}.fcs", "wb") as file:
+            flowio.create_fcs(file, 100 * points[sample == number].ravel(), ["FL1", "FL2"], ["CD4", "CD8"])
+    for line in block("patients", "sh").splitlines():
+        assert main(shlex.split(line)[1:]) == 0
+    assert Path("fcs.png").exists()
 
 
 def test_documents(follow, active_client):
