@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dsink.devices import Array, Device
+from dsink.costs.on_device import Embedding
 from dsink.errors import InputError
 
 METRICS = ("euclidean", "sqeuclidean", "cityblock", "cosine", "correlation")
@@ -46,9 +46,9 @@ class Cost(ABC):
     def description(self) -> dict[str, Any]:
         """The kind and the settings, as JSON values."""
 
-    def block_on(self, device: Device, rows: np.ndarray, columns: np.ndarray) -> Array:
-        """`block`, on a GPU. A cost that has coordinates computes it there."""
-        return device.upload(self.block(rows, columns))
+    def embedding(self) -> Embedding | None:
+        """The cost as distances between points, if it is that. A GPU then computes its blocks."""
+        return None
 
     def pieces(self, rows: np.ndarray, columns: np.ndarray) -> Iterator[Piece]:
         """A large block, in pieces that fit in the cache."""

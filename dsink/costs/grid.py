@@ -11,8 +11,7 @@ from scipy.spatial.distance import cdist
 
 from dsink.costs.base import Cost, checked_metric
 from dsink.costs.median import weighted_median
-from dsink.costs.on_device import distances_on
-from dsink.devices import Array, Device
+from dsink.costs.on_device import Embedding
 from dsink.errors import InputError
 
 
@@ -72,8 +71,8 @@ class Grid(Cost):
     def block(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         return cdist(self.coordinates[rows], self.coordinates[columns], self.metric)
 
-    def block_on(self, device: Device, rows: np.ndarray, columns: np.ndarray) -> Array:
-        return distances_on(device, self, self.coordinates, rows, columns, self.metric)
+    def embedding(self) -> Embedding:
+        return Embedding(self.coordinates, self.metric)
 
     def axis_costs(self) -> list[np.ndarray] | None:
         if self.metric == "euclidean":

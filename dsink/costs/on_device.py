@@ -1,57 +1,63 @@
-"""Blocks of a cost between coordinates, computed on a GPU, so that only the coordinates are uploaded."""
+"""Blocks of a cost computed on a GPU from its coordinates, by distances.cu, so that only those are uploaded."""
 
-from typing import Any
+from functools import cache
+from importlib import resources
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dsink.devices import Array, Device
+from dsink.devices import Array, Device, Gpu
 
-PRODUCT_DIMENSIONS = 16  # From this many coordinates on, a matrix product is faster than taking differences.
-CANCELLATION_SHARE = 1e-6  # A squared distance under this share of a squared length has lost its digits in a product.
-BYTES_PER_DIFFERENCE = 64  # This counts the temporaries.
+DISTANCES = "distances"  # The kernel's name in `Device.kernels`.
+
+METRICS = ("sqeuclidean", "euclidean", "cityblock")
+TILE_SIDE = 64
+THREADS = 256
+HELD_AXES = 8  # A block holds this many coordinates of its points at a time.
+SHARED_BYTES = 2 * HELD_AXES * (TILE_SIDE + 1) * 8
+OPTIONS = (
+    "-std=c++17",
+    f"-DTILE_SIDE={TILE_SIDE}",
+    f"-DTHREADS={THREADS}",
+    f"-DHELD_AXES={HELD_AXES}",
+    f"-DEUCLIDEAN_METRIC={METRICS.index('euclidean')}",
+    f"-DCITYBLOCK_METRIC={METRICS.index('cityblock')}",
+)
+
+
+class Embedding(NamedTuple):
+    """A cost that is `factor` times one of the `METRICS` between points."""
+
+    points: np.ndarray
+    metric: str
+    factor: float = 1.0
 
 
 def distances_on(
-    device: Device, owner: object, points: np.ndarray, rows: np.ndarray, columns: np.ndarray, metric: str
+    device: Device, owner: object, embedding: Embedding, rows: np.ndarray, columns: np.ndarray, dtype: Any
 ) -> Array:
-    """The `euclidean`, `sqeuclidean` or `cityblock` distances between some of the points, in float64.
-
-    The device keeps the points for as long as `owner` lives, if it has room.
-    """
+    """The cost between some of the points. If it has room, the card keeps them for as long as `owner` lives."""
+    assert isinstance(device, Gpu)
+    points, metric, factor = embedding
     if points.nbytes <= device.batch_bytes:
-        uploaded = device.cached(owner, "points", lambda: device.upload(points))
-        first = uploaded[device.upload(rows)]
-        second = uploaded[device.upload(columns)]
+        uploaded = device.cached(owner, "points", lambda: device.upload(np.asarray(points, np.float64)))
     else:
-        first = device.upload(points[rows])
-        second = device.upload(points[columns])
-    if metric == "cityblock" or points.shape[1] < PRODUCT_DIMENSIONS:
-        block = _summed_differences(device.xp, first, second, squared=metric != "cityblock")
-    else:
-        block = _squares_by_product(device, first, second)
-    return device.xp.sqrt(block) if metric == "euclidean" else block
+        uploaded = device.upload(np.asarray(points[np.concatenate([rows, columns])], np.float64))
+        columns = len(rows) + np.arange(len(columns))
+        rows = np.arange(len(rows))
+    block = device.xp.empty((len(rows), len(columns)), dtype=dtype)
+    arguments = (
+        uploaded, np.int32(points.shape[1]),
+        device.upload(rows.astype(np.int32)), np.int32(len(rows)),
+        device.upload(columns.astype(np.int32)), np.int32(len(columns)),
+        np.int32(METRICS.index(metric)), np.float64(factor), block,
+    )  # fmt: skip
+    tiles = -(-len(rows) // TILE_SIDE) * -(-len(columns) // TILE_SIDE)
+    kernel = device.card.kernel(source(), OPTIONS, f"distances_{block.dtype}")
+    kernel((tiles,), (THREADS,), arguments, shared_mem=SHARED_BYTES)
+    return block
 
 
-def _summed_differences(xp: Any, first: Array, second: Array, squared: bool) -> Array:
-    total = xp.zeros((len(first), len(second)))
-    for axis in range(first.shape[1]):
-        differences = first[:, axis, None] - second[:, axis]
-        total += differences * differences if squared else xp.abs(differences)
-    return total
-
-
-def _squares_by_product(device: Device, first: Array, second: Array) -> Array:
-    """Where two points nearly coincide the product cancels, so those entries are taken from differences."""
-    centre = first.mean(axis=0)
-    left = first - centre
-    right = second - centre
-    squared_lengths = (left * left).sum(axis=1, keepdims=True)
-    squares = (-2 * left) @ right.T + squared_lengths + (right * right).sum(axis=1)
-    rows, columns = device.xp.nonzero(squares <= CANCELLATION_SHARE * squared_lengths)
-    step = max(1, device.batch_bytes // (BYTES_PER_DIFFERENCE * first.shape[1]))
-    for start in range(0, len(rows), step):
-        i = rows[start : start + step]
-        j = columns[start : start + step]
-        differences = first[i] - second[j]
-        squares[i, j] = (differences * differences).sum(axis=1)
-    return squares
+@cache
+def source() -> str:
+    return (resources.files(__package__) / "distances.cu").read_text("utf-8")

@@ -11,8 +11,7 @@ from scipy.spatial.distance import cdist
 from dsink.arrays import dense_array
 from dsink.costs.base import Cost, Piece, checked_metric, places
 from dsink.costs.median import Parts, streamed_median
-from dsink.costs.on_device import CANCELLATION_SHARE, PRODUCT_DIMENSIONS, distances_on
-from dsink.devices import Array, Device
+from dsink.costs.on_device import Embedding
 from dsink.errors import InputError, warn
 from dsink.labels import as_text, row_labels, shortened
 from dsink.outliers import Sample, find_outliers, series_of
@@ -20,6 +19,8 @@ from dsink.outliers import Sample, find_outliers, series_of
 EXACT_MEDIAN_POINTS = 16_384  # The median of more points is taken over this many of them.
 MAX_JUDGED_POINTS = 2000  # This many points show whether a column holds ids.
 MEDIAN_COORDINATES = 2**22  # The median prepares points with this many coordinates in all at one time.
+PRODUCT_DIMENSIONS = 16  # From this many coordinates on, a matrix product is faster than taking differences.
+CANCELLATION_SHARE = 1e-6  # A squared distance under this share of a squared length has lost its digits in a product.
 
 
 class Points(Cost):
@@ -85,10 +86,10 @@ class Points(Cost):
     def block(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         return self._between(rows, columns)(slice(None), slice(None))
 
-    def block_on(self, device: Device, rows: np.ndarray, columns: np.ndarray) -> Array:
+    def embedding(self) -> Embedding:
         if self.metric in ("cosine", "correlation"):
-            return distances_on(device, self, self.embedded, rows, columns, "sqeuclidean") / 2
-        return distances_on(device, self, self.embedded, rows, columns, self.metric)
+            return Embedding(self.embedded, "sqeuclidean", 1 / 2)
+        return Embedding(self.embedded, self.metric)
 
     def pieces(self, rows: np.ndarray, columns: np.ndarray) -> Iterator[Piece]:
         part = self._between(rows, columns)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from dsink.costs import Cost, Grid, Matrix, SamplePoints
+from dsink.costs import Cost, Grid, Matrix, Points, SamplePoints, on_device
 from dsink.devices import CPU, Array, Device
 from dsink.problem.formulation import Balanced, Unbalanced
 from dsink.solvers.array import bounds, smallest
@@ -55,6 +55,17 @@ def check_card(device: Device) -> None:
 
 def _check_arrays(device: Device) -> None:
     _compare(_last_resorts(device), _asymmetric_batch(1, 7, 12))
+
+
+def _check_distances(device: Device) -> None:
+    points = np.random.default_rng(0).standard_normal((70, 11))
+    rows = np.arange(70)[::-1]
+    columns = np.arange(3, 69)
+    for metric, dtype in zip(on_device.METRICS, map(np.dtype, ("float32", "float64", "float64")), strict=True):
+        cost = Points(points, metric)
+        found = device.download(on_device.distances_on(device, cost, cost.embedding(), rows, columns, dtype))
+        if not np.allclose(found, cost.block(rows, columns), rtol=100 * np.finfo(dtype).eps, atol=0):
+            raise WrongResultError(f"the {metric} distances between some points differ from the CPU's")
 
 
 def _check_dense(build: Build, device: Device, tensor_cores: bool = False) -> None:
@@ -125,6 +136,7 @@ def _both_bounds(make: Callable[[bool], Any]) -> tuple[Array, Array]:
 # By their names in `Device.kernels`. Each is given a device with that one kernel, and its rows need several warps.
 CHECKS: dict[str, Callable[[Device], None]] = {
     ARRAYS: _check_arrays,
+    on_device.DISTANCES: _check_distances,
     SEARCH: _check_search,
     **{
         variant.name: partial(_check_points if variant.layout == "points" else _check_pair, variant)

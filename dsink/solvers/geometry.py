@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from dsink.costs import Cost
+from dsink.costs.on_device import DISTANCES, distances_on
 from dsink.devices import Array, Device
 
 WHOLE_BINS = 2048  # The host computes a cost of up to this many bins once, and keeps it.
@@ -55,16 +56,20 @@ class Geometry:
                 np.multiply(piece, 1 / self.reg, out=result[place], casting="same_kind")
         return result
 
-    def block_on(self, device: Device, source_bins: np.ndarray, target_bins: np.ndarray) -> Array:
-        """A float64 block on any device."""
-        return self.blocks_on(device, source_bins[None], target_bins[None])[0]
+    def block_on(
+        self, device: Device, source_bins: np.ndarray, target_bins: np.ndarray, dtype: Any = np.float64
+    ) -> Array:
+        """A new block on any device."""
+        if self.whole_on(device, np.float64) is None:
+            return self._computed_on(device, source_bins, target_bins, dtype)
+        return self.blocks_on(device, source_bins[None], target_bins[None])[0].astype(dtype, copy=False)
 
     def blocks_on(self, device: Device, source_bins: np.ndarray, target_bins: np.ndarray) -> Array:
         """A stack of float64 blocks, one for each row of the two arrays of bins."""
         whole = self.whole_on(device, np.float64)
         if whole is not None:
             return whole[device.upload(source_bins)[:, :, None], device.upload(target_bins)[:, None, :]]
-        blocks = [self._computed_on(device, *bins) for bins in zip(source_bins, target_bins, strict=True)]
+        blocks = [self._computed_on(device, *bins, np.float64) for bins in zip(source_bins, target_bins, strict=True)]
         return blocks[0][None] if len(blocks) == 1 else device.xp.stack(blocks)
 
     def whole_on(self, device: Device, dtype: Any) -> Array | None:
@@ -74,21 +79,24 @@ class Geometry:
             return None
 
         def compute() -> Array:
-            if self._keeps_whole:  # The host is done sooner than CuPy could compile the operations.
+            if self._keeps_whole:  # The host is done sooner than a kernel could be compiled.
                 with np.errstate(over="ignore"):
                     return device.upload(self._whole.astype(dtype))
             whole = device.xp.empty((bins, bins), dtype=dtype)
             every_bin = np.arange(bins)
             step = max(1, min(COST_BLOCK_ENTRIES, block_entries(device)) // bins)
             for start in range(0, bins, step):
-                whole[start : start + step] = self._computed_on(device, every_bin[start : start + step], every_bin)
+                whole[start : start + step] = self._computed_on(
+                    device, every_bin[start : start + step], every_bin, dtype
+                )
             return whole
 
         return device.cached(self, ("whole", np.dtype(dtype)), compute)
 
-    def _computed_on(self, device: Device, source_bins: np.ndarray, target_bins: np.ndarray) -> Array:
-        if device.is_host:
-            return self.block(source_bins, target_bins)
-        block = self.cost.block_on(device, source_bins, target_bins)
-        block /= self.reg
-        return block
+    def _computed_on(self, device: Device, source_bins: np.ndarray, target_bins: np.ndarray, dtype: Any) -> Array:
+        embedding = None if device.is_host else self.cost.embedding()
+        if embedding and DISTANCES in device.kernels:
+            embedding = embedding._replace(factor=embedding.factor / self.reg)
+            return distances_on(device, self.cost, embedding, source_bins, target_bins, dtype)
+        with np.errstate(over="ignore"):
+            return device.upload(self.block(source_bins, target_bins).astype(dtype, copy=False))

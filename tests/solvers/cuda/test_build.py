@@ -7,16 +7,24 @@ from importlib import resources
 import numpy as np
 import pytest
 
+from dsink.costs import on_device
 from dsink.solvers.cuda.dense import launch as dense
 from dsink.solvers.cuda.launch import DENSE, PAIR, SEARCH, options_for, source_of
 from dsink.solvers.cuda.pair.variants import VARIANTS
 
 CUPY_ADDS = ("-ftz=true", "--device-as-default-execution-space")
 ARCHITECTURES = ("sm_90", "sm_89", "sm_75")  # Those of an H100, an L4 and a T4.
+
+
+def build(file, dtype, constants):
+    return f"{file}.cu", source_of(file), options_for(np.dtype(dtype), **constants)
+
+
 BUILDS = {
-    SEARCH: (SEARCH, "float64", {}),
-    **{build.name: (DENSE, build.dtype, build.constants()) for build in dense.BUILDS},
-    **{variant.name: (PAIR, variant.dtype, variant.constants()) for variant in VARIANTS},
+    on_device.DISTANCES: ("distances.cu", on_device.source(), on_device.OPTIONS),
+    SEARCH: build(SEARCH, "float64", {}),
+    **{variant.name: build(DENSE, variant.dtype, variant.constants()) for variant in dense.BUILDS},
+    **{variant.name: build(PAIR, variant.dtype, variant.constants()) for variant in VARIANTS},
 }
 
 # A build takes seconds. So most are made for one architecture each, in turn, unless this variable is set.
@@ -43,15 +51,14 @@ def nvrtc():
 
 
 def test_every_file_has_a_build():
-    files = {path.name for path in resources.files("dsink.solvers.cuda").iterdir() if path.name.endswith(".cu")}
-    assert files == {f"{file}.cu" for file, _, _ in BUILDS.values()}
+    assert {path.name for path in resources.files("dsink").rglob("*.cu")} == {file for file, _, _ in BUILDS.values()}
 
 
 @pytest.mark.parametrize(("name", "architecture"), CHOSEN)
 def test_every_kernel_compiles_cleanly_and_stays_in_registers(nvrtc, name, architecture):
-    file, dtype, constants = BUILDS[name]
-    options = *options_for(np.dtype(dtype), **constants), *CUPY_ADDS, f"-arch={architecture}", "--ptxas-options=-v"
-    program = nvrtc.createProgram(source_of(file), f"{file}.cu", [], [])
+    file, source, options = BUILDS[name]
+    options = *options, *CUPY_ADDS, f"-arch={architecture}", "--ptxas-options=-v"
+    program = nvrtc.createProgram(source, file, [], [])
     try:
         nvrtc.compileProgram(program, options)
     except nvrtc.NVRTCError:
@@ -60,5 +67,5 @@ def test_every_kernel_compiles_cleanly_and_stays_in_registers(nvrtc, name, archi
     nvrtc.destroyProgram(program)
     assert binary and "warning" not in log.lower(), log
     local = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", log)
-    assert local == [("0", "0", "0")] * source_of(file).count("__global__"), log
+    assert local == [("0", "0", "0")] * source.count("__global__"), log
     assert "smem" not in log, "the launch code counts only the pool as shared memory"

@@ -107,6 +107,15 @@ def test_k_is_built_once_for_a_job_and_nothing_else_stays_on_the_card(images):
     assert sum(name == "build_kernel" for name, *_ in machine.launches) == 1 and len(set(held)) == 1
 
 
+@pytest.mark.parametrize("cost", [PIXELS, COST, Grid((11, 11), "cityblock")], ids=["points", "matrix", "separable"])
+def test_no_array_operation_is_run_since_cupy_would_compile_each(images, cost, monkeypatch):
+    monkeypatch.setattr("dsink.solvers.geometry.WHOLE_BINS", 0)
+    machine = Machine()
+    solver = DenseSolver("float32", machine.device(), tensor_cores=True, warm=True)
+    assert np.isfinite(solve_alone(solver, make_evaluator(cost, lam=3), images[:2], images[2:5])).all()
+    assert machine.operations <= 1  # That is the copy of the cost into its place.
+
+
 def test_a_small_card_takes_the_cost_the_rows_and_the_pairs_in_parts(monkeypatch):
     monkeypatch.setattr(gpu, "USUAL_BATCH_BYTES", 0)
     machine = Machine(memory=2**20)

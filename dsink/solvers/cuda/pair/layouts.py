@@ -108,8 +108,7 @@ def layouts_of(variant: Variant, batch: PairBatch, device: Device) -> Iterator[t
         yield slice(None), whole
         return
     for which, source_bins, target_bins in batch.compact_groups(block_entries(device)):
-        block = batch.geometry.block_on(device, source_bins, target_bins)
-        layout = _matrix(device.xp.ascontiguousarray(block, dtype=variant.dtype), device)
+        layout = _matrix(batch.geometry.block_on(device, source_bins, target_bins, variant.dtype), device)
         yield which, layout._replace(source_bins=source_bins, target_bins=target_bins)
 
 
