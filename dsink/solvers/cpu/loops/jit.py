@@ -2,14 +2,14 @@
 
 import hashlib
 import inspect
-import sys
 from functools import wraps
 from pathlib import Path
 from typing import Any, TypeVar
 
 from numba import njit, types
-from numba.core import event
 from numba.extending import overload_method
+
+from dsink.devices.code_cache import cached
 
 # Code that allocates nothing needs no reference counts, and NumPy's error model needs no test before a division.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
@@ -27,8 +27,6 @@ _PATTERNS = (
 _SOLVER_FILES = sorted(path for pattern in _PATTERNS for path in Path(__file__).parents[2].glob(pattern))
 _SOURCE_HASH = hashlib.sha256(b"".join(path.read_bytes() for path in _SOLVER_FILES)).hexdigest()[:12]
 
-_unannounced: set[Any] = set()
-
 Interface = TypeVar("Interface", bound=type)
 
 inlined = njit(forceinline=True, **_OPTIONS, **_NOT_CALLED_FROM_PYTHON)
@@ -38,13 +36,10 @@ compiled = njit(**_OPTIONS, **_NOT_CALLED_FROM_PYTHON)
 def entry_point(function: Any) -> Any:
     """Compile a function that Python calls, and cache it.
 
-    Numba notices changes only to the function's own file. So the cache's name has a hash of all the files
-    that hold the functions that it calls and the constants that it uses.
+    Its name in the cache has a hash of all the files that hold it, the functions that it calls and their constants.
     """
     function.__qualname__ += f"_{_SOURCE_HASH}"
-    dispatcher = njit(cache=True, **_OPTIONS)(function)
-    _unannounced.add(dispatcher)
-    return dispatcher
+    return cached(njit(**_OPTIONS)(function))
 
 
 def compiled_methods(protocol: Interface) -> Interface:
@@ -58,19 +53,3 @@ def compiled_methods(protocol: Interface) -> Interface:
 def _method_finder(method: Any) -> Any:
     """A function with the method's signature, which Numba calls with the arguments' types to find its code."""
     return wraps(method)(lambda self, *arguments: getattr(self.instance_class, method.__name__))
-
-
-class _CompilationNotice(event.Listener):
-    """Says once why a first job is slow to start. Numba reports a compilation only when its cache has no code."""
-
-    def on_start(self, compilation: Any) -> None:
-        if compilation.data["dispatcher"] in _unannounced:
-            _unannounced.clear()
-            notice = "dsink: compiling a solver for this CPU; that takes some seconds, and is kept"
-            print(notice, file=sys.stderr, flush=True)
-
-    def on_end(self, compilation: Any) -> None:
-        pass
-
-
-event.register("numba:compile", _CompilationNotice())
