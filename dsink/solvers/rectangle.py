@@ -9,7 +9,10 @@ from scipy import sparse
 from dsink.solvers.base import CheckCancelled, PairBatch, Solver
 from dsink.solvers.stopping import StoppingRule
 
+EVERY_ROW = slice(0, None)
+
 T = TypeVar("T")
+Places = tuple[np.ndarray, np.ndarray]  # Rows and columns within a rectangle.
 
 
 class Rectangle(NamedTuple):
@@ -33,15 +36,15 @@ class Rectangle(NamedTuple):
             return int(np.count_nonzero(self.only))
         return height * width - self.is_triangle * height * (height - 1) // 2
 
-    def wanted(self, among: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """The row and the column in the rectangle of each wanted pair, or of those that are set in `among`."""
-        mask = np.ones(self.shape, bool) if among is None else among
-        if not mask.any():
-            return np.zeros(0, np.int64), np.zeros(0, np.int64)
+    def wanted(self, among: np.ndarray | None = None, band: slice = EVERY_ROW) -> Places:
+        """The places of the wanted pairs in a `band` of the rectangle's rows, or of those that are set in `among`."""
+        mask = (np.broadcast_to(True, self.shape) if among is None else among)[band]
         if self.only is not None:
-            mask = mask & self.only
-        # This is several times as fast as `nonzero` on a matrix.
-        return np.divmod(np.flatnonzero(np.triu(mask) if self.is_triangle else mask), self.shape[1])
+            mask = mask & self.only[band]
+        if self.is_triangle:
+            mask = np.triu(mask, band.start)
+        row, column = np.divmod(np.flatnonzero(mask), self.shape[1])  # This is faster than `nonzero` on a matrix.
+        return row + band.start, column
 
 
 class RectangleBatch(NamedTuple):

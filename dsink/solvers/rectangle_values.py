@@ -5,14 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dsink.problem.flags import Flag
 from dsink.problem.solver_stats import SolverStats, total_stats
 from dsink.solvers.base import CheckCancelled, Solver
-from dsink.solvers.rectangle import Rectangle, RectangleBatch, RectangleSolution, Started
+from dsink.solvers.rectangle import Places, Rectangle, RectangleBatch, RectangleSolution, Started
 from dsink.solvers.selection import rectangle_solver
 from dsink.solvers.stopping import ABSOLUTE_TOLERANCE
 from dsink.solvers.values import Evaluator, SelfTerms
 
-Places = tuple[np.ndarray, np.ndarray]  # Rows and columns within a rectangle.
+MAX_LIST_PAIRS = 2**20  # A pair in a list takes about 100 bytes, so a large rectangle is listed a band at a time.
 
 
 class RectangleValues(NamedTuple):
@@ -20,8 +21,8 @@ class RectangleValues(NamedTuple):
 
     values: np.ndarray  # In the job's precision and in the cost's units. A flagged pair has NaN.
     flags: np.ndarray
-    listed: Places  # Of the pairs that were solved as a list. Every flagged pair is among them.
-    marginal_errors: np.ndarray  # Of those pairs.
+    flagged: Places
+    marginal_errors: np.ndarray  # Of the flagged pairs.
     solvers: dict[str, SolverStats]
 
 
@@ -67,21 +68,24 @@ class StartedRectangle:
         rectangle = self._rectangle
         if not self._launched:
             values = np.full(rectangle.shape, np.nan, self._evaluator.spec.settings.dtype)
-            return self._solve_list(values, rectangle.wanted(), None)
+            return self._solve_rest(values, None, None)
 
         began = time.perf_counter()
         solver, started = self._launched
         solution = started.finish(self._check_cancelled)
         values = self._values_of(solution)
-        left = rectangle.wanted(np.isnan(values))
-        n_iter = solution.n_iter
-        work = SolverStats(
-            pairs=rectangle.size - len(left[0]),
-            iterations=0 if n_iter is None else int(n_iter.sum(dtype=np.int64) - n_iter[left].sum()),
-            seconds=self._seconds + time.perf_counter() - began,
-        )
-        found = self._solve_list(values, left, solver)
-        return found._replace(solvers=total_stats([{solver.name: work}, found.solvers]))
+        is_left = np.isnan(values)
+        left = int(np.count_nonzero(is_left))
+        iterations = 0
+        if solution.n_iter is not None:
+            iterations = int(solution.n_iter.sum(dtype=np.int64)) - int(solution.n_iter[is_left].sum() if left else 0)
+        seconds = self._seconds + time.perf_counter() - began
+        work = {solver.name: SolverStats(pairs=rectangle.size - left, iterations=iterations, seconds=seconds)}
+        if not left:
+            nowhere = np.zeros(0, np.int64)
+            return RectangleValues(values, np.zeros(values.shape, np.uint8), (nowhere, nowhere), np.zeros(0), work)
+        found = self._solve_rest(values, is_left, solver)
+        return found._replace(solvers=total_stats([work, found.solvers]))
 
     def _values_of(self, solution: RectangleSolution) -> np.ndarray:
         spec = self._evaluator.spec
@@ -98,16 +102,26 @@ class StartedRectangle:
         values[small] = self._evaluator.without_noise(values[small], pairs)
         return values.astype(spec.settings.dtype, copy=False)
 
-    def _solve_list(self, values: np.ndarray, places: Places, failed: Solver | None) -> RectangleValues:
-        """Fill in `values` at some places, on which a solver may have `failed`."""
+    def _solve_rest(self, values: np.ndarray, among: np.ndarray | None, failed: Solver | None) -> RectangleValues:
+        """Fill in `values` from lists of the wanted pairs, or of those `among` them on which a solver has `failed`."""
+        rectangle = self._rectangle
         flags = np.zeros(values.shape, np.uint8)
-        if not len(places[0]):
-            return RectangleValues(values, flags, places, np.zeros(0), {})
-        rows = self._rectangle.sources, self._rectangle.targets
-        solved = self._evaluator.solve(*rows, *self._rows_at(places), self._check_cancelled, self._self_terms, failed)
-        values[places] = solved.values
-        flags[places] = solved.flags
-        return RectangleValues(values, flags, places, solved.marginal_errors, solved.solvers)
+        errors = [np.zeros(0)]
+        work = []
+        height, width = rectangle.shape
+        step = max(MAX_LIST_PAIRS // width, 1)
+        for top in range(0, height, step):
+            places = rectangle.wanted(among, slice(top, top + step))
+            if not len(places[0]):
+                continue
+            pairs = rectangle.sources, rectangle.targets, *self._rows_at(places)
+            solved = self._evaluator.solve(*pairs, self._check_cancelled, self._self_terms, failed)
+            values[places] = solved.values
+            flags[places] = solved.flags
+            errors.append(solved.marginal_errors[solved.flags != Flag.OK])
+            work.append(solved.solvers)
+        flagged = rectangle.wanted(flags != Flag.OK)
+        return RectangleValues(values, flags, flagged, np.concatenate(errors), total_stats(work))
 
     def _rows_at(self, places: Places) -> tuple[np.ndarray, np.ndarray]:
         return places[0] + self._rectangle.rows.start, places[1] + self._rectangle.columns.start

@@ -34,7 +34,7 @@ def test_the_pair_kernel_derives_each_pair_from_two_ranges(one_card, value, is_t
     monkeypatch.setattr(BlockPerPairSolver, "_starts_warm", lambda solver, *_: warm and solver.warm is None)
     evaluator = make_evaluator(GRID, reg=0.5, value=value, device=one_card)
     found, wanted = solved(evaluator, ROWS, slice(2, 5), slice(2, 8), is_triangle)
-    assert [*found.solvers] == ["cuda.block_per_pair/float32"] and not len(found.listed[0])
+    assert [*found.solvers] == ["cuda.block_per_pair/float32"]
     assert_promise(found.values[wanted], true_matrix(ROWS, COST, 0.5, value)[2:5, 2:8][wanted], COST)
     if value == "divergence":
         assert not found.values[[0, 1, 2, 2], [0, 1, 2, 4]].any()
@@ -44,7 +44,18 @@ def test_pairs_that_the_kernel_leaves_go_on_down_the_chain(one_card):
     evaluator = make_evaluator(GRID, reg=0.02, device=one_card, max_iter=300)
     found, wanted = solved(evaluator, ROWS, slice(1, 4), slice(1, 6), True)
     assert_promise(found.values[wanted], true_matrix(ROWS, COST, 0.02)[1:4, 1:6][wanted], COST)
-    assert 0 < sum(work.fallbacks for work in found.solvers.values()) == len(found.listed[0]) < len(wanted[0])
+    assert 0 < sum(work.fallbacks for work in found.solvers.values()) < len(wanted[0])
+
+
+def test_a_large_rectangle_is_listed_a_band_at_a_time(monkeypatch):
+    evaluator = make_evaluator(GRID, reg=0.1, max_iter=2, method="last_resort")
+    where = slice(1, 6), slice(1, 8), True
+    whole, wanted = solved(evaluator, ROWS, *where)
+    monkeypatch.setattr("dsink.solvers.rectangle_values.MAX_LIST_PAIRS", 14)
+    in_bands, _ = solved(evaluator, ROWS, *where)
+    assert 0 < len(whole.marginal_errors) < len(wanted[0])
+    for found, expected in zip(in_bands[:4], whole[:4], strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-9)
 
 
 def test_a_mask_leaves_the_other_pairs_alone(device):
@@ -63,7 +74,7 @@ def test_independence_takes_a_rectangle_whole_unless_a_move_is_forbidden(device,
     rows = ROWS / ROWS.sum(axis=1, keepdims=True)
     true = np.array([[a[a > 0] @ cost[np.ix_(a > 0, b > 0)] @ b[b > 0] for b in rows[3:]] for a in rows[1:4]])
     np.testing.assert_allclose(found.values, np.where(np.isinf(true), np.nan, true), rtol=1e-12)
-    assert ((found.flags == Flag.INFEASIBLE) == np.isinf(true)).all() and bool(len(found.listed[0])) == forbidden
+    assert ((found.flags == Flag.INFEASIBLE) == np.isinf(true)).all() and len(found.flagged[0]) == np.isinf(true).sum()
 
 
 def test_a_pair_too_large_for_newton_is_solved_on_a_gpu_as_it_is_on_a_cpu(one_card, monkeypatch):

@@ -131,7 +131,7 @@ class MatrixContext:
         return zip(tiles, contents, shares_of(work, [self.tiling.pairs_in(tile) for tile in tiles]), strict=True)
 
     def _split(self, strip: Strip, found: RectangleValues) -> list[Contents]:
-        errors = error_entries(*found.listed, found.marginal_errors)
+        errors = error_entries(*found.flagged, found.marginal_errors)
         contents = []
         for left in range(0, len(strip.tiles) * self.tiling.size, self.tiling.size):
             right = left + self.tiling.size
