@@ -1,9 +1,10 @@
-"""`make test-gpu`: all that only a real card can show, in one table and within 8 minutes.
+"""`make test-gpu`: all that only a real card can show, in one table and within 9 minutes.
 
-    python -m tests.benchmarks.gpu [--data mnist.npz] [--rehearse]
+    python -m tests.benchmarks.gpu [WORD...] [--data DIR] [--rehearse]
 
 Each stage is a process with a deadline, so that a crash or a hang costs only its own row. `--rehearse` runs the same
-stages at a tiny size on an emulated card, to test this script; its figures mean nothing.
+stages at a tiny size on an emulated card, to test this script; its figures mean nothing. With words, such as
+`digits` or `dsink`, only the stages whose names contain one of them are run.
 """
 
 import argparse
@@ -17,6 +18,8 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,13 +27,16 @@ import numpy as np
 
 import dsink
 from dsink.devices import cards_for
-from tests import processes, reference
-from tests.benchmarks.gpu_rates import COST, REG, converged, images
+from tests import reference
+from tests.benchmarks import peers, workloads
+from tests.benchmarks.gpu_rates import SIZES
 from tests.emulation.machine import environment
+from tests.processes import records
 
 ROOT = Path(__file__).parents[2]
-SECONDS = 465  # for all the stages, which leaves time to start and to print
-TARGET_RATE, TARGET_LEAD = 5e6, 3
+SECONDS = 525  # for all the stages, which leaves time to start and to print
+TARGET_RATE, TARGET_LEAD = 10e6, 5  # for digits on an H100
+PEERS = {"pot": ("POT on CuPy", 40), "ott": ("OTT-JAX", 70)}  # with the seconds that each may take for a workload
 
 
 class Row(NamedTuple):
@@ -59,12 +65,13 @@ class Trial:
     def allowed(self, seconds):
         return max(min(seconds * (10 if self.rehearse else 1), self.deadline - time.monotonic()), 0)
 
-    def output(self, seconds, *arguments):
-        """What a command prints. If it fails, that goes to the terminal."""
+    def output(self, seconds, *arguments, code=0):
+        """What a command prints. If it does not end with `code`, that goes to the terminal."""
         process, seconds = self.start(*arguments), self.allowed(seconds)
         try:
             printed = process.communicate(timeout=seconds)[0]
-            fault = process.returncode and (printed.strip().splitlines() or [f"exit code {process.returncode}"])[-1]
+            last_line = printed.strip().rpartition("\n")[2] or f"exit code {process.returncode}"
+            fault = last_line if process.returncode != code else None
         except subprocess.TimeoutExpired:
             printed, fault = end(process), f"not finished after {seconds:.0f} s"
         finally:
@@ -85,72 +92,70 @@ class Trial:
         return "pass", printed.strip().splitlines()[-1]
 
     def kill_and_resume(self):
-        rows, tile = (images(8, self.data), 1) if self.rehearse else (images(3000, self.data), 64)
+        count, tile = (8, 2) if self.rehearse else (1024, 128)
+        work = workloads.digits(self.data, count)
         source, store = self.folder / "digits.npy", self.folder / "killed.zarr"
-        np.save(source, rows)
-        process = self.start("dsink", "run", source, "-o", store, "--reg", REG, "--tile", tile, "--device", "gpu")
-        try:
-            processes.wait_until(lambda: process.poll() is not None or len(finished(store)) >= 3, self.allowed(45))
-        finally:
-            printed = end(process)
-        if process.returncode != -signal.SIGKILL:
-            raise StageError(f"the job ended with code {process.returncode} before it was killed: {printed[-300:]}")
-        kept, total = finished(store), dsink.status(store).tiles_total
+        np.save(source, work.rows.reshape(count, *work.cost.shape))
+        job = ["run", source, "-o", store, "--reg", work.reg, "--tile", tile, "--device", "gpu"]
+        self.output(45, "tests.benchmarks.killed_run", *job, code=-signal.SIGKILL)
+        kept, total = records(store), dsink.status(store).tiles_total
         self.output(45, "dsink", "resume", store, "--device", "gpu")
-        flat, found = reference.normalise(rows), dsink.open(store).to_numpy()
-        columns = np.linspace(0, len(rows) - 1, 32).astype(int)
-        true = np.array([converged(flat[row], flat[columns]) for row in columns[::8]])
-        if not (
-            reference.within_promise(found[np.ix_(columns[::8], columns)], true, COST).all()
-            and np.isfinite(found).all()
-        ):
+        work = replace(work, matrix=work.make_matrix())
+        flat, found = reference.normalise(work.rows), dsink.open(store).to_numpy()
+        columns = np.linspace(0, count - 1, 32).astype(int)
+        true = np.array([peers.converged(work, flat[row], flat[columns]) for row in columns[::8]])
+        is_right = reference.within_promise(found[np.ix_(columns[::8], columns)], true, work.matrix).all()
+        if not (is_right and np.isfinite(found).all()):
             raise StageError("the resumed matrix is wrong")
-        if not kept.items() <= finished(store).items():
-            raise StageError("a finished tile was solved again")
+        if not kept.items() < records(store).items():
+            raise StageError("a finished tile was solved again, or none was left to solve")
         return "pass", f"killed with {len(kept):,} of {total:,} tiles finished, and none was solved again"
 
-    def rate(self, name, seconds, unit="pairs/s", size=1):
+    def rate(self, name, workload, seconds, unit="pairs/s", size=1):
         options = ["--rehearse"] * self.rehearse + ["--data", self.data] * bool(self.data)
-        printed = self.output(seconds, "tests.benchmarks.gpu_rates", name, *options)
+        printed = self.output(seconds, "tests.benchmarks.gpu_rates", name, workload, *options)
         found = json.loads(re.search(r'^\{"rate".*', printed, re.MULTILINE)[0])
         if found["rate"] is None:
             return "skipped", found["note"]
-        self.rates[name] = found["rate"]
+        self.rates[name, workload] = found["rate"]
         return f"{found['rate'] / size:,.0f} {unit}", found["note"]
 
-    def targets(self):
-        peers = [self.rates[name] for name in ("pot", "ott") if name in self.rates]
-        if "dsink" in self.rates:
-            yield Row(
-                "share of the target rate", f"{self.rates['dsink'] / TARGET_RATE:.0%}", "5 million pairs/s on an H100"
-            )
-        if "dsink" in self.rates and peers:
-            detail = f"of {len(peers)} measured; the target is {TARGET_LEAD}x"
-            yield Row("over the fastest peer", f"{self.rates['dsink'] / max(peers):.1f}x", detail)
-
-    def rows(self):
-        stages = {
-            "self-test": self.self_test,
-            "kill and resume": self.kill_and_resume,
-            "dsink, end to end": lambda: self.rate("dsink", 70),
-            "POT on CuPy": lambda: self.rate("pot", 40),
-            "OTT-JAX": lambda: self.rate("ott", 100),
-            "matrix-product peak": lambda: self.rate("peak", 20, "GFLOP/s", 1e9),
-            "dsink, batched path only": lambda: self.rate("batched", 40),
-            "solver tests": self.solver_tests,  # last, so that they have all the time that is left
+    def stages(self):
+        """What matters most comes first, in case the time runs out."""
+        stages = {"self-test": self.self_test, "kill and resume": self.kill_and_resume}
+        for workload in SIZES:
+            stages[f"{workload}: dsink"] = partial(self.rate, "dsink", workload, 60)
+            for name, (title, seconds) in PEERS.items():
+                stages[f"{workload}: {title}"] = partial(self.rate, name, workload, seconds)
+        return stages | {
+            "matrix-product peak": partial(self.rate, "peak", "digits", 20, "GFLOP/s", 1e9),
+            "digits: dsink, batched only": partial(self.rate, "batched", "digits", 40),
+            "solver tests": self.solver_tests,  # They have all the time that is left.
         }
-        for check, stage in stages.items():
-            print(f"{check}...", file=sys.stderr)
-            try:
-                yield Row(check, *stage())
-            except (StageError, TimeoutError, dsink.DsinkError) as error:
-                yield Row(check, "FAILED", str(error))
-        yield from self.targets()
+
+    def comparisons(self):
+        for workload in SIZES:
+            rate = self.rates.get(("dsink", workload))
+            others = [self.rates[name, workload] for name in PEERS if (name, workload) in self.rates]
+            if rate and others:
+                aim = f"; the aim is {TARGET_LEAD}x" * (workload == "digits")
+                detail = f"of {len(others)} measured{aim}"
+                yield Row(f"{workload}: over the fastest peer", f"{rate / max(others):.1f}x", detail)
+        if rate := self.rates.get(("dsink", "digits")):
+            yield Row("digits: share of the aim", f"{rate / TARGET_RATE:.0%}", f"{TARGET_RATE:,.0f} pairs/s on an H100")
+
+    def rows(self, words=()):
+        for check, stage in self.stages().items():
+            if not words or any(word.lower() in check.lower() for word in words):
+                try:
+                    yield Row(check, *stage())
+                except (StageError, dsink.DsinkError) as error:
+                    yield Row(check, "FAILED", str(error))
+        yield from self.comparisons()
 
 
-def finished(store):
-    """When each completion record was written. One still being written may vanish under a running job."""
-    return {path.name: path.stat().st_mtime_ns for path in store.glob("work/tiles/*") if path.suffix != ".partial"}
+def show(row):
+    print(f"{row.check:<30}{row.result:>20}   {row.detail}", flush=True)
 
 
 def end(process):
@@ -163,7 +168,8 @@ def end(process):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--data", type=os.path.abspath, help="an .npz whose `images` are 28 x 28, such as MNIST")
+    parser.add_argument("words", nargs="*")
+    parser.add_argument("--data", type=os.path.abspath, help="a folder of real data, as workloads.py describes it")
     parser.add_argument("--rehearse", action="store_true")
     given = parser.parse_args()
     if missing := [name for name in ("xdist", "ot") if not importlib.util.find_spec(name)]:
@@ -171,16 +177,21 @@ def main():
         return 2
     with tempfile.TemporaryDirectory() as folder:
         trial = Trial(given.data, given.rehearse, folder)
+        for word in given.words:
+            if not any(word.lower() in check.lower() for check in trial.stages()):
+                parser.error(f"no stage's name contains {word!r}; they are {', '.join(map(repr, trial.stages()))}")
         if not given.rehearse:
             try:
                 cards_for("gpu")
             except dsink.DsinkError as error:
                 print(error.__context__, file=sys.stderr)
                 return 2
-        rows = [Row("check", "result", "a rehearsal, with no GPU" if given.rehearse else "detail"), *trial.rows()]
-    for row in rows:
-        print(f"{row.check:<26}{row.result:>20}   {row.detail}")
-    return int(any(row.result == "FAILED" for row in rows))
+        show(Row("check", "result", "a rehearsal, with no GPU" if given.rehearse else "detail"))
+        has_failed = False
+        for row in trial.rows(given.words):
+            show(row)
+            has_failed |= row.result == "FAILED"
+    return int(has_failed)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
 """Pairs a second on a card: dsink end to end, its peers, and the card's matrix-product peak.
 
-    python -m tests.benchmarks.gpu_rates dsink|batched|pot|ott|peak [--data mnist.npz] [--rehearse]
+    python -m tests.benchmarks.gpu_rates dsink|batched|pot|ott|peak [WORKLOAD] [--data DIR] [--rehearse]
 
-Prints one JSON object. Everything solves 28 x 28 digits at lam 9, and must be within 1e-3 of the converged values.
-A peer gets every advantage: float32, empty bins trimmed, its data already on the card, compile time left out, and
-for each source the fewest iterations that are accurate on a sample of its targets.
+Prints one JSON object. Everyone must be within 1e-3 of the converged values. A peer gets every advantage: float32,
+empty bins trimmed, its data already on the card, compile time left out, and for each source the fewest iterations that
+are accurate on a sample of its targets.
 """
 
 import argparse
@@ -13,63 +13,61 @@ import math
 import os
 import tempfile
 import time
+import warnings
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from scipy import ndimage
 
 import dsink
 from dsink.devices import cards_for
 from dsink.solvers.selftest import SKIP
 from tests import reference
-from tests.processes import DIGITS
+from tests.benchmarks import peers, workloads
 
-ACCURACY, LAM, GRID = 1e-3, 9, dsink.Grid((28, 28))
-COST = GRID.block(np.arange(GRID.bins), np.arange(GRID.bins))
-REG = float(np.median(COST)) / LAM
-ITERATIONS = sorted({round(2 * 1.15**step) for step in range(35)})
+JOB_SECONDS = 8  # The timed job is made larger until it takes at least half of this.
+PRODUCT_SIDE = 8192
 
 
-class Scale(NamedTuple):
-    sources: int  # that are checked, and on which a peer is timed
-    checked: int  # targets
+class Size(NamedTuple):
+    first_rows: int  # in the first job that is timed
+    most_rows: int
     targets: int  # in a peer's batch
-    warm: int  # rows in the job that sizes the timed one
-    most: int
-    seconds: float
-    side: int  # of the matrices whose product is timed
+    sources: int = peers.SOURCES  # that are checked, and on which a peer is timed
+    checked: int = peers.TARGETS  # targets
 
 
-FULL, REHEARSAL = Scale(5, 128, 16_384, 2048, 16_384, 15, 8192), Scale(1, 2, 4, 3, 4, 0, 64)
+SIZES = {
+    "digits": Size(2048, 20_480, 16_384),
+    "text": Size(1024, 8192, 4096),
+    "cells": Size(512, 8192, 8192),
+    "photos": Size(256, 4096, 1024, checked=16),
+}
+REHEARSAL = Size(3, 3, 2, sources=1, checked=2)
 
 
-def images(count, data=None):
-    """The bundled 8 x 8 digits, drawn as MNIST's are: 20 x 20 in a margin, with about 150 pixels inked."""
-    if data:
-        given = np.load(data)["images"]
-        return given[np.arange(count) % len(given)].reshape(count, 28, 28)
-    rng, small = np.random.default_rng(0), np.load(DIGITS)["images"].astype(np.float32)
-    large = ndimage.zoom(small[:count], (1, 2.5, 2.5), order=1)
-    drawn = np.pad(np.maximum(large - 6.5, 0), ((0, 0), (4, 4), (4, 4)))
-    return np.stack([np.roll(drawn[k % len(drawn)], rng.integers(-2, 3, 2), (0, 1)) for k in range(count)])
+class Case:
+    """A workload with as many rows as a card needs. Its first rows are the sources, and the rest their targets."""
 
+    def __init__(self, name, data=None, rehearse=False):
+        self.rehearse = rehearse
+        self.size = REHEARSAL if rehearse else SIZES[name]
+        work = workloads.digits(data, count=None) if name == "digits" else workloads.WORKLOADS[name](data)
+        if rehearse and name == "photos":  # POT's dense K of the whole photographs would take a CPU many minutes.
+            work = workloads.on_grid(work.rows.reshape(-1, 64, 64)[:, ::4, ::4], "sqeuclidean", 50)
+        work = peers.typical_rows_first(work)
+        self.work = replace(work, matrix=work.make_matrix())
+        rows = reference.normalise(self.rows(self.size.sources + self.size.checked))
+        self.sources = rows[: self.size.sources]
+        self.true = np.array([peers.converged(self.work, a, rows[self.size.sources :]) for a in self.sources])
 
-def trimmed(a, targets):
-    used = targets.any(axis=0)
-    return a[a > 0], targets[:, used], COST[np.ix_(a > 0, used)]
-
-
-def converged(a, targets):
-    """Plain float64 Sinkhorn, far past the accuracy that is compared."""
-    a, targets, cost = trimmed(a, targets)
-    kernel, u = np.exp(-cost / REG), np.ones((len(targets), len(a)))
-    while True:
-        v = targets / (u @ kernel)
-        sent = v @ kernel.T
-        if np.abs(u * sent - a).sum(axis=1).max() < 1e-7:
-            return ((u @ (kernel * cost)) * v).sum(axis=1)
-        u = a / sent
+    def rows(self, count):
+        """The workload's rows, and then copies of them with each mass changed by up to a half."""
+        given = self.work.rows.astype(np.float32)
+        rng = np.random.default_rng(0)
+        copies = [given * (0.5 + rng.random(given.shape, np.float32)) for _ in range((count - 1) // len(given))]
+        return np.concatenate([given, *copies])[:count]
 
 
 def timed(work):
@@ -77,127 +75,143 @@ def timed(work):
     return work(), time.perf_counter() - began
 
 
-def dsink_rate(scale, data):
-    """The whole job, with Dask and Zarr, on one card. A smaller job before it says how many rows to take."""
+def dsink_rate(case, seconds=JOB_SECONDS):
+    """The whole job, with Dask and Zarr, on one card."""
+    size = case.size
+    rows = case.rows(size.most_rows)
     with tempfile.TemporaryDirectory() as folder:
-        run = partial(dsink.pairwise, reg=REG, device="gpu", workers=1, progress=False)
-        rows = images(scale.most, data)
-        run(rows[:2])  # This runs the self-test.
-        seconds = timed(lambda: run(rows[: scale.warm]))[1]
-        count = int(np.clip(scale.warm * math.sqrt(scale.seconds / seconds), scale.warm, scale.most))
-        result, seconds = timed(lambda: run(rows[:count], out=f"{folder}/timed.zarr"))
-        flat = reference.normalise(rows[: scale.sources + scale.checked])
-        true = [converged(a, flat[scale.sources :]) for a in flat[: scale.sources]]
-        error = np.abs(result[: scale.sources, scale.sources : len(flat)] / true - 1).max()
-        if not error <= ACCURACY or result.status().pairs_failed:
-            raise SystemExit(f"off by {error:.1e}, with {result.status().pairs_failed} pairs flagged")
-    inked = np.count_nonzero(rows[:count]) / count
-    return count * (
-        count + 1
-    ) / 2 / seconds, f"{count:,} rows of {inked:.0f} bins in {seconds:.1f} s; error {error:.0e}"
+        options = {"cost": case.work.cost, "reg": case.work.reg, "device": "gpu", "workers": 1, "progress": False}
+        run = partial(dsink.pairwise, out=f"{folder}/timed.zarr", overwrite=True, **options)
+        count = size.first_rows
+        run(rows[:count])  # This compiles and tests the kernels.
+        while True:
+            result, took = timed(partial(run, rows[:count]))
+            if took >= seconds / 2 or count == size.most_rows:
+                break
+            count = min(int(count * math.sqrt(seconds / took)), size.most_rows)
+        error = np.abs(result[: size.sources, size.sources : size.sources + size.checked] / case.true - 1).max()
+        status = result.status()
+    if not error <= peers.ACCURACY or status.pairs_failed:
+        raise SystemExit(f"off by {error:.1e}, with {status.pairs_failed} pairs flagged")
+    solver, work = max(status.solvers.items(), key=lambda entry: entry[1]["pairs"])
+    return status.pairs_total / took, (
+        f"{count:,} rows in {took:.1f} s; error {error:.0e}; {work['pairs'] / status.pairs_total:.1%} by {solver}, "
+        f"at {work['iterations'] / work['pairs']:.1f} iterations"
+    )
 
 
-def pot_runs(a, targets, cost, rehearse):
+def batched_rate(case):
+    os.environ[SKIP] = "pair"
+    return dsink_rate(case, JOB_SECONDS / 2)
+
+
+def pot_batched(case, a, targets):
+    """One run for each number of iterations. POT has no solver for many pairs on a separable grid, so K is dense."""
     import ot
 
-    xp = np if rehearse else cards_for("gpu")[0].cupy
+    xp = np if case.rehearse else cards_for("gpu")[0].cupy
+    a, targets, cost = peers.trimmed(a, targets, case.work.matrix)
     given = [xp.asarray(array, order="C") for array in (a, targets.T, cost)]
 
     def run(iterations):
-        values = ot.sinkhorn2(*given, REG, numItermax=iterations, stopThr=0, warn=False)
-        return values if rehearse else xp.asnumpy(values)
+        values = ot.sinkhorn2(*given, case.work.reg, numItermax=iterations, stopThr=0, warn=False)
+        return values if case.rehearse else xp.asnumpy(values)
 
-    yield run
+    return [partial(run, iterations) for iterations in peers.ITERATIONS]
 
 
-def ott_runs(a, targets, cost, rehearse):
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+def ott_batched(case, a, targets):
+    return peers.ott_batched(case.work, a, targets)
+
+
+def ott_padded(case, a, targets):
+    """Each pair with a K of its own, padded to the largest target. That suits rows which share few bins."""
     import jax
     import jax.numpy as jnp
     from ott.geometry.geometry import Geometry
     from ott.problems.linear.linear_problem import LinearProblem
     from ott.solvers.linear.sinkhorn import Sinkhorn
 
-    if not rehearse and jax.default_backend() != "gpu":
-        raise ModuleNotFoundError(name="JAX's CUDA plugin")
-    a, targets, cost = map(jnp.asarray, (a, targets, cost))
-    geometry = Geometry(cost, epsilon=REG)
-    weighted = geometry.kernel_matrix * cost
+    bins = np.argsort(targets == 0, axis=1, kind="stable")[:, : np.count_nonzero(targets, axis=1).max()]
+    masses = jnp.asarray(np.take_along_axis(targets, bins, axis=1))
+    costs_to, a, bins = jnp.asarray(case.work.matrix[a > 0].T), jnp.asarray(a[a > 0]), jnp.asarray(bins)
 
-    def solve(iterations, b):
-        solver = Sinkhorn(
-            lse_mode=False, min_iterations=iterations, max_iterations=iterations, inner_iterations=iterations
-        )
+    def solve(n, b, its_bins):
+        geometry = Geometry(costs_to[its_bins].T, epsilon=case.work.reg)
+        solver = Sinkhorn(lse_mode=False, min_iterations=n, max_iterations=n, inner_iterations=n)
         found = solver(LinearProblem(geometry, a, b))
-        return jnp.exp(found.f / REG) @ jnp.dot(weighted, jnp.exp(found.g / REG), precision="highest")
+        u, v = jnp.exp(found.f / case.work.reg), jnp.exp(found.g / case.work.reg)
+        return u @ ((geometry.kernel_matrix * geometry.cost_matrix) @ v)
 
-    for precision in ("default", "highest"):  # the default is TF32, which it may use wherever that is accurate
-        compiled = {iterations: jax.jit(jax.vmap(partial(solve, iterations))) for iterations in ITERATIONS}
+    def run(solver):
+        return np.asarray(solver(masses, bins))
 
-        def run(iterations, compiled=compiled, precision=precision):
+    return [partial(run, jax.jit(jax.vmap(partial(solve, n)))) for n in peers.ITERATIONS]
+
+
+def peer_rate(case, form):
+    """Pairs a second for one form of a peer, or 0 if no number of iterations makes it accurate."""
+    targets = reference.normalise(case.rows(case.size.sources + case.size.targets)[case.size.sources :])
+    seconds = 0.0
+    for a, true in zip(case.sources, case.true, strict=True):
+        run = peers.loosest(form(case, a, targets), true)
+        if run is None:
+            return 0
+        seconds += min(peers.seconds_per_pair(run) for _ in range(3))
+    return len(case.sources) / seconds
+
+
+def peer_row(case, rate, how):
+    if not rate:
+        return None, f"no number of iterations is within {peers.ACCURACY}"
+    return rate, f"solver only, in batches of {case.size.targets:,}; {how}"
+
+
+def pot_rate(case):
+    with warnings.catch_warnings(action="ignore"):  # POT warns of each run that underflows.
+        return peer_row(case, peer_rate(case, pot_batched), "one dense K")
+
+
+def ott_rate(case):
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    import jax
+
+    if not case.rehearse and jax.default_backend() != "gpu":
+        raise ModuleNotFoundError(name="JAX's CUDA plugin")
+    forms = {"a separable K" if case.work.separable_shape else "one dense K": ott_batched}
+    if np.count_nonzero(case.work.rows) < 0.05 * case.work.rows.size:
+        forms["a padded K for each pair"] = ott_padded
+    rates = {}
+    for name, form in forms.items():
+        for precision in ("default", "highest"):  # The default is TF32, which it may use wherever that is accurate.
             with jax.default_matmul_precision(precision):
-                return np.asarray(compiled[iterations](targets))
-
-        yield run
-
-
-def fewest_iterations(run, true):
-    """None if no number of them is accurate."""
-
-    def accurate(place):
-        return np.abs(run(ITERATIONS[place])[: len(true)] / true - 1).max() <= ACCURACY
-
-    low, high = -1, len(ITERATIONS)
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (low, middle) if accurate(middle) else (middle, high)
-    return ITERATIONS[high] if high < len(ITERATIONS) else None
-
-
-def peer_rate(runs, scale, data):
-    rows = reference.normalise(images(scale.sources + scale.targets, data))
-    targets, seconds, chosen = rows[scale.sources :], 0.0, []
-    for a in rows[: scale.sources]:
-        true = converged(a, targets[: scale.checked])
-        for run in runs(*(array.astype(np.float32) for array in trimmed(a, targets)), scale is REHEARSAL):
-            if iterations := fewest_iterations(run, true):
-                seconds += min(timed(partial(run, iterations))[1] for _ in range(3))
-                chosen.append(iterations)
+                rates[f"{name}, at {precision} precision"] = rate = peer_rate(case, form)
+            if rate:
                 break
-        else:
-            raise SystemExit(f"no number of iterations is within {ACCURACY}")
-    return scale.sources * len(targets) / seconds, f"solver only, batches of {len(targets):,}; iterations {chosen}"
+    best = max(rates, key=rates.get)
+    return peer_row(case, rates[best], best)
 
 
-def peak(scale, _):
+def peak(case):
     """Floating-point operations a second."""
+    side = 64 if case.rehearse else PRODUCT_SIDE
     xp = cards_for("gpu")[0].cupy
-    square = xp.asarray(np.random.default_rng(0).random((scale.side, scale.side), np.float32))
+    square = xp.asarray(np.random.default_rng(0).random((side, side), np.float32))
     seconds = min(timed(lambda: xp.asnumpy((square @ square)[0, :1]))[1] for _ in range(6))
-    return 2 * scale.side**3 / seconds, f"float32, {scale.side:,} on a side"
+    return 2 * side**3 / seconds, f"float32, {side:,} on a side"
 
 
-def batched_rate(scale, data):
-    os.environ[SKIP] = "pair"
-    return dsink_rate(scale._replace(seconds=scale.seconds / 3), data)
-
-
-MEASURES = {
-    "dsink": dsink_rate,
-    "batched": batched_rate,
-    "pot": partial(peer_rate, pot_runs),
-    "ott": partial(peer_rate, ott_runs),
-    "peak": peak,
-}
+MEASURES = {"dsink": dsink_rate, "batched": batched_rate, "pot": pot_rate, "ott": ott_rate, "peak": peak}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("name", choices=MEASURES)
+    parser.add_argument("workload", choices=SIZES, nargs="?", default="digits")
     parser.add_argument("--data")
     parser.add_argument("--rehearse", action="store_true")
     given = parser.parse_args()
     try:
-        rate, note = MEASURES[given.name](REHEARSAL if given.rehearse else FULL, given.data)
+        rate, note = MEASURES[given.name](Case(given.workload, given.data, given.rehearse))
     except ModuleNotFoundError as error:
         if given.name not in ("pot", "ott"):
             raise

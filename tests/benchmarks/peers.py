@@ -66,6 +66,7 @@ def ott_batched(work: Workload, a: np.ndarray, targets: np.ndarray) -> Iterator[
     from ott.solvers.linear.sinkhorn import Sinkhorn
 
     if work.separable_shape:
+        targets = jnp.asarray(targets)
         axes = [jnp.arange(float(n)) for n in work.separable_shape]
         geometry = Grid(x=axes, epsilon=work.reg)
         across, down = ((x[:, None] - x) ** 2 for x in axes)
@@ -88,7 +89,7 @@ def ott_batched(work: Workload, a: np.ndarray, targets: np.ndarray) -> Iterator[
         return value(jnp.exp(out.f / work.reg), jnp.exp(out.g / work.reg))
 
     def run(solver: Callable[[jax.Array], jax.Array]) -> np.ndarray:
-        return np.asarray(solver(jnp.asarray(targets)))
+        return np.asarray(solver(targets))
 
     return (partial(run, jax.jit(jax.vmap(partial(solve, n)))) for n in ITERATIONS)
 
@@ -98,7 +99,7 @@ def loosest(runs: Iterable[Run], true: np.ndarray) -> Run | None:
     runs = list(runs)
 
     def accurate(run: Run) -> bool:
-        found = run()
+        found = run()[: len(true)]
         return bool(np.abs(found / true[: len(found)] - 1).max() <= ACCURACY)
 
     low, high = -1, 0

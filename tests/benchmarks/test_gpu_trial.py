@@ -13,10 +13,19 @@ def test_a_job_on_a_card_is_killed_and_resumed(tmp_path):
 
 
 @needs_compiler
-@pytest.mark.parametrize("name", ["dsink", "pot", "peak"])
-def test_a_rate_is_measured_at_the_required_accuracy(name):
+@pytest.mark.parametrize(
+    ("name", "workload"), [("dsink", "digits"), ("pot", "digits"), ("pot", "cells"), ("peak", "digits")]
+)
+def test_a_rate_is_measured_at_the_required_accuracy(name, workload):
     with Machine().installed():
-        assert gpu_rates.MEASURES[name](gpu_rates.REHEARSAL, None)[0] > 0
+        assert gpu_rates.MEASURES[name](gpu_rates.Case(workload, rehearse=True))[0] > 0
+
+
+def test_each_workload_is_compared_with_its_own_fastest_peer(tmp_path):
+    trial = Trial(None, False, tmp_path)
+    trial.rates = {("dsink", "digits"): 8e6, ("pot", "digits"): 1e6, ("ott", "digits"): 2e6, ("pot", "text"): 4e6}
+    trial.rates |= {("dsink", "text"): 2e6, ("dsink", "cells"): 1e6}
+    assert [row.result for row in trial.comparisons()] == ["4.0x", "0.5x", "80%"]
 
 
 def test_a_stage_that_hangs_is_ended(tmp_path):

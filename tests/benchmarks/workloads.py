@@ -41,9 +41,9 @@ def digit_images(data):
     return np.pad(np.maximum(enlarged - 5, 0), ((0, 0), (4, 4), (4, 4)))
 
 
-def digits(data):
+def digits(data, count=1200):
     """Sparse images at the paper's setting."""
-    return on_grid(digit_images(data)[:1200], "euclidean", 9)
+    return on_grid(digit_images(data)[:count], "euclidean", 9)
 
 
 def sharp(data):
