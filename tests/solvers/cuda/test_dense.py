@@ -164,8 +164,8 @@ def test_no_value_is_taken_from_coarse_products(images, true):
 def test_tensor_cores_are_used_only_if_they_were_timed_the_faster(images, monkeypatch, seconds, solver):
     times = iter(seconds)
     monkeypatch.setattr(race, "_seconds", lambda *_: next(times))
-    monkeypatch.setattr(selection, "MIN_TENSOR_PAIRS", 4)
-    monkeypatch.setattr(selection, "MIN_TENSOR_PLAN_ENTRIES", 100**2)
+    monkeypatch.setattr(selection.gpu, "MIN_TENSOR_PAIRS", 4)
+    monkeypatch.setattr(selection.gpu, "MIN_TENSOR_PLAN_ENTRIES", 100**2)
     evaluator = make_evaluator(PIXELS, lam=2, device=Machine().device())
     for rows, expected in (images[:1], "cuda.dense"), (images[:2], solver), (images[2:5], solver):
         assert [*solve_pairs(evaluator, rows).solvers] == [f"{expected}/float32"]

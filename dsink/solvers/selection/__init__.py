@@ -1,0 +1,53 @@
+"""Which solvers a batch goes to, and in what order."""
+
+from dsink.devices import CPU, Device
+from dsink.problem.formulation import Balanced, Independent, Unbalanced
+from dsink.problem.settings import Dtype
+from dsink.problem.spec import DistanceSpec
+from dsink.solvers.base import PairBatch
+from dsink.solvers.cuda.block_per_pair import BlockPerPairSolver
+from dsink.solvers.cuda.launch import ARRAYS
+from dsink.solvers.exact.independence import IndependenceSolver
+from dsink.solvers.rectangle import RectangleBatch, RectangleSolver
+from dsink.solvers.selection.attempts import Attempt, Method, last_resort
+from dsink.solvers.selection.cpu import cpu_attempts, fastest_on_cpu
+from dsink.solvers.selection.gpu import cpu_attempts_after_gpu, fastest_on_gpu, gpu_attempts
+from dsink.solvers.stopping import Precision, StoppingRule
+
+__all__ = ["Attempt", "Method", "last_resort", "rectangle_solver", "select_solvers"]
+
+
+def select_solvers(
+    spec: DistanceSpec, device: Device, batch: PairBatch, stop: StoppingRule, method: Method | None = None
+) -> list[Attempt]:
+    """The attempts to make, in order: the fastest solver in float32, then in float64, then ever more robust ones.
+
+    A GPU's attempts are followed by the CPU's, so that no pair is flagged there which a CPU would solve.
+    """
+    if not isinstance(batch.formulation, Balanced | Unbalanced):
+        return [(last_resort(spec, device if ARRAYS in device.kernels else CPU),)]
+    dtypes = _dtypes(spec, stop)
+    if not device.is_host:
+        method = method or fastest_on_gpu(batch, device, stop, dtypes[0])
+        return [*gpu_attempts(spec, device, batch, stop, method, dtypes), *cpu_attempts_after_gpu(spec, batch)]
+    return cpu_attempts(spec, method or fastest_on_cpu(batch), dtypes)
+
+
+def rectangle_solver(
+    spec: DistanceSpec, device: Device, batch: RectangleBatch, stop: StoppingRule, method: Method | None = None
+) -> RectangleSolver | None:
+    """The first solver of a rectangle, if it can take the rectangle whole."""
+    if isinstance(spec.formulation, Independent) and not spec.cost.has_infinite:
+        return IndependenceSolver(device)
+    if device.is_host or not isinstance(spec.formulation, Balanced | Unbalanced):
+        return None
+    dtype = _dtypes(spec, stop)[0]
+    method = method or fastest_on_gpu(batch.corner, device, stop, dtype)
+    solver = BlockPerPairSolver(dtype, device, "grid" if method == "grid" else "matrix")
+    return solver if method in ("block_per_pair", "grid") and solver.accepts_rectangle(batch, stop) else None
+
+
+def _dtypes(spec: DistanceSpec, stop: StoppingRule) -> list[Dtype]:
+    """The precisions to try, in order."""
+    is_single_enough = stop.max_marginal_error > 2 * Precision.of("float32").rounding
+    return ["float32", "float64"] if spec.settings.dtype == "float32" and is_single_enough else ["float64"]

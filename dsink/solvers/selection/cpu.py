@@ -1,0 +1,106 @@
+"""The choice of solvers on a CPU.
+
+It depends only on the batch, never on a timing, so a result's bits do not depend on how busy a machine is.
+`solvers/cpu/__init__.py` defines a slab, and `slab_x4` solves four pairs on one at a time, each in a *slot*.
+"""
+
+import numpy as np
+
+from dsink.costs import SamplePoints
+from dsink.devices import CPU
+from dsink.problem.formulation import Balanced
+from dsink.problem.settings import Dtype
+from dsink.problem.spec import DistanceSpec
+from dsink.solvers.base import PairBatch
+from dsink.solvers.cpu.batched import OWN_BATCH_PAIRS, BatchedSolver
+from dsink.solvers.cpu.epsilon_scaling import EpsilonScalingSolver, LogGridSolver
+from dsink.solvers.cpu.grid import GridSolver
+from dsink.solvers.cpu.loops.grid_kernel import row_stride
+from dsink.solvers.cpu.points import PointSolver
+from dsink.solvers.cpu.slab import SlabSolver
+from dsink.solvers.selection.attempts import Attempt, Method, last_resort
+
+SLOTS = 4  # Of "slab_x4".
+
+# The time of one iteration on a CPU, in nanoseconds, as fitted on one AVX2 core. Only the ratios matter.
+SLAB_NS_PER_ENTRY = 0.085
+SLAB_NS_PER_UNCACHED_ENTRY = 0.12
+X4_NS_PER_ENTRY = 0.05  # This allows for the iterations that its warm starts save.
+X4_NS_PER_BIN = 0.5
+BATCHED_NS_PER_ENTRY = 0.055
+BATCHED_NS_PER_BIN = 3.0
+GRID_NS_PER_AXIS_ENTRY = 0.055
+GRID_NS_PER_BIN = 4.0
+SLAB_FILL_NS_PER_ENTRY = 1.2  # This is paid once for a source, and is divided among its pairs' iterations.
+TYPICAL_ITERATIONS = 8
+CACHED_PLAN_ENTRIES = 100_000  # The kernel of a pair up to this size stays in the second-level cache.
+CACHED_SLAB_ENTRIES = 1_200_000  # On a larger slab, four slots run at half the speed.
+
+# With a higher cost than this, in units of reg, pairs are slow or fail. A slab is then the better choice on a CPU,
+# since it has the preconditioner, and stops trying where pair after pair fails.
+MAX_BATCHED_COST = 200
+
+
+def cpu_attempts(spec: DistanceSpec, method: Method, dtypes: list[Dtype]) -> list[Attempt]:
+    attempts = []
+    if method != "last_resort":
+        attempts = [*(_fast_on_cpu(method, dtype) for dtype in dtypes), *_scaling_attempts(method, dtypes)]
+    return [*attempts, (last_resort(spec, CPU),)]
+
+
+def _fast_on_cpu(method: Method, dtype: Dtype) -> Attempt:
+    """The solver of a method, and after it those for the pairs that it does not accept."""
+    match method:
+        case "slab":
+            return SlabSolver(dtype), GridSolver(dtype)
+        case "slab_x4":
+            return SlabSolver(dtype, SLOTS), SlabSolver(dtype), GridSolver(dtype)
+        case "grid":
+            return (GridSolver(dtype),)
+        case "points":
+            return (PointSolver(dtype),)
+        case _:
+            return BatchedSolver(dtype), SlabSolver(dtype), GridSolver(dtype)
+
+
+def _scaling_attempts(method: Method, dtypes: list[Dtype]) -> list[Attempt]:
+    """Epsilon scaling: on a slab, or axis by axis where that was the faster or a slab would be too large."""
+    if method == "grid":
+        return [(LogGridSolver(),)]
+    if method == "points":
+        return [(PointSolver(dtype, scaling=True),) for dtype in dtypes]
+    in_float32: list[Attempt] = [(EpsilonScalingSolver("float32"),)] if "float32" in dtypes else []
+    return [*in_float32, (EpsilonScalingSolver("float64"), LogGridSolver())]
+
+
+def fastest_on_cpu(batch: PairBatch) -> Method:
+    """The method in which one iteration of a typical pair should take the least time."""
+    cost = batch.geometry.cost
+    if isinstance(cost, SamplePoints):
+        return "points"
+    n, m = (float(sizes.mean()) for sizes in batch.support_sizes())
+    all_n, all_m = (len(bins) for bins in batch.used_bins())
+    pairs_per_source = batch.size / np.count_nonzero(np.bincount(batch.source))
+    fill_ns = SLAB_FILL_NS_PER_ENTRY * n * min(all_m, m * pairs_per_source) / (TYPICAL_ITERATIONS * pairs_per_source)
+
+    slab_ns_per_entry = SLAB_NS_PER_ENTRY if n * m <= CACHED_PLAN_ENTRIES else SLAB_NS_PER_UNCACHED_ENTRY
+    x4_ns_per_entry = X4_NS_PER_ENTRY if n * all_m <= CACHED_SLAB_ENTRIES else 2 * X4_NS_PER_ENTRY
+    idle_slots = 1 + (SLOTS - 1) / pairs_per_source  # Slots fall idle as a source's pairs run out.
+    batched_n = n if pairs_per_source >= OWN_BATCH_PAIRS else all_n
+    nanoseconds: dict[Method, float] = {
+        "slab": n * m * slab_ns_per_entry + fill_ns,
+        "slab_x4": n * _bins_of_four_targets(batch) * idle_slots * x4_ns_per_entry + X4_NS_PER_BIN * all_m + fill_ns,
+    }
+    if isinstance(batch.formulation, Balanced) and cost.ceiling() <= MAX_BATCHED_COST * batch.geometry.reg:
+        nanoseconds["batched"] = BATCHED_NS_PER_ENTRY * batched_n * all_m + BATCHED_NS_PER_BIN * (batched_n + all_m)
+    if cost.axis_lengths:
+        padded_lengths = sum(map(row_stride, cost.axis_lengths))
+        nanoseconds["grid"] = cost.bins * (GRID_NS_PER_AXIS_ENTRY * padded_lengths + GRID_NS_PER_BIN)
+    return min(nanoseconds, key=nanoseconds.__getitem__)
+
+
+def _bins_of_four_targets(batch: PairBatch) -> float:
+    """How many bins four of the targets, drawn at random, fill between them on average."""
+    targets = batch.targets[np.flatnonzero(np.bincount(batch.target))]
+    chance_of_mass = np.bincount(targets.indices) / targets.shape[0]
+    return float((1 - (1 - chance_of_mass) ** SLOTS).sum())
