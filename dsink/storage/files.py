@@ -67,6 +67,10 @@ class Files(ABC):
         """The names of the files and folders directly in `folder`."""
 
     @abstractmethod
+    def sizes(self, folder: str) -> Iterator[tuple[str, int]]:
+        """The key below `folder`, and the size in bytes, of each file there at any depth."""
+
+    @abstractmethod
     def is_blank(self) -> bool:
         """Whether there is nothing here, apart from partial writes."""
 
@@ -142,6 +146,18 @@ class LocalFiles(Files):
         with self.reporting("read"), suppress(FileNotFoundError, NotADirectoryError):
             return os.listdir(self.root / folder)
         return []
+
+    def sizes(self, folder: str) -> Iterator[tuple[str, int]]:
+        entries = []
+        with self.reporting("read"):
+            with suppress(FileNotFoundError, NotADirectoryError):
+                entries = [*os.scandir(f"{self.url}/{folder}")]
+            for entry in entries:
+                if entry.is_dir():
+                    yield from ((f"{entry.name}/{key}", size) for key, size in self.sizes(f"{folder}/{entry.name}"))
+                else:
+                    with suppress(FileNotFoundError):  # It has just been deleted, or is a link to nothing.
+                        yield entry.name, entry.stat().st_size
 
     def is_blank(self) -> bool:
         return not self.root.is_file() and self.names("") in ([], ["work"]) and self.names("work") in ([], ["partial"])

@@ -115,18 +115,20 @@ class S3Files(Files):
             for page in self._store.list(folder, chunk_size=PAGE_KEYS):
                 self._store.delete([entry["path"] for entry in page])
 
-    def _keys(self, folder: str) -> Iterator[str]:
-        """The keys below `folder`, relative to it, without the empty object by which a web console marks a folder."""
+    def sizes(self, folder: str) -> Iterator[tuple[str, int]]:
         with self.reporting("read"):
             for page in self._store.list(folder or None, chunk_size=PAGE_KEYS):
-                yield from filter(None, (entry["path"].removeprefix(folder).lstrip("/") for entry in page))
+                for entry in page:
+                    # A web console marks a folder with an empty object of the folder's own name.
+                    if key := entry["path"].removeprefix(folder).lstrip("/"):
+                        yield key, entry["size"]
 
     def names(self, folder: str) -> list[str]:
-        return [*dict.fromkeys(key.partition("/")[0] for key in self._keys(folder))]
+        return [*dict.fromkeys(key.partition("/")[0] for key, _ in self.sizes(folder))]
 
     def is_blank(self) -> bool:
         try:
-            return next(self._keys(""), None) is None
+            return next(self.sizes(""), None) is None
         except StoreError as error:
             raise InputError(f"{error}; check the bucket's name, the region, the endpoint and the keys") from None
 

@@ -54,6 +54,7 @@ def test_files_behave_alike_on_disk_and_on_s3(kind, url, tmp_path):
     for key in ("a/b", "a/c/d", "ab/e"):
         files.write(key, key.encode())
     assert (files.read("a/b"), sorted(files.names("a")), files.is_blank()) == (b"a/b", ["b", "c"], False)
+    assert (dict(files.sizes("a")), dict(files.sizes("none"))) == ({"b": 3, "c/d": 5}, {})
     assert (files.create("new", b"1"), files.create("new", b"2"), files.read("new")) == (True, False, b"1")
     files.delete("new")
     files.delete("new")
@@ -104,7 +105,7 @@ def test_each_process_of_a_submitted_job_uses_its_own_credentials(digits, expect
     files = files_at(url)
     log = files.read(job.status().log.removeprefix(f"{url}/")).decode()
     assert "no credentials" in log and "the job is complete" in log
-    assert all(has_no_secret(files.read(key)) for key in files._keys(""))
+    assert all(has_no_secret(files.read(key)) for key, _ in files.sizes(""))
     assert all(has_no_secret(log.read_bytes()) for log in tmp_path.glob("*.log"))
 
 
