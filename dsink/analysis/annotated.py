@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -14,13 +14,23 @@ from dsink.extras import optional
 from dsink.labels import as_text, listed, natural_order
 from dsink.readers.annotated import index_of
 from dsink.readers.files import parsing
-from dsink.storage.inputs import Inputs
+from dsink.samples.annotations import Annotation
 
 RESERVED_HEADINGS = ("", ".", "_index", "n_points")
 
 
+class Samples(Protocol):
+    """What is known of the rows of the collections `x` and `y`. A store's `Inputs` are of this kind."""
+
+    def ids(self, side: str) -> np.ndarray: ...
+
+    def annotations(self, side: str) -> list[Annotation] | None: ...
+
+    def sizes(self, side: str) -> np.ndarray: ...
+
+
 @contextmanager
-def h5ad_file(path: Path, inputs: Inputs, has_columns: bool, base: str | os.PathLike[str] | None) -> Iterator[Any]:
+def h5ad_file(path: Path, inputs: Samples, has_columns: bool, base: str | os.PathLike[str] | None) -> Iterator[Any]:
     """An open .h5ad file with an observation for each row of a job, and if it `has_columns` a variable for each column.
 
     With `base` it begins as a copy of that file.
@@ -41,7 +51,7 @@ def h5ad_file(path: Path, inputs: Inputs, has_columns: bool, base: str | os.Path
         yield file
 
 
-def _samples(inputs: Inputs, side: str) -> Any:
+def _samples(inputs: Samples, side: str) -> Any:
     """A DataFrame with a row for each sample. Clouds bring their sizes, and the columns that describe them."""
     pandas = optional("pandas", "formats")
     index = pandas.Index(as_text(inputs.ids(side)), dtype=object)

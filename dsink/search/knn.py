@@ -107,9 +107,9 @@ class KnnSearch(NamedTuple):
         # Each query takes its most promising candidates first, in rounds that double in size.
         bounds = self.lower_bounds(queries, candidates, check_cancelled)
         unfinished = np.arange(n_queries)
-        per_query = 2 * nearest.indices.shape[1] + 2
+        per_query = 2 * nearest.wanted.k + 2 if nearest.wanted.k else n_candidates
         while len(unfinished):
-            limits = nearest.kth_distances[unfinished] / self.evaluator.spec.reg
+            limits = np.nextafter(nearest.limits[unfinished] / self.evaluator.spec.reg, np.inf)
             query, candidate = self.backend.take_smallest(bounds, unfinished, limits, per_query)
             self._solve(nearest, queries, candidates, query, candidate, check_cancelled)
             unfinished = np.flatnonzero(np.bincount(query) == per_query)
@@ -136,11 +136,13 @@ class KnnSearch(NamedTuple):
             is_reversed = candidate + candidates.start < query + queries.start
             if is_reversed.any():
                 solved = self._values(candidates, candidate[is_reversed], queries, query[is_reversed], check_cancelled)
+                nearest.count(solved)
                 nearest.add(query[is_reversed], candidate[is_reversed] + candidates.start, solved)
             query = query[~is_reversed]
             candidate = candidate[~is_reversed]
         if len(query):
             solved = self._values(queries, query, candidates, candidate, check_cancelled)
+            nearest.count(solved)
             nearest.add(query, candidate + candidates.start, solved)
 
     def _values(

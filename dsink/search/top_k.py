@@ -1,9 +1,12 @@
 """The nearest rows found so far for each query."""
 
+from typing import Any
+
 import numpy as np
 
 from dsink.devices import CPU, Device
 from dsink.problem.flags import Flag
+from dsink.problem.neighborhood import Neighborhood, NeighborLists
 from dsink.problem.solver_stats import SolverStats, total_stats
 from dsink.search.backend import SearchBackend
 from dsink.solvers.values import PairValues
@@ -12,21 +15,26 @@ MIN_DEVICE_PAIRS = 2**15  # The host selects among fewer values sooner than a GP
 
 
 class TopK:
-    """Nearest first, and ties by index. A place that is not filled has the index -1 and an infinite distance."""
+    """Nearest first, and ties by index. Values are compared in `dtype`, as those of a stored matrix would be."""
 
-    def __init__(self, queries: int, k: int, device: Device = CPU) -> None:
+    def __init__(self, queries: int, wanted: Neighborhood, dtype: Any = np.float64, device: Device = CPU) -> None:
+        self.wanted = wanted
+        self.dtype = np.dtype(dtype)
         self.device = device
-        self.indices = np.full((queries, k), -1)
-        self.distances = np.full((queries, k), np.inf)
+        largest = float(np.finfo(dtype).max)
+        radius = np.inf if wanted.radius is None else min(wanted.radius, largest)
+        self.limits = np.full(queries, self.dtype.type(radius), np.float64)  # No neighbour of a query is farther.
         self.pairs_solved = 0
         self.solvers: dict[str, SolverStats] = {}
+        self._lists = NeighborLists.empty(queries, dtype)
+        self._unsorted: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
         self._failures = [np.empty((0, 3), np.int64)]
         self._marginal_errors = [np.empty(0)]
 
     @property
-    def kth_distances(self) -> np.ndarray:
-        """For each query, the distance that a candidate must beat."""
-        return self.distances[:, -1]
+    def lists(self) -> NeighborLists:
+        self._sort()
+        return self._lists
 
     @property
     def failures(self) -> np.ndarray:
@@ -38,33 +46,51 @@ class TopK:
         """The marginal error of each of the `failures`."""
         return np.concatenate(self._marginal_errors)
 
-    def add(self, query: np.ndarray, candidate: np.ndarray, solved: PairValues) -> None:
-        """Take in some solved pairs, which are in order of query and then of candidate, and keep the k nearest."""
-        self.pairs_solved += len(query)
+    def count(self, solved: PairValues) -> None:
+        """Record the work of some pairs."""
+        self.pairs_solved += len(solved.values)
         self.solvers = total_stats([self.solvers, solved.solvers])
+
+    def add(self, query: np.ndarray, candidate: np.ndarray, solved: PairValues) -> None:
+        """Take in some solved pairs that were not given before, and keep those that belong."""
         flagged = np.flatnonzero(solved.flags != np.uint8(Flag.OK))
-        self._failures.append(np.column_stack([query[flagged], candidate[flagged], solved.flags[flagged]]))
-        self._marginal_errors.append(solved.marginal_errors[flagged])
+        self.add_failures(query[flagged], candidate[flagged], solved.flags[flagged], solved.marginal_errors[flagged])
+        self.add_values(query, candidate, solved.values)
 
-        n_queries, k = self.indices.shape
-        near = self._best_of(query, solved.values)
-        query = np.concatenate([np.repeat(np.arange(n_queries), k), query[near]])
-        candidate = np.concatenate([self.indices.ravel(), candidate[near]])
-        values = np.concatenate([self.distances.ravel(), solved.values[near]])
+    def add_failures(self, query: np.ndarray, candidate: np.ndarray, flags: np.ndarray, errors: np.ndarray) -> None:
+        if len(query):
+            self._failures.append(np.column_stack([query, candidate, flags]))
+            self._marginal_errors.append(errors)
+
+    def add_values(self, query: np.ndarray, candidate: np.ndarray, values: np.ndarray) -> None:
+        """The pairs may come in any order. A NaN is left out."""
+        values = values.astype(self.dtype, copy=False)
+        near = np.flatnonzero(values <= self.limits[query])
+        self._unsorted.append((query[near], candidate[near], values[near]))
+        if self.wanted.k is not None:  # Without k the limits never change, so one sort at the end serves.
+            self._sort()
+
+    def add_block(self, first_query: int, first_candidate: int, values: np.ndarray) -> None:
+        """As `add_values`, for consecutive queries against consecutive candidates. Only the best are sorted."""
+        block = np.ascontiguousarray(values.astype(self.dtype, copy=False), np.float64).copy()
+        height, width = block.shape
+        limits = np.nextafter(self.limits[first_query : first_query + height], np.inf)  # A tie may have a lower index.
+        backend = SearchBackend.on(self.device if block.size >= MIN_DEVICE_PAIRS else CPU)
+        uploaded = backend.device.run(lambda: backend.device.upload(block))
+        row, column = backend.take_smallest(uploaded, np.arange(height), limits, self.wanted.k or width)
+        self.add_values(first_query + row, first_candidate + column, values[row, column])
+
+    def _sort(self) -> None:
+        if not self._unsorted:
+            return
+        old = self._lists
+        parts = (old.rows, old.indices, old.distances), *self._unsorted
+        query, candidate, values = map(np.concatenate, zip(*parts, strict=True))
         order = np.lexsort((candidate, values, query))
-        best = order[np.searchsorted(query[order], np.arange(n_queries))[:, None] + np.arange(k)]
-        self.indices = candidate[best]
-        self.distances = values[best]
-
-    def _best_of(self, query: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """The positions of at most k pairs for each query. No other can be among its nearest."""
-        n_queries, k = self.indices.shape
-        starts = np.searchsorted(query, np.arange(n_queries + 1))
-        counts = np.diff(starts)
-        by_query = np.full((n_queries, counts.max(initial=1)), np.inf)
-        by_query[np.arange(by_query.shape[1]) < counts[:, None]] = values
-        limits = np.nextafter(self.kth_distances, np.inf)  # A tie may have the lower index.
-        backend = SearchBackend.on(self.device if len(query) >= MIN_DEVICE_PAIRS else CPU)
-        uploaded = backend.device.run(lambda: backend.device.upload(by_query))
-        row, place = backend.take_smallest(uploaded, np.arange(n_queries), limits, k)
-        return starts[row] + place
+        lists = NeighborLists(np.bincount(query, minlength=len(old.counts)), candidate[order], values[order])
+        if k := self.wanted.k:
+            ranks = lists.ranks
+            self.limits[lists.counts >= k] = lists.distances[ranks == k - 1]
+            lists = NeighborLists(np.minimum(lists.counts, k), lists.indices[ranks < k], lists.distances[ranks < k])
+        self._lists = lists
+        self._unsorted = []

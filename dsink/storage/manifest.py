@@ -15,6 +15,7 @@ import msgspec
 
 from dsink.errors import DamagedStoreError, InputError
 from dsink.problem.matrix import Problem
+from dsink.problem.neighborhood import Neighborhood
 from dsink.problem.settings import Dtype, Settings, Value
 from dsink.samples.base import Collection
 from dsink.storage.files import Files
@@ -96,6 +97,10 @@ class Manifest(msgspec.Struct, frozen=True):
                 return Tiling(self.shape, self.tile, self.mirrored, whole_rows=True)
             case unknown:
                 assert_never(unknown)
+
+    @property
+    def neighborhood(self) -> Neighborhood:
+        return Neighborhood(self.k)
 
     @property
     def holds_clouds(self) -> bool:

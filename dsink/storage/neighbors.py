@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dsink.problem.neighborhood import NeighborLists
 from dsink.storage.files import Batch
 from dsink.storage.records import Layout, PairList, Tiles, TileStats, error_entries
 from dsink.tiling import Tile
@@ -60,6 +61,9 @@ class NeighborTiles(Tiles[Found]):
         data = self._read_checked(key, record.checksums.get(key)) if record.stats.flagged else b""
         rows, columns, flags = np.frombuffer(data, "<i8").reshape(-1, 3).T
         return PairList(rows + self.tiling.extent(tile)[0].start, columns, flags)
+
+    def lists(self, tile: Tile) -> NeighborLists:
+        return NeighborLists.of_padded(self.read("indices", tile), self.read("distances", tile))
 
     def entries(self, tile: Tile) -> PairList:
         indices = self.read("indices", tile)

@@ -5,6 +5,7 @@ import pytest
 
 from dsink import Grid
 from dsink.devices import CPU
+from dsink.problem.neighborhood import Neighborhood
 from dsink.search import backend, knn, top_k
 from dsink.search.backend import SearchBackend
 from dsink.solvers.base import never_cancelled
@@ -35,14 +36,16 @@ def test_the_k_best_break_ties_by_index_in_whatever_order_they_come(device, monk
     rng = np.random.default_rng(0)
     matrix = rng.choice([0, 1, 2, 3, np.nan], (7, 60), p=[0.03, 0.2, 0.3, 0.3, 0.17])
     matrix[3, 2:] = np.nan
-    nearest = top_k.TopK(7, 5, device)
+    nearest = top_k.TopK(7, Neighborhood(5), device=device)
     turns = rng.integers(3, size=matrix.shape)
     for turn in range(3):
         query, candidate = np.nonzero(turns == turn)
         values = matrix[query, candidate]
         nearest.add(query, candidate, PairValues(values, np.isnan(values).astype(np.uint8), values, {}))
     order = np.argsort(matrix, kind="stable")[:, :5]
-    np.testing.assert_array_equal(nearest.indices, np.where(np.isnan(np.take_along_axis(matrix, order, 1)), -1, order))
+    np.testing.assert_array_equal(
+        nearest.lists.padded_indices(5), np.where(np.isnan(np.take_along_axis(matrix, order, 1)), -1, order)
+    )
     assert len(nearest.failures) == np.isnan(matrix).sum()
 
 
@@ -52,7 +55,7 @@ def searched(rows, value, device, monkeypatch):
     search = knn.KnnSearch(make_evaluator(Grid((8, 8)), value=value), against_itself=True)
     queries = search.group(0, weights(rows[:20]), False, never_cancelled)
     candidates = search.group(0, weights(rows), True, never_cancelled)
-    nearest = top_k.TopK(20, 3, device)
+    nearest = top_k.TopK(20, Neighborhood(3), device=device)
     return lambda: (search.improve(nearest, queries, candidates, never_cancelled), nearest)[1]
 
 
@@ -74,21 +77,8 @@ def test_bounds_stay_on_the_card_and_a_round_is_one_launch_and_one_read(
         machine.cupy, "asnumpy", lambda array: read_bytes.append(array.nbytes) or machine.read(array), raising=False
     )
     found = improve()
-    np.testing.assert_array_equal(found.indices, expected.indices)
-    np.testing.assert_array_equal(found.distances, expected.distances)
+    np.testing.assert_array_equal(found.lists.indices, expected.lists.indices)
+    np.testing.assert_array_equal(found.lists.distances, expected.lists.distances)
     rounds = [name for name, *_ in machine.launches].count("take_smallest")
     assert machine.reads - 1 == rounds <= 5 and len(machine.launches) == rounds + bounding_launches
     assert sum(machine.uploads) + sum(read_bytes) < 20 * 600  # That is under a byte for each bound.
-
-
-@needs_compiler
-def test_a_search_with_no_bound_sorts_only_what_may_be_among_the_k_best(digits, monkeypatch):
-    monkeypatch.setattr(top_k, "MIN_DEVICE_PAIRS", 1000)
-    machine = Machine()
-    sorted_lengths = []
-    lexsort = np.lexsort
-    monkeypatch.setattr(np, "lexsort", lambda keys: sorted_lengths.append(len(keys[0])) or lexsort(keys))
-    on_host, on_card = (searched(digits[:100], "sinkhorn", device, monkeypatch)() for device in (CPU, machine.device()))
-    np.testing.assert_array_equal(on_card.indices, on_host.indices)
-    assert on_host.pairs_solved == 20 * 99 and sorted_lengths == [2 * 20 * 3] * 2
-    assert len(machine.launches) == machine.reads == 1

@@ -1,26 +1,33 @@
-"""A neighbour search's result, read from its store."""
+"""A neighbour search's result: read from its store, or held in memory."""
 
 from functools import cached_property
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from dsink.analysis.graphs import export_graph, sparse_graph
+from dsink.analysis.annotated import Samples
+from dsink.analysis.graphs import Graph, export_graph
 from dsink.api.options import Place
-from dsink.api.results.base import StoredResult
+from dsink.api.results.base import FAILED_PAIR, REASONS, StoredResult
+from dsink.devices import require_memory
 from dsink.errors import IncompleteError
+from dsink.problem.neighborhood import Neighborhood, NeighborLists
+from dsink.problem.settings import Settings
+from dsink.storage.neighbors import NeighborTiles
+from dsink.storage.progress import Status
 from dsink.tiling import tiles_in
 
 
 class Neighbors(StoredResult):
-    """Each row's k nearest neighbours, nearest first. `neighbors`, `resume` and `open` return one.
+    """Each row's neighbours, nearest first, from `neighbors`, `Result.neighbors`, `Index.query`, `resume` or `open`.
 
-    `shape` is that of the matrix that was searched. Where fewer than k of a row's pairs have a value, the rest of
-    its `indices` are -1 and its `distances` NaN.
+    `shape` is that of the matrix that was searched. Where a row has fewer neighbours than others, the rest of its
+    `indices` are -1 and its `distances` NaN. `to_sparse` gives the lists without that padding.
 
-    Every read is checked: a damaged chunk raises `DamagedStoreError`, and an unsolved one raises `IncompleteError`
-    unless the store was opened with `partial=True`.
+    Every read of a store is checked: a damaged chunk raises `DamagedStoreError`, and an unsolved one raises
+    `IncompleteError` unless the store was opened with `partial=True`.
 
     Examples
     --------
@@ -32,29 +39,34 @@ class Neighbors(StoredResult):
     """
 
     @property
-    def k(self) -> int:
-        """The number of neighbours of each row."""
-        return self._store.tiles.array_shape[1]
+    def k(self) -> int | None:
+        """The most neighbours that a row has, or None if only a radius was given."""
+        return self._wanted.k
+
+    @property
+    def radius(self) -> float | None:
+        """The largest distance at which a row counts as a neighbour, or None if only k was given."""
+        return self._wanted.radius
 
     @cached_property
     def indices(self) -> np.ndarray:
-        """The neighbours' positions in the collection that was searched, as rows x k."""
-        return self._read("indices")
+        """The neighbours' positions in the collection that was searched, as rows x k, or as wide as the longest."""
+        return self._graph.lists.padded_indices(self._width())
 
     @cached_property
     def distances(self) -> np.ndarray:
-        """The value between each row and each of its neighbours, as rows x k."""
-        return self._read("distances")
+        """The value between each row and each of its neighbours, in the shape of `indices`."""
+        return self._graph.lists.padded_distances(self._width())
 
     @property
     def pairs_solved(self) -> int:
-        """How many ordered pairs were solved, because no bound ruled them out."""
+        """How many pairs were solved, because no bound ruled them out."""
         return sum(stats.solved for stats in self._store.tile_progress().stats.values())
 
     def __repr__(self) -> str:
-        return f"<dsink.Neighbors: {self.k} nearest of {self.shape[0]:,} rows by {self.value} at {self.path}>"
+        return f"<dsink.Neighbors: {self._wanted} of {self.shape[0]:,} rows by {self.value} at {self.path}>"
 
-    def to_sparse(self, include_self: bool = True) -> sparse.csr_matrix:
+    def to_sparse(self, include_self: bool = True, *, symmetric: bool = False) -> sparse.csr_matrix:
         """Give the graph that scikit-learn takes with `metric="precomputed"`.
 
         scikit-learn refuses negative distances, so a negative divergence becomes 0.
@@ -63,11 +75,20 @@ class Neighbors(StoredResult):
         ----------
         include_self
             Within one collection, begin each row with itself at distance 0, as scikit-learn expects.
+        symmetric
+            Within one collection, join two rows if either lists the other, as UMAP and HDBSCAN require. Where each
+            lists the other, the larger value stands. Those libraries take 0 for no edge, so between two rows it
+            becomes the smallest positive float32.
 
         Returns
         -------
         scipy.sparse.csr_matrix
             A matrix of `shape`, with each row's neighbours stored nearest first.
+
+        Raises
+        ------
+        InputError
+            `symmetric` is given for a search in a second collection.
 
         Examples
         --------
@@ -75,9 +96,11 @@ class Neighbors(StoredResult):
         >>> found = dsink.neighbors([[1, 0, 0], [0, 1, 0], [0, 1, 1]], k=1, cost=dsink.Grid(3), workers=1)
         >>> found.to_sparse().nnz, found.to_sparse(include_self=False).nnz
         (6, 3)
+        >>> found.to_sparse(include_self=False, symmetric=True).nnz
+        4
         """
-        with_self = include_self and self._store.manifest.against_itself
-        return sparse_graph(self.indices, self.distances, self.shape[1], with_self)
+        graph = self._graph.symmetric() if symmetric else self._graph
+        return graph.to_sparse(include_self)
 
     def export(
         self, file: Place, *, annotate: Place | None = None, key: str = "neighbors", overwrite: bool = False
@@ -88,6 +111,7 @@ class Neighbors(StoredResult):
         ----------
         file
             Its ending picks the format: .h5ad, .npz for SciPy's sparse matrix, or .csv, .tsv or .parquet for a list.
+            An .h5ad file of one collection has the connectivities too, for `scanpy.tl.leiden` and `scanpy.tl.umap`.
         annotate
             An .h5ad file of the same cells. `file` is then a copy of it with the graph added.
         key
@@ -112,15 +136,124 @@ class Neighbors(StoredResult):
         >>> [path.name for path in found.export("graph.csv")]
         ['graph.csv']
         """
-        return [export_graph(self, self._store.inputs, file, annotate, key, overwrite)]
+        return [export_graph(self._graph, file, annotate, key, overwrite)]
 
-    def _read(self, array: str) -> np.ndarray:
+    @property
+    def _wanted(self) -> Neighborhood:
+        return self._store.manifest.neighborhood
+
+    @cached_property
+    def _graph(self) -> Graph:
         tiles = self._store.tiles
-        values = np.full(tiles.array_shape, tiles.layouts[array].fill, tiles.layouts[array].dtype)
+        assert isinstance(tiles, NeighborTiles)
+        parts = []
         for tile in tiles_in(self._tiling.tiles_to_solve()):
             try:
-                values[self._tiling.extent(tile)[0]] = tiles.read(array, tile)
+                parts.append(tiles.lists(tile))
             except IncompleteError:
                 if not self._partial:
                     raise
-        return values
+                parts.append(NeighborLists.empty(self._tiling.tile_shape(tile)[0], self.dtype))
+        manifest = self._store.manifest
+        lists = NeighborLists.joined(parts)
+        return Graph(lists, self.shape[1], manifest.against_itself, self._wanted, manifest.settings, self._store.inputs)
+
+    def _width(self) -> int:
+        width = min(self.k, self.shape[1]) if self.k else self._graph.lists.longest
+        what = f"an array of {self.shape[0]:,} x {width:,} neighbours"
+        require_memory(8 * self.shape[0] * width, what, "use to_sparse(), which holds the lists without padding")
+        return width
+
+
+class Ids(NamedTuple):
+    """The `Samples` of which only the labels, or else the positions, are known."""
+
+    rows: np.ndarray
+    columns: np.ndarray
+
+    def ids(self, side: str) -> np.ndarray:
+        return self.rows if side == "x" else self.columns
+
+    def annotations(self, side: str) -> None:
+        return None
+
+    def sizes(self, side: str) -> np.ndarray:
+        raise KeyError("sizes go with annotations, and there are none")
+
+
+class HeldNeighbors(Neighbors):
+    """Neighbours that are in memory, and have no store of their own.
+
+    `failures` has the row, the column and the flag of each pair with no value. `path` is that of the store that the
+    neighbours were found in, if there is one.
+    """
+
+    def __init__(
+        self, graph: Graph, failures: np.ndarray, marginal_errors: np.ndarray, pairs_solved: int = 0, path: str = ""
+    ) -> None:
+        self._graph = graph
+        self._failures = failures
+        self._marginal_errors = marginal_errors
+        self._pairs_solved = pairs_solved
+        self._path = path
+
+    @classmethod
+    def of(
+        cls, nearest: Any, settings: Settings, samples: Samples, against_itself: bool = False, path: str = ""
+    ) -> "HeldNeighbors":
+        """What a search's `TopK` holds. The `samples` may be `Ids`."""
+        graph = Graph(nearest.lists, len(samples.ids("y")), against_itself, nearest.wanted, settings, samples)
+        return cls(graph, nearest.failures, nearest.marginal_errors, nearest.pairs_solved, path)
+
+    def __reduce__(self) -> Any:
+        graph = self._graph._replace(samples=Ids(self.row_ids, self.column_ids))
+        return HeldNeighbors, (graph, self._failures, self._marginal_errors, self._pairs_solved, self._path)
+
+    def __repr__(self) -> str:
+        return f"<dsink.Neighbors: {self._wanted} of {self.shape[0]:,} rows by {self.value}, in memory>"
+
+    @property
+    def path(self) -> str:
+        return self._path
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._graph.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(self._graph.settings.dtype)
+
+    @property
+    def value(self) -> str:
+        return self._graph.settings.value
+
+    @property
+    def reg(self) -> float | None:
+        return self._graph.settings.reg
+
+    @property
+    def row_ids(self) -> np.ndarray:
+        return self._graph.samples.ids("x")
+
+    @property
+    def column_ids(self) -> np.ndarray:
+        return self._graph.samples.ids("y")
+
+    @property
+    def pairs_solved(self) -> int:
+        return self._pairs_solved
+
+    def status(self) -> Status:
+        pairs = self.shape[0] * self.shape[1]
+        return Status("complete", 0, 0, pairs, pairs, len(self._failures))
+
+    @property
+    def _wanted(self) -> Neighborhood:
+        return self._graph.wanted
+
+    def _flagged(self, with_errors: bool) -> np.ndarray:
+        rows, columns, flags = self._failures.T
+        dtype = [*FAILED_PAIR, ("marginal_error", np.float64)] if with_errors else FAILED_PAIR
+        fields = [rows, columns, REASONS[flags], self._marginal_errors][: len(dtype)]
+        return np.sort(np.asarray(np.rec.fromarrays(fields, np.dtype(dtype))), order=["row", "column"])

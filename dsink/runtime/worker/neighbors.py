@@ -4,8 +4,6 @@ import threading
 from collections.abc import Callable, Generator
 from contextlib import nullcontext
 
-import numpy as np
-
 from dsink.devices import Device
 from dsink.problem.solver_stats import SolverStats, total_stats
 from dsink.runtime.worker.self_terms import SelfTermCache
@@ -57,12 +55,15 @@ class NeighborsContext:
             return self.search.group(rows.start, block, side == "y", check_cancelled, self_terms)
 
         queries = read_group("x", manifest.tiling.extent(tile)[0])
-        nearest = TopK(queries.rows.shape[0], self.store.tiles.array_shape[1], self.search.evaluator.device)
+        nearest = TopK(
+            queries.rows.shape[0], manifest.neighborhood, manifest.settings.dtype, self.search.evaluator.device
+        )
         for start in range(0, manifest.shape[1], self.group_size):
             rows = slice(start, min(start + self.group_size, manifest.shape[1]))
             self.search.improve(nearest, queries, self._candidates(rows, read_group), check_cancelled)
-        distances = np.where(nearest.indices < 0, np.nan, nearest.distances)
-        found = Found(nearest.indices, distances, nearest.failures, nearest.pairs_solved, nearest.marginal_errors)
+        k = self.store.tiles.array_shape[1]
+        padded = nearest.lists.padded_indices(k), nearest.lists.padded_distances(k)
+        found = Found(*padded, nearest.failures, nearest.pairs_solved, nearest.marginal_errors)
         return found, total_stats([*work, nearest.solvers])
 
     def _self_terms_of(self, side: str, start: int, rows: Rows, check_cancelled: Callable[[], None]) -> PairValues:

@@ -1,0 +1,84 @@
+"""Which rows count as a row's neighbours, and the lists that a search finds."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dsink.errors import InputError
+from dsink.problem.settings import positive_count
+
+
+class Neighborhood(NamedTuple):
+    """A row's k nearest, or every row within the radius, or with both the k nearest of those within it."""
+
+    k: int | None = None
+    radius: float | None = None
+
+    @classmethod
+    def of(cls, k: Any, radius: Any) -> "Neighborhood":
+        """The arguments as a user gave them, checked."""
+        if k is None and radius is None:
+            raise InputError("k or radius must be given, to say which rows are neighbours; for all, use pairwise")
+        is_number = isinstance(radius, numbers.Real) and not isinstance(radius, bool)
+        if radius is not None and not (is_number and 0 <= radius < math.inf):
+            raise InputError(f"radius must be a finite number, 0 or more, in the cost's units, not {radius!r}")
+        return cls(positive_count(k, "k"), None if radius is None else abs(float(radius)))
+
+    def require_candidates(self, count: int) -> None:
+        """Refuse a k that `count` rows cannot fill. With a radius, k is only a limit."""
+        if self.k is not None and self.radius is None and self.k > count:
+            raise InputError(f"k is {self.k:,}, but each row has only {count:,} others to choose from; use a smaller k")
+
+    def __str__(self) -> str:
+        nearest = "all" if self.k is None else f"{self.k:,} nearest"
+        return nearest if self.radius is None else f"{nearest} within {self.radius:g}"
+
+
+class NeighborLists(NamedTuple):
+    """Each row's neighbours, nearest first, laid out as the rows of a CSR matrix are."""
+
+    counts: np.ndarray  # The length of each row's list.
+    indices: np.ndarray
+    distances: np.ndarray
+
+    @classmethod
+    def of_padded(cls, indices: np.ndarray, distances: np.ndarray) -> "NeighborLists":
+        is_filled = indices >= 0
+        return cls(np.count_nonzero(is_filled, axis=1), indices[is_filled], distances[is_filled])
+
+    @classmethod
+    def empty(cls, rows: int, dtype: Any) -> "NeighborLists":
+        return cls(np.zeros(rows, np.int64), np.empty(0, np.int64), np.empty(0, dtype))
+
+    @classmethod
+    def joined(cls, parts: Sequence["NeighborLists"]) -> "NeighborLists":
+        """The rows of `parts`, one after another."""
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    @property
+    def rows(self) -> np.ndarray:
+        """The row in whose list each entry is."""
+        return np.repeat(np.arange(len(self.counts)), self.counts)
+
+    @property
+    def ranks(self) -> np.ndarray:
+        """Each entry's place in its list, from 0."""
+        return np.arange(len(self.indices)) - np.repeat(np.cumsum(self.counts) - self.counts, self.counts)
+
+    @property
+    def longest(self) -> int:
+        return int(self.counts.max(initial=0))
+
+    def padded_indices(self, width: int) -> np.ndarray:
+        return self._padded(self.indices, width, -1)
+
+    def padded_distances(self, width: int) -> np.ndarray:
+        return self._padded(self.distances, width, np.nan)
+
+    def _padded(self, entries: np.ndarray, width: int, fill: float) -> np.ndarray:
+        padded = np.full((len(self.counts), width), fill, entries.dtype)
+        padded[np.arange(width) < self.counts[:, None]] = entries
+        return padded
