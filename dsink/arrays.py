@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -79,5 +80,5 @@ def _release_pages(data: Any) -> None:
     if isinstance(data, np.memmap) and data.mode in ("r", "r+", "w+"):  # Mode "c" would lose its changes.
         while isinstance(data, np.ndarray):
             data = data.base
-        if isinstance(data, mmap.mmap):
+        if isinstance(data, mmap.mmap) and sys.platform != "win32":
             data.madvise(mmap.MADV_DONTNEED)

@@ -1,7 +1,12 @@
 """A store's files, by key. A write is atomic, and has reached the disk when it returns."""
 
+import hashlib
+import math
 import os
+import random
+import re
 import shutil
+import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -12,9 +17,14 @@ from typing import IO, Any
 from zarr.storage import LocalStore
 
 from dsink.errors import InputError, StoreError
+from dsink.storage.disk import sync, when_not_in_use
 
 # Files are written here and then renamed. Anywhere else, Zarr would warn of those that a kill leaves behind.
 PARTIAL = "work/partial"
+CREATE_TRIES = 50
+
+# Finder and Explorer leave these in any folder, and macOS keeps a file's attributes in "._NAME" on exFAT and SMB.
+_SYSTEM_FILE = re.compile(r"\.DS_Store|\._.*|Thumbs\.db|desktop\.ini")
 
 
 class Batch(ABC):
@@ -103,9 +113,8 @@ class LocalFiles(Files):
         self.url = str(root)
 
     def read(self, key: str) -> bytes | None:
-        path = f"{self.url}/{key}"
-        with self.reporting("read"), suppress(FileNotFoundError, NotADirectoryError), open(path, "rb") as file:
-            return file.read()
+        with self.reporting("read"), suppress(FileNotFoundError, NotADirectoryError):
+            return when_not_in_use(_contents, f"{self.url}/{key}")
         return None
 
     def write(self, key: str, data: bytes) -> None:
@@ -119,13 +128,18 @@ class LocalFiles(Files):
             batch.publish(os.replace)
 
     def create(self, key: str, data: bytes) -> bool:
-        with self.reporting("write to"), closing(_LocalBatch(self.url)) as batch:
-            batch.write(key, data)
-            try:
-                batch.publish(os.link)
-            except (FileExistsError, FileNotFoundError):  # The winner may have deleted our partial file.
-                return False
-        return True
+        with self.reporting("write to"):
+            for _ in range(CREATE_TRIES):
+                with closing(_LocalBatch(self.url)) as batch:
+                    batch.write(key, data)
+                    try:
+                        batch.publish(_move_unless_taken)
+                        return True
+                    except FileExistsError:
+                        return False
+                    except FileNotFoundError:  # Two rivals may each have deleted the other's partial file.
+                        time.sleep(random.uniform(0, 0.05))
+        return False
 
     def appending(self, key: str) -> AbstractContextManager[IO[bytes]]:
         path = self.root / key
@@ -137,14 +151,14 @@ class LocalFiles(Files):
         path = self.root / key
         with self.reporting("write to"), suppress(FileNotFoundError):
             if path.is_dir() and not path.is_symlink():
-                shutil.rmtree(path)
+                when_not_in_use(shutil.rmtree, path)
             else:
-                path.unlink()
-            _fsync(path.parent)
+                when_not_in_use(path.unlink)
+            sync([str(path.parent)])
 
     def names(self, folder: str) -> list[str]:
         with self.reporting("read"), suppress(FileNotFoundError, NotADirectoryError):
-            return os.listdir(self.root / folder)
+            return [name for name in os.listdir(self.root / folder) if not _SYSTEM_FILE.fullmatch(name)]
         return []
 
     def sizes(self, folder: str) -> Iterator[tuple[str, int]]:
@@ -163,14 +177,13 @@ class LocalFiles(Files):
         return not self.root.is_file() and self.names("") in ([], ["work"]) and self.names("work") in ([], ["partial"])
 
     def zarr_store(self, read_only: bool) -> Any:
-        return LocalStore(self.root, read_only=read_only)
+        return LocalStore(self.root, read_only=True) if read_only else _LeasedStore(self.root)
 
     def sync(self) -> None:
         with self.reporting("write to"):
-            for path in (*self.root.rglob("*"), self.root, self.root.parent):
-                # A heartbeat's partial file may vanish, and the store's parent folder may be unreadable.
-                with suppress(FileNotFoundError, PermissionError):
-                    _fsync(path)
+            # A heartbeat's partial file may vanish, and the store's parent folder may be unreadable.
+            paths = (self.root.parent, *self.root.rglob("*"), self.root)
+            sync(map(str, paths), skipping=(FileNotFoundError, PermissionError))
 
     def room(self, replacing: bool) -> float:
         existing = next(path for path in (self.root, *self.root.parents) if path.exists())
@@ -178,7 +191,16 @@ class LocalFiles(Files):
         for path in self.root.rglob("*") if replacing else ():
             with suppress(FileNotFoundError):  # A heartbeat's partial file may vanish.
                 held += path.stat().st_size
-        return shutil.disk_usage(existing).free + held
+        usage = shutil.disk_usage(existing)
+        return usage.free + held if usage.total else math.inf  # Some FUSE mounts give no sizes.
+
+
+class _LeasedStore(LocalStore):
+    """A folder that Zarr writes under the lease. With no rival writer, it needs no hard link to create a file."""
+
+    async def set_if_not_exists(self, key: str, value: Any) -> None:
+        if not await self.exists(key):
+            await self.set(key, value)
 
 
 class _LocalBatch(Batch):
@@ -192,30 +214,30 @@ class _LocalBatch(Batch):
     def write(self, key: str, *parts: bytes | memoryview) -> None:
         self._make_folder(PARTIAL)
         self._make_folder(os.path.dirname(key))
-        self._partials[key] = f"{self._root}/{PARTIAL}/{uuid.uuid4().hex}"
+        key_hash = hashlib.sha256(key.encode()).hexdigest()[:12]  # By this, rival writers of a key find each other.
+        self._partials[key] = f"{self._root}/{PARTIAL}/{key_hash}-{uuid.uuid4().hex[:20]}"
         with open(self._partials[key], "wb") as file:
             file.writelines(parts)
 
     def delete(self, key: str) -> None:
         with suppress(FileNotFoundError):
-            os.unlink(f"{self._root}/{key}")
+            when_not_in_use(os.unlink, f"{self._root}/{key}")
             self._folders.add(os.path.dirname(key))
 
     def publish(self, move: Callable[[str, str], None]) -> None:
         """Sync the files, `move` each to its key, and sync the folders."""
-        for partial in self._partials.values():
-            _fsync(partial)
+        sync(self._partials.values())
         for key, partial in self._partials.items():
-            move(partial, f"{self._root}/{key}")
+            when_not_in_use(move, partial, f"{self._root}/{key}")
         # Every level is synced each time, because another worker may have made a folder and not yet synced it.
         changed = [Path(folder) for folder in self._folders - {PARTIAL}]
-        for folder in {level for path in changed for level in (path, *path.parents)}:
-            _fsync(f"{self._root}/{folder}")
+        levels = {level for path in changed for level in (path, *path.parents)}
+        sync(f"{self._root}/{level}" for level in levels)
 
     def close(self) -> None:
         for partial in self._partials.values():
             with suppress(FileNotFoundError):
-                os.unlink(partial)
+                when_not_in_use(os.unlink, partial)
 
     def _make_folder(self, folder: str) -> None:
         if folder not in self._folders:
@@ -223,19 +245,38 @@ class _LocalBatch(Batch):
             self._folders.add(folder)
 
 
-def _fsync(path: Path | str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+def _contents(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read()
+
+
+def _move_unless_taken(partial: str, path: str) -> None:
+    """Give a partial file its name, or raise FileExistsError. FileNotFoundError means that a rival has deleted it.
+
+    Without hard links, the caller first deletes its rivals' partial files, and then looks for `path`. Of any two
+    callers, one lists the folder after the other has written its file. It either deletes that file, which can then
+    never be renamed, or finds it renamed already. A killed caller so leaves no lock behind.
+    """
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        os.link(partial, path)
+    except (FileExistsError, FileNotFoundError):
+        raise
+    except OSError:  # Each file system without hard links has its own error. Any other fault recurs below.
+        folder, own_name = os.path.split(partial)
+        for name in os.listdir(folder):
+            if name != own_name and name.partition("-")[0] == own_name.partition("-")[0]:
+                with suppress(FileNotFoundError):
+                    os.unlink(f"{folder}/{name}")
+        if os.path.lexists(path):
+            raise FileExistsError(path) from None
+        os.rename(partial, path)
 
 
 def files_at(place: str | os.PathLike[str]) -> Files:
     """The files of the store at a path or an s3:// URL, which need not exist yet."""
     if not isinstance(place, str | os.PathLike) or not os.fspath(place):
         raise InputError(f"a store must be given as a path or a URL, not {place!r}")
-    url = os.fspath(place).removeprefix("file://")
+    url = re.sub(r"^file://(/(?=[A-Za-z]:))?", "", os.fspath(place))  # A Windows drive follows a third slash.
     if url.startswith("s3://"):
         try:
             from dsink.storage.s3 import S3Files

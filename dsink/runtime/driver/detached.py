@@ -70,26 +70,37 @@ async def _spawn_on_scheduler(task: TaskSpec, dask_scheduler: Any) -> DsinkError
 
 def _spawn(driver_spec: DriverSpec) -> DsinkError | None:
     """Start the driver's process, and return its reason if it does not take the job."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    search_path = os.pathsep.join(map(os.path.abspath, sys.path))
+    environment = os.environ | {"PYTHONPATH": search_path, "PYTHONIOENCODING": "utf-8"}
     with tempfile.TemporaryFile() as early_output:
-        process = subprocess.Popen(
+        process = _start_detached(
             # Output is unbuffered so that a kill loses none of the log. The URL is there for `ps` to show.
             [sys.executable, "-P", "-u", "-m", __name__, driver_spec.task.url],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=early_output,
             env=environment,
-            start_new_session=True,
         )
         threading.Thread(target=process.wait, name="dsink-reaper", daemon=True).start()
         assert process.stdin and process.stdout
-        with suppress(BrokenPipeError), process.stdin:
+        with suppress(OSError), process.stdin:  # On Windows, a closed pipe gives EINVAL and no BrokenPipeError.
             process.stdin.write(pickle.dumps(driver_spec))
         with suppress(EOFError), process.stdout:
             return pickle.load(process.stdout)
         early_output.seek(0)
         last_line = early_output.read().decode(errors="replace").strip().rpartition("\n")[2]
         return JobError(f"the driver's process ended as it started: {last_line or 'it was killed'}")
+
+
+def _start_detached(command: list[str], **options: Any) -> "subprocess.Popen[bytes]":
+    """Start a process that neither Ctrl-C nor the closing of this terminal reaches."""
+    if sys.platform == "win32":
+        flags = subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP
+        # SSH ends every process of its job object at logout. Some other job objects let no process leave.
+        with suppress(PermissionError):
+            return subprocess.Popen(command, creationflags=flags | subprocess.CREATE_BREAKAWAY_FROM_JOB, **options)
+        return subprocess.Popen(command, creationflags=flags, **options)
+    return subprocess.Popen(command, start_new_session=True, **options)
 
 
 def drive(driver_spec: DriverSpec, answer: Callable[[DsinkError | None], None]) -> None:
@@ -126,7 +137,7 @@ def main() -> None:
     os.dup2(STDERR, STDOUT)  # So that nothing else is printed into the answer.
 
     def answer(refusal: DsinkError | None) -> None:
-        with suppress(BrokenPipeError), open(pipe, "wb") as file:
+        with suppress(OSError), open(pipe, "wb") as file:
             pickle.dump(refusal, file)
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # Exiting frees the lease, and any Slurm jobs.
