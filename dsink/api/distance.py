@@ -16,7 +16,7 @@ from dsink.errors import ConvergenceError, InputError
 from dsink.labels import row_labels
 from dsink.problem.flags import Flag
 from dsink.problem.matrix import BYTES_PER_PLAN_ENTRY, Problem
-from dsink.problem.settings import DEFAULT_MAX_ITER, Dtype, Negatives, Settings, Value, positive_count
+from dsink.problem.settings import DEFAULT_MAX_ITER, Dtype, Negatives, Settings, UnknownBins, Value, positive_count
 from dsink.readers import Table
 from dsink.samples.base import Collection
 from dsink.samples.clouds import CloudRows, Rows
@@ -38,6 +38,7 @@ def distance(
     cost: Any = None,
     max_iter: int | None = None,
     negatives: Negatives = "error",
+    unknown_bins: UnknownBins = "error",
 ) -> float:
     """The value that `pairwise` gives for one pair of histograms, or for two `Clouds` of one sample each.
 
@@ -52,8 +53,8 @@ def distance(
     cost
         A d x d array or its path, a `Grid` or `Points`. Two 2-D images need none. For `Clouds` it is a metric's name,
         and the median behind `lam` is that of the points of a.
-    negatives
-        What a negative value in a or b means, as for `pairwise`.
+    negatives, unknown_bins
+        What a negative value in a or b means, and mass in a bin that the cost lacks, as for `pairwise`.
     max_iter
         A limit on the iterations of each solver on the pair; 10,000 unless given.
 
@@ -85,7 +86,7 @@ def distance(
     settings = Settings(
         value=value, reg=reg, lam=lam, alpha=alpha, unbalanced=unbalanced, tol=tol, iterations=iterations, dtype=dtype
     )
-    evaluator, source, target = _prepare(a, b, cost, settings, max_iter, negatives)
+    evaluator, source, target = _prepare(a, b, cost, settings, max_iter, negatives, unknown_bins)
     evaluator.spec.settings.warn_if_no_dissimilarity()
     first_row = np.array([0])
     with sharing_cores(NUMBA_NUM_THREADS):
@@ -109,6 +110,7 @@ def transport_plan(
     cost: Any = None,
     max_iter: int | None = None,
     negatives: Negatives = "error",
+    unknown_bins: UnknownBins = "error",
 ) -> np.ndarray:
     """The plan behind `distance`: how much mass goes from each bin of a to each bin of b.
 
@@ -126,8 +128,8 @@ def transport_plan(
         The most that the plan's L1 marginal error may be; 1e-9 unless given.
     cost
         A d x d array or its path, a `Grid` or `Points`. Two 2-D images need none. For `Clouds` it is a metric's name.
-    negatives
-        What a negative value in a or b means, as for `pairwise`.
+    negatives, unknown_bins
+        What a negative value in a or b means, and mass in a bin that the cost lacks, as for `pairwise`.
     max_iter
         A limit on the iterations of each solver on the pair; 10,000 unless given.
 
@@ -161,7 +163,7 @@ def transport_plan(
     settings = Settings(
         value=value, reg=reg, lam=lam, alpha=alpha, unbalanced=unbalanced, tol=tol, iterations=iterations, dtype=dtype
     )
-    evaluator, source, target = _prepare(a, b, cost, settings, max_iter, negatives)
+    evaluator, source, target = _prepare(a, b, cost, settings, max_iter, negatives, unknown_bins)
     height, rows = _places(a, source)
     width, columns = _places(b, target)
     fix = "give max_points" if isinstance(a, Clouds) else "keep only the bins that a or b uses"
@@ -183,15 +185,15 @@ def _places(given: Any, row: Rows) -> tuple[int, np.ndarray]:
 
 
 def _prepare(
-    a: Any, b: Any, cost: Any, settings: Settings, max_iter: int | None, negatives: Negatives
+    a: Any, b: Any, cost: Any, settings: Settings, max_iter: int | None, negatives: Negatives, unknown_bins: UnknownBins
 ) -> tuple[Evaluator, Rows, Rows]:
     """Check the arguments, and return what solves the pair, with a and b as the single rows that it takes."""
     settings = Settings.within(settings)
     max_iter = positive_count(max_iter, "max_iter") or DEFAULT_MAX_ITER
     if isinstance(cost, Features):
         raise InputError("Features measures its cost across many rows, so it needs pairwise; give another cost")
-    sources = _collection_of_one(a, "a", negatives)
-    targets = _collection_of_one(b, "b", negatives)
+    sources = _collection_of_one(a, "a", negatives, unknown_bins)
+    targets = _collection_of_one(b, "b", negatives, unknown_bins)
     problem = Problem.of(sources, targets, read_cost(cost, sources), settings, None)
     assert problem.y is not None
     source = problem.spec.rows(next(problem.x.blocks()))
@@ -204,15 +206,17 @@ def _require_solved(flag: Flag, what: str) -> None:
         raise ConvergenceError(f"the pair has no {what} ({flag.reason}): {flag.advice}")
 
 
-def _collection_of_one(histogram: Any, name: str, negatives: Negatives) -> Collection:
+def _collection_of_one(histogram: Any, name: str, negatives: Negatives, unknown_bins: UnknownBins) -> Collection:
     if isinstance(histogram, Clouds):
         if len(histogram) > 1:
             raise InputError(f"{name} has {len(histogram):,} samples; choose one, as in {name}[0], or use pairwise")
-        return collection(histogram, name, negatives=negatives)
+        return collection(histogram, name, None, negatives, unknown_bins)
     values = dense_array(histogram, name)
     if values.ndim == 0:
         raise InputError(f"{name} must be a histogram, not the single number {values}")
     bin_names = row_labels(histogram) if values.ndim == 1 else None
     # A row cut from a sparse matrix keeps its two axes, and is not an image of height 1.
     is_sparse_row = sparse.issparse(histogram) and values.ndim == 2 and len(values) == 1
-    return collection(Table(values if is_sparse_row else values[None], None, bin_names), name, negatives=negatives)
+    return collection(
+        Table(values if is_sparse_row else values[None], None, bin_names), name, None, negatives, unknown_bins
+    )

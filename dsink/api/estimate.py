@@ -18,7 +18,7 @@ from dsink.api.options import DeviceName, Execution, Place, as_keywords
 from dsink.api.pairwise import pairwise
 from dsink.errors import DsinkWarning, InputError
 from dsink.problem.matrix import Problem
-from dsink.problem.settings import DEFAULT_MAX_ITER, Dtype, Negatives, Settings, Value, positive_number
+from dsink.problem.settings import DEFAULT_MAX_ITER, Dtype, Negatives, Settings, UnknownBins, Value, positive_number
 from dsink.problem.spec import DistanceSpec
 from dsink.runtime.clusters.connect import connect
 from dsink.runtime.clusters.gpus import device_for
@@ -171,6 +171,7 @@ def estimate(
     ids: Sequence[Any] | None = None,
     y_ids: Sequence[Any] | None = None,
     negatives: Negatives = "error",
+    unknown_bins: UnknownBins = "error",
     out: Place | None = None,
     value: Value = "sinkhorn",
     reg: float | None = None,
@@ -197,7 +198,7 @@ def estimate(
 
     Parameters
     ----------
-    x, y, cost, ids, y_ids, negatives
+    x, y, cost, ids, y_ids, negatives, unknown_bins
         The inputs, as for `pairwise`.
     out
         Where the store would be, for the free space there. Nothing is written to it.
@@ -242,7 +243,15 @@ def estimate(
     with connect(execution.cluster, execution.workers, solving_device) as connected:
         began = time.perf_counter()
         problem = build_problem(
-            x, y, cost=cost, ids=ids, y_ids=y_ids, negatives=negatives, settings=settings, tile=tile
+            x,
+            y,
+            cost=cost,
+            ids=ids,
+            y_ids=y_ids,
+            negatives=negatives,
+            unknown_bins=unknown_bins,
+            settings=settings,
+            tile=tile,
         )
         checking_seconds = time.perf_counter() - began
         sample = sample_rows(problem)

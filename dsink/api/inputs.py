@@ -10,7 +10,7 @@ from dsink.api.clouds import Clouds, collection_of, wrapped
 from dsink.costs.base import METRICS
 from dsink.errors import InputError
 from dsink.problem.matrix import Problem
-from dsink.problem.settings import Negatives, Settings, one_of, positive_count
+from dsink.problem.settings import Negatives, Settings, UnknownBins, one_of, positive_count
 from dsink.readers import Hints, is_path
 from dsink.readers.hints import Role, Selection
 from dsink.samples.base import Collection
@@ -120,14 +120,15 @@ def build_problem(
     tile: int | None = None,
     k: int | None = None,
     negatives: Negatives = "error",
+    unknown_bins: UnknownBins = "error",
 ) -> Problem:
     """Read and check the inputs of `pairwise`, or with `k` those of `neighbors`."""
     settings = Settings.within(settings)
     if y is None and y_ids is not None:
         raise InputError("y_ids labels the rows of y, but there is no y; use ids")
     k = positive_count(k, "k")
-    sources = collection(x, "x", ids, negatives)
-    targets = None if y is None else collection(y, "y", y_ids, negatives)
+    sources = collection(x, "x", ids, negatives, unknown_bins)
+    targets = None if y is None else collection(y, "y", y_ids, negatives, unknown_bins)
     problem = Problem.of(sources, targets, read_cost(cost, sources), settings, tile, k)
     settings.warn_if_no_dissimilarity()
     return problem
@@ -146,18 +147,25 @@ def read_cost(given: Any, x: Collection) -> Any:
     return readers.read(given, Hints(role="cost")) if has_names else given
 
 
-def collection(source: Any, name: str, ids: Any = None, negatives: Negatives = "error") -> Collection:
+def collection(
+    source: Any, name: str, ids: Any = None, negatives: Negatives = "error", unknown_bins: UnknownBins = "error"
+) -> Collection:
     """Anything that `pairwise` takes as `x`, as a collection that messages call `name`."""
     clips_negatives = one_of(negatives, "negatives", Negatives) == "clip"
+    ignores_unknown = one_of(unknown_bins, "unknown_bins", UnknownBins) == "ignore"
     if isinstance(source, list | tuple) and any(isinstance(part, Clouds) for part in source[:1]):
         source = Clouds(source)
     if isinstance(source, Clouds):
         if clips_negatives:
             raise InputError("negatives applies only to histograms, since a coordinate may be negative; leave it out")
+        if ignores_unknown:
+            raise InputError("unknown_bins applies only to histograms, since clouds have no bins; leave it out")
         return collection_of(source, name, ids)
     table = readers.read(source)
     ids = table.row_names if ids is None else ids
-    return Histograms.of(table.source, name, ids, table.column_names, table.if_negative, clips_negatives)
+    return Histograms.of(
+        table.source, name, ids, table.column_names, table.if_negative, clips_negatives, ignores_unknown
+    )
 
 
 def copy_of(rows: Collection) -> Clouds | readers.Table:

@@ -10,7 +10,7 @@ from dsink.api.options import DeviceName, Execution, Place, Storing
 from dsink.api.results.neighbors import Neighbors
 from dsink.api.run import compute, launch
 from dsink.errors import InputError
-from dsink.problem.settings import Dtype, Negatives, Settings, Value
+from dsink.problem.settings import Dtype, Negatives, Settings, UnknownBins, Value
 
 
 def neighbors(
@@ -21,6 +21,7 @@ def neighbors(
     ids: Sequence[Any] | None = None,
     y_ids: Sequence[Any] | None = None,
     negatives: Negatives = "error",
+    unknown_bins: UnknownBins = "error",
     out: Place | None = None,
     value: Value = "divergence",
     reg: float | None = None,
@@ -47,7 +48,7 @@ def neighbors(
 
     Parameters
     ----------
-    x, y, cost, ids, y_ids, negatives
+    x, y, cost, ids, y_ids, negatives, unknown_bins
         The inputs, as for `pairwise`.
     out, overwrite
         The store, as for `pairwise`.
@@ -98,7 +99,17 @@ def neighbors(
     )
     execution = Execution(max_iter=max_iter, cluster=cluster, workers=workers, device=device, progress=progress)
     read_problem = partial(
-        build_problem, x, y, cost=cost, ids=ids, y_ids=y_ids, negatives=negatives, settings=settings, tile=tile, k=k
+        build_problem,
+        x,
+        y,
+        cost=cost,
+        ids=ids,
+        y_ids=y_ids,
+        negatives=negatives,
+        unknown_bins=unknown_bins,
+        settings=settings,
+        tile=tile,
+        k=k,
     )
     return compute(Neighbors, read_problem, out, Storing(overwrite=overwrite, tile=tile), execution)
 
@@ -111,6 +122,7 @@ def submit_neighbors(
     ids: Sequence[Any] | None = None,
     y_ids: Sequence[Any] | None = None,
     negatives: Negatives = "error",
+    unknown_bins: UnknownBins = "error",
     out: Place | None = None,
     value: Value = "divergence",
     reg: float | None = None,
@@ -133,7 +145,7 @@ def submit_neighbors(
 
     Parameters
     ----------
-    x, y, cost, ids, y_ids, negatives, k
+    x, y, cost, ids, y_ids, negatives, unknown_bins, k
         The inputs, and how many neighbours each row gets, as for `neighbors`.
     out
         The store's path or URL. It must be given.
@@ -170,7 +182,17 @@ def submit_neighbors(
     )
     execution = Execution(max_iter=max_iter, cluster=cluster, workers=workers, device=device, progress=progress)
     read_problem = partial(
-        build_problem, x, y, cost=cost, ids=ids, y_ids=y_ids, negatives=negatives, settings=settings, tile=tile, k=k
+        build_problem,
+        x,
+        y,
+        cost=cost,
+        ids=ids,
+        y_ids=y_ids,
+        negatives=negatives,
+        unknown_bins=unknown_bins,
+        settings=settings,
+        tile=tile,
+        k=k,
     )
     return Job(launch(read_problem, out, Storing(overwrite=overwrite, tile=tile), execution))
 

@@ -12,7 +12,8 @@ from dsink.api.run import compute, launch, running
 from dsink.api.store import result_of
 from dsink.errors import InputError, warn
 from dsink.problem.matrix import require_pair_memory
-from dsink.problem.settings import Dtype, Negatives, Settings, Value
+from dsink.problem.settings import Dtype, Negatives, Settings, UnknownBins, Value
+from dsink.samples.base import Collection
 from dsink.storage.extension import add_rows, fingerprint
 from dsink.storage.files import files_at
 from dsink.storage.lease import lease
@@ -27,6 +28,7 @@ def pairwise(
     ids: Sequence[Any] | None = None,
     y_ids: Sequence[Any] | None = None,
     negatives: Negatives = "error",
+    unknown_bins: UnknownBins = "error",
     out: Place | None = None,
     value: Value = "sinkhorn",
     reg: float | None = None,
@@ -72,6 +74,9 @@ def pairwise(
     negatives
         `"error"` refuses a negative value in x or y. `"clip"` takes it as 0, which suits spectra with a noisy
         baseline. The store holds the clipped rows.
+    unknown_bins
+        `"error"` refuses mass in a bin that the cost lacks, such as a word with no vector. `"ignore"` drops that
+        mass, with one warning. Each pair of a row that is left with no mass is flagged.
     out
         The store's path, or an s3:// URL. Without it the store is temporary, and is removed with the result.
     value
@@ -162,7 +167,16 @@ def pairwise(
     )
     execution = Execution(max_iter=max_iter, cluster=cluster, workers=workers, device=device, progress=progress)
     read_problem = partial(
-        build_problem, x, y, cost=cost, ids=ids, y_ids=y_ids, negatives=negatives, settings=settings, tile=tile
+        build_problem,
+        x,
+        y,
+        cost=cost,
+        ids=ids,
+        y_ids=y_ids,
+        negatives=negatives,
+        unknown_bins=unknown_bins,
+        settings=settings,
+        tile=tile,
     )
     return compute(Result, read_problem, out, Storing(overwrite=overwrite, tile=tile), execution)
 
@@ -175,6 +189,7 @@ def submit(
     ids: Sequence[Any] | None = None,
     y_ids: Sequence[Any] | None = None,
     negatives: Negatives = "error",
+    unknown_bins: UnknownBins = "error",
     out: Place | None = None,
     value: Value = "sinkhorn",
     reg: float | None = None,
@@ -199,7 +214,7 @@ def submit(
 
     Parameters
     ----------
-    x, y, cost, ids, y_ids, negatives
+    x, y, cost, ids, y_ids, negatives, unknown_bins
         The inputs, as for `pairwise`.
     out
         The store's path or URL. It must be given.
@@ -236,7 +251,16 @@ def submit(
     )
     execution = Execution(max_iter=max_iter, cluster=cluster, workers=workers, device=device, progress=progress)
     read_problem = partial(
-        build_problem, x, y, cost=cost, ids=ids, y_ids=y_ids, negatives=negatives, settings=settings, tile=tile
+        build_problem,
+        x,
+        y,
+        cost=cost,
+        ids=ids,
+        y_ids=y_ids,
+        negatives=negatives,
+        unknown_bins=unknown_bins,
+        settings=settings,
+        tile=tile,
     )
     return Job(launch(read_problem, out, Storing(overwrite=overwrite, tile=tile), execution))
 
@@ -300,6 +324,7 @@ def extend(
     progress: bool | None = None,
     ids: Sequence[Any] | None = None,
     negatives: Negatives = "error",
+    unknown_bins: UnknownBins = "error",
 ) -> Result:
     """Add rows to a finished matrix, and solve only the new pairs, with the store's cost and reg.
 
@@ -317,8 +342,8 @@ def extend(
         How the job runs, as for `pairwise`.
     ids
         A label for each new row, if the store's rows have labels.
-    negatives
-        What a negative value in the new rows means, as for `pairwise`.
+    negatives, unknown_bins
+        What a negative value in the new rows means, and mass in a bin that the store lacks, as for `pairwise`.
 
     Returns
     -------
@@ -348,13 +373,13 @@ def extend(
             f"{files.url} holds neighbours, and only a matrix can be extended; search the larger collection"
         )
     with running(execution) as runner, lease(files) as token:
-        extended = _with_rows(Store.open(files), new, ids, negatives)
+        extended = _with_rows(Store.open(files), collection(new, "new", ids, negatives, unknown_bins))
         return Result(runner.finish(extended, token))
 
 
-def _with_rows(store: Store, new: Any, ids: Sequence[Any] | None, negatives: Negatives) -> Store:
+def _with_rows(store: Store, new: Collection) -> Store:
     """The store with the new rows among its inputs, unless an earlier call added them. Nothing is solved yet."""
-    rows = store.inputs.labeled_cost().place(collection(new, "new", ids, negatives))
+    rows = store.inputs.labeled_cost().place(new)
     spec = store.inputs.spec()
     require_pair_memory(spec, rows, rows)
     spec.require_totals(rows)

@@ -125,7 +125,7 @@ def extend(
         if getattr(sources, name):
             raise InputError(f"the store's cost and columns stay as they are; leave out --{name.replace('_', '-')}")
     options = as_keywords(_with_progress(execution))
-    return _report_finished(dsink.extend(store, sources.collection(new), negatives=sources.negatives, **options))
+    return _report_finished(dsink.extend(store, sources.collection(new), **sources.leniency, **options))
 
 
 def resume(store: str, /, *, detach: bool = False, execution: ExecutionFlags = Execution()) -> int:

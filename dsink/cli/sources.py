@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from dsink.errors import InputError
 from dsink.labels import as_text, listed
-from dsink.problem.settings import Negatives
+from dsink.problem.settings import Negatives, UnknownBins
 from dsink.problem.tables import FileName
 
 if TYPE_CHECKING:
@@ -82,6 +82,8 @@ class Sources:
         The rows to leave out, given in the same way.
     negatives
         `clip` takes a negative value as 0, which suits spectra with a noisy baseline.
+    unknown_bins
+        `ignore` drops the mass in bins that the cost lacks, such as words with no vector.
     cost_transpose
         As --transpose, for the file of --cost.
     cost_header
@@ -141,6 +143,7 @@ class Sources:
     rows: list[str] | None = None
     drop_rows: list[str] | None = None
     negatives: Negatives = "error"
+    unknown_bins: UnknownBins = "error"
     cost_transpose: bool = False
     cost_header: int | str | None = None
     cost_id_column: int | str | None = None
@@ -166,7 +169,12 @@ class Sources:
         x = self.collection(input)
         y = None if self.against is None else self.collection(self.against)
         cost = self.metric if self._reads_clouds else self._cost(x)
-        return {"x": x, "y": y, "cost": cost, "negatives": self.negatives}
+        return {"x": x, "y": y, "cost": cost, **self.leniency}
+
+    @property
+    def leniency(self) -> dict[str, Any]:
+        """The arguments that say what to do with masses which would otherwise be refused."""
+        return {"negatives": self.negatives, "unknown_bins": self.unknown_bins}
 
     def collection(self, path: str) -> Any:
         """Read a collection, and say what it holds."""

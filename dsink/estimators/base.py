@@ -11,7 +11,7 @@ from dsink.api.inputs import collection, copy_of, read_cost
 from dsink.api.options import as_keywords
 from dsink.problem.labeled_cost import COST
 from dsink.problem.matrix import Problem
-from dsink.problem.settings import Negatives, Settings
+from dsink.problem.settings import Negatives, Settings, UnknownBins
 from dsink.samples.histograms import Histograms
 
 EXECUTION_PARAMETERS = ("max_iter", "workers", "device", "progress")
@@ -20,17 +20,18 @@ EXECUTION_PARAMETERS = ("max_iter", "workers", "device", "progress")
 class TrainingRowsTransformer(TransformerMixin, BaseEstimator):
     """A transformer with one output for each training row.
 
-    A subclass's parameters are `cost`, `negatives`, the fields of `Settings`, and the names in `EXECUTION_PARAMETERS`.
+    A subclass's parameters are those below, the fields of `Settings`, and the names in `EXECUTION_PARAMETERS`.
     """
 
     cost: Any
     negatives: Negatives
+    unknown_bins: UnknownBins
 
     def _keep_training_rows(self, x: Any) -> None:
         """Copy the rows, and fix the cost, its bins and reg."""
         given = Settings(**{name: getattr(self, name, default) for name, default in vars(Settings()).items()})
         self._settings = Settings.within(given)
-        rows = collection(x, "x", negatives=self.negatives)
+        rows = collection(x, "x", negatives=self.negatives, unknown_bins=self.unknown_bins)
         problem = Problem.of(rows, None, read_cost(self.cost, rows), self._settings, None)
         self._labeled_cost = problem.labeled_cost
         if self._labeled_cost.owner != COST:  # The bins are those of x, and later messages must not call it that.
@@ -46,7 +47,12 @@ class TrainingRowsTransformer(TransformerMixin, BaseEstimator):
         check_is_fitted(self)
         collections = {"x": self._rows} if x is None else {"x": x, "y": self._rows}
         execution = {name: getattr(self, name) for name in EXECUTION_PARAMETERS}
-        inputs = {**collections, "cost": self._labeled_cost, "negatives": self.negatives}
+        inputs = {
+            **collections,
+            "cost": self._labeled_cost,
+            "negatives": self.negatives,
+            "unknown_bins": self.unknown_bins,
+        }
         return {**inputs, **as_keywords(self._settings), **execution}
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:

@@ -7,7 +7,7 @@ from scipy import sparse
 from dsink.api.neighbors import neighbors
 from dsink.api.options import DeviceName
 from dsink.estimators.base import TrainingRowsTransformer
-from dsink.problem.settings import Dtype, Negatives, Value, positive_count
+from dsink.problem.settings import Dtype, Negatives, UnknownBins, Value, positive_count
 
 
 class SinkhornNeighbors(TrainingRowsTransformer):
@@ -18,8 +18,10 @@ class SinkhornNeighbors(TrainingRowsTransformer):
 
     Parameters
     ----------
-    cost, negatives, value, reg, lam, alpha, unbalanced, tol, iterations, dtype, max_iter, workers, device, progress
+    cost, negatives, unknown_bins, value, reg, lam, alpha, unbalanced, tol, iterations, dtype
         As for `dsink.neighbors`. `Features` is measured on the training rows.
+    max_iter, workers, device, progress
+        How its jobs run, as for `dsink.pairwise`.
     n_neighbors
         How many neighbours each training row gets, apart from itself.
 
@@ -66,6 +68,7 @@ class SinkhornNeighbors(TrainingRowsTransformer):
         device: DeviceName = "auto",
         progress: bool | None = None,
         negatives: Negatives = "error",
+        unknown_bins: UnknownBins = "error",
     ) -> None:
         self.cost = cost
         self.n_neighbors = n_neighbors
@@ -82,6 +85,7 @@ class SinkhornNeighbors(TrainingRowsTransformer):
         self.device = device
         self.progress = progress
         self.negatives = negatives
+        self.unknown_bins = unknown_bins
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Keep the training rows, and fix the cost, its bins and reg. Nothing is solved.

@@ -13,7 +13,7 @@ from dsink.api.options import DeviceName, Place
 from dsink.api.pairwise import pairwise
 from dsink.errors import BusyError
 from dsink.estimators.base import TrainingRowsTransformer
-from dsink.problem.settings import Dtype, Negatives, Value, one_of
+from dsink.problem.settings import Dtype, Negatives, UnknownBins, Value, one_of
 
 Output = Literal["distance", "kernel"]
 
@@ -28,8 +28,10 @@ class SinkhornTransformer(TrainingRowsTransformer):
 
     Parameters
     ----------
-    cost, negatives, value, reg, lam, alpha, unbalanced, tol, iterations, dtype, max_iter, workers, device, progress
+    cost, negatives, unknown_bins, value, reg, lam, alpha, unbalanced, tol, iterations, dtype
         As for `dsink.pairwise`. `Features` is measured on the training rows.
+    max_iter, workers, device, progress
+        How its jobs run, as for `dsink.pairwise`.
     output
         `kernel` gives `exp(-distance / t)`. Only `fit_transform` adds the diagonal term that makes it
         positive definite.
@@ -97,6 +99,7 @@ class SinkhornTransformer(TrainingRowsTransformer):
         device: DeviceName = "auto",
         progress: bool | None = None,
         negatives: Negatives = "error",
+        unknown_bins: UnknownBins = "error",
     ) -> None:
         self.cost = cost
         self.value = value
@@ -117,6 +120,7 @@ class SinkhornTransformer(TrainingRowsTransformer):
         self.device = device
         self.progress = progress
         self.negatives = negatives
+        self.unknown_bins = unknown_bins
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Keep the training rows, and fix the cost, its bins and reg. Only for a kernel are any pairs solved.
@@ -195,7 +199,9 @@ class SinkhornTransformer(TrainingRowsTransformer):
     def _cache_key(self, job: dict[str, Any]) -> str:
         """The name of a job's store. Any change to it, or to `repr(Settings)`, orphans every user's cache."""
         sides = [
-            self._labeled_cost.place(collection(job[side], side, negatives=self.negatives))
+            self._labeled_cost.place(
+                collection(job[side], side, negatives=self.negatives, unknown_bins=self.unknown_bins)
+            )
             for side in ("x", "y")
             if side in job
         ]

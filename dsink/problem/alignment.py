@@ -14,11 +14,11 @@ from dsink.samples.histograms import Histograms, Placement
 def align(rows: Histograms, names: Sequence[str] | None, owner: str) -> Histograms:
     """Reorder the bins of `rows` to follow `names`, the bins of `owner`. Unchanged if either side has no names.
 
-    A bin that `rows` lacks is empty. One that `owner` lacks is refused once it is found to hold mass.
+    A bin that `rows` lacks is empty. One that `owner` lacks is refused or dropped once it is found to hold mass.
     """
     if rows.bin_names is None or names is None:
         return rows
-    places = match(rows.bin_names, names, rows.name, owner)
+    places = match(rows.bin_names, names, rows.name, owner, rows.ignores_unknown)
     if places is None:
         return rows
     unknown = [name for name, place in zip(rows.bin_names, places, strict=True) if place < 0]
@@ -26,7 +26,9 @@ def align(rows: Histograms, names: Sequence[str] | None, owner: str) -> Histogra
     return replace(rows, placement=Placement(places, names, fault + _near_miss(unknown, names)))
 
 
-def match(given: Sequence[str], wanted: Sequence[str], name: str, owner: str) -> np.ndarray | None:
+def match(
+    given: Sequence[str], wanted: Sequence[str], name: str, owner: str, may_share_none: bool = False
+) -> np.ndarray | None:
     """Where each of `given` is in `wanted`, or -1. None if the bins are to be taken in the order given."""
     keys = [key(label) for label in given]
     targets = [key(label) for label in wanted]
@@ -35,7 +37,7 @@ def match(given: Sequence[str], wanted: Sequence[str], name: str, owner: str) ->
     if set(keys) != set(targets) and (is_positional(keys) or is_positional(targets)):
         return None
     shared = set(keys) & set(targets)
-    if not shared:
+    if not shared and not may_share_none:
         raise InputError(
             f"no bin of {name} ({listed(given)}) is a bin of {owner} ({listed(wanted)}){_near_miss(given, wanted)}; "
             "give them the same names, or --transpose if the histograms are columns"

@@ -12,6 +12,7 @@ class Flag(IntEnum):
     NOT_CONVERGED = 1
     INFEASIBLE = 2
     TOO_LARGE = 3
+    EMPTY_ROW = 4
 
     @property
     def reason(self) -> str:
@@ -27,4 +28,5 @@ _ADVICE = {
     Flag.NOT_CONVERGED: "the accuracy was not reached; raise max_iter, or use a larger reg",
     Flag.INFEASIBLE: "every plan needs a move of infinite cost",
     Flag.TOO_LARGE: "the pair is too large for the solver that it needs; use a larger reg, coarser bins or max_points",
+    Flag.EMPTY_ROW: "a row has no mass in any bin that the cost has",
 }

@@ -57,7 +57,11 @@ class LabeledCost:
         cost, names = _fixed_cost(given, x)
         if isinstance(cost, Matrix):
             _warn_of_huge_costs(cost)
-        if names is not None and x.bin_names is not None and match(x.bin_names, names, x.name, COST) is not None:
+        if (
+            names is not None
+            and x.bin_names is not None
+            and match(x.bin_names, names, x.name, COST, x.ignores_unknown) is not None
+        ):
             return cls(cost, (cost.bins,), names)
         _require_fit(cost, x)
         if names is not None and not is_positional(names):

@@ -126,7 +126,7 @@ def row_sizes(rows: Collection) -> np.ndarray:
     """Each cloud's number of points. Of histograms' filled bins only the mean matters, so each is given that."""
     if isinstance(rows, CloudCollection):
         return rows.sizes
-    return np.broadcast_to(rows.stats.entries / len(rows), len(rows))
+    return np.broadcast_to(max(rows.stats.entries / len(rows), 1), len(rows))
 
 
 def _work_per_pair(spec: DistanceSpec, x_support: float, y_support: float) -> float:

@@ -9,7 +9,9 @@ from dsink.errors import InputError, warn
 
 Value = Literal["sinkhorn", "objective", "divergence", "independence", "emd"]
 Dtype = Literal["float32", "float64"]
-Negatives = Literal["error", "clip"]  # It changes the rows before they are stored, so it is not one of the Settings.
+# These two change the rows before they are stored, so they are not among the Settings.
+Negatives = Literal["error", "clip"]
+UnknownBins = Literal["error", "ignore"]
 
 UNREGULARISED = ("independence", "emd")
 

@@ -152,7 +152,7 @@ class DistanceSpec:
             if rows is None:
                 continue
             totals = np.concatenate([block.totals for block in rows.blocks()])
-            bad = np.flatnonzero((totals < least) | (totals > most))
+            bad = np.flatnonzero(((totals > 0) & (totals < least)) | (totals > most))
             if len(bad):
                 raise InputError(
                     f"{rows.describe_row(int(bad[0]))} sums to {totals[bad[0]]:g}, which gives unbalanced values that "

@@ -16,6 +16,7 @@ from dsink.samples.annotations import Annotation
 class Block(NamedTuple):
     """Consecutive rows that each sum to 1, and what each summed to as given.
 
+    A row is *empty*, with no entries and a total of 0, if all its mass was in unknown bins that were to be ignored.
     The bins of a block of clouds are its `points`, which lie in the order of the entries of `weights`.
     """
 
@@ -36,11 +37,12 @@ class Block(NamedTuple):
 
 
 class InputStats(NamedTuple):
-    """A collection's hash, its number of non-zero entries, and the most that any one row has."""
+    """A collection's hash, its number of non-zero entries, the most that any one row has, and if some have none."""
 
     digest: str
     entries: int
     largest_support: int
+    has_empty_rows: bool
 
 
 class Collection(Protocol):
@@ -79,6 +81,7 @@ def stats_of_blocks(blocks: Iterator[Block]) -> InputStats:
     hashes = [hashlib.sha256() for _ in range(4)]
     entries = 0
     largest = 0
+    has_empty_rows = False
     for block in blocks:
         weights = block.weights
         supports = np.diff(weights.indptr)
@@ -87,7 +90,9 @@ def stats_of_blocks(blocks: Iterator[Block]) -> InputStats:
             digest.update(np.ascontiguousarray(part).data)
         entries += weights.nnz
         largest = max(largest, int(supports.max()))
-    return InputStats(hashlib.sha256(b"".join(part.digest() for part in hashes)).hexdigest(), entries, largest)
+        has_empty_rows |= not supports.all()
+    whole = hashlib.sha256(b"".join(part.digest() for part in hashes))
+    return InputStats(whole.hexdigest(), entries, largest, has_empty_rows)
 
 
 def checked_ids(ids: Sequence[Any], rows: int, name: str) -> list[str]:

@@ -10,14 +10,15 @@ import numpy as np
 from scipy import sparse
 
 from dsink.arrays import RaggedError, real_array, row_blocks, rows_per_block
-from dsink.errors import InputError
-from dsink.labels import as_text, shortened
+from dsink.errors import InputError, warn
+from dsink.labels import as_text, listed, shortened
 from dsink.samples.base import Block, InputStats, checked_ids, stats_of_blocks
 
 NEGATIVE_ADVICE = (
     "masses cannot be negative. If that is noise about a baseline, give --negatives clip (negatives='clip') to take "
     "it as 0; if the data is centred, use the original values"
 )
+IGNORE_ADVICE = "To drop such mass, give --unknown-bins ignore (unknown_bins='ignore')"
 CLOUDS_ADVICE = (
     "If each sample is a set of points, with one point a row, give dsink.Clouds(samples) or dsink.Clouds.from_table "
     "(--clouds or --by)"
@@ -32,6 +33,15 @@ class Placement(NamedTuple):
     advice: str  # The end of the error for mass in a bin that the job lacks.
 
 
+@dataclass
+class _Dropped:
+    """What one reading of a collection has left out for being in unknown bins."""
+
+    bins: dict[str, None] = field(default_factory=dict)  # Their names, each once.
+    rows: int = 0
+    empty_rows: int = 0
+
+
 @dataclass(frozen=True, eq=False)
 class Histograms:
     """One histogram for each index of `data`'s first axis. Rows are only ever read a block at a time."""
@@ -42,8 +52,10 @@ class Histograms:
     bin_names: Sequence[str] | None = None  # In the order of `data`, before any placement.
     if_negative: str | None = None  # The end of the error for a negative mass.
     clips_negatives: bool = False  # Whether a negative mass is taken as 0, and not refused.
+    ignores_unknown: bool = False  # Whether mass in a bin that the job lacks is dropped, and not refused.
     placement: Placement | None = field(default=None, repr=False)
     kept: np.ndarray | None = field(default=None, repr=False)  # The bins that have a cost, or None if all have.
+    _warnings: set[str] = field(default_factory=set, init=False, repr=False)  # Those that have been given.
 
     place_shape = ()
     annotations = None
@@ -57,6 +69,7 @@ class Histograms:
         bin_names: Sequence[Any] | None = None,
         if_negative: str | None = None,
         clips_negatives: bool = False,
+        ignores_unknown: bool = False,
     ) -> "Histograms":
         """Check all that can be checked without reading the rows."""
         try:
@@ -77,7 +90,7 @@ class Histograms:
             data = sparse.csr_array(data.astype(np.float64) if data.format != "csr" else data)
         names = None if bin_names is None else as_text(bin_names)
         ids = None if ids is None else checked_ids(ids, data.shape[0], name)
-        return cls(data, name, ids, names, if_negative, clips_negatives)
+        return cls(data, name, ids, names, if_negative, clips_negatives, ignores_unknown)
 
     def __len__(self) -> int:
         return int(self.data.shape[0])
@@ -96,10 +109,11 @@ class Histograms:
         return f"row {row}{label} of {self.name}"
 
     def describe_bin(self, index: int) -> str:
-        return _describe_bin(index, self.placement.names if self.placement else self.bin_names)
+        """A bin of `data`, for a message."""
+        return f"bin {index}" + ("" if self.bin_names is None else f' ("{shortened(self.bin_names[index])}")')
 
     def raw_blocks(self, step: int | None = None) -> Iterator[tuple[int, sparse.csr_array]]:
-        """Yield the first row's index and the checked masses of each `step` rows, on the job's bins and unscaled."""
+        """Yield the first row's index and the checked masses of each `step` rows, unscaled and on their own bins."""
         width = math.prod(self.data.shape[1:])
         for start, part in row_blocks(self.data, step or rows_per_block(self.data)):
             if sparse.issparse(part):
@@ -111,35 +125,26 @@ class Histograms:
                 block.data[np.isfinite(block.data) & (block.data < 0)] = 0
             block.eliminate_zeros()
             self._check(block, start)
-            if self.placement:
-                places = self.placement.places[block.indices]
-                self._refuse_entry(block, start, places < 0, self.placement.advice)
-                block = sparse.csr_array((block.data, places, block.indptr), (block.shape[0], self.bins))
-                block.sort_indices()
             yield start, block
 
     def blocks(self) -> Iterator[Block]:
-        """The normalised rows. Dense and sparse forms of the same data give the same bits."""
-        for start, block in self.raw_blocks():
-            if self.kept is not None:
-                self._refuse_entry(
-                    block,
-                    start,
-                    ~np.isin(block.indices, self.kept),
-                    "that bin has no cost, because it is empty in all the rows that Features measured; "
-                    "drop the bin, or give another cost",
-                    placed=True,
-                )
-                block = block[:, self.kept]
-                block.sort_indices()
+        """The normalised rows, on the job's bins. Dense and sparse forms of the same data give the same bits."""
+        dropped = _Dropped()
+        for start, raw in self.raw_blocks():
+            block = self._placed(raw, start, dropped)
+            sizes = np.diff(block.indptr)
+            totals = np.zeros(len(sizes))
             with np.errstate(over="ignore"):
-                totals = np.add.reduceat(block.data, block.indptr[:-1])
+                totals[sizes > 0] = np.add.reduceat(block.data, block.indptr[:-1][sizes > 0])
             if np.isinf(totals).any():
                 row = self.describe_row(start + int(np.isinf(totals).argmax()))
                 raise InputError(f"{row} sums to more than float64 can hold; scale it down")
-            block.data /= np.repeat(totals, np.diff(block.indptr))
+            block.data /= np.repeat(totals, sizes)
             block.eliminate_zeros()
+            dropped.empty_rows += int(np.count_nonzero(sizes == 0))
             yield Block(block, totals)
+        if dropped.rows or dropped.empty_rows:
+            self._warn_once(dropped)
 
     @cached_property
     def stats(self) -> InputStats:
@@ -150,18 +155,53 @@ class Histograms:
         self._refuse_entry(block, start, ~np.isfinite(block.data), "replace it with a finite mass")
         self._refuse_entry(block, start, block.data < 0, f"{self.if_negative or NEGATIVE_ADVICE}. {CLOUDS_ADVICE}")
         empty = np.flatnonzero(np.diff(block.indptr) == 0)
-        if len(empty):
+        if len(empty) and not self.ignores_unknown:
             raise InputError(f"{self.describe_row(start + empty[0])} sums to zero; drop it or add counts")
 
-    def _refuse_entry(
-        self, block: sparse.csr_array, start: int, bad: np.ndarray, fix: str, placed: bool = False
-    ) -> None:
-        """Raise an error that names the first entry marked in `bad`. `placed` says that `block` has the job's bins."""
+    def _placed(self, block: sparse.csr_array, start: int, dropped: _Dropped) -> sparse.csr_array:
+        """The block on the bins that have a cost. Mass in any other is refused, or else is noted in `dropped`."""
+        if self.placement is None and self.kept is None:
+            return block
+        places = block.indices
+        if self.placement:
+            places = self.placement.places[places]
+            if not self.ignores_unknown:
+                self._refuse_entry(block, start, places < 0, f"{self.placement.advice}. {IGNORE_ADVICE}")
+        if self.kept is not None:
+            places = np.where(np.isin(places, self.kept), np.searchsorted(self.kept, places), -1)
+            if not self.ignores_unknown:
+                fault = "that bin has no cost, because it is empty in all the rows that Features measured"
+                self._refuse_entry(block, start, places < 0, f"{fault}; give another cost. {IGNORE_ADVICE}")
+        is_known = places >= 0
+        row_ends = np.cumsum(np.concatenate([[0], is_known]))[block.indptr]
+        dropped.rows += int(np.count_nonzero(np.diff(row_ends) < np.diff(block.indptr)))
+        for index in np.unique(block.indices[~is_known]).tolist():
+            dropped.bins[str(index) if self.bin_names is None else self.bin_names[index]] = None
+        shape = block.shape[0], self.bins if self.kept is None else len(self.kept)
+        placed = sparse.csr_array((block.data[is_known], places[is_known], row_ends), shape)
+        placed.sort_indices()
+        return placed
+
+    def _warn_once(self, dropped: _Dropped) -> None:
+        """A job reads its rows several times, and only the first reading warns."""
+        of_rows = f"of {len(self):,} rows of {self.name}"
+        notes = []
+        if dropped.rows:
+            bins = listed([*dropped.bins])
+            notes.append(f"{dropped.rows:,} {of_rows} have mass in bins that the cost lacks, which is ignored: {bins}")
+        if dropped.empty_rows:
+            notes.append(f"{dropped.empty_rows:,} {of_rows} are left empty, and get no values")
+        message = "; ".join(notes)
+        if message not in self._warnings:
+            self._warnings.add(message)
+            warn(message)
+
+    def _refuse_entry(self, block: sparse.csr_array, start: int, bad: np.ndarray, fix: str) -> None:
+        """Raise an error that names the first entry marked in `bad`."""
         if bad.any():
             entry = int(bad.argmax())
             row = start + int(np.searchsorted(block.indptr, entry, side="right")) - 1
-            index = block.indices[entry]
-            place = self.describe_bin(index) if placed else _describe_bin(index, self.bin_names)
+            place = self.describe_bin(block.indices[entry])
             raise InputError(f"{self.describe_row(row)} has {block.data[entry]:g} in {place}; {fix}")
 
 
@@ -173,7 +213,3 @@ def _compressed(dense: np.ndarray) -> sparse.csr_array:
     row_ends = np.searchsorted(filled, np.arange(height + 1) * width).astype(index_type)
     bins = filled.astype(index_type) % width
     return sparse.csr_array((dense.ravel()[filled].astype(np.float64, copy=False), bins, row_ends), dense.shape)
-
-
-def _describe_bin(index: int, names: Sequence[str] | None) -> str:
-    return f"bin {index}" + ("" if names is None else f' ("{shortened(names[index])}")')

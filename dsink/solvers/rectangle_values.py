@@ -9,6 +9,7 @@ from dsink.problem.flags import Flag
 from dsink.problem.solver_stats import SolverStats, total_stats
 from dsink.solvers.base import CheckCancelled, Solver
 from dsink.solvers.rectangle import Places, Rectangle, RectangleBatch, RectangleSolution, Started
+from dsink.solvers.rows import has_empty_rows
 from dsink.solvers.selection import rectangle_solver
 from dsink.solvers.stopping import ABSOLUTE_TOLERANCE
 from dsink.solvers.values import Evaluator, SelfTerms
@@ -48,6 +49,7 @@ class StartedRectangle:
         first_pair = np.array([rectangle.rows.start]), np.array([rectangle.columns.start])
         self._corner = evaluator.batch(rectangle.sources, rectangle.targets, *first_pair)
         is_whole = rectangle.only is None and not any(np.isnan(offset).any() for offset in self._offsets)
+        is_whole = is_whole and not (has_empty_rows(sources) or has_empty_rows(targets))
         self._launched = evaluator.device.run(self._launch, wait=False) if is_whole else None
         self._seconds = time.perf_counter() - began
 

@@ -30,6 +30,10 @@ class Row(NamedTuple):
         return cls(rows.data[entries] * is_real, rows.indices[entries])
 
 
+def has_empty_rows(rows: sparse.csr_array) -> bool:
+    return bool((rows.indptr[1:] == rows.indptr[:-1]).any())
+
+
 def used_bins(rows: sparse.csr_array, which: np.ndarray) -> np.ndarray:
     """The bins in which any of the rows `which` has mass."""
     used = np.zeros(rows.shape[1], bool)

@@ -18,7 +18,7 @@ from dsink.samples.clouds import Rows
 from dsink.solvers.base import CheckCancelled, PairBatch, Solution, Solver, never_cancelled
 from dsink.solvers.chain import run_chain
 from dsink.solvers.geometry import Geometry
-from dsink.solvers.rows import are_equal
+from dsink.solvers.rows import are_equal, has_empty_rows, renumbered
 from dsink.solvers.selection import Method, last_resort, select_solvers
 from dsink.solvers.stopping import ABSOLUTE_TOLERANCE, RELATIVE_TOLERANCE, StoppingRule
 
@@ -141,6 +141,8 @@ class Evaluator:
     def plan(self, source: Rows, target: Rows) -> tuple[np.ndarray, Flag]:
         """The plan between two single rows, on their supports. It means nothing unless the flag is OK."""
         evaluator, source, target = self.on_bins(source, target)
+        if has_empty_rows(source) or has_empty_rows(target):
+            return np.empty((source.nnz, target.nnz)), Flag.EMPTY_ROW
         first = np.zeros(1, int)
         max_error = min(self.stop.max_marginal_error, self.spec.settings.tol or PLAN_MARGINAL_ERROR)
         stop = self.stop._replace(transport=True, max_marginal_error=max_error)
@@ -171,6 +173,8 @@ class Evaluator:
         self, batch: PairBatch, stop: StoppingRule, check_cancelled: CheckCancelled, failed: Solver | None = None
     ) -> PairValues:
         """Choose the solvers, run them, and bring the values into the cost's units."""
+        if has_empty_rows(batch.sources) or has_empty_rows(batch.targets):
+            return self._run_without_empty_rows(batch, stop, check_cancelled, failed)
 
         def work() -> tuple[Solution, dict[str, SolverStats]]:
             attempts = select_solvers(self.spec, self.device, batch, stop, self.method) if batch.size else []
@@ -179,6 +183,24 @@ class Evaluator:
         solution, stats = self.device.run(work)
         values = self.in_cost_units(solution.values, np.float64)
         return PairValues(values, solution.flags, solution.marginal_errors, stats)
+
+    def _run_without_empty_rows(
+        self, batch: PairBatch, stop: StoppingRule, check_cancelled: CheckCancelled, failed: Solver | None
+    ) -> PairValues:
+        """No solver is shown a row with no mass. The pairs of such a row are flagged."""
+        solvable = batch.plan_entries() > 0
+        pairs = batch.take(solvable)
+        used_sources, source = renumbered(pairs.source)
+        used_targets, target = renumbered(pairs.target)
+        sources = batch.sources[used_sources]
+        targets = batch.targets[used_targets]
+        pairs = pairs._replace(sources=sources, targets=targets, source=source, target=target)
+        solved = self._run(pairs, stop, check_cancelled, failed)
+        values = np.full(batch.size, np.nan)
+        flags = np.full(batch.size, Flag.EMPTY_ROW, np.uint8)
+        marginal_errors = np.full(batch.size, np.nan)
+        values[solvable], flags[solvable], marginal_errors[solvable], _ = solved
+        return PairValues(values, flags, marginal_errors, solved.solvers)
 
     def _divergences(
         self,
@@ -199,7 +221,7 @@ class Evaluator:
         to_solve = batch._replace(offset=offset / self.spec.reg).take(solvable)
         objectives = self._run(to_solve, self.pair_stop, check_cancelled, failed)
         values = np.full(batch.size, np.nan)
-        values[solvable] = objectives.values - offset[solvable]
+        values[solvable] = self.without_noise(objectives.values - offset[solvable], to_solve)
         flags[solvable] = objectives.flags
         marginal_errors[solvable] = objectives.marginal_errors
-        return PairValues(self.without_noise(values, batch), flags, marginal_errors, objectives.solvers)
+        return PairValues(values, flags, marginal_errors, objectives.solvers)

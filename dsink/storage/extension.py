@@ -36,7 +36,11 @@ def add_rows(store: Store, rows: Collection, spec: DistanceSpec) -> Store:
         raise InputError(f"the rows of {files.url} have ids, and the new rows have none; give them ids too")
     count = old.shape[0] + len(rows)
     shape = (count, count) if old.against_itself else (count, old.shape[1])
-    manifest = old.replace(shape=shape, extensions=[*old.extensions, fingerprint(rows)])
+    manifest = old.replace(
+        shape=shape,
+        extensions=[*old.extensions, fingerprint(rows)],
+        has_empty_rows=old.has_empty_rows or rows.stats.has_empty_rows,
+    )
     store.inputs.check()
     x_sizes = np.concatenate([store.inputs.sizes("x"), row_sizes(rows)])
     y_sizes = x_sizes if old.against_itself else store.inputs.sizes("y")

@@ -184,14 +184,14 @@ class Inputs:
             else:
                 indices = self._array(f"{group}/indices")[entries]
                 block = Block(sparse.csr_array((weights, indices, ends), (len(ends) - 1, self.manifest.bins)), totals)
-            _require_whole(block)
+            _require_whole(block, self.manifest.has_empty_rows)
         return block
 
     def sizes(self, side: str) -> np.ndarray:
         """The number of filled bins, or of points, in each row of `x` or `y`."""
         with self._checking(self._side(side)):
             sizes = np.diff(self._array(f"inputs/{self._side(side)}/indptr")[: self._row_count(side) + 1])
-            if (sizes <= 0).any():
+            if (sizes < 0).any() or not (sizes.all() or self.manifest.has_empty_rows):
                 raise ValueError("a chunk is missing")
         return sizes
 
@@ -243,7 +243,7 @@ class Inputs:
         """The mean number of a row's filled bins, or of a cloud's coordinates."""
         places = "points" if self.manifest.holds_clouds else "indices"
         with self._checking(self._side(side)):
-            return int(self._array(f"inputs/{self._side(side)}/{places}").size) / self._row_count(side)
+            return max(int(self._array(f"inputs/{self._side(side)}/{places}").size) / self._row_count(side), 1)
 
     def blocks(self, side: str) -> Iterator[Block]:
         """Every row of `x` or `y`."""
@@ -263,11 +263,12 @@ class Inputs:
                     _require_hash(digest, self.manifest.hashes[side])
 
 
-def _require_whole(block: Block) -> None:
+def _require_whole(block: Block, may_be_empty: bool) -> None:
     weights = block.weights
     weights.check_format()
     has_places = weights.has_canonical_format and (block.points is None or np.isfinite(block.points).all())
-    if not (has_places and weights.data.all() and block.totals.all() and np.allclose(weights.sum(axis=1), 1)):
+    has_totals = (may_be_empty or block.totals.all()) and np.allclose(weights.sum(axis=1), block.totals > 0)
+    if not (has_places and has_totals and weights.data.all()):
         raise ValueError("a chunk is missing")
 
 

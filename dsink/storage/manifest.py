@@ -51,6 +51,7 @@ class Manifest(msgspec.Struct, frozen=True):
     tile_given: bool = False  # Whether the user chose the tile. dsink 0.1.0 did not record this.
     staged: bool = False  # Whether the tiles are in the staging folder, where an extension has joined them.
     pair_seconds: float | None = None  # Roughly one core's time for a pair. dsink 0.1.0 did not record it.
+    has_empty_rows: bool = False
 
     @classmethod
     def of(cls, problem: Problem, max_iter: int, tile_given: bool = False) -> "Manifest":
@@ -75,6 +76,7 @@ class Manifest(msgspec.Struct, frozen=True):
             k=problem.k,
             tile_given=tile_given,
             pair_seconds=problem.pair_seconds,
+            has_empty_rows=any(rows.stats.has_empty_rows for rows in (problem.x, problem.y) if rows is not None),
         )
         return manifest.replace()
 
@@ -86,7 +88,7 @@ class Manifest(msgspec.Struct, frozen=True):
     @property
     def would_be_misread(self) -> bool:
         """Whether dsink 0.1.0, which knows only format 1, would misread the store."""
-        return self.staged or self.holds_clouds
+        return self.staged or self.holds_clouds or self.has_empty_rows
 
     @property
     def tiling(self) -> Tiling:
