@@ -1,5 +1,6 @@
 """A store's files, by key. A write is atomic, and has reached the disk when it returns."""
 
+import errno
 import hashlib
 import math
 import os
@@ -11,6 +12,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,10 +20,13 @@ from zarr.storage import LocalStore
 
 from dsink.errors import InputError, StoreError
 from dsink.storage.disk import sync, when_not_in_use
+from dsink.storage.retries import OutageError, RetriedStore, Retries, retried
 
 # Files are written here and then renamed. Anywhere else, Zarr would warn of those that a kill leaves behind.
 PARTIAL = "work/partial"
 CREATE_TRIES = 50
+# What a shared file system says of a file that another machine has just replaced, or while its server is away.
+PASSING_ERRORS = {errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN, errno.EHOSTUNREACH}
 
 # Finder and Explorer leave these in any folder, and macOS keeps a file's attributes in "._NAME" on exFAT and SMB.
 _SYSTEM_FILE = re.compile(r"\.DS_Store|\._.*|Thumbs\.db|desktop\.ini")
@@ -45,6 +50,11 @@ class Files(ABC):
     url: str
     is_remote = False  # Whether each request crosses a network, so that a long listing is slow.
 
+    @cached_property
+    def retries(self) -> Retries:
+        """How a request is repeated if it fails in a way that may pass. A local batch is left to its caller."""
+        return Retries(self.url)
+
     @abstractmethod
     def read(self, key: str) -> bytes | None:
         """A file's contents, or None if there is no such file."""
@@ -58,7 +68,10 @@ class Files(ABC):
 
     @abstractmethod
     def create(self, key: str, data: bytes) -> bool:
-        """Write unless the file exists. Of several callers, one gets True."""
+        """Write unless the file exists. Of several callers, at most one gets True.
+
+        A caller whose write had to be repeated may find its own file, and get False.
+        """
 
     @abstractmethod
     def appending(self, key: str) -> AbstractContextManager[IO[bytes]]:
@@ -102,7 +115,8 @@ class Files(ABC):
         try:
             yield
         except OSError as error:
-            raise StoreError(f"cannot {action} {self.url}: {error.strerror or error}") from error
+            error_type = OutageError if error.errno in PASSING_ERRORS else StoreError
+            raise error_type(f"cannot {action} {self.url}: {error.strerror or error}") from error
 
 
 class LocalFiles(Files):
@@ -112,11 +126,13 @@ class LocalFiles(Files):
         self.root = root
         self.url = str(root)
 
+    @retried
     def read(self, key: str) -> bytes | None:
         with self.reporting("read"), suppress(FileNotFoundError, NotADirectoryError):
             return when_not_in_use(_contents, f"{self.url}/{key}")
         return None
 
+    @retried
     def write(self, key: str, data: bytes) -> None:
         with self.batch() as batch:
             batch.write(key, data)
@@ -127,6 +143,7 @@ class LocalFiles(Files):
             yield batch
             batch.publish(os.replace)
 
+    @retried
     def create(self, key: str, data: bytes) -> bool:
         with self.reporting("write to"):
             for _ in range(CREATE_TRIES):
@@ -147,6 +164,7 @@ class LocalFiles(Files):
             path.parent.mkdir(parents=True, exist_ok=True)
             return path.open("ab", buffering=0)
 
+    @retried
     def delete(self, key: str) -> None:
         path = self.root / key
         with self.reporting("write to"), suppress(FileNotFoundError):
@@ -156,28 +174,35 @@ class LocalFiles(Files):
                 when_not_in_use(path.unlink)
             sync([str(path.parent)])
 
+    @retried
     def names(self, folder: str) -> list[str]:
         with self.reporting("read"), suppress(FileNotFoundError, NotADirectoryError):
             return [name for name in os.listdir(self.root / folder) if not _SYSTEM_FILE.fullmatch(name)]
         return []
 
     def sizes(self, folder: str) -> Iterator[tuple[str, int]]:
-        entries = []
-        with self.reporting("read"):
-            with suppress(FileNotFoundError, NotADirectoryError):
-                entries = [*os.scandir(f"{self.url}/{folder}")]
-            for entry in entries:
-                if entry.is_dir():
-                    yield from ((f"{entry.name}/{key}", size) for key, size in self.sizes(f"{folder}/{entry.name}"))
-                else:
-                    with suppress(FileNotFoundError):  # It has just been deleted, or is a link to nothing.
-                        yield entry.name, entry.stat().st_size
+        for name, size in self._entries(folder).items():
+            if size is None:
+                yield from ((f"{name}/{key}", size) for key, size in self.sizes(f"{folder}/{name}"))
+            else:
+                yield name, size
+
+    @retried
+    def _entries(self, folder: str) -> dict[str, int | None]:
+        """The size of each file directly in `folder`, and None for each folder."""
+        entries: dict[str, int | None] = {}
+        with self.reporting("read"), suppress(FileNotFoundError, NotADirectoryError):
+            for entry in [*os.scandir(f"{self.url}/{folder}")]:
+                with suppress(FileNotFoundError):  # It has just been deleted, or is a link to nothing.
+                    entries[entry.name] = None if entry.is_dir() else entry.stat().st_size
+        return entries
 
     def is_blank(self) -> bool:
         return not self.root.is_file() and self.names("") in ([], ["work"]) and self.names("work") in ([], ["partial"])
 
     def zarr_store(self, read_only: bool) -> Any:
-        return LocalStore(self.root, read_only=True) if read_only else _LeasedStore(self.root)
+        store = LocalStore(self.root, read_only=True) if read_only else _LeasedStore(self.root)
+        return RetriedStore(store, self)
 
     def sync(self) -> None:
         with self.reporting("write to"):
