@@ -2,7 +2,9 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 # A spreadsheet evaluates a cell that begins like this, unless an apostrophe comes first.
@@ -36,6 +38,30 @@ def coordinate_labels(array: Any, axis: int) -> list[str] | None:
 def key(name: str) -> str:
     """The form in which names are compared. It is normalised because systems differ in how they store accents."""
     return unicodedata.normalize("NFC", name.strip())
+
+
+class BinNames(list[str]):
+    """Names that keep their lookup table, so that matching a few words does not read a whole vocabulary again."""
+
+    @classmethod
+    def of(cls, names: Sequence[str] | None) -> "BinNames | None":
+        return names if names is None or isinstance(names, cls) else cls(names)
+
+    @cached_property
+    def keys(self) -> list[str]:
+        return [key(name) for name in self]
+
+    @cached_property
+    def places(self) -> dict[str, int]:
+        """The position of each key."""
+        return {name: place for place, name in enumerate(self.keys)}
+
+    @cached_property
+    def repeated(self) -> list[str]:
+        """The keys that occur more than once."""
+        if len(self.places) == len(self):
+            return []
+        return [name for name, count in Counter(self.keys).items() if count > 1]
 
 
 def is_positional(names: Iterable[str]) -> bool:

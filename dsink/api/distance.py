@@ -15,11 +15,12 @@ from dsink.devices.cores import sharing_cores
 from dsink.errors import ConvergenceError, InputError
 from dsink.labels import row_labels
 from dsink.problem.flags import Flag
-from dsink.problem.matrix import BYTES_PER_PLAN_ENTRY, Problem
+from dsink.problem.matrix import BYTES_PER_PLAN_ENTRY, placed_on_cost, require_solvable
 from dsink.problem.settings import DEFAULT_MAX_ITER, Dtype, Negatives, Settings, UnknownBins, Value, positive_count
 from dsink.readers import Table
 from dsink.samples.base import Collection
 from dsink.samples.clouds import CloudRows, Rows
+from dsink.samples.loaded import LoadedRows
 from dsink.solvers.values import Evaluator
 
 
@@ -194,11 +195,11 @@ def _prepare(
         raise InputError("Features measures its cost across many rows, so it needs pairwise; give another cost")
     sources = _collection_of_one(a, "a", negatives, unknown_bins)
     targets = _collection_of_one(b, "b", negatives, unknown_bins)
-    problem = Problem.of(sources, targets, read_cost(cost, sources), settings, None)
-    assert problem.y is not None
-    source = problem.spec.rows(next(problem.x.blocks()))
-    target = problem.spec.rows(next(problem.y.blocks()))
-    return Evaluator(problem.spec, max_iter=max_iter), source, target
+    labeled_cost, *placed = placed_on_cost(sources, targets, read_cost(cost, sources))
+    source, target = (LoadedRows.of(rows) for rows in placed if rows is not None)
+    spec = labeled_cost.spec(settings)
+    require_solvable(spec, source, target)
+    return Evaluator(spec, max_iter=max_iter, is_for_one_pair=True), spec.rows(source.block), spec.rows(target.block)
 
 
 def _require_solved(flag: Flag, what: str) -> None:

@@ -11,7 +11,7 @@ from dsink.api.results.matrix import Result
 from dsink.api.run import compute, launch, running
 from dsink.api.store import result_of
 from dsink.errors import InputError, warn
-from dsink.problem.matrix import require_pair_memory
+from dsink.problem.matrix import require_solvable
 from dsink.problem.settings import Dtype, Negatives, Settings, UnknownBins, Value
 from dsink.samples.base import Collection
 from dsink.storage.extension import add_rows, fingerprint
@@ -381,8 +381,7 @@ def _with_rows(store: Store, new: Collection) -> Store:
     """The store with the new rows among its inputs, unless an earlier call added them. Nothing is solved yet."""
     rows = store.inputs.labeled_cost().place(new)
     spec = store.inputs.spec()
-    require_pair_memory(spec, rows, rows)
-    spec.require_totals(rows)
+    require_solvable(spec, rows)
     if fingerprint(rows) in store.manifest.extensions:
         warn(f"these rows are already in {store.files.url}, and are not added again")
         return store

@@ -77,8 +77,8 @@ class Cost(ABC):
 
 
 def places(height: int, width: int) -> Iterator[tuple[slice, slice]]:
-    """Where each piece of a block lies."""
-    for top, left in product(range(0, height, PIECE_SIDE), range(0, width, PIECE_SIDE)):
+    """Where each piece of a block lies, one band of columns after another."""
+    for left, top in product(range(0, width, PIECE_SIDE), range(0, height, PIECE_SIDE)):
         yield slice(top, top + PIECE_SIDE), slice(left, left + PIECE_SIDE)
 
 

@@ -81,6 +81,10 @@ class Grid(Cost):
         return [cdist(axis, axis, self.metric) for axis in axes]
 
     def median(self) -> float:
+        return self._median
+
+    @cached_property
+    def _median(self) -> float:
         # Along an axis of n bins, an offset of k > 0 occurs 2 (n - k) times, and 0 occurs n times.
         per_axis = [np.r_[length, 2 * np.arange(length - 1, 0, -1)] for length in self.shape]
         counts = reduce(np.multiply.outer, per_axis).ravel()

@@ -1,7 +1,7 @@
 """The cost between bins that have coordinates."""
 
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import combinations_with_replacement
 from typing import Any
 
@@ -13,7 +13,7 @@ from dsink.costs.base import Cost, Piece, checked_metric, places
 from dsink.costs.median import Parts, streamed_median
 from dsink.costs.on_device import Embedding
 from dsink.errors import InputError, warn
-from dsink.labels import as_text, row_labels, shortened
+from dsink.labels import BinNames, as_text, row_labels, shortened
 from dsink.outliers import Sample, find_outliers, series_of
 
 EXACT_MEDIAN_POINTS = 16_384  # The median of more points is taken over this many of them.
@@ -49,7 +49,7 @@ class Points(Cost):
 
     def __init__(self, coordinates: Any, metric: str = "euclidean") -> None:
         self.metric = checked_metric(metric, "Points")
-        points = dense_array(coordinates, "the points' coordinates")
+        points = dense_array(coordinates, "the points' coordinates").copy()  # What is kept about them must stay true.
         points = points[:, None] if points.ndim == 1 else points
         if points.ndim != 2 or 0 in points.shape:
             raise InputError(f"the points' coordinates have shape {points.shape}; give one row for each bin")
@@ -59,7 +59,7 @@ class Points(Cost):
         if hasattr(coordinates, "iloc") and points.shape[1] > 1:
             _warn_of_other_columns(points, as_text(coordinates.columns))
         self.coordinates = points
-        self.names = row_labels(coordinates)
+        self.names = BinNames.of(row_labels(coordinates))
         self.is_metric = metric in ("euclidean", "cityblock")
         self.bins = len(points)
 
@@ -96,12 +96,12 @@ class Points(Cost):
         return ((place, part(*place)) for place in places(len(rows), len(columns)))
 
     def _between(self, rows: np.ndarray, columns: np.ndarray) -> Callable[[slice, slice], np.ndarray]:
-        """A function that gives any part of a block. The work on the points themselves is done once, here."""
-        first = self.embedded[rows]
-        second = self.embedded[columns]
+        """A function that gives any part of a block. It is fastest if the parts of a band of columns come together."""
+        points = self.embedded
+        first = points[rows]
         if self.metric == "cityblock":
-            return lambda down, across: cdist(first[down], second[across], "cityblock")
-        squared = _squared_distances(first, second)
+            return lambda down, across: cdist(first[down], points[columns[across]], "cityblock")
+        squared = _squared_distances(first, points, columns)
 
         def part(down: slice, across: slice) -> np.ndarray:
             squares = squared(down, across)
@@ -114,6 +114,10 @@ class Points(Cost):
         return part
 
     def median(self) -> float:
+        return self._median
+
+    @cached_property
+    def _median(self) -> float:
         count = min(self.bins, EXACT_MEDIAN_POINTS)
         chosen = np.arange(count) * self.bins // count  # This even spacing is part of the definition of lam.
 
@@ -146,26 +150,39 @@ class Points(Cost):
         return {"coordinates": self.coordinates}
 
 
-def _squared_distances(first: np.ndarray, second: np.ndarray) -> Callable[[slice, slice], np.ndarray]:
+def _squared_distances(
+    first: np.ndarray, points: np.ndarray, columns: np.ndarray
+) -> Callable[[slice, slice], np.ndarray]:
+    """From `first` to `points[columns]`. Those are gathered a band at a time, so that they stay in the cache."""
     dimensions = first.shape[1]
     if dimensions < PRODUCT_DIMENSIONS:
-        return lambda down, across: cdist(first[down], second[across], "sqeuclidean")
-    # Two more coordinates make the product add the norms too, which saves reading the result twice more.
+        return lambda down, across: cdist(first[down], points[columns[across]], "sqeuclidean")
     centre = first.mean(axis=0)
-    left = np.ones((len(first), dimensions + 2))
-    right = np.ones((len(second), dimensions + 2))
-    for longer, points, norms in ((left, first, -2), (right, second, -1)):
-        centred = np.subtract(points, centre, out=longer[:, :-2])
+
+    def extended(some: np.ndarray, norms: int) -> np.ndarray:
+        """Two more coordinates make the product add the norms too, which saves reading the result twice more."""
+        longer = np.empty((len(some), dimensions + 2))
+        centred = np.subtract(some, centre, out=longer[:, :-2])
+        longer[:, -2:] = 1
         longer[:, norms] = np.einsum("ij,ij->i", centred, centred)
+        return longer
+
+    @lru_cache(maxsize=1)
+    def band(start: int | None, stop: int | None) -> tuple[np.ndarray, np.ndarray]:
+        second = points[columns[start:stop]]
+        return second, extended(second, -1)
+
+    left = extended(first, -2)
     left[:, :-2] *= -2
 
     def part(down: slice, across: slice) -> np.ndarray:
-        squares = left[down] @ right[across].T
+        second, right = band(across.start, across.stop)
+        squares = left[down] @ right.T
         # The product cancels where two points nearly coincide, so those entries are taken directly.
         close = np.flatnonzero(squares <= CANCELLATION_SHARE * left[down, -2:-1])
         for some in np.array_split(close, close.size * dimensions // 2**20 + 1):
-            rows, columns = np.divmod(some, squares.shape[1])
-            squares[rows, columns] = np.square(first[down][rows] - second[across][columns]).sum(axis=1)
+            i, j = np.divmod(some, squares.shape[1])
+            squares[i, j] = np.square(first[down][i] - second[j]).sum(axis=1)
         return squares
 
     return part

@@ -1,13 +1,12 @@
 """Matching bins by name."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from dsink.errors import InputError
-from dsink.labels import is_positional, key, listed
+from dsink.labels import BinNames, is_positional, key, listed
 from dsink.samples.histograms import Histograms, Placement
 
 
@@ -21,6 +20,8 @@ def align(rows: Histograms, names: Sequence[str] | None, owner: str) -> Histogra
     places = match(rows.bin_names, names, rows.name, owner, rows.ignores_unknown)
     if places is None:
         return rows
+    if rows.ignores_unknown:
+        return replace(rows, placement=Placement(places, names, ""))
     unknown = [name for name, place in zip(rows.bin_names, places, strict=True) if place < 0]
     fault = f"{owner} has no bin of that name; drop the bins that it lacks, or add them: {listed(unknown)}"
     return replace(rows, placement=Placement(places, names, fault + _near_miss(unknown, names)))
@@ -30,26 +31,27 @@ def match(
     given: Sequence[str], wanted: Sequence[str], name: str, owner: str, may_share_none: bool = False
 ) -> np.ndarray | None:
     """Where each of `given` is in `wanted`, or -1. None if the bins are to be taken in the order given."""
-    keys = [key(label) for label in given]
-    targets = [key(label) for label in wanted]
-    if keys == targets:
+    if given == wanted:
         return None
-    if set(keys) != set(targets) and (is_positional(keys) or is_positional(targets)):
+    ours = BinNames(given)
+    theirs = wanted if isinstance(wanted, BinNames) else BinNames(wanted)
+    if ours.keys == theirs.keys:
         return None
-    shared = set(keys) & set(targets)
-    if not shared and not may_share_none:
+    if (is_positional(ours.keys) or is_positional(theirs.keys)) and ours.places.keys() != theirs.places.keys():
+        return None
+    places = np.array([theirs.places.get(label, -1) for label in ours.keys])
+    if places.max() < 0 and not may_share_none:
         raise InputError(
             f"no bin of {name} ({listed(given)}) is a bin of {owner} ({listed(wanted)}){_near_miss(given, wanted)}; "
             "give them the same names, or --transpose if the histograms are columns"
         )
-    for side, labels in ((name, keys), (owner, targets)):
-        if repeated := [label for label, count in Counter(labels).items() if count > 1 and label in shared]:
+    for side, names, others in ((name, ours, theirs), (owner, theirs, ours)):
+        if repeated := [label for label in names.repeated if label in others.places]:
             raise InputError(
                 f"{side} has more than one bin named {listed(repeated)}, so the bins of {name} cannot be matched "
                 f"with those of {owner}; make the names unique"
             )
-    places = {label: place for place, label in enumerate(targets)}
-    return np.array([places.get(label, -1) for label in keys])
+    return places
 
 
 def _near_miss(unknown: Sequence[str], names: Sequence[str]) -> str:

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from dsink.costs import Cost, Features, Grid, Matrix
 from dsink.errors import InputError, warn
-from dsink.labels import is_positional, listed
+from dsink.labels import BinNames, is_positional, listed
 from dsink.problem.alignment import align, match
 from dsink.problem.settings import Settings
 from dsink.problem.spec import DistanceSpec
@@ -45,6 +46,9 @@ class LabeledCost:
     kept: np.ndarray | None = None
     owner: str = COST
     _specs: dict[Settings, DistanceSpec] = field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "names", BinNames.of(self.names))
 
     @classmethod
     def of(cls, x: Histograms, y: Collection | None, given: Any) -> "LabeledCost":
@@ -105,7 +109,7 @@ class LabeledCost:
         return rows if self.kept is None else replace(rows, kept=self.kept)
 
     def spec(self, settings: Settings) -> DistanceSpec:
-        """The cost with `settings` resolved. It is cached, because the median of many points takes seconds."""
+        """The cost with `settings` resolved. It is cached, because the median of a large matrix takes seconds."""
         if settings not in self._specs:
             self._specs[settings] = DistanceSpec.of(self.cost, settings)
         return self._specs[settings]
@@ -165,7 +169,7 @@ def _warn_of_huge_costs(cost: Matrix) -> None:
 
 def _has_unused_names(names: Sequence[str] | None, rows: Histograms) -> bool:
     """Whether the job's bins have names, but `rows` goes by position. Numbers in order from 0 or 1 are not names."""
-    if names is None or rows.placement is not None or is_positional(names) or is_positional(["0", *names]):
+    if names is None or rows.placement is not None or is_positional(names) or is_positional(chain("0", names)):
         return False
     return is_positional(rows.bin_names or ())
 

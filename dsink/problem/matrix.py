@@ -45,15 +45,10 @@ class Problem:
     ) -> "Problem":
         """Read and check every input, so that a bad one is refused before a store is made."""
         tile = positive_count(tile, "tile", MAX_TILE)
-        labeled_cost = _labeled(cost, x, y)
-        x = labeled_cost.place(x)
-        y = None if y is None else labeled_cost.place(y)
-        if isinstance(x, Histograms) and isinstance(y, Histograms):
-            _refuse_unknown_order(x, y)
+        labeled_cost, x, y = placed_on_cost(x, y, cost)
         targets = x if y is None else y
         spec = labeled_cost.spec(settings)
-        require_pair_memory(spec, x, targets)
-        spec.require_totals(x, y)
+        require_solvable(spec, x, y)
 
         shape = len(x), len(targets)
         size = tile or tile_for(spec, row_sizes(x), row_sizes(targets))
@@ -78,6 +73,22 @@ class Problem:
         return float(work / rate + spec.relative_time * ENTRIES_PER_PAIR / ENTRIES_PER_SECOND)
 
 
+def placed_on_cost(x: Collection, y: Collection | None, cost: Any) -> tuple[LabeledCost, Collection, Collection | None]:
+    """The cost that the user gave, and both collections on its bins."""
+    labeled_cost = _labeled(cost, x, y)
+    x = labeled_cost.place(x)
+    y = None if y is None else labeled_cost.place(y)
+    if isinstance(x, Histograms) and isinstance(y, Histograms):
+        _refuse_unknown_order(x, y)
+    return labeled_cost, x, y
+
+
+def require_solvable(spec: DistanceSpec, x: Collection, y: Collection | None = None) -> None:
+    """Refuse rows whose pairs cannot fit in memory, or whose values could not be stored."""
+    _require_pair_memory(spec, x, x if y is None else y)
+    spec.require_totals(x, y)
+
+
 def _labeled(cost: Any, x: Collection, y: Collection | None) -> LabeledCost:
     if isinstance(cost, LabeledCost):
         return cost
@@ -87,7 +98,7 @@ def _labeled(cost: Any, x: Collection, y: Collection | None) -> LabeledCost:
     return LabeledCost.of(x, y, cost)
 
 
-def require_pair_memory(spec: DistanceSpec, x: Collection, y: Collection) -> None:
+def _require_pair_memory(spec: DistanceSpec, x: Collection, y: Collection) -> None:
     """Refuse a job whose largest pair cannot fit in memory."""
     if not spec.needs_whole_plan:
         return

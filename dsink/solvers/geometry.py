@@ -25,10 +25,10 @@ def block_entries(device: Device) -> int:
 class Geometry:
     """Every block has the source bins on its rows. A GPU keeps what it can, so that no cost is uploaded twice."""
 
-    def __init__(self, cost: Cost, reg: float) -> None:
+    def __init__(self, cost: Cost, reg: float, may_keep_whole: bool = True) -> None:
         self.cost = cost
         self.reg = reg
-        self._keeps_whole = cost.shares_bins and cost.bins <= WHOLE_BINS
+        self._keeps_whole = may_keep_whole and cost.shares_bins and cost.bins <= WHOLE_BINS
 
     @cached_property
     def _whole(self) -> np.ndarray:

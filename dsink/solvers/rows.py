@@ -34,10 +34,18 @@ def has_empty_rows(rows: sparse.csr_array) -> bool:
     return bool((rows.indptr[1:] == rows.indptr[:-1]).any())
 
 
+def filled_bins(rows: sparse.csr_array, which: np.ndarray) -> np.ndarray:
+    """The supports of the distinct rows among `which`, one after another. SciPy's indexing takes far longer on few."""
+    distinct = np.flatnonzero(np.bincount(which))
+    if len(distinct) == rows.shape[0]:
+        return rows.indices
+    return Row.of(rows, distinct[0]).bins if len(distinct) == 1 else rows[distinct].indices
+
+
 def used_bins(rows: sparse.csr_array, which: np.ndarray) -> np.ndarray:
     """The bins in which any of the rows `which` has mass."""
     used = np.zeros(rows.shape[1], bool)
-    used[rows[np.flatnonzero(np.bincount(which))].indices] = True
+    used[filled_bins(rows, which)] = True
     return np.flatnonzero(used)
 
 

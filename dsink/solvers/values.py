@@ -59,10 +59,11 @@ class Evaluator:
     device: Device = CPU
     max_iter: int = DEFAULT_MAX_ITER
     method: Method | None = None  # Tests and benchmarks set this. Otherwise it is chosen for each batch.
+    is_for_one_pair: bool = False  # It then does not pay to compute all of a small cost.
     geometry: Geometry = field(init=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "geometry", Geometry(self.spec.cost, self.spec.reg))
+        object.__setattr__(self, "geometry", Geometry(self.spec.cost, self.spec.reg, not self.is_for_one_pair))
 
     @property
     def stop(self) -> StoppingRule:

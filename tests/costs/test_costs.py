@@ -82,3 +82,14 @@ def test_rounding_is_not_asymmetry():
 def test_a_cost_with_no_meaning_is_refused(make, message):
     with pytest.raises(InputError, match=message):
         make()
+
+
+def test_points_find_their_median_once_and_ignore_later_changes_to_the_array(monkeypatch):
+    coordinates = np.random.default_rng(0).random((6, 2))
+    points = Points(coordinates)
+    expected = np.median(cdist(coordinates, coordinates)), cdist(coordinates, coordinates)
+    points.median()
+    coordinates *= 2
+    monkeypatch.setattr("dsink.costs.points.streamed_median", None)
+    assert points.median() == pytest.approx(expected[0])
+    np.testing.assert_allclose(points.block(np.arange(6), np.arange(6)), expected[1])

@@ -18,6 +18,7 @@ from dsink.solvers.cpu.grid import GridSolver
 from dsink.solvers.cpu.loops.grid_kernel import row_stride
 from dsink.solvers.cpu.points import PointSolver
 from dsink.solvers.cpu.slab import SlabSolver
+from dsink.solvers.rows import filled_bins
 from dsink.solvers.selection.attempts import Attempt, Method, last_resort
 
 SLOTS = 4  # Of "slab_x4".
@@ -29,6 +30,7 @@ X4_NS_PER_ENTRY = 0.05  # This allows for the iterations that its warm starts sa
 X4_NS_PER_BIN = 0.5
 BATCHED_NS_PER_ENTRY = 0.055
 BATCHED_NS_PER_BIN = 3.0
+BATCHED_NS_PER_CALL = 50_000  # Its iterations are driven from Python. The pairs of a batch share this.
 GRID_NS_PER_AXIS_ENTRY = 0.055
 GRID_NS_PER_BIN = 4.0
 SLAB_FILL_NS_PER_ENTRY = 1.2  # This is paid once for a source, and is divided among its pairs' iterations.
@@ -93,6 +95,7 @@ def fastest_on_cpu(batch: PairBatch) -> Method:
     }
     if isinstance(batch.formulation, Balanced) and cost.ceiling() <= MAX_BATCHED_COST * batch.geometry.reg:
         nanoseconds["batched"] = BATCHED_NS_PER_ENTRY * batched_n * all_m + BATCHED_NS_PER_BIN * (batched_n + all_m)
+        nanoseconds["batched"] += BATCHED_NS_PER_CALL / batch.size
     if cost.axis_lengths:
         padded_lengths = sum(map(row_stride, cost.axis_lengths))
         nanoseconds["grid"] = cost.bins * (GRID_NS_PER_AXIS_ENTRY * padded_lengths + GRID_NS_PER_BIN)
@@ -101,6 +104,6 @@ def fastest_on_cpu(batch: PairBatch) -> Method:
 
 def _bins_of_four_targets(batch: PairBatch) -> float:
     """How many bins four of the targets, drawn at random, fill between them on average."""
-    targets = batch.targets[np.flatnonzero(np.bincount(batch.target))]
-    chance_of_mass = np.bincount(targets.indices) / targets.shape[0]
+    rows_with_mass = np.bincount(filled_bins(batch.targets, batch.target))
+    chance_of_mass = rows_with_mass[rows_with_mass > 0] / np.count_nonzero(np.bincount(batch.target))
     return float((1 - (1 - chance_of_mass) ** SLOTS).sum())
