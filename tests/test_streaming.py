@@ -20,9 +20,9 @@ from dsink.api.inputs import build_problem
 from dsink.readers import lazy, sampling
 from dsink.readers.text import table as text_table
 from dsink.samples import source as row_sources
+from dsink.storage.claiming import claim
 from dsink.storage.files import files_at
 from dsink.storage.manifest import Manifest
-from dsink.storage.store import claim
 from tests.processes import LOOPBACK
 
 

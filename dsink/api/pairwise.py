@@ -17,6 +17,7 @@ from dsink.samples.base import Collection
 from dsink.storage.extension import add_rows, fingerprint
 from dsink.storage.files import files_at
 from dsink.storage.lease import lease
+from dsink.storage.restoring import replay_under_way, restore_from_extension
 from dsink.storage.store import Store
 
 
@@ -379,10 +380,14 @@ def extend(
 
 def _with_rows(store: Store, new: Collection) -> Store:
     """The store with the new rows among its inputs, unless an earlier call added them. Nothing is solved yet."""
-    rows = store.inputs.labeled_cost().place(new)
+    replay = replay_under_way(store)
+    rows = (replay or store).inputs.labeled_cost().place(new)
+    if replay:
+        return restore_from_extension(store, replay, rows)
     spec = store.inputs.spec()
     require_solvable(spec, rows)
     if fingerprint(rows) in store.manifest.extensions:
+        store.inputs.check()
         warn(f"these rows are already in {store.files.url}, and are not added again")
         return store
     if rows.ids is not None and "x_ids" not in store.manifest.hashes:

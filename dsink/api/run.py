@@ -33,11 +33,12 @@ from dsink.runtime.clusters.gpus import device_for
 from dsink.runtime.driver.detached import detach
 from dsink.runtime.driver.loop import Driver, resume_advice
 from dsink.runtime.worker.task import TaskSpec
-from dsink.storage.extension import fit_arrays
+from dsink.storage.claiming import claim
 from dsink.storage.files import files_at
 from dsink.storage.manifest import Manifest
+from dsink.storage.mending import mend
 from dsink.storage.progress import TileProgress
-from dsink.storage.store import Store, claim, disk_bytes, require_room
+from dsink.storage.store import Store, disk_bytes, require_room
 
 logger = logging.getLogger(__name__)
 
@@ -128,7 +129,7 @@ class Runner:
 
     def _prepare(self, store: Store, token: str) -> tuple[Store, TileProgress, TaskSpec | None]:
         """Make the store ready for its workers. The task is None if nothing is left to solve."""
-        store = fit_arrays(store.with_max_iter(self.execution.max_iter))
+        store = mend(store.with_max_iter(self.execution.max_iter))
         manifest = store.manifest
         progress = store.tile_progress()
         pending = progress.pending(manifest.max_iter)

@@ -114,7 +114,7 @@ def verify(store: Place, *, sample: int = 100) -> Verification:
     BusyError
         A run is writing to the store.
     DamagedStoreError
-        The store's copy of the inputs is damaged. Repeating the original run restores it.
+        The store's copy of the inputs is damaged. Repeating the original run, and any extensions, restores it.
 
     Examples
     --------

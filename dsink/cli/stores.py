@@ -103,8 +103,11 @@ def verify(store: str, /, *, sample: int = 100) -> int:
         print(f"{found.tiles_unfinished:,} tiles are not solved yet")
     for tile, fault in found.damaged.items():
         print(f"tile {tile}: {fault}")
+    for path in found.damaged_metadata:
+        print(f"{path} is missing or wrong")
     if found.ok:
         print("no damage")
         return DONE
-    print(f"{len(found.damaged):,} tiles are damaged; repair them with `dsink resume {store}`")
+    what = f"{len(found.damaged):,} tiles are damaged; repair them" if found.damaged else "repair the store"
+    print(f"{what} with `dsink resume {store}`")
     return FAILED

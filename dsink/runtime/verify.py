@@ -1,11 +1,12 @@
 """Checking a store against its own records, and a sample of its values against a fresh solve."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from dsink.errors import DamagedStoreError, IncompleteError
+from dsink.storage.losses import lost_metadata
 from dsink.storage.progress import Activity, TileProgress
 from dsink.storage.store import Store
 from dsink.tiling import Tile, tiles_in
@@ -32,6 +33,8 @@ class Verification:
         The largest error among those pairs, as a share of what the accuracy promise allows. Above 1 is damage.
     damaged : dict of (int, int) to str
         The fault of each damaged tile, by its row and column in the grid of tiles.
+    damaged_metadata : list of str
+        What is missing or wrong among the paths that only other readers need, such as `distances/zarr.json`.
 
     Examples
     --------
@@ -47,11 +50,12 @@ class Verification:
     pairs_checked: int
     largest_error: float
     damaged: dict[tuple[int, int], str]
+    damaged_metadata: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
-        """Whether no tile is damaged."""
-        return not self.damaged
+        """Whether nothing is damaged."""
+        return not (self.damaged or self.damaged_metadata)
 
 
 def find_damage(store: Store, sample: int) -> Verification:
@@ -65,7 +69,9 @@ def find_damage(store: Store, sample: int) -> Verification:
         if error > 1:
             tile = (row // tiling.sides[0], column // tiling.sides[1])
             damaged[tile] = f"the value at [{row}, {column}] is off by {error:.3g} times what is promised"
-    return Verification(checked, tiling.tile_count - checked, len(errors), max(errors.values(), default=0.0), damaged)
+    metadata = lost_metadata(store.tiles, is_finished=sound.sum() == tiling.tile_count)
+    largest_error = max(errors.values(), default=0.0)
+    return Verification(checked, tiling.tile_count - checked, len(errors), largest_error, damaged, metadata)
 
 
 def discard_damage(store: Store, found: Verification) -> None:

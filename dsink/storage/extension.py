@@ -1,19 +1,17 @@
 """Adding rows to a matrix. Until the new manifest is published, the store is the old one whatever else was written."""
 
 import hashlib
-from typing import Any
 
 import numpy as np
-import zarr
 
 from dsink.errors import InputError
 from dsink.problem.matrix import require_tile_count, row_sizes, tile_for
 from dsink.problem.spec import DistanceSpec
-from dsink.samples.base import Collection, stats_of_blocks
+from dsink.samples.base import Collection
 from dsink.storage.inputs import AXES, Inputs, append_rows
-from dsink.storage.joining import move_into_place, stage_joined_tiles
+from dsink.storage.joining import stage_joined_tiles
 from dsink.storage.manifest import Manifest, ids_digest, write_manifest
-from dsink.storage.records import STAGING
+from dsink.storage.mending import mend
 from dsink.storage.store import Store, collection_bytes, disk_bytes, require_room, writing
 from dsink.tiling import MAX_TILES
 
@@ -28,20 +26,15 @@ def fingerprint(rows: Collection) -> str:
 
 def add_rows(store: Store, rows: Collection, spec: DistanceSpec) -> Store:
     """The store with `rows` after those of x, and the tiles that they touch unfinished. Needs the lease."""
+    store.inputs.check()
+    store = mend(store)
     old = store.manifest
     files = store.files
     if store.tile_progress().done.sum() < old.tiling.tile_count:
         raise InputError(f"{files.url} is not finished; run `dsink resume` on it before adding other rows")
     if "x_ids" in old.hashes and rows.ids is None:
         raise InputError(f"the rows of {files.url} have ids, and the new rows have none; give them ids too")
-    count = old.shape[0] + len(rows)
-    shape = (count, count) if old.against_itself else (count, old.shape[1])
-    manifest = old.replace(
-        shape=shape,
-        extensions=[*old.extensions, fingerprint(rows)],
-        has_empty_rows=old.has_empty_rows or rows.stats.has_empty_rows,
-    )
-    store.inputs.check()
+    manifest = grown(old, rows)
     x_sizes = np.concatenate([store.inputs.sizes("x"), row_sizes(rows)])
     y_sizes = x_sizes if old.against_itself else store.inputs.sizes("y")
     tile = _grown_tile(old, manifest, tile_for(spec, x_sizes, y_sizes))
@@ -54,7 +47,25 @@ def add_rows(store: Store, rows: Collection, spec: DistanceSpec) -> Store:
     require_room(files, manifest, needed)
     if manifest.staged:
         stage_joined_tiles(store, tile)
+    return append_inputs(store, rows, manifest)
 
+
+def grown(old: Manifest, rows: Collection) -> Manifest:
+    """The manifest with `rows` after those of x, except that its hashes are still the old ones."""
+    count = old.shape[0] + len(rows)
+    shape = (count, count) if old.against_itself else (count, old.shape[1])
+    return old.replace(
+        shape=shape,
+        extensions=[*old.extensions, fingerprint(rows)],
+        has_empty_rows=old.has_empty_rows or rows.stats.has_empty_rows,
+    )
+
+
+def append_inputs(store: Store, rows: Collection, manifest: Manifest) -> Store:
+    """Write `rows` and their ids after those of x, and then publish the `grown` manifest with its new hashes."""
+    old = store.manifest
+    files = store.files
+    count = manifest.shape[0]
     hashes = dict(old.hashes)
     labels = np.arange(count)
     if "x_ids" in hashes:
@@ -66,7 +77,7 @@ def add_rows(store: Store, rows: Collection, spec: DistanceSpec) -> Store:
         for side in ("x", "y") if old.against_itself else ("x",):
             root[AXES[side]].resize((count,))
             root[AXES[side]][old.shape[0] :] = labels[old.shape[0] :]
-    hashes["x"] = stats_of_blocks(Inputs(files, manifest).blocks("x")).digest
+    hashes["x"] = Inputs(files, manifest).digest("x")
     manifest = manifest.replace(hashes=hashes)
     write_manifest(files, manifest)
     return Store(files, manifest)
@@ -79,20 +90,3 @@ def _grown_tile(old: Manifest, extended: Manifest, default: int) -> int:
     if (repays_copying and not old.tile_given) or extended.tiling.tile_count > MAX_TILES:
         return old.tile * max(default // old.tile, 1)
     return old.tile
-
-
-def fit_arrays(store: Store) -> Store:
-    """Give the arrays the shape and the tiles of the manifest, which an extension writes first. Needs the lease."""
-    if store.manifest.staged:
-        store = move_into_place(store)
-    store.files.delete_folder(STAGING)
-    rows, columns = store.manifest.shape
-    shapes = dict.fromkeys(store.tiles.layouts, store.tiles.array_shape) | {"row": (rows,), "column": (columns,)}
-    with store.files.reporting("read"):
-        root: Any = zarr.open_group(store.files.zarr_store(read_only=True), mode="r", use_consolidated=False)
-        arrays = {name: root.get(name) for name in shapes}
-    for name, array in arrays.items():
-        if array is not None and array.shape != shapes[name]:
-            with writing(store.files, in_place=True) as root:
-                root[name].resize(shapes[name])
-    return store

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +16,7 @@ from dsink.arrays import BLOCK_ENTRIES
 from dsink.costs import restore_cost
 from dsink.costs.pooled import PooledPoints
 from dsink.errors import DamagedStoreError, InputError
+from dsink.labels import shortened
 from dsink.problem.labeled_cost import LabeledCost
 from dsink.problem.labeled_metric import LabeledMetric
 from dsink.problem.matrix import Problem
@@ -28,6 +29,7 @@ from dsink.storage.manifest import Manifest, ids_digest
 CHUNK_ENTRIES = 2**17
 ANNOTATIONS_PER_CHUNK = 4096
 AXES = {"x": "row", "y": "column"}
+COST_ARRAYS = {"matrix": ["values"], "grid": [], "points": ["coordinates"], "clouds": ["coordinates"]}  # By its kind.
 
 
 def write_inputs(root: zarr.Group, problem: Problem) -> None:
@@ -41,13 +43,17 @@ def write_inputs(root: zarr.Group, problem: Problem) -> None:
         if rows is not None:
             _write_rows(inputs.create_group(side), rows)
         labelled = problem.x if rows is None else rows
-        labels = np.arange(len(labelled)) if labelled.ids is None else np.array(labelled.ids, "T")
-        _put(root, AXES[side], labels, dimension_names=[AXES[side]])
+        write_axis(root, side, len(labelled), labelled.ids)
     if problem.labeled_cost.kept is not None:
         _put(inputs, "kept_bins", problem.labeled_cost.kept)
     cost = inputs.create_group("cost")
     for name, array in problem.spec.cost.arrays().items():
         _put(cost, name, array, compress=False)
+
+
+def write_axis(root: zarr.Group, side: str, length: int, ids: Sequence[str] | None) -> None:
+    """Write the ids of `x` or `y`, or else the positions."""
+    _put(root, AXES[side], np.arange(length) if ids is None else np.array(ids, "T"), dimension_names=[AXES[side]])
 
 
 def input_chunk_count(problem: Problem) -> int:
@@ -144,7 +150,7 @@ class Inputs:
 
     @cached_property
     def _root(self) -> Any:
-        return zarr.open_group(self.files.zarr_store(read_only=True), mode="r")
+        return zarr.open_group(self.files.zarr_store(read_only=True), mode="r", use_consolidated=False)
 
     def _array(self, path: str) -> Any:
         if path not in self._arrays:
@@ -158,9 +164,11 @@ class Inputs:
             with self.files.reporting("read"):
                 yield
         except (ValueError, KeyError, TypeError, IndexError, RuntimeError) as error:
+            fault = f"{error} is missing" if isinstance(error, KeyError) else shortened(str(error), 200)
+            extensions = " and then each `dsink extend` in its order" if self.manifest.extensions else ""
             raise DamagedStoreError(
-                f"the copy of {what} in {self.files.url} is damaged ({error}); "
-                "repeat the original run, which restores it and keeps the finished tiles"
+                f"the copy of {what} in {self.files.url} is damaged ({fault}); "
+                f"repeat the original run{extensions}, which restores it and keeps the finished tiles"
             ) from None
 
     def _side(self, side: str) -> str:
@@ -206,7 +214,8 @@ class Inputs:
     def spec(self) -> DistanceSpec:
         """The job's cost and settings."""
         with self._checking("the cost"):
-            arrays = {name: array[...] for name, array in self._root["inputs/cost"].arrays()}
+            group = self._root["inputs/cost"]
+            arrays = {name: group[name][...] for name in COST_ARRAYS[self.manifest.cost["kind"]]}
             cost = restore_cost(self.manifest.cost, arrays)
             _require_hash(cost.digest(), self.manifest.hashes["cost"])
         return DistanceSpec(cost, self.manifest.median, self.manifest.settings)
@@ -224,6 +233,8 @@ class Inputs:
             if kept is not None and (np.diff(kept) <= 0).any():
                 raise ValueError("a chunk is missing")
             shape = group.attrs.get("bin_shape", [cost.bins if kept is None else int(kept[-1]) + 1])
+            if kept is None and not self.manifest.holds_clouds and math.prod(shape) != cost.bins:
+                raise KeyError("kept_bins")
         if isinstance(cost, PooledPoints) and (annotations := self.annotations("x")):
             return LabeledMetric(cost, tuple(shape), names, owner="the store", asinh=annotations[0].preparation.asinh)
         return LabeledCost(cost, tuple(shape), names, kept, "the store")
@@ -245,22 +256,57 @@ class Inputs:
         with self._checking(self._side(side)):
             return max(int(self._array(f"inputs/{self._side(side)}/{places}").size) / self._row_count(side), 1)
 
-    def blocks(self, side: str) -> Iterator[Block]:
-        """Every row of `x` or `y`."""
-        count = self._row_count(side)
+    def blocks(self, side: str, count: int | None = None) -> Iterator[Block]:
+        """Every row of `x` or `y`, or the first `count`."""
+        count = count or self._row_count(side)
         step = max(1, int(BLOCK_ENTRIES / self.entries_per_row(side)))
         return (self.rows(side, slice(start, min(start + step, count))) for start in range(0, count, step))
+
+    def digest(self, side: str, count: int | None = None) -> str:
+        """The hash of the rows of `x` or `y`, or of the first `count`."""
+        return stats_of_blocks(self.blocks(side, count)).digest
 
     def check(self) -> None:
         """Read everything, and compare it with the manifest's hashes."""
         self.labeled_cost()
         for side in AXES:
-            self.ids(side)
-            self.annotations(side)
-            if side in self.manifest.hashes:
-                digest = stats_of_blocks(self.blocks(side)).digest
-                with self._checking(side):
-                    _require_hash(digest, self.manifest.hashes[side])
+            self._check_rows(side)
+
+    def _check_rows(self, side: str) -> None:
+        self.ids(side)
+        self.annotations(side)
+        if side in self.manifest.hashes:
+            digest = self.digest(side)
+            with self._checking(side):
+                self._array(f"inputs/{side}")
+                _require_hash(digest, self.manifest.hashes[side])
+
+    def is_sound(self) -> bool:
+        with suppress(DamagedStoreError):
+            self.check()
+            return True
+        return False
+
+    def has_sound_rows(self) -> bool:
+        """Whether all that an extension adds to is sound."""
+        with suppress(DamagedStoreError):
+            for side in AXES if self.manifest.against_itself else ["x"]:
+                self._check_rows(side)
+            return True
+        return False
+
+    def has_ids(self, side: str) -> bool:
+        return f"{self._side(side)}_ids" in self.manifest.hashes
+
+    def sides_with_damaged_positions(self) -> list[str]:
+        """Those of `x` and `y` that have no ids, and whose axis does not hold the positions in their place."""
+        return [side for side in AXES if not self.has_ids(side) and not self._holds_positions(side)]
+
+    def _holds_positions(self, side: str) -> bool:
+        count = self._row_count(side)
+        with suppress(DamagedStoreError), self._checking("the positions"):
+            return np.array_equal(self._root[AXES[side]][:count], np.arange(count))
+        return False
 
 
 def _require_whole(block: Block, may_be_empty: bool) -> None:

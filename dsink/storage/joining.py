@@ -4,13 +4,12 @@ The joined tiles need the keys that the old ones have, so they are first written
 is `staged` then sends readers there while the old files are replaced. At every moment, the manifest names a whole copy.
 """
 
-import json
-
 import numpy as np
 
 from dsink.problem.solver_stats import total_stats
-from dsink.storage.manifest import ROOT, drop_consolidated_metadata, write_manifest
+from dsink.storage.manifest import drop_consolidated_metadata, write_manifest
 from dsink.storage.matrix import Contents
+from dsink.storage.metadata import fit_metadata
 from dsink.storage.records import MARGINAL_ERRORS, RECORDS, STAGING, Solved, Tiles, Work
 from dsink.storage.store import Store
 from dsink.tiling import Tile, Tiling, tiles_in
@@ -63,10 +62,7 @@ def move_into_place(store: Store) -> Store:
     for name in store.tiles.layouts:
         # The old chunks go first, so that plain Zarr reads the fill value meanwhile, and never a misplaced one.
         files.delete_folder(f"{name}/c")
-        if stored := files.read(f"{name}/{ROOT}"):
-            metadata = json.loads(stored)
-            metadata["chunk_grid"]["configuration"]["chunk_shape"] = store.tiles.chunk_shape
-            files.write(f"{name}/{ROOT}", json.dumps(metadata, indent=2).encode())
+    fit_metadata(store.tiles)
     with files.batch() as batch:
         for tile in tiles_in(store.tiles.listed()):
             store.tiles.copy_files(tile, batch)

@@ -8,6 +8,7 @@ import hashlib
 import json
 import math
 import uuid
+from contextlib import suppress
 from dataclasses import asdict, fields
 from typing import Any, Literal, assert_never, get_args
 
@@ -121,6 +122,8 @@ class Manifest(msgspec.Struct, frozen=True):
             "y_ids": "the second input's ids",
         }
         found = [name for key, name in names.items() if self.hashes.get(key) != wanted.hashes.get(key)]
+        if self.shape != wanted.shape and not found:
+            found.append("the number of rows")
         if self.cost != wanted.cost:
             found.append(f"the cost ({_describe(self.cost)} there, {_describe(wanted.cost)} here)")
         elif self.hashes["cost"] != wanted.hashes["cost"] and (self.extensions or not self.cost.get("features")):
@@ -209,13 +212,15 @@ def write_manifest(files: Files, manifest: Manifest) -> None:
 
 
 def drop_consolidated_metadata(files: Files) -> None:
-    """Remove any copy of the arrays' metadata that a user had Zarr put in the root. Needs the lease.
+    """Remove any copy of the arrays' metadata that a user had Zarr put in a group above them. Needs the lease.
 
     Zarr prefers that copy to the arrays' own metadata, so it must go before an array changes.
     """
-    root = _read_root(files)
-    if root.pop(CONSOLIDATED, None) is not None:
-        files.write(ROOT, _encode_root(root))
+    for key in (ROOT, f"inputs/{ROOT}", f"inputs/x/{ROOT}", f"inputs/y/{ROOT}"):
+        with suppress(ValueError):  # The group is missing or damaged, and so holds no copy.
+            group = json.loads(files.read(key) or b"")
+            if group.pop(CONSOLIDATED, None) is not None:
+                files.write(key, _encode_root(group))
 
 
 def _read_root(files: Files) -> dict[str, Any]:
@@ -228,6 +233,8 @@ def _read_root(files: Files) -> dict[str, Any]:
         is_ours = isinstance(root["attributes"]["dsink"]["format"], int | float)
     except (ValueError, KeyError, TypeError):
         is_ours = False
+    if not is_ours and not data and ("tiles" in files.names("work") or {"distances", "inputs"} <= {*files.names("")}):
+        raise InputError(f"{files.url} has parts of a dsink store, but no {ROOT} to describe them; finish copying it")
     if not is_ours:
         raise InputError(f"{files.url} is not a dsink store, so dsink will not touch it; give another path")
     return root

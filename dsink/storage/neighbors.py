@@ -71,6 +71,10 @@ class NeighborTiles(Tiles[Found]):
         rows = np.nonzero(filled)[0] + self.tiling.extent(tile)[0].start
         return PairList(rows, indices[filled], self.read("distances", tile)[filled])
 
+    def with_all_files(self, stats: dict[Tile, TileStats]) -> np.ndarray:
+        flagged = self._mask_of(tile for tile in stats if stats[tile].flagged)
+        return super().with_all_files(stats) & (~flagged | self._listed_in(FAILURES))
+
     def check(self, tile: Tile) -> None:
         super().check(tile)
         self.failed(tile)

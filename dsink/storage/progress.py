@@ -6,7 +6,7 @@ them all, and adds what only the driver knows: the state of its run and the time
 
 import zlib
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 import msgspec
@@ -15,6 +15,7 @@ import numpy as np
 from dsink.problem.flags import Flag
 from dsink.problem.solver_stats import SolverStats, total_stats
 from dsink.storage.lease import live_holder
+from dsink.storage.losses import Losses
 from dsink.storage.records import Record, Tiles, TileStats
 from dsink.tiling import Tile, tiles_in
 
@@ -35,7 +36,7 @@ class Status:
     ----------
     state : str
         `running`, `complete`, `failed`, `cancelled`, or `incomplete` if it stopped in any other way. A job with
-        flagged pairs is still `complete`, unless a retry of them stopped early.
+        flagged pairs is still `complete`, unless a retry of them stopped early. A store that has lost files is not.
     tiles_done, tiles_total : int
         The finished tiles, and all of them.
     pairs_done, pairs_total : int
@@ -263,14 +264,17 @@ class TileProgress:
 
 
 def current_status(tiles: Tiles) -> Status:
-    """The job's status, from the summary where that can be trusted and otherwise from the records."""
+    """The job's status: from the summary while a driver keeps that fresh, and otherwise from the store's files."""
     running = live_holder(tiles.files) is not None
     progress = TileProgress.cached(tiles)
-    if progress.activity.state == "running":
-        trusted = running
-    else:
-        # Listing the records takes a request for each thousand on S3, so there a run's final summary is trusted too.
-        trusted = tiles.files.is_remote and progress.activity.state != "incomplete"
-    if not trusted:
+    if not (running and progress.activity.state == "running"):
         progress.reconcile()
-    return progress.status(running)
+    if running:
+        return progress.status(running)
+    losses = Losses.of(tiles, progress.done, progress.stats)
+    for tile in tiles_in(losses.tiles):
+        progress.enter(tile, None)
+    status = progress.status(running)
+    if error := losses.describe():
+        return replace(status, state="incomplete" if status.state == "complete" else status.state, error=error)
+    return status

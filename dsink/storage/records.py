@@ -10,6 +10,7 @@ and must not be written until they are on the disk.
 import math
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import google_crc32c
@@ -30,6 +31,7 @@ MARGINAL_ERRORS = "work/marginal_errors"
 STAGING = "work/staging"  # While a manifest is `staged`, the keys of its tiles and records are below this folder.
 # An entry in a file of marginal errors. The row and the column are counted from the tile's corner.
 ERROR_ENTRY = np.dtype([("row", "<u4"), ("column", "<u4"), ("error", "<f8")])
+TILE_IN_KEY = re.compile(r"(\d+)(?:[./](\d+))?(?:-\d+x\d+)?")  # Its row and its column, as each folder names them.
 TRANSPOSED_ROWS = 128  # At a time.
 
 TileContents = TypeVar("TileContents")
@@ -197,6 +199,7 @@ class Tiles(ABC, Generic[TileContents]):
         """The tile's pairs that have a stored value, with those values."""
 
     def create_arrays(self, root: zarr.Group) -> None:
+        root.require_group("work")
         for name, (dtype, fill) in self.layouts.items():
             root.create_array(
                 name,
@@ -244,13 +247,32 @@ class Tiles(ABC, Generic[TileContents]):
 
     def listed(self) -> np.ndarray:
         """A mask over the grid of the tiles that have a record's file."""
-        listed = np.zeros(self.tiling.grid, bool)
-        down, across = self.tiling.grid
-        for name in self._folder.names(RECORDS):
-            match = re.fullmatch(r"(\d+)\.(\d+)", name)
-            if match and int(match[1]) < down and int(match[2]) < across:
-                listed[int(match[1]), int(match[2])] = True
-        return listed & self.tiling.tiles_to_solve()
+        return self._listed_in(RECORDS) & self.tiling.tiles_to_solve()
+
+    def with_all_files(self, stats: dict[Tile, TileStats]) -> np.ndarray:
+        """A mask of the tiles that have every file which their `stats` call for, and no chunk that is cut short."""
+        flagged = self._mask_of(tile for tile in stats if stats[tile].flagged)
+        unconverged = self._mask_of(tile for tile in stats if stats[tile].marginal_error_range)
+        whole = ~unconverged | self._listed_in(MARGINAL_ERRORS)
+        for array, (dtype, _) in self.layouts.items():
+            stored = self._listed_in(f"{array}/c", dtype.itemsize * math.prod(self.chunk_shape) + 4)
+            if self.tiling.mirrored:
+                stored &= stored.T
+            whole &= stored | ~flagged if array == "flags" else stored
+        return whole
+
+    def _listed_in(self, folder: str, least_bytes: int = 1) -> np.ndarray:
+        """A mask of the tiles that have a file in `folder`. A copy that was stopped may have left one empty."""
+        matches = (TILE_IN_KEY.fullmatch(key) for key, size in self._folder.sizes(folder) if size >= least_bytes)
+        return self._mask_of((int(match[1]), int(match[2] or 0)) for match in matches if match)
+
+    def _mask_of(self, tiles: Iterable[tuple[int, int]]) -> np.ndarray:
+        mask = np.zeros(self.tiling.grid, bool)
+        down, across = mask.shape
+        for row, column in tiles:
+            if row < down and column < across:
+                mask[row, column] = True
+        return mask
 
     def read(self, array: str, tile: Tile, whole: bool = True) -> np.ndarray:
         """A chunk, checked against its record. With `whole=False`, perhaps only its part before an extension."""
@@ -300,9 +322,11 @@ class Tiles(ABC, Generic[TileContents]):
                 self.read(array, chunk, whole=False)
         self.read_errors(tile)
 
-    def revoke(self, tile: Tile) -> None:
-        """Make a tile unfinished, by deleting its record."""
-        self._folder.delete(_record_key(tile))
+    def revoke(self, *tiles: Tile) -> None:
+        """Make tiles unfinished, by deleting their records."""
+        with self._folder.batch() as batch:
+            for tile in tiles:
+                batch.delete(_record_key(tile))
 
     def discard(self, tile: Tile) -> None:
         """Remove a damaged tile and its chunks, so that readers without dsink see NaN there too."""

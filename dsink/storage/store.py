@@ -1,22 +1,20 @@
 """Opening a store, and creating one so that a kill at any moment leaves it usable."""
 
 import asyncio
-import json
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, assert_never
 
 import zarr
 from rich import filesize
 from zarr.storage import WrapperStore
 
-from dsink.errors import DamagedStoreError, IncompleteError, InputError, StoreError
+from dsink.errors import IncompleteError, InputError
 from dsink.problem.matrix import Problem
 from dsink.samples.base import Collection
 from dsink.storage.files import Files
-from dsink.storage.inputs import AXES, Inputs, input_chunk_count, write_annotations, write_inputs
-from dsink.storage.lease import lease
+from dsink.storage.inputs import AXES, Inputs, input_chunk_count, write_inputs
 from dsink.storage.manifest import (
     ROOT,
     Manifest,
@@ -31,7 +29,8 @@ from dsink.storage.progress import LOGS, SUMMARY, TileProgress
 from dsink.storage.records import MARGINAL_ERRORS, RECORDS, STAGING, Tiles
 
 INPUT_KEYS = ("inputs", *AXES.values())
-JOB_KEYS = (RECORDS, FAILURES, MARGINAL_ERRORS, STAGING, LOGS, "distances", "flags", "indices", *INPUT_KEYS)
+REPLAY = "work/replay"  # Where damaged inputs are made again.
+JOB_KEYS = (RECORDS, FAILURES, MARGINAL_ERRORS, STAGING, REPLAY, LOGS, "distances", "flags", "indices", *INPUT_KEYS)
 FILE_BYTES = 4096  # What a file system spends on a small file.
 METADATA_FILES = 16  # One for each array and group, and the summary.
 
@@ -131,46 +130,7 @@ def require_room(files: Files, manifest: Manifest, needed: float, replacing: boo
         )
 
 
-@contextmanager
-def claim(files: Files, problem: Problem, wanted: Manifest, overwrite: bool) -> Iterator[tuple[Store, str]]:
-    """Hold a store for `problem`: a new one, or the one that the same job began. Yields it and the lease's token."""
-    needed = disk_bytes(wanted) + input_bytes(problem)
-    if files.is_blank():
-        require_room(files, wanted, needed)
-        try:
-            files.create(ROOT, unfinished_root())
-        except StoreError as error:
-            raise InputError(f"{error}; choose a place that you can write to") from None
-    _existing(files, overwrite)  # Refuses a folder that is not ours before even a lease is written to it.
-    with lease(files) as token:
-        manifest = _existing(files, overwrite)
-        if manifest is None:
-            require_room(files, wanted, needed, replacing=True)
-            store = _create(files, problem, wanted)
-        elif differences := manifest.differences(wanted):
-            raise InputError(
-                f"{files.url} holds another job, which differs in {'; '.join(differences)}. "
-                "Give another store, or replace this one with --overwrite (overwrite=True)"
-            )
-        else:
-            store = _with_sound_inputs(Store(files, manifest), problem, wanted)
-            _update_annotations(store, problem)
-        del problem  # The workers read the store, and a large cost need not be held twice.
-        yield store, token
-
-
-def _existing(files: Files, overwrite: bool) -> Manifest | None:
-    """The manifest of the job to be continued, if there is one."""
-    try:
-        manifest = read_manifest(files)
-    except DamagedStoreError:
-        if overwrite:
-            return None
-        raise
-    return None if overwrite else manifest
-
-
-def _create(files: Files, problem: Problem, manifest: Manifest) -> Store:
+def create(files: Files, problem: Problem, manifest: Manifest) -> Store:
     """Replace whatever the store holds with a new job.
 
     The manifest is withdrawn first and published last, so a store in between is never taken for a job.
@@ -180,44 +140,10 @@ def _create(files: Files, problem: Problem, manifest: Manifest) -> Store:
     for key in JOB_KEYS:
         files.delete_folder(key)
     with writing(files) as root:
-        root.require_group("work")
         Store(files, manifest).tiles.create_arrays(root)
         write_inputs(root, problem)
     write_manifest(files, manifest)
     return Store(files, manifest)
-
-
-def _with_sound_inputs(store: Store, problem: Problem, wanted: Manifest) -> Store:
-    """Copy the inputs again if the store's are damaged. The finished tiles and the user's attributes stay."""
-    try:
-        store.inputs.check()
-        return store
-    except DamagedStoreError:
-        attributes = {key: _attributes_of(store.files, key) for key in INPUT_KEYS}
-    with writing(store.files) as root:
-        for key in INPUT_KEYS:
-            store.files.delete_folder(key)
-        write_inputs(root, problem)
-        for key, kept in attributes.items():
-            root[key].attrs.put(kept | root[key].attrs.asdict())
-    manifest = store.manifest.replace(hashes=store.manifest.hashes | wanted.hashes)
-    write_manifest(store.files, manifest)
-    return Store(store.files, manifest)
-
-
-def _update_annotations(store: Store, problem: Problem) -> None:
-    """No value depends on a sample's columns, so a run that is repeated with corrected ones keeps its tiles."""
-    for side, rows in (("x", problem.x), ("y", problem.y)):
-        if rows is not None and rows.annotations is not None and rows.annotations != store.inputs.annotations(side):
-            with writing(store.files, in_place=True) as root:
-                write_annotations(root[f"inputs/{side}"], 0, rows.annotations)
-
-
-def _attributes_of(files: Files, node: str) -> dict[str, Any]:
-    """The attributes of an array or a group, or none if its metadata is what is damaged."""
-    with suppress(ValueError, KeyError, TypeError):
-        return dict(json.loads(files.read(f"{node}/{ROOT}") or b"")["attributes"])
-    return {}
 
 
 @contextmanager

@@ -123,7 +123,7 @@ class StoredResult:
         return np.sort(np.concatenate(parts), order=["row", "column"])
 
     def _require_complete(self) -> None:
-        status = self.status()
+        status = self._store.current().tile_progress().status(running=False)
         if status.tiles_done < status.tiles_total:
             raise IncompleteError(
                 f"{self.path} has {status.tiles_done:,} of {status.tiles_total:,} tiles; "
