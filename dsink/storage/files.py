@@ -48,6 +48,7 @@ class Files(ABC):
     """The files under one folder or S3 prefix. A key is a path below it, with "/" between the parts."""
 
     url: str
+    is_remote = False  # Whether each request crosses a network, so that a long listing is slow.
 
     @cached_property
     def retries(self) -> Retries:

@@ -35,6 +35,8 @@ URL = re.compile(r"s3://([A-Za-z0-9][\w.-]*)((?:/[^/?#]+)*)/?")
 class S3Files(Files):
     """A store under a prefix in a bucket."""
 
+    is_remote = True
+
     def __init__(self, url: str) -> None:
         match = URL.fullmatch(url)
         if not match or {".", ".."} & {*match[2].split("/")}:
