@@ -19,6 +19,7 @@ from dsink.api.final_warning import warn_of_unusual_values
 from dsink.api.options import Execution, Place, Storing
 from dsink.api.progress import showing_progress
 from dsink.api.results.base import StoredResult
+from dsink.devices.memory import describe_exhaustion, workers_elsewhere
 from dsink.errors import InputError, JobError, warn
 from dsink.problem.matrix import Problem
 from dsink.problem.settings import DEFAULT_MAX_ITER
@@ -86,8 +87,14 @@ def launch(read_problem: ProblemReader, out: Place | None, storing: Storing, exe
 def running(execution: Execution) -> Iterator["Runner"]:
     """Check the options and connect to their cluster, before any store is touched."""
     execution = execution.checked()
-    with connect(execution.cluster, execution.workers, execution.device) as cluster:
-        yield Runner(cluster, execution)
+    with (
+        connect(execution.cluster, execution.workers, execution.device) as cluster,
+        workers_elsewhere(not is_on_this_machine(cluster)),
+    ):
+        try:
+            yield Runner(cluster, execution)
+        except MemoryError as error:
+            raise JobError(describe_exhaustion(error)) from error
 
 
 @dataclass(frozen=True)

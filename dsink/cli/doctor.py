@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def doctor(*, cluster: str | None = None, device: Literal["auto", "gpu"] = "auto") -> int:
-    """Show the devices and versions, and check each GPU solver against the CPU. Exits 1 if a check fails.
+    """Show the versions, devices and limits, and check each GPU solver against the CPU. Exits 1 if a check fails.
 
     Parameters
     ----------
@@ -45,6 +45,7 @@ def doctor(*, cluster: str | None = None, device: Literal["auto", "gpu"] = "auto
 
 def _lines(diagnosis: "Diagnosis") -> list[str]:
     lines = [", ".join(f"{name} {number}" for name, number in diagnosis.versions.items()), f"cpu: {diagnosis.cpu}"]
+    lines.append(f"compiled solvers: {diagnosis.compiled_code}")
     if diagnosis.why_no_gpu:
         lines.append(f"gpu: none, because {diagnosis.why_no_gpu}")
     for gpu in diagnosis.gpus:

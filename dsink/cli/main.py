@@ -67,6 +67,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except (CycloptsError, DsinkError) as error:
             print(f"dsink: error: {error}", file=sys.stderr)
             return BAD_INPUT if isinstance(error, CycloptsError | InputError) else FAILED
+        except MemoryError as error:
+            from dsink.devices.memory import describe_exhaustion
+
+            print(f"dsink: error: {describe_exhaustion(error)}", file=sys.stderr)
+            return FAILED
         except KeyboardInterrupt:
             print("dsink: interrupted. Finished tiles are kept, and the same command continues.", file=sys.stderr)
             return INTERRUPTED

@@ -9,7 +9,7 @@ from scipy import sparse
 from scipy.spatial.distance import cdist
 
 from dsink.arrays import BLOCK_ENTRIES
-from dsink.costs.base import checked_metric
+from dsink.costs.base import checked_metric, places
 from dsink.costs.matrix import Matrix
 from dsink.devices import require_memory
 from dsink.errors import InputError
@@ -67,7 +67,9 @@ class Features:
         step = max(256, BLOCK_ENTRIES // x.bins)
         sums = sum((rows.sum(axis=0) for _, rows in x.raw_blocks(step)), np.zeros(x.bins))
         kept = np.flatnonzero(sums)
-        require_memory(24 * len(kept) ** 2, f"Features on {len(kept):,} bins", "keep fewer bins")
+        # Two square arrays are held at a time, and the rows of one block with SciPy's copy of them.
+        needed = 16 * len(kept) * (len(kept) + min(step, len(x)))
+        require_memory(needed, f"Features on {len(kept):,} bins", "keep fewer bins")
         means = sums[kept] / len(x)
         total = np.zeros((len(kept), len(kept)))
         for _, rows in x.raw_blocks(step):
@@ -87,17 +89,20 @@ class Features:
                     f"{x.describe_bin(kept[constant.argmax()])} is the same in every row, so it has no "
                     "correlation distance; drop it, or use metric 'cosine'"
                 )
-        distances = total if self.metric == "cityblock" else self._from_products(total)
-        return Matrix(distances / (distances.max() or 1), self.metric, self.source or "x"), kept
+        if self.metric != "cityblock":
+            self._turn_into_distances(total)
+        total /= total.max() or 1
+        return Matrix(total, self.metric, self.source or "x"), kept
 
-    def _from_products(self, products: np.ndarray) -> np.ndarray:
+    def _turn_into_distances(self, products: np.ndarray) -> None:
+        """Replace the columns' products by their distances, a piece at a time, so that no second square is made."""
         squares = products.diagonal().copy()
-        if self.metric in ("cosine", "correlation"):
-            products /= np.outer(np.sqrt(squares), np.sqrt(squares))
-            distances = np.subtract(1, products, out=products)
-            distances[distances < 1e-14] = 0
-            return distances
-        both = np.add.outer(squares, squares)
-        distances = both - 2 * products
-        distances[distances < 1e-14 * both] = 0
-        return np.sqrt(distances) if self.metric == "euclidean" else distances
+        for down, across in places(*products.shape):
+            if self.metric in ("cosine", "correlation"):
+                distances = 1 - products[down, across] / np.outer(np.sqrt(squares[down]), np.sqrt(squares[across]))
+                distances[distances < 1e-14] = 0
+            else:
+                both = np.add.outer(squares[down], squares[across])
+                distances = both - 2 * products[down, across]
+                distances[distances < 1e-14 * both] = 0
+            products[down, across] = np.sqrt(distances) if self.metric == "euclidean" else distances

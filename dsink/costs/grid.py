@@ -2,17 +2,21 @@
 
 import math
 import operator
-from collections.abc import Sequence
-from functools import cached_property, reduce
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy.spatial.distance import cdist
 
 from dsink.costs.base import Cost, checked_metric
-from dsink.costs.median import weighted_median
+from dsink.costs.median import streamed_median
 from dsink.costs.on_device import Embedding
 from dsink.errors import InputError
+
+HELD_BINS = 2**20  # A larger grid finds the coordinates of only the bins that are asked for.
+MAX_EMBEDDED_BINS = 2**24  # The blocks of a larger grid are computed on the host, even for a GPU.
+MEDIAN_SAMPLE = 2**18
 
 
 class Grid(Cost):
@@ -66,13 +70,18 @@ class Grid(Cost):
 
     @cached_property
     def coordinates(self) -> np.ndarray:
-        return np.indices(self.shape).reshape(len(self.shape), -1).T * np.array(self.spacing)
+        return self._points(np.arange(self.bins))
+
+    def _points(self, bins: np.ndarray) -> np.ndarray:
+        return np.stack(np.unravel_index(bins, self.shape), axis=1) * np.array(self.spacing)
 
     def block(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        if self.bins > HELD_BINS:
+            return cdist(self._points(rows), self._points(columns), self.metric)
         return cdist(self.coordinates[rows], self.coordinates[columns], self.metric)
 
-    def embedding(self) -> Embedding:
-        return Embedding(self.coordinates, self.metric)
+    def embedding(self) -> Embedding | None:
+        return None if self.bins > MAX_EMBEDDED_BINS else Embedding(self.coordinates, self.metric)
 
     def axis_costs(self) -> list[np.ndarray] | None:
         if self.metric == "euclidean":
@@ -85,10 +94,25 @@ class Grid(Cost):
 
     @cached_property
     def _median(self) -> float:
-        # Along an axis of n bins, an offset of k > 0 occurs 2 (n - k) times, and 0 occurs n times.
-        per_axis = [np.r_[length, 2 * np.arange(length - 1, 0, -1)] for length in self.shape]
-        counts = reduce(np.multiply.outer, per_axis).ravel()
-        return weighted_median(self.block(np.array([0]), np.arange(self.bins))[0], counts)
+        """The distance from the first bin to another is that of every pair of bins with the same offsets."""
+        first_bin = np.array([0])
+
+        def distances_and_counts() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+            for start in range(0, self.bins, HELD_BINS):
+                bins = np.arange(start, min(start + HELD_BINS, self.bins))
+                counts = np.ones(len(bins), np.int64)
+                for offset, length in zip(np.unravel_index(bins, self.shape), self.shape, strict=True):
+                    # Along an axis of n bins, an offset of k > 0 occurs 2 (n - k) times, and 0 occurs n times.
+                    counts *= np.where(offset > 0, 2 * (length - offset), length)
+                yield self.block(first_bin, bins)[0], counts
+
+        sample = np.empty(0)
+        if self.bins > HELD_BINS:
+            rng = np.random.default_rng(0)
+            pairs = (rng.integers(length, size=(2, MEDIAN_SAMPLE)) for length in self.shape)
+            offsets = [np.abs(sources - targets) for sources, targets in pairs]
+            sample = self.block(first_bin, np.ravel_multi_index(offsets, self.shape))[0]
+        return streamed_median(distances_and_counts, sample)
 
     def ceiling(self) -> float:
         return float(self.block(np.array([0]), np.array([self.bins - 1]))[0, 0])

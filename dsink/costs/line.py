@@ -35,6 +35,8 @@ def line_of(cost: Cost, median: float) -> Line | None:
         return None
     if isinstance(cost, PooledPoints) and cost.coordinates.shape[1] > 1:
         return None  # The points that are not pooled may lie off the line.
+    if isinstance(cost, Grid) and max(cost.shape) < cost.bins:
+        return None
     points = cost.coordinates - cost.coordinates[0]
     farthest = points[np.einsum("ij,ij->i", points, points).argmax()]
     direction = farthest / (np.linalg.norm(farthest) or 1)  # The points of a tile's samples may all coincide.

@@ -34,7 +34,8 @@ class Matrix(Cost):
                 "give the bins' coordinates as Points (--points)"
             )
         self.bins = values.shape[0]
-        require_memory(16 * self.bins**2, f"a {self.bins:,} x {self.bins:,} cost", "use Grid or Points")
+        if not (isinstance(values, np.ndarray) and values.dtype == np.float64 and values.flags.c_contiguous):
+            require_memory(8 * self.bins**2, f"a {self.bins:,} x {self.bins:,} cost", "use Grid or Points")
         self.values = dense_array(values, "cost")
         self._ceiling = 0.0
         for band in self._bands():

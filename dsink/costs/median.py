@@ -8,11 +8,6 @@ import numpy as np
 Parts = Iterable[tuple[np.ndarray, np.ndarray | int]]
 
 
-def weighted_median(values: np.ndarray, counts: np.ndarray) -> float:
-    """The cost's median, where `values[i]` occurs `counts[i]` times."""
-    return streamed_median(lambda: [(values, counts)], np.empty(0))
-
-
 def streamed_median(parts: Callable[[], Parts], sample: np.ndarray) -> float:
     """The median of the finite values in `parts()`, or of the positive ones if that is 0.
 

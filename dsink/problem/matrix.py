@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dsink.costs import Grid
+from dsink.costs import Cost, Grid, Matrix
 from dsink.devices import require_memory
 from dsink.errors import InputError, warn
 from dsink.labels import is_positional
@@ -21,6 +21,8 @@ from dsink.samples.histograms import Histograms
 from dsink.tiling import MAX_TILE, MAX_TILES, Tiling, default_cloud_tile, default_tile
 
 BYTES_PER_PLAN_ENTRY = 48  # A solver that holds a pair's whole plan needs about this much for each entry.
+GRIDS_PER_PAIR = 64  # A solver that works axis by axis holds about this many arrays as large as the grid.
+GRIDS_PER_BOUND = 8  # Finding the bound of a row takes about this many.
 ENTRIES_PER_AXIS_BIN = 100  # A bin of a separable grid, or of a line, takes as long as this many entries of a plan.
 ENTRIES_PER_PAIR = 5000  # However small a pair is, it takes as long as this many entries of a plan.
 ENTRIES_PER_SECOND = 1e9  # For one core, at the default settings.
@@ -48,6 +50,7 @@ class Problem:
         labeled_cost, x, y = placed_on_cost(x, y, cost)
         targets = x if y is None else y
         spec = labeled_cost.spec(settings)
+        _require_cost_memory(spec.cost)
         require_solvable(spec, x, y)
 
         shape = len(x), len(targets)
@@ -98,18 +101,31 @@ def _labeled(cost: Any, x: Collection, y: Collection | None) -> LabeledCost:
     return LabeledCost.of(x, y, cost)
 
 
+def _require_cost_memory(cost: Cost) -> None:
+    """Refuse a job whose workers have no room to read the cost from the store."""
+    size = sum(array.nbytes for array in cost.arrays().values())
+    fix = "use Grid or Points" if isinstance(cost, Matrix) else "keep fewer bins"
+    require_memory(size, f"a worker's copy of the cost on {cost.bins:,} bins", fix, on_worker=True)
+
+
 def _require_pair_memory(spec: DistanceSpec, x: Collection, y: Collection) -> None:
     """Refuse a job whose largest pair cannot fit in memory."""
-    if not spec.needs_whole_plan:
-        return
+    cost = spec.cost
     n = x.stats.largest_support
     m = y.stats.largest_support
+    if spec.is_solved_by_axes and n * m > MAX_PLAN_ENTRIES:
+        needed = GRIDS_PER_PAIR * np.dtype(spec.settings.dtype).itemsize * cost.bins
+        needed += BYTES_PER_PLAN_ENTRY * sum(length**2 for length in cost.axis_lengths)
+        require_memory(needed, f"a pair on the whole grid of {cost.bins:,} bins", "use coarser bins", on_worker=True)
+    if not spec.needs_whole_plan:
+        return
     places = "points" if spec.is_between_clouds else "filled bins"
     shrink = "give max_points (--max-points)" if spec.is_between_clouds else "use coarser bins"
     fix = shrink
     if isinstance(spec.cost, Grid) and len(spec.cost.shape) > 1:
         fix += ", or the metric sqeuclidean or cityblock, whose balanced values with a reg need no such memory"
-    require_memory(BYTES_PER_PLAN_ENTRY * n * m, f"a pair of rows with {n:,} and {m:,} {places}", fix)
+    what = f"a pair of rows with {n:,} and {m:,} {places}"
+    require_memory(BYTES_PER_PLAN_ENTRY * n * m, what, fix, on_worker=True)
     if isinstance(spec.formulation, KLBounded) and n * m > MAX_PLAN_ENTRIES:
         warn(
             f"with alpha, a pair will be flagged if the product of its rows' {places} exceeds {MAX_PLAN_ENTRIES:,}, "
@@ -157,7 +173,14 @@ def _search_tiling(squares: Tiling, k: int, tile: int | None, spec: DistanceSpec
         raise InputError(f"k is {k:,}, but each row has only {candidates:,} others to choose from; use a smaller k")
     fewest = 1 if spec.is_between_clouds else 16  # Histograms share their set-up, and clouds do not.
     rows = MAX_SEARCH_TILE_ROWS if spec.has_dual_bound else max(squares.size**2 // squares.shape[1], fewest)
-    return Tiling(squares.shape, tile or min(squares.size, rows), mirrored=False, whole_rows=True)
+    size = tile or min(squares.size, rows)
+    if spec.has_dual_bound and spec.cost.is_separable:  # Each row's bound has two float32 for every bin of the grid.
+        held = min(size, squares.shape[0])
+        what = f"bounding {held:,} rows on a grid of {spec.cost.bins:,} bins"
+        require_memory(
+            8 * (held + GRIDS_PER_BOUND) * spec.cost.bins, what, "use a smaller tile or grid", on_worker=True
+        )
+    return Tiling(squares.shape, size, mirrored=False, whole_rows=True)
 
 
 def _refuse_unknown_order(x: Histograms, y: Histograms) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 from dsink.costs import Cost
 from dsink.costs.line import Line, line_of
 from dsink.costs.pooled import PooledPoints
+from dsink.devices import require_memory
 from dsink.errors import InputError
 from dsink.problem.formulation import Balanced, Exact, Formulation, Independent, KLBounded, Unbalanced, formulation_of
 from dsink.problem.settings import DEFAULT_LAM, Settings
@@ -19,6 +20,7 @@ from dsink.samples.clouds import CloudRows, Rows
 
 # How many orders of magnitude these settings may lie from the cost's median.
 MAX_ORDERS_FROM_MEDIAN = {"reg": 12, "unbalanced": 9}
+BYTES_PER_BIN = 20  # However sparse the rows are, a solver has some arrays with an entry for every bin.
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class DistanceSpec:
     @classmethod
     def of(cls, cost: Cost, settings: Settings) -> "DistanceSpec":
         """Resolve `lam` into reg, and refuse a cost and settings whose values could not be found or stored."""
+        require_memory(BYTES_PER_BIN * cost.bins, f"a cost on {cost.bins:,} bins", "use coarser bins", on_worker=True)
         median = cost.median()
         if median == 0:
             raise InputError("the cost has no entry that is positive and finite, so no move can be priced")

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
-import psutil
 from dask.system import CPU_COUNT
 from distributed import Client
 from rich import filesize
 
-from dsink.devices import CudaDevice, NoGpuError, visible_cards
+from dsink.devices import CudaDevice, NoGpuError, code_cache, visible_cards
+from dsink.devices.memory import memory_limit
+from dsink.labels import listed
 from dsink.runtime.clusters.connect import connect
 from dsink.runtime.driver.worker_pool import VERSION_QUERY, describe, version_fault
 from dsink.version import __version__
@@ -34,6 +35,7 @@ class Diagnosis(NamedTuple):
 
     versions: dict[str, str]
     cpu: str
+    compiled_code: str
     gpus: list[GpuReport]
     why_no_gpu: str | None
 
@@ -45,13 +47,26 @@ def diagnose(every_gpu: bool = True) -> Diagnosis:
     their own workers.
     """
     versions = {"dsink": __version__, "python": platform.python_version()} | {name: version(name) for name in PACKAGES}
-    cpu = f"{CPU_COUNT} cores ({platform.machine()}), {filesize.decimal(psutil.virtual_memory().total)}"
+    cpu = f"{CPU_COUNT} cores ({platform.machine()}), and {memory_limit()} of memory"
+    compiled_code = _describe_code_cache()
     try:
         gpus = visible_cards()
     except NoGpuError as error:
-        return Diagnosis(versions, cpu, [], str(error))
+        return Diagnosis(versions, cpu, compiled_code, [], str(error))
     tested = gpus if every_gpu else gpus[:1]
-    return Diagnosis(versions | gpus[0].versions(), cpu, [_report(gpu) for gpu in tested], None)
+    return Diagnosis(versions | gpus[0].versions(), cpu, compiled_code, [_report(gpu) for gpu in tested], None)
+
+
+def _describe_code_cache() -> str:
+    folder = code_cache.writable_folder()
+    if folder is None:
+        tried = " or ".join(map(str, code_cache.folders()))
+        state = f"not kept, since {tried} cannot be written; set NUMBA_CACHE_DIR, or each process will compile again"
+    else:
+        state = f"kept in {folder}"
+    if damaged := code_cache.damaged_files():
+        state += f". Damaged, and compiled again when needed: {listed([path.name for path in damaged])}"
+    return state
 
 
 def _report(gpu: CudaDevice) -> GpuReport:

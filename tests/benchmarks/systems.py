@@ -20,7 +20,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 ROWS = 96
 TILE = 4
-PATIENCE_SECONDS = 3600  # An emulated CPU takes minutes to compile a solver.
+PATIENCE_SECONDS = 7200  # An emulated CPU takes minutes to compile a solver.
 
 # Wine 8 has no WMI, and its clock never gives two equal readings, for which Dask waits. Windows needs neither patch.
 WINE_PATCHES = """\
@@ -37,12 +37,17 @@ def trial(folder):
 
     import dsink
     from tests import reference
-    from tests.processes import DIGITS, chunks, command, records, started, wait_until
+    from tests.processes import DIGITS, chunks, command, records, started
 
     def dsink_command(*arguments):
         done = subprocess.run(command(*arguments), stdin=subprocess.PIPE, capture_output=True)
         assert done.returncode == 0, done.stderr.decode(errors="replace")
         return done.stdout.decode()
+
+    def wait_until(condition):
+        while not condition():
+            assert time.monotonic() < began + PATIENCE_SECONDS
+            time.sleep(0.1)
 
     def passed(step):
         print(f"{time.monotonic() - began:6.0f} s  {step}", flush=True)
@@ -55,7 +60,7 @@ def trial(folder):
     calm = folder / "calm.zarr"
 
     with started("run", folder / "x.npy", "-o", killed, "--tile", TILE, stdin=subprocess.PIPE) as job:
-        wait_until(lambda: len(records(killed)) > 2 or job.poll() is not None, PATIENCE_SECONDS)
+        wait_until(lambda: len(records(killed)) > 2 or job.poll() is not None)
         assert job.poll() is None, job.stderr.read()
         assert dsink.status(killed).state == "running"
     kept = records(killed)
@@ -77,7 +82,7 @@ def trial(folder):
     passed("10 values are within the promise")
 
     dsink_command("submit", folder / "x.npy", "-o", calm, "--tile", TILE)
-    wait_until(lambda: dsink.status(calm).state != "running", PATIENCE_SECONDS)  # This reads files as they are replaced.
+    wait_until(lambda: dsink.status(calm).state != "running")  # This reads files as they are replaced.
     assert dsink.status(calm).state == "complete" and chunks(calm) == chunks(killed)
     passed("a job in the background outlived its command, and gave the same bits")
 
@@ -92,7 +97,9 @@ def prepare(folder, debian, conda, wheels):
         return
     (folder / "debs/partial").mkdir(parents=True, exist_ok=True)
     download = ["apt-get", "install", "-yqq", "--download-only", "--reinstall", "--no-install-recommends"]
-    subprocess.run([*download, f"-oDir::Cache::archives={folder / 'debs'}", "-oDebug::NoLocking=1", *debian], check=True)
+    subprocess.run(
+        [*download, f"-oDir::Cache::archives={folder / 'debs'}", "-oDebug::NoLocking=1", *debian], check=True
+    )
     for package in folder.glob("debs/*.deb"):
         subprocess.run(["dpkg", "-x", package, folder / "root"], check=True)
     create = ["micromamba", "create", "-yq", "--no-pyc", "-c", "conda-forge", "-p", folder / "python", "python=3.12"]

@@ -8,6 +8,7 @@ import pytest
 from numba import njit
 from numba.core import codegen, config
 
+from dsink.cli import main
 from dsink.devices import code_cache
 
 
@@ -107,3 +108,13 @@ def test_a_full_disk_fails_nothing_and_leaves_nothing(folder, monkeypatch):
     monkeypatch.setattr(Path, "write_bytes", full)
     assert in_a_new_process(doubled, 2) == (4, False)
     assert list(folder.iterdir()) == []
+
+
+def test_doctor_names_the_folder_a_damaged_file_and_the_lack_of_a_folder(folder, monkeypatch, capsys):
+    folder.mkdir()
+    (folder / "solve.nbc").touch()
+    assert main(["doctor"]) == 0
+    assert f'kept in {folder}. Damaged, and compiled again when needed: "solve.nbc"' in capsys.readouterr().out
+    monkeypatch.setattr(config, "CACHE_DIR", str(folder / "solve.nbc"))
+    assert main(["doctor"]) == 0
+    assert "cannot be written; set NUMBA_CACHE_DIR" in capsys.readouterr().out

@@ -140,6 +140,6 @@ def test_a_euclidean_grid_that_is_too_large_points_to_one_that_is_not(client):
 
 
 def test_a_pair_too_large_for_memory_is_refused_with_the_sizes(store):
-    with pytest.raises(dsink.InputError, match=r"1,000,000 filled bins needs .* TB of memory, and this machine has"):
+    with pytest.raises(dsink.InputError, match=r"1,000,000 filled bins needs .* TB of memory, and "):
         dsink.pairwise(np.ones((2, 10**6)), cost=dsink.Points(np.arange(10**6)), out=store)
     assert not store.exists()
