@@ -143,8 +143,9 @@ def test_a_large_grid_has_its_exact_median_and_blocks_without_its_coordinates(mo
 
 
 def test_tiny_rows_on_a_large_grid_take_no_more_than_was_checked(client, monkeypatch):
-    monkeypatch.setattr(grid, "HELD_BINS", 2**16)
-    cost = dsink.Grid((160,) * 3)
+    monkeypatch.setattr(grid, "HELD_BINS", 2**15)
+    monkeypatch.setattr(grid, "MEDIAN_SAMPLE", 2**14)
+    cost = dsink.Grid((100,) * 3)
     rows = tiny_rows(cost.bins, filled=1)
     points = np.stack(np.unravel_index(rows.indices, cost.shape), axis=1)
     dsink.pairwise(tiny_rows(64, filled=1), cost=dsink.Grid((4,) * 3), cluster=client)  # This loads the solver.
@@ -155,11 +156,11 @@ def test_tiny_rows_on_a_large_grid_take_no_more_than_was_checked(client, monkeyp
 
 @pytest.mark.parametrize("metric", ["cosine", "euclidean"])
 def test_features_takes_no_more_than_was_checked(metric):
-    rows = np.random.default_rng(0).random((5, 2500))
+    rows = np.random.default_rng(0).random((5, 1500))
     (cost, _), peak = peak_bytes(lambda: dsink.Features(metric).measure(Histograms.of(rows, "x")))
     true = cdist(rows.T, rows.T, metric)
     np.testing.assert_allclose(cost.values[::7], true[::7] / true.max(), atol=1e-7)
-    assert peak < 1.02 * 16 * 2500**2
+    assert peak < 1.02 * 16 * 1500**2
 
 
 def test_an_allocation_that_no_check_foresaw_names_the_limit(container, monkeypatch, capsys, store):

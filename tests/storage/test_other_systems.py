@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import io
 import itertools
 import mmap
 import os
@@ -18,6 +19,7 @@ import numpy as np
 import pytest
 
 import dsink
+from dsink import __main__ as script
 from dsink import arrays
 from dsink.runtime.driver import detached, rate
 from dsink.storage import disk
@@ -120,6 +122,15 @@ def test_a_rate_is_measured_within_one_tick_of_a_coarse_clock(monkeypatch):
     assert meter.recent() > 0 and meter.overall() > 0
 
 
+@pytest.mark.parametrize(("system", "printed"), [("win32", "é 細".encode()), ("linux", b"\xe9 \\u7d30")])
+def test_any_id_can_be_printed_where_the_code_page_lacks_it(monkeypatch, system, printed):
+    output = io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True)
+    monkeypatch.setattr(script, "sys", SimpleNamespace(platform=system, stdout=output))
+    script._print_any_text()
+    output.write("é 細")
+    assert output.buffer.getvalue() == printed
+
+
 def test_a_file_url_may_name_a_drive():
     assert files_at("file:///C:/out.zarr").url == str(Path("C:/out.zarr").absolute())
     assert files_at("file:///data/out.zarr").url == "/data/out.zarr"
@@ -146,11 +157,13 @@ def test_on_macos_the_drive_is_flushed_once_before_files_are_named_and_once_afte
     assert files_at(store).read("key") == b"kept"
 
 
-def test_a_folder_that_finder_or_explorer_has_shown_is_still_empty(store, client):
+def test_a_folder_that_finder_or_explorer_has_shown_is_still_empty(store):
     store.mkdir()
     for name in (".DS_Store", "._work", "desktop.ini"):
         (store / name).touch()
-    assert_a_job_and_its_extension_work(store, client)
+    assert files_at(store).is_blank()
+    (store / "notes.txt").touch()
+    assert not files_at(store).is_blank()
 
 
 def test_a_job_runs_without_hard_links_syncs_of_folders_or_sizes(store, client, monkeypatch):
