@@ -156,11 +156,11 @@ def test_tiny_rows_on_a_large_grid_take_no_more_than_was_checked(client, monkeyp
 
 @pytest.mark.parametrize("metric", ["cosine", "euclidean"])
 def test_features_takes_no_more_than_was_checked(metric):
-    rows = np.random.default_rng(0).random((5, 1500))
+    rows = np.random.default_rng(0).random((5, 2000))
     (cost, _), peak = peak_bytes(lambda: dsink.Features(metric).measure(Histograms.of(rows, "x")))
     true = cdist(rows.T, rows.T, metric)
     np.testing.assert_allclose(cost.values[::7], true[::7] / true.max(), atol=1e-7)
-    assert peak < 1.02 * 16 * 1500**2
+    assert peak < 1.02 * 16 * 2000**2
 
 
 def test_an_allocation_that_no_check_foresaw_names_the_limit(container, monkeypatch, capsys, store):
