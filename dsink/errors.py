@@ -1,7 +1,13 @@
 """The errors and the warning that dsink raises."""
 
 import inspect
+import re
 import warnings
+
+MAX_MESSAGE_CHARACTERS = 4000
+# What a terminal would obey, or XML would refuse: control characters other than a new line, those that reorder or
+# break a line, and the surrogates that stand for the bytes of a file's name that are not UTF-8.
+UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 class DsinkError(Exception):
@@ -16,6 +22,9 @@ class DsinkError(Exception):
     ...     print(error)
     lam must be a positive, finite number, not -1
     """
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class InputError(DsinkError, ValueError):
@@ -53,6 +62,18 @@ class DsinkWarning(UserWarning):
     """Something about a job changes how its result should be read, such as pairs that are flagged."""
 
 
+def printable(text: str) -> str:
+    """Text that may quote a user's file, made safe to show. Escapes replace what is not, and a flood is cut short."""
+    if len(text) > MAX_MESSAGE_CHARACTERS:
+        text = f"{text[: MAX_MESSAGE_CHARACTERS // 2]}...{text[-MAX_MESSAGE_CHARACTERS // 4 :]}"
+    return UNPRINTABLE.sub(lambda match: escaped(match[0]), text)
+
+
+def escaped(character: str) -> str:
+    """A character as Python writes it in a string. One that stands for an undecodable byte is shown as that byte."""
+    return f"\\x{ord(character) - 0xDC00:02x}" if "\udc80" <= character <= "\udcff" else ascii(character)[1:-1]
+
+
 def warn(message: str) -> None:
     """Give a DsinkWarning that points at the line which called dsink, however deep in dsink it arises."""
     frame = inspect.currentframe()
@@ -63,4 +84,4 @@ def warn(message: str) -> None:
             break
         frame = frame.f_back
         stacklevel += 1
-    warnings.warn(message, DsinkWarning, stacklevel=stacklevel)
+    warnings.warn(printable(message), DsinkWarning, stacklevel=stacklevel)

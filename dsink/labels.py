@@ -7,14 +7,18 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
+from dsink.errors import escaped, printable
+
 # A spreadsheet evaluates a cell that begins like this, unless an apostrophe comes first.
 FORMULA = re.compile(r"'*\s*[=+\-@]")
 NEGATIVE_NUMBER = re.compile(r"-\d+(\.\d+)?")
+SURROGATE = re.compile("[\ud800-\udfff]")  # UTF-8 has none.
 
 
 def as_text(labels: Iterable[Any]) -> list[str]:
-    """Labels of any type as strings."""
-    return [label.decode() if isinstance(label, bytes) else str(label) for label in labels]
+    """Labels of any type as strings that can be stored. A byte that is not UTF-8, as in a file's name, is escaped."""
+    texts = (label.decode(errors="surrogateescape") if isinstance(label, bytes) else str(label) for label in labels)
+    return [text if text.isascii() else SURROGATE.sub(lambda match: escaped(match[0]), text) for text in texts]
 
 
 def row_labels(values: Any) -> list[str] | None:
@@ -81,8 +85,8 @@ def natural_order(name: str) -> tuple[list[Any], str]:
 
 
 def shortened(text: str, most: int = 60) -> str:
-    """Text from a file as one line of at most `most` characters, for a message."""
-    text = re.sub(r"\s*[\r\n]\s*", " ", text[: 2 * most])
+    """Text from a file as one printable line of at most `most` characters, for a message or a picture."""
+    text = printable(re.sub(r"\s*[\r\n]\s*", " ", text[: 2 * most]))
     return text if len(text) <= most else f"{text[: most - 3]}..."
 
 

@@ -1,15 +1,16 @@
 """Writing a result as AnnData: a new .h5ad file, or a copy of the user's with the result added."""
 
+import io
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
-from dsink.errors import InputError
+from dsink.errors import InputError, escaped
 from dsink.extras import optional
 from dsink.labels import as_text, listed, natural_order
 from dsink.readers.annotated import index_of
@@ -29,6 +30,40 @@ class Samples(Protocol):
     def sizes(self, side: str) -> np.ndarray: ...
 
 
+class _DeferringFile(io.FileIO):
+    """A file whose first failed write is raised only when its block ends.
+
+    HDF5 cannot close a file once a write to it has failed. It prints tracebacks, and may crash as the process exits.
+    """
+
+    _error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        left = memoryview(data).cast("B")
+        size = len(left)
+        with self._deferring():
+            while left and not self._error:
+                left = left[super().write(left) :]
+        return size
+
+    def truncate(self, size: int | None = None) -> int:
+        with self._deferring():
+            super().truncate(size)
+        return size or 0
+
+    @contextmanager
+    def _deferring(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._error = self._error or error
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+        if self._error:
+            raise self._error
+
+
 @contextmanager
 def h5ad_file(path: Path, inputs: Samples, has_columns: bool, base: str | os.PathLike[str] | None) -> Iterator[Any]:
     """An open .h5ad file with an observation for each row of a job, and if it `has_columns` a variable for each column.
@@ -37,9 +72,10 @@ def h5ad_file(path: Path, inputs: Samples, has_columns: bool, base: str | os.Pat
     """
     h5py = optional("h5py", "formats")
     if base is not None:
-        _require_cells(Path(base).expanduser(), as_text(inputs.ids("x")))
+        _require_cells(Path(base).expanduser(), _texts(inputs.ids("x")))
         shutil.copyfile(Path(base).expanduser(), path)
-    with h5py.File(path, "w" if base is None else "r+") as file:
+    mode = "w" if base is None else "r+"
+    with _DeferringFile(path, "w+" if base is None else mode) as raw, h5py.File(raw, mode) as file:
         if base is None:
             file.attrs.update({"encoding-type": "anndata", "encoding-version": "0.1.0"})
             obs = _samples(inputs, "x")
@@ -54,17 +90,22 @@ def h5ad_file(path: Path, inputs: Samples, has_columns: bool, base: str | os.Pat
 def _samples(inputs: Samples, side: str) -> Any:
     """A DataFrame with a row for each sample. Clouds bring their sizes, and the columns that describe them."""
     pandas = optional("pandas", "formats")
-    index = pandas.Index(as_text(inputs.ids(side)), dtype=object)
+    index = pandas.Index(_texts(inputs.ids(side)), dtype=object)
     annotations = inputs.annotations(side)
     if annotations is None:
         return pandas.DataFrame(index=index)
     columns: dict[str, Any] = {}
     for name in dict.fromkeys(name for annotation in annotations for name in annotation.columns):
-        heading = name.replace("/", "_")  # HDF5 would take a slash for a folder.
+        heading = _texts([name])[0].replace("/", "_")  # HDF5 would take a slash for a folder.
         while heading in (*columns, *RESERVED_HEADINGS):
             heading += "_"
         columns[heading] = _column([annotation.columns.get(name) for annotation in annotations])
     return pandas.DataFrame({**columns, "n_points": inputs.sizes(side)}, index)
+
+
+def _texts(labels: Iterable[Any]) -> list[str]:
+    """The labels as HDF5 can hold them, which is without a NUL."""
+    return [text.replace("\0", escaped("\0")) for text in as_text(labels)]
 
 
 def _column(values: list[Any]) -> Any:
@@ -75,7 +116,7 @@ def _column(values: list[Any]) -> Any:
         return pandas.array(values, "boolean") if None in values else np.array(values)
     if types <= {int, float}:
         return np.array(values, None if types == {int} and None not in values else float)
-    texts = [None if value is None else str(value) for value in values]
+    texts = [None if value is None else _texts([value])[0] for value in values]
     categories = sorted({text for text in texts if text is not None}, key=natural_order)
     return pandas.Categorical(texts, pandas.Index(categories, dtype=object))
 

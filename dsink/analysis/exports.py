@@ -5,6 +5,7 @@ import gzip
 import io
 import os
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -48,26 +49,31 @@ class Export:
             raise InputError(f"the form of a {ending} file is {' or '.join(forms)}, not {self.form!r}")
         if self.annotate is not None and (ending != ".h5ad" or not self.against_itself):
             raise InputError("annotate adds a collection's matrix against itself to an .h5ad file; leave it out here")
-        id_files = {}
-        if ending == ".npy":
-            id_files = {checked_path(name, overwrite): ids for name, ids in self._id_files(path).items()}
-        with staged(path) as temporary:
-            writer(self, temporary)
-        for name, ids in id_files.items():
-            with staged(name) as temporary, open_text(temporary) as text:
-                text.write("id\n")
-                csv_writer(text).writerows([cell] for cell in id_cells(ids))
-        return [path, *id_files]
+        id_files = self._id_files(path) if ending == ".npy" else {}
+        for name in id_files:
+            checked_path(name, overwrite)
+        written = {name: ids for name, ids in id_files.items() if ids is not None}
+        # The old ids go before the matrix is replaced, and the new ones come after, so no kill leaves a wrong pair.
+        with ExitStack() as stack:
+            for name, ids in written.items():
+                with open_text(stack.enter_context(staged(name))) as text:
+                    text.write("id\n")
+                    csv_writer(text).writerows([cell] for cell in id_cells(ids))
+            writer(self, stack.enter_context(staged(path)))
+            for name in id_files:
+                name.unlink(missing_ok=True)
+        return [path, *written]
 
     def bands(self) -> Iterator[tuple[slice, np.ndarray]]:
         return bands(self.matrix, self.tile, self.zero_diagonal)
 
-    def _id_files(self, path: Path) -> dict[Path, np.ndarray]:
-        """The files that hold the ids beside an .npy file, which has no room for them. Mere positions get none."""
-        sides = {"ids": self.matrix.row_ids}
-        if not self.against_itself:
-            sides["column_ids"] = self.matrix.column_ids
-        return {path.with_suffix(f".{side}.csv"): ids for side, ids in sides.items() if ids.dtype == object}
+    def _id_files(self, path: Path) -> dict[Path, np.ndarray | None]:
+        """The files for the ids beside an .npy file, which has no room for them. None is for one that is not needed."""
+        sides = {"ids": self.matrix.row_ids, "column_ids": None if self.against_itself else self.matrix.column_ids}
+        return {
+            path.with_suffix(f".{side}.csv"): ids if ids is not None and ids.dtype == object else None
+            for side, ids in sides.items()
+        }
 
 
 def _write_npy(export: Export, path: Path) -> None:
@@ -133,7 +139,8 @@ def _write_parquet(export: Export, path: Path) -> None:
     tables = _long_tables(export) if export.form == "long" else _wide_tables(export)
     first = next(tables)
     repeated_columns = ["row", "column"] if export.form == "long" else False
-    with parquet.ParquetWriter(path, first.schema, use_dictionary=repeated_columns) as writer:
+    # Arrow itself opens only a path that is UTF-8.
+    with path.open("wb") as file, parquet.ParquetWriter(file, first.schema, use_dictionary=repeated_columns) as writer:
         writer.write_table(first)
         for table in tables:
             writer.write_table(table)

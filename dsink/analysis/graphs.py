@@ -136,7 +136,8 @@ def _write_edge_list(graph: Graph, path: Path, ending: str) -> None:
     if ending == ".parquet":
         arrow = optional("pyarrow", "formats")
         edges = {"row": row_ids[row], "rank": rank, "column": column_ids[column], "distance": values}
-        optional("pyarrow.parquet", "formats").write_table(arrow.table(edges), path)
+        with path.open("wb") as sink:  # Arrow itself opens only a path that is UTF-8.
+            optional("pyarrow.parquet", "formats").write_table(arrow.table(edges), sink)
         return
     separator = "\t" if ending == ".tsv" else ","
     rows = np.array(id_cells(row_ids), object)[row]

@@ -1,12 +1,20 @@
 """Writing a user's file so that it is either whole or absent, and replaces another only on request."""
 
 import os
+import shutil
 import tempfile
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dsink.errors import InputError, StoreError
+from dsink.storage.disk import sync, when_not_in_use
+from dsink.storage.files import LocalFiles
+from dsink.storage.lease import EXPIRY_SECONDS, lease, live_holder
+from dsink.storage.lease import FOLDER as LEASES
+
+PARTIAL_PREFIX = ".dsink-partial-"
 
 
 def checked_path(file: str | os.PathLike[str], overwrite: bool) -> Path:
@@ -23,10 +31,26 @@ def checked_path(file: str | os.PathLike[str], overwrite: bool) -> Path:
 
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
-    """A temporary path to write. It is renamed to `path` if the block raises nothing, and is removed otherwise."""
+    """A temporary path to write. It is renamed to `path` if the block raises nothing, and is removed otherwise.
+
+    A kill leaves its folder behind. So the folder has a lease, by which the next export beside it sees that it is dead.
+    """
     try:
-        with tempfile.TemporaryDirectory(prefix=".dsink-", dir=path.parent) as folder:
-            yield Path(folder, path.name)
-            Path(folder, path.name).replace(path)
+        for folder in path.parent.glob(f"{PARTIAL_PREFIX}*"):
+            _remove_if_abandoned(folder)
+        with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=path.parent, ignore_cleanup_errors=True) as name:
+            temporary = Path(name, path.name)
+            with lease(LocalFiles(temporary.parent)):
+                yield temporary
+                sync([str(temporary)])
+                when_not_in_use(temporary.replace, path)
     except OSError as error:
         raise StoreError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def _remove_if_abandoned(folder: Path) -> None:
+    files = LocalFiles(folder)
+    with suppress(OSError, StoreError):  # It is another user's, or has just been removed.
+        is_starting = not files.names(LEASES) and time.time() - folder.stat().st_mtime < EXPIRY_SECONDS
+        if not is_starting and live_holder(files) is None:
+            shutil.rmtree(folder)

@@ -12,6 +12,7 @@ from dsink.analysis.outputs import staged
 from dsink.analysis.overview import Orders, Overview
 from dsink.errors import InputError
 from dsink.extras import optional
+from dsink.labels import shortened
 
 PIXELS = 800  # The most blocks of pairs along a side. The axes are a little more than this many dots wide.
 MAX_LABELLED_ROWS = 40
@@ -86,10 +87,7 @@ def _label_ticks(axis: Any, ids: np.ndarray, rotation: int) -> None:
     """Name each row or column, if they are few enough to read."""
     if len(ids) > MAX_LABELLED_ROWS:
         return
-    labels = [
-        text if len(text) <= MAX_LABEL_CHARACTERS else text[: MAX_LABEL_CHARACTERS - 1] + "\N{HORIZONTAL ELLIPSIS}"
-        for text in map(str, ids)
-    ]
+    labels = [shortened(str(label), MAX_LABEL_CHARACTERS) for label in ids]
     axis.set_ticks(range(len(ids)), labels, parse_math=False, fontsize=8, rotation=rotation)
 
 

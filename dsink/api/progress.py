@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
+from dsink.errors import printable
 from dsink.problem.settings import DEFAULT_MAX_ITER
 
 if TYPE_CHECKING:
@@ -96,9 +97,9 @@ class _ProgressDisplay:
     def show(self, status: "Status") -> None:
         if self._wanted is False:
             return
-        if status.error not in (None, self._last_error):
+        if status.error and status.error != self._last_error:
             self._last_error = status.error
-            self._console.out(f"last error: {status.error}", highlight=False)
+            self._console.out(f"last error: {printable(status.error)}", highlight=False)
         last = self._last_shown
         has_just_finished = last is not None and last.pairs_done < status.pairs_done == status.pairs_total
         if time.monotonic() < self._next_show and not has_just_finished:

@@ -11,8 +11,9 @@ from cyclopts import App, CycloptsError, Parameter
 from dsink.cli import demo, doctor, estimate, jobs, outputs, stores
 from dsink.cli.exits import BAD_INPUT, DONE, FAILED, INTERRUPTED
 from dsink.cli.jobfile import apply_job_file
+from dsink.cli.streams import guarded_streams
 from dsink.cli.verbose import logging_to_stderr
-from dsink.errors import DsinkError, DsinkWarning, InputError
+from dsink.errors import DsinkError, DsinkWarning, InputError, printable
 from dsink.version import __version__
 
 COMMANDS: tuple[Callable[..., int], ...] = (
@@ -59,13 +60,15 @@ def _run_command(
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit code. Without `arguments`, it takes those of the process."""
-    with warnings.catch_warnings():
+    with guarded_streams(), warnings.catch_warnings():
         warnings.simplefilter("always", DsinkWarning)
         warnings.showwarning = _show_warning
         try:
-            return int(app.meta(arguments) or DONE)
+            code = int(app.meta(arguments) or DONE)
+            print(end="", flush=True)  # So that a failure to write the last lines is reported here.
+            return code
         except (CycloptsError, DsinkError) as error:
-            print(f"dsink: error: {error}", file=sys.stderr)
+            print(f"dsink: error: {printable(str(error))}", file=sys.stderr)
             return BAD_INPUT if isinstance(error, CycloptsError | InputError) else FAILED
         except MemoryError as error:
             from dsink.devices.memory import describe_exhaustion
@@ -78,4 +81,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _show_warning(message: Any, *_: Any, **__: Any) -> None:
-    print(f"dsink: warning: {message}", file=sys.stderr)
+    print(f"dsink: warning: {printable(str(message))}", file=sys.stderr)

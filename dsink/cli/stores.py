@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import dsink
 from dsink.cli.exits import DONE, FAILED, FLAGGED, INTERRUPTED
+from dsink.errors import printable
 
 if TYPE_CHECKING:
     from dsink.storage.progress import Status
@@ -43,7 +44,7 @@ def status(
     if json:
         print(json_format.dumps(asdict(found) | lists))
     else:
-        print(*_status_lines(found), sep="\n")
+        print(*map(printable, _status_lines(found)), sep="\n")
         for pair in lists.get("marginal_errors") or lists.get("flagged", []):
             print(*pair, sep="\t")
 

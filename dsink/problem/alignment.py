@@ -64,4 +64,4 @@ def _near_miss(unknown: Sequence[str], names: Sequence[str]) -> str:
     near = next((name for name in unknown if loosely(name) in known), None)
     if near is None:
         return ""
-    return f' ("{near}" differs from "{known[loosely(near)]}" only in case or punctuation)'
+    return f" ({listed([near])} differs from {listed([known[loosely(near)]])} only in case or punctuation)"

@@ -150,7 +150,8 @@ def _fixed_cost(given: Any, x: Histograms) -> tuple[Cost, Sequence[str] | None]:
     if places is None:
         return cost, columns if not rows or is_positional(rows) else rows
     if places.min() < 0:
-        raise InputError(f'the cost has a row "{rows[places.argmin()]}" but no such column; name both axes alike')
+        name = listed([rows[places.argmin()]])
+        raise InputError(f"the cost has a row {name} but no such column; name both axes alike")
     return Matrix(cost.values[:, places]), rows
 
 
