@@ -6,6 +6,7 @@ from .api.distance import distance as distance
 from .api.distance import transport_plan as transport_plan
 from .api.estimate import Estimate as Estimate
 from .api.estimate import estimate as estimate
+from .api.index import Index as Index
 from .api.inputs import read as read
 from .api.job import Job as Job
 from .api.job import cancel as cancel

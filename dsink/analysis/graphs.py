@@ -8,10 +8,9 @@ import numpy as np
 from scipy import sparse
 
 from dsink.analysis.annotated import Samples, h5ad_file, put
-from dsink.analysis.exports import csv_writer, id_cells, open_text
+from dsink.analysis.lists import Part, write_list
 from dsink.analysis.outputs import checked_path, staged
 from dsink.errors import InputError
-from dsink.extras import optional
 from dsink.problem.neighborhood import Neighborhood, NeighborLists
 from dsink.problem.settings import Settings
 
@@ -44,6 +43,11 @@ class Graph(NamedTuple):
             distances = np.insert(distances, starts[:-1], 0)
             starts += np.arange(len(starts))
         return sparse.csr_matrix((np.maximum(distances, 0), indices.copy(), starts), self.shape)
+
+    def edges(self) -> Part:
+        """A line for each row and each of its neighbours."""
+        lists = self.lists
+        return {"row": lists.rows, "rank": lists.ranks + 1, "column": lists.indices, "distance": lists.distances}
 
     def symmetric(self) -> "Graph":
         """The graph with every edge in both directions, at the larger of its values. No edge is 0."""
@@ -103,7 +107,7 @@ def export_graph(
             with temporary.open("wb") as archive:
                 sparse.save_npz(archive, graph.to_sparse(include_self=True))
         else:
-            _write_edge_list(graph, temporary, ending)
+            write_list(temporary, [graph.edges()], graph.samples)
     return path
 
 
@@ -126,22 +130,3 @@ def _write_h5ad(graph: Graph, path: Path, annotate: Any, key: str) -> None:
             put(file, f"obsp/{prefix}connectivities", graph.connectivities())
             description["connectivities_key"] = f"{prefix}connectivities"
         put(file, f"uns/{key}", description)
-
-
-def _write_edge_list(graph: Graph, path: Path, ending: str) -> None:
-    _, column, values = graph.lists
-    row = graph.lists.rows
-    rank = graph.lists.ranks + 1
-    row_ids, column_ids = map(graph.samples.ids, "xy")
-    if ending == ".parquet":
-        arrow = optional("pyarrow", "formats")
-        edges = {"row": row_ids[row], "rank": rank, "column": column_ids[column], "distance": values}
-        with path.open("wb") as sink:  # Arrow itself opens only a path that is UTF-8.
-            optional("pyarrow.parquet", "formats").write_table(arrow.table(edges), sink)
-        return
-    separator = "\t" if ending == ".tsv" else ","
-    rows = np.array(id_cells(row_ids), object)[row]
-    columns = np.array(id_cells(column_ids), object)[column]
-    with open_text(path) as file:
-        print("row", "rank", "column", "distance", sep=separator, file=file)
-        csv_writer(file, separator).writerows(zip(rows, rank, columns, values, strict=True))

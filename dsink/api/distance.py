@@ -4,20 +4,16 @@ from typing import Any
 
 import numpy as np
 from numba.core.config import NUMBA_NUM_THREADS
-from scipy import sparse
 
 from dsink.api.clouds import Clouds
-from dsink.api.inputs import collection, read_cost
-from dsink.arrays import dense_array
+from dsink.api.inputs import collection, one_histogram, read_cost
 from dsink.costs import Features
 from dsink.devices import require_memory
 from dsink.devices.cores import sharing_cores
 from dsink.errors import ConvergenceError, InputError
-from dsink.labels import row_labels
 from dsink.problem.flags import Flag
 from dsink.problem.matrix import BYTES_PER_PLAN_ENTRY, placed_on_cost, require_solvable
 from dsink.problem.settings import DEFAULT_MAX_ITER, Dtype, Negatives, Settings, UnknownBins, Value, positive_count
-from dsink.readers import Table
 from dsink.samples.base import Collection
 from dsink.samples.clouds import CloudRows, Rows
 from dsink.samples.loaded import LoadedRows
@@ -46,7 +42,8 @@ def distance(
     Parameters
     ----------
     a
-        The source histogram, on the cost's rows. It is scaled to sum 1, unless `unbalanced` is given.
+        The source histogram, on the cost's rows. It is scaled to sum 1, unless `unbalanced` is given. A Series or
+        a dict names its bins.
     b
         The target histogram, on the cost's columns.
     value, reg, lam, alpha, unbalanced, tol, iterations, dtype
@@ -118,7 +115,8 @@ def transport_plan(
     Parameters
     ----------
     a
-        The source histogram, on the cost's rows. It is scaled to sum 1, unless `unbalanced` is given.
+        The source histogram, on the cost's rows. It is scaled to sum 1, unless `unbalanced` is given. A Series or
+        a dict names its bins.
     b
         The target histogram, on the cost's columns.
     value
@@ -212,12 +210,4 @@ def _collection_of_one(histogram: Any, name: str, negatives: Negatives, unknown_
         if len(histogram) > 1:
             raise InputError(f"{name} has {len(histogram):,} samples; choose one, as in {name}[0], or use pairwise")
         return collection(histogram, name, None, negatives, unknown_bins)
-    values = dense_array(histogram, name)
-    if values.ndim == 0:
-        raise InputError(f"{name} must be a histogram, not the single number {values}")
-    bin_names = row_labels(histogram) if values.ndim == 1 else None
-    # A row cut from a sparse matrix keeps its two axes, and is not an image of height 1.
-    is_sparse_row = sparse.issparse(histogram) and values.ndim == 2 and len(values) == 1
-    return collection(
-        Table(values if is_sparse_row else values[None], None, bin_names), name, None, negatives, unknown_bins
-    )
+    return collection(one_histogram(histogram, name), name, None, negatives, unknown_bins)

@@ -1,14 +1,19 @@
 """From the arguments that a user gave to a checked problem."""
 
 import os
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 from scipy import sparse
 
 from dsink import readers
-from dsink.api.clouds import Clouds, collection_of, wrapped
+from dsink.api.clouds import Clouds, collection_of
+from dsink.arrays import dense_array
 from dsink.costs.base import METRICS
 from dsink.errors import InputError
+from dsink.labels import row_labels
 from dsink.problem.matrix import Problem
 from dsink.problem.settings import Negatives, Settings, UnknownBins, one_of, positive_count
 from dsink.readers import Hints, is_path
@@ -16,6 +21,7 @@ from dsink.readers.hints import Role, Selection
 from dsink.samples.base import Collection
 from dsink.samples.clouds import CloudCollection
 from dsink.samples.histograms import CLOUDS_ADVICE, Histograms
+from dsink.samples.loaded import LoadedRows
 
 
 def read(
@@ -153,6 +159,8 @@ def collection(
     """Anything that `pairwise` takes as `x`, as a collection that messages call `name`."""
     clips_negatives = one_of(negatives, "negatives", Negatives) == "clip"
     ignores_unknown = one_of(unknown_bins, "unknown_bins", UnknownBins) == "ignore"
+    if isinstance(source, Histograms | CloudCollection | LoadedRows):  # An estimator has read it already.
+        return source
     if isinstance(source, list | tuple) and any(isinstance(part, Clouds) for part in source[:1]):
         source = Clouds(source)
     if isinstance(source, Clouds):
@@ -168,9 +176,25 @@ def collection(
     )
 
 
-def copy_of(rows: Collection) -> Clouds | readers.Table:
-    """The rows as `pairwise` takes them, in memory that no later change to the user's arrays or files affects."""
-    if isinstance(rows, CloudCollection):
-        return wrapped(rows)  # Each cloud was copied when it was checked.
-    assert isinstance(rows, Histograms)
-    return readers.Table(sparse.vstack([block for _, block in rows.raw_blocks()], "csr"), None, rows.bin_names)
+def is_one_histogram(given: Any, bin_shape: tuple[int, ...]) -> bool:
+    """Whether what stands for some rows is a single one: a dict, a flat array or list, or an image of `bin_shape`."""
+    if isinstance(given, Mapping):
+        return True
+    shape = tuple(getattr(given, "shape", ()))
+    if isinstance(given, list | tuple):
+        with suppress(ValueError, TypeError):  # A ragged list is refused later.
+            shape = np.shape(given)
+    return len(shape) == 1 or (len(shape) > 1 and shape == bin_shape)
+
+
+def one_histogram(given: Any, name: str) -> readers.Table:
+    """A single histogram as a table of one row. The index of a Series, or the keys of a dict, name its bins."""
+    if isinstance(given, Mapping):
+        return readers.Table(dense_array([[*given.values()]], name), None, [*given])
+    values = dense_array(given, name)
+    if values.ndim == 0:
+        raise InputError(f"{name} must be a histogram, not the single number {values}")
+    bin_names = row_labels(given) if values.ndim == 1 else None
+    # A row cut from a sparse matrix keeps its two axes, and is not an image of height 1.
+    is_sparse_row = sparse.issparse(given) and values.ndim == 2 and len(values) == 1
+    return readers.Table(values if is_sparse_row else values[None], None, bin_names)

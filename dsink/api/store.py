@@ -9,10 +9,11 @@ from dsink.errors import BusyError, StoreError
 from dsink.problem.settings import positive_count
 from dsink.runtime.verify import Verification, discard_damage, find_damage
 from dsink.storage.files import files_at
+from dsink.storage.index import read_index
 from dsink.storage.lease import lease, live_holder
 from dsink.storage.manifest import read_manifest
 from dsink.storage.progress import Status, current_status
-from dsink.storage.store import Store
+from dsink.storage.store import Store, published_manifest
 
 
 def open(store: Place, *, partial: bool = False) -> Result | Any:
@@ -54,6 +55,8 @@ def result_of(store: Store, partial: bool = False) -> Result | Neighbors:
             return Result(store, partial)
         case "neighbors":
             return Neighbors(store, partial)
+        case "index":
+            raise AssertionError("Store.open refuses an index")
         case unknown:
             assert_never(unknown)
 
@@ -95,7 +98,8 @@ def status(store: Place) -> Status:
 def verify(store: Place, *, sample: int = 100) -> Verification:
     """Check the inputs and every finished tile against their checksums, and solve some pairs again in float64.
 
-    Damaged tiles are marked as unfinished, so that `resume` repairs them. A sound store is only read.
+    Damaged tiles are marked as unfinished, so that `resume` repairs them. A sound store is only read. An
+    `Index` has no tiles, so only its checksums are checked.
 
     Parameters
     ----------
@@ -124,7 +128,11 @@ def verify(store: Place, *, sample: int = 100) -> Verification:
     True
     """
     files = files_at(store)
-    opened = Store.open(files)
+    manifest = published_manifest(files)
+    if manifest.kind == "index":
+        read_index(files, manifest)
+        return Verification(0, 0, 0, 0.0, {})
+    opened = Store(files, manifest)
     if live_holder(files):
         raise BusyError(f"{files.url} is being written; verify it when that run has ended")
     if sample:

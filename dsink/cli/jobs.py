@@ -18,11 +18,7 @@ from dsink.cli.flags import (
     StoringFlags,
 )
 from dsink.cli.sources import Sources
-from dsink.errors import InputError
 from dsink.problem.settings import Settings
-
-# These choose a matrix's columns and its cost, which `extend` takes from the store.
-FLAGS_FIXED_BY_THE_STORE = ("against", "cost", "grid", "spacing", "points", "features", "features_from", "metric")
 
 
 def run(
@@ -121,9 +117,7 @@ def extend(
     new
         The rows to add, as `run` reads them.
     """
-    for name in FLAGS_FIXED_BY_THE_STORE:
-        if getattr(sources, name):
-            raise InputError(f"the store's cost and columns stay as they are; leave out --{name.replace('_', '-')}")
+    sources.require_no_cost()
     options = as_keywords(_with_progress(execution))
     return _report_finished(dsink.extend(store, sources.collection(new), **sources.leniency, **options))
 

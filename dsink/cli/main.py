@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from cyclopts import App, CycloptsError, Parameter
 
-from dsink.cli import demo, doctor, estimate, jobs, outputs, stores
+from dsink.cli import demo, doctor, estimate, index, jobs, outputs, stores
 from dsink.cli.exits import BAD_INPUT, DONE, FAILED, INTERRUPTED
 from dsink.cli.jobfile import apply_job_file
 from dsink.cli.streams import guarded_streams
@@ -21,6 +21,8 @@ COMMANDS: tuple[Callable[..., int], ...] = (
     jobs.submit,
     jobs.neighbors,
     jobs.extend,
+    index.index,
+    index.query,
     estimate.estimate,
     jobs.resume,
     stores.status,

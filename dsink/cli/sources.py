@@ -21,6 +21,8 @@ LAYOUT_OPTIONS = ("transpose", "header", "id_column", "separator", "columns", "d
 # The first of these apply only to clouds, and the second to both clouds and histograms. No other applies to clouds.
 CLOUD_OPTIONS = ("by", "clouds", "weights", "asinh", "max_points", "seed")
 SHARED_OPTIONS = ("against", "metric", "header", "separator", "decimal", "encoding", "columns", "drop_columns")
+# These choose a matrix's columns and its cost, which a command that adds to a store or queries it takes from there.
+COST_OPTIONS = ("against", "cost", "grid", "spacing", "points", "features", "features_from", "metric")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -175,6 +177,11 @@ class Sources:
     def leniency(self) -> dict[str, Any]:
         """The arguments that say what to do with masses which would otherwise be refused."""
         return {"negatives": self.negatives, "unknown_bins": self.unknown_bins}
+
+    def require_no_cost(self) -> None:
+        for name in COST_OPTIONS:
+            if getattr(self, name):
+                raise InputError(f"the store's cost and columns stay as they are; leave out --{name.replace('_', '-')}")
 
     def collection(self, path: str) -> Any:
         """Read a collection, and say what it holds."""

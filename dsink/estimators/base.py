@@ -1,5 +1,6 @@
 """What every estimator's `fit` keeps, so that later rows are measured exactly as the training rows were."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -7,14 +8,16 @@ import numpy as np
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.utils.validation import check_is_fitted
 
-from dsink.api.inputs import collection, copy_of, read_cost
-from dsink.api.options import as_keywords
-from dsink.problem.labeled_cost import COST
-from dsink.problem.matrix import Problem
+from dsink.api.index import Index, contents_of
+from dsink.api.inputs import collection
+from dsink.api.options import Execution, as_keywords
+from dsink.errors import InputError
+from dsink.problem.matrix import pair_seconds
 from dsink.problem.settings import Negatives, Settings, UnknownBins
-from dsink.samples.histograms import Histograms
+from dsink.samples.base import Collection
 
 EXECUTION_PARAMETERS = ("max_iter", "workers", "device", "progress")
+MAX_INDEX_SECONDS = 1.0  # More of one core's work than this repays the start of a job.
 
 
 class TrainingRowsTransformer(TransformerMixin, BaseEstimator):
@@ -26,34 +29,59 @@ class TrainingRowsTransformer(TransformerMixin, BaseEstimator):
     cost: Any
     negatives: Negatives
     unknown_bins: UnknownBins
+    max_iter: int | None
 
     def _keep_training_rows(self, x: Any) -> None:
-        """Copy the rows, and fix the cost, its bins and reg."""
-        given = Settings(**{name: getattr(self, name, default) for name, default in vars(Settings()).items()})
-        self._settings = Settings.within(given)
-        rows = collection(x, "x", negatives=self.negatives, unknown_bins=self.unknown_bins)
-        problem = Problem.of(rows, None, read_cost(self.cost, rows), self._settings, None)
-        self._labeled_cost = problem.labeled_cost
-        if self._labeled_cost.owner != COST:  # The bins are those of x, and later messages must not call it that.
-            self._labeled_cost = replace(self._labeled_cost, owner="the training rows")
-        self._rows = copy_of(rows)
-        self._ids = rows.ids
-        self.reg_ = problem.spec.settings.reg
-        self.n_samples_fit_ = len(rows)
-        self.n_features_in_ = rows.bins if isinstance(rows, Histograms) else problem.bins
+        """Copy the rows into an index, which fixes the cost, its bins and reg."""
+        if isinstance(x, Index):
+            self._settings = self._settings_of(x)
+            self.index_ = x._snapshot()
+        else:
+            self._settings = Settings.within(self)
+            rows = self._collection(x)
+            leniency = self.negatives, self.unknown_bins
+            owner = "the training rows"
+            self.index_ = Index(contents_of(rows, self.cost, self._settings, self.max_iter, *leniency, owner))
+        contents = self.index_._contents
+        self.reg_ = self.index_.reg
+        self.n_samples_fit_ = len(self.index_)
+        self.n_features_in_ = math.prod(contents.labeled_cost.shape)
 
-    def _job_arguments(self, x: Any = None) -> dict[str, Any]:
-        """The arguments of a job from `x` to the training rows, or without `x` among the training rows."""
+    def _settings_of(self, index: Index) -> Settings:
+        """The settings with which an index was built. A parameter that is not at its default must agree with them."""
+        resolved = index._contents.spec.settings
+        defaults = type(self)()
+        for name, setting in vars(resolved).items():
+            if getattr(self, name) not in (setting, getattr(defaults, name)):
+                raise InputError(f"{name} is {getattr(self, name)!r} here, and {setting!r} in the index; leave it out")
+        return replace(resolved, reg=None) if resolved.lam else resolved
+
+    def _collection(self, x: Any) -> Collection:
+        return collection(x, "x", None, self.negatives, self.unknown_bins)
+
+    def _new_rows(self, x: Any) -> Collection:
         check_is_fitted(self)
-        collections = {"x": self._rows} if x is None else {"x": x, "y": self._rows}
+        return self._collection(x)
+
+    def _suits_index(self, rows: Collection) -> bool:
+        """Whether these rows are so few that the index, in this process, is done with them sooner than a job."""
+        contents = self.index_._contents
+        execution = Execution(**{name: getattr(self, name) for name in EXECUTION_PARAMETERS}).checked()
+        if execution.device == "gpu" or execution.max_iter not in (None, contents.max_iter):
+            return False
+        seconds = len(rows) * len(contents.rows) * pair_seconds(contents.spec, contents.rows, contents.rows)
+        return len(rows) == 1 or seconds <= MAX_INDEX_SECONDS
+
+    def _job_arguments(self, rows: Collection | None = None) -> dict[str, Any]:
+        """The arguments of a job from `rows` to the training rows, or without them among the training rows."""
+        contents = self.index_._contents
+        training = contents.rows
+        if not contents.spec.is_between_clouds:
+            training = replace(training, ids=None)  # The stores in users' caches have none.
+        collections = {"x": training} if rows is None else {"x": rows, "y": training}
         execution = {name: getattr(self, name) for name in EXECUTION_PARAMETERS}
-        inputs = {
-            **collections,
-            "cost": self._labeled_cost,
-            "negatives": self.negatives,
-            "unknown_bins": self.unknown_bins,
-        }
-        return {**inputs, **as_keywords(self._settings), **execution}
+        execution["max_iter"] = self.max_iter or contents.max_iter
+        return {**collections, "cost": contents.labeled_cost, **as_keywords(self._settings), **execution}
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """The name of each output column.
@@ -69,7 +97,8 @@ class TrainingRowsTransformer(TransformerMixin, BaseEstimator):
             The ids of the training rows, or `row0`, `row1` and so on if they have none.
         """
         check_is_fitted(self)
-        return np.array(self._ids or [f"row{position}" for position in range(self.n_samples_fit_)], object)
+        rows = self.index_._contents.rows
+        return np.array(rows.ids or [f"row{position}" for position in range(len(rows))], object)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -27,6 +27,8 @@ class SinkhornNeighbors(TrainingRowsTransformer):
 
     Attributes
     ----------
+    index_
+        The `dsink.Index` of the training rows. It answers a `transform` of a few rows, in the calling process.
     reg_
         The regularisation, in the cost's units.
     n_samples_fit_
@@ -36,7 +38,8 @@ class SinkhornNeighbors(TrainingRowsTransformer):
 
     Notes
     -----
-    A pickled estimator loads only in the version of dsink that saved it.
+    A pickled estimator loads only in the version of dsink that saved it. To keep a fitted one across versions, call
+    `index_.save(path)`, and later fit a new one to `dsink.Index.open(path)`.
 
     Examples
     --------
@@ -93,7 +96,8 @@ class SinkhornNeighbors(TrainingRowsTransformer):
         Parameters
         ----------
         X
-            The training histograms, in any form that `dsink.pairwise` takes.
+            The training histograms, in any form that `dsink.pairwise` takes. Or a `dsink.Index`, whose cost and
+            settings are then used.
         y
             Ignored.
 
@@ -112,7 +116,8 @@ class SinkhornNeighbors(TrainingRowsTransformer):
         Parameters
         ----------
         X
-            The training histograms, in any form that `dsink.pairwise` takes.
+            The training histograms, in any form that `dsink.pairwise` takes. Or a `dsink.Index`, whose cost and
+            settings are then used.
         y
             Ignored.
 
@@ -137,4 +142,7 @@ class SinkhornNeighbors(TrainingRowsTransformer):
         scipy.sparse.csr_matrix
             A column for each training row. Each row holds the distances to its `n_neighbors + 1` nearest.
         """
-        return neighbors(**self._job_arguments(X), k=self.n_neighbors + 1).to_sparse()
+        rows = self._new_rows(X)
+        if self._suits_index(rows):
+            return self.index_.query(rows, self.n_neighbors + 1).to_sparse()
+        return neighbors(**self._job_arguments(rows), k=self.n_neighbors + 1).to_sparse()

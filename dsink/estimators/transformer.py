@@ -1,5 +1,6 @@
 """Histograms in, and their distances to the training rows out, or a kernel of those distances."""
 
+import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -8,12 +9,12 @@ import joblib
 import numpy as np
 
 from dsink.analysis.kernels import Kernel
-from dsink.api.inputs import collection
 from dsink.api.options import DeviceName, Place
 from dsink.api.pairwise import pairwise
-from dsink.errors import BusyError
+from dsink.errors import BusyError, DsinkWarning
 from dsink.estimators.base import TrainingRowsTransformer
 from dsink.problem.settings import Dtype, Negatives, UnknownBins, Value, one_of
+from dsink.samples.base import Collection
 
 Output = Literal["distance", "kernel"]
 
@@ -43,6 +44,8 @@ class SinkhornTransformer(TrainingRowsTransformer):
 
     Attributes
     ----------
+    index_
+        The `dsink.Index` of the training rows. It answers a `transform` of a few rows, in the calling process.
     reg_
         The regularisation, in the cost's units.
     kernel_
@@ -54,7 +57,8 @@ class SinkhornTransformer(TrainingRowsTransformer):
 
     Notes
     -----
-    A pickled estimator loads only in the version of dsink that saved it.
+    A pickled estimator loads only in the version of dsink that saved it. To keep a fitted one across versions, call
+    `index_.save(path)`, and later fit a new one to `dsink.Index.open(path)`.
     The stores in `cache` stay valid across versions.
 
     Examples
@@ -128,7 +132,8 @@ class SinkhornTransformer(TrainingRowsTransformer):
         Parameters
         ----------
         X
-            The training histograms, in any form that `dsink.pairwise` takes.
+            The training histograms, in any form that `dsink.pairwise` takes. Or a `dsink.Index`, whose cost and
+            settings are then used.
         y
             Ignored.
 
@@ -146,7 +151,8 @@ class SinkhornTransformer(TrainingRowsTransformer):
         Parameters
         ----------
         X
-            The training histograms, in any form that `dsink.pairwise` takes.
+            The training histograms, in any form that `dsink.pairwise` takes. Or a `dsink.Index`, whose cost and
+            settings are then used.
         y
             Ignored.
 
@@ -171,7 +177,10 @@ class SinkhornTransformer(TrainingRowsTransformer):
         numpy.ndarray
             The distances or the kernel, with a row for each row of X and a column for each training row.
         """
-        distances = self._distances(X)
+        rows = self._new_rows(X)
+        distances = (
+            self.index_.distances(rows) if self.cache is None and self._suits_index(rows) else self._distances(rows)
+        )
         return self.kernel_.apply(distances) if self.kernel_ else distances
 
     def _fit(self, x: Any) -> np.ndarray | None:
@@ -187,9 +196,9 @@ class SinkhornTransformer(TrainingRowsTransformer):
         self.kernel_ = Kernel.fit(distances, **options)
         return distances
 
-    def _distances(self, x: Any = None) -> np.ndarray:
-        """From `x` to the training rows, or without `x` among the training rows."""
-        job = self._job_arguments(x)
+    def _distances(self, rows: Collection | None = None) -> np.ndarray:
+        """A job's matrix from `rows` to the training rows, or without them among the training rows."""
+        job = self._job_arguments(rows)
         if self.cache is not None:
             # If a parallel search is writing the same store, this one solves the matrix without the cache.
             with suppress(BusyError):
@@ -198,12 +207,7 @@ class SinkhornTransformer(TrainingRowsTransformer):
 
     def _cache_key(self, job: dict[str, Any]) -> str:
         """The name of a job's store. Any change to it, or to `repr(Settings)`, orphans every user's cache."""
-        sides = [
-            self._labeled_cost.place(
-                collection(job[side], side, negatives=self.negatives, unknown_bins=self.unknown_bins)
-            )
-            for side in ("x", "y")
-            if side in job
-        ]
-        contents = [(rows.stats.digest, rows.ids) for rows in sides]
-        return joblib.hash((contents, self._labeled_cost.cost.digest(), repr(self._settings)))
+        with warnings.catch_warnings(action="ignore", category=DsinkWarning):  # The job will give them.
+            sides = [job["cost"].place(job[side]) for side in ("x", "y") if side in job]
+            contents = [(rows.stats.digest, rows.ids) for rows in sides]
+        return joblib.hash((contents, job["cost"].cost.digest(), repr(self._settings)))

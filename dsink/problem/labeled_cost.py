@@ -16,6 +16,7 @@ from dsink.problem.settings import Settings
 from dsink.problem.spec import DistanceSpec
 from dsink.samples.base import Collection
 from dsink.samples.histograms import CLOUDS_ADVICE, Histograms
+from dsink.samples.loaded import LoadedRows
 
 COST = "the cost"
 # A cost may stand for "forbidden" if it is at least this large, and this many times the usual costs.
@@ -38,6 +39,10 @@ class LabeledCost:
         The indices of the bins that have a cost, or None if all have.
     owner
         What messages call the source of the bins, such as "the cost" or "the store".
+    median
+        The cost's median, if a store has fixed it.
+    needs_names
+        Whether earlier rows named the bins in another order than the cost's, so that unnamed ones could follow either.
     """
 
     cost: Cost
@@ -45,6 +50,8 @@ class LabeledCost:
     names: Sequence[str] | None
     kept: np.ndarray | None = None
     owner: str = COST
+    median: float | None = None
+    needs_names: bool = False
     _specs: dict[Settings, DistanceSpec] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
@@ -89,11 +96,18 @@ class LabeledCost:
 
     def place(self, given: Collection) -> Collection:
         """The rows on these bins: by name where both have names, and otherwise by position."""
+        if isinstance(given, LoadedRows):
+            return given
         rows = align(_as_histograms(given, self.owner), self.names, self.owner)
         if rows.bins != math.prod(self.shape) or _layouts_differ(rows.bin_shape, self.shape):
             raise InputError(
                 f"the rows of {rows.name} have shape {rows.bin_shape}, and the bins of {self.owner} {self.shape}; "
                 "they must share their bins"
+            )
+        if self.needs_names and rows.placement is None and is_positional(rows.bin_names or ()):
+            raise InputError(
+                f"the earlier rows and the cost name their bins in different orders, and {rows.name} has no names, so "
+                f"it could follow either; name the bins of {rows.name} too"
             )
         if _has_unused_names(self.names, rows):
             otherwise = ", or if it is the same, give the cost without names" if self.owner == COST else ""
@@ -111,7 +125,7 @@ class LabeledCost:
     def spec(self, settings: Settings) -> DistanceSpec:
         """The cost with `settings` resolved. It is cached, because the median of a large matrix takes seconds."""
         if settings not in self._specs:
-            self._specs[settings] = DistanceSpec.of(self.cost, settings)
+            self._specs[settings] = DistanceSpec.of(self.cost, settings, self.median)
         return self._specs[settings]
 
 

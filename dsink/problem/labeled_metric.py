@@ -13,6 +13,7 @@ from dsink.labels import shortened
 from dsink.problem.labeled_cost import LabeledCost
 from dsink.samples.base import Collection
 from dsink.samples.clouds import CloudCollection, FeatureSet
+from dsink.samples.loaded import LoadedRows
 
 DEFAULT_METRIC = "sqeuclidean"
 
@@ -35,14 +36,17 @@ class LabeledMetric(LabeledCost):
         asinh = x.annotations[0].preparation.asinh
         labeled = cls(PooledPoints(_pooled(x), metric), x.place_shape, x.feature_names, owner=x.name, asinh=asinh)
         if _is_one_place(labeled.cost) and y is not None:
-            both = np.concatenate([labeled.cost.coordinates[:1], _pooled(labeled.place(y))])
+            both = np.concatenate([labeled.cost.coordinates[:1], _pooled(labeled._on_features(y))])
             labeled = cls(PooledPoints(both, metric), x.place_shape, x.feature_names, owner=x.name, asinh=asinh)
         if _is_one_place(labeled.cost):
             raise InputError(f"the {metric} distance between any two of the points is 0, so no move can be priced")
         return labeled
 
-    def place(self, rows: Collection) -> CloudCollection:
+    def place(self, rows: Collection) -> Collection:
         """`rows` on these features: by name where both have names, and otherwise by position."""
+        return rows if isinstance(rows, LoadedRows) else self._on_features(rows)
+
+    def _on_features(self, rows: Collection) -> CloudCollection:
         if not isinstance(rows, CloudCollection):
             raise InputError(
                 f"the samples of {self.owner} are clouds of points, and {rows.name} was read as histograms; give it as "

@@ -18,6 +18,7 @@ from dsink.problem.spec import DistanceSpec
 from dsink.samples.base import Collection
 from dsink.samples.clouds import CloudCollection
 from dsink.samples.histograms import Histograms
+from dsink.samples.loaded import LoadedRows
 from dsink.tiling import MAX_TILE, MAX_TILES, Tiling, default_cloud_tile, default_tile
 
 BYTES_PER_PLAN_ENTRY = 48  # A solver that holds a pair's whole plan needs about this much for each entry.
@@ -68,12 +69,14 @@ class Problem:
 
     @property
     def pair_seconds(self) -> float:
-        """Roughly how long one core takes for a typical pair. This is reckoned from the sizes, and not timed."""
-        spec = self.spec
-        targets = self.x if self.y is None else self.y
-        work = _work_per_pair(spec, row_sizes(self.x).mean(), row_sizes(targets).mean())
-        rate = CLOUD_ENTRIES_PER_SECOND if spec.is_between_clouds else ENTRIES_PER_SECOND
-        return float(work / rate + spec.relative_time * ENTRIES_PER_PAIR / ENTRIES_PER_SECOND)
+        return pair_seconds(self.spec, self.x, self.x if self.y is None else self.y)
+
+
+def pair_seconds(spec: DistanceSpec, x: Collection, y: Collection) -> float:
+    """Roughly how long one core takes for a typical pair. This is reckoned from the sizes, and not timed."""
+    work = _work_per_pair(spec, row_sizes(x).mean(), row_sizes(y).mean())
+    rate = CLOUD_ENTRIES_PER_SECOND if spec.is_between_clouds else ENTRIES_PER_SECOND
+    return float(work / rate + spec.relative_time * ENTRIES_PER_PAIR / ENTRIES_PER_SECOND)
 
 
 def placed_on_cost(x: Collection, y: Collection | None, cost: Any) -> tuple[LabeledCost, Collection, Collection | None]:
@@ -151,7 +154,7 @@ def tile_for(spec: DistanceSpec, x_sizes: np.ndarray, y_sizes: np.ndarray) -> in
 
 def row_sizes(rows: Collection) -> np.ndarray:
     """Each cloud's number of points. Of histograms' filled bins only the mean matters, so each is given that."""
-    if isinstance(rows, CloudCollection):
+    if isinstance(rows, CloudCollection | LoadedRows) and rows.place_shape:
         return rows.sizes
     return np.broadcast_to(max(rows.stats.entries / len(rows), 1), len(rows))
 

@@ -32,10 +32,10 @@ class DistanceSpec:
     settings: Settings
 
     @classmethod
-    def of(cls, cost: Cost, settings: Settings) -> "DistanceSpec":
+    def of(cls, cost: Cost, settings: Settings, median: float | None = None) -> "DistanceSpec":
         """Resolve `lam` into reg, and refuse a cost and settings whose values could not be found or stored."""
         require_memory(BYTES_PER_BIN * cost.bins, f"a cost on {cost.bins:,} bins", "use coarser bins", on_worker=True)
-        median = cost.median()
+        median = median or cost.median()
         if median == 0:
             raise InputError("the cost has no entry that is positive and finite, so no move can be priced")
         if settings.has_reg and settings.reg is None:

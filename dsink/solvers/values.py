@@ -40,7 +40,7 @@ class PairValues(NamedTuple):
         values, flags, marginal_errors, work = zip(*parts, strict=True)
         return cls(np.concatenate(values), np.concatenate(flags), np.concatenate(marginal_errors), total_stats(work))
 
-    def take(self, which: np.ndarray) -> "PairValues":
+    def take(self, which: np.ndarray | slice) -> "PairValues":
         """The outcome of some of the pairs. The work stays that of them all."""
         return PairValues(self.values[which], self.flags[which], self.marginal_errors[which], self.solvers)
 

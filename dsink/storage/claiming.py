@@ -17,6 +17,19 @@ from dsink.storage.store import Store, create, disk_bytes, input_bytes, require_
 def claim(files: Files, problem: Problem, wanted: Manifest, overwrite: bool) -> Iterator[tuple[Store, str]]:
     """Hold a store for `problem`: a new one, or the one that the same job began. Yields it and the lease's token."""
     needed = disk_bytes(wanted) + input_bytes(problem)
+    with holding(files, wanted, needed, overwrite) as (manifest, token):
+        if manifest is None:
+            require_room(files, wanted, needed, replacing=True)
+            store = create(files, problem, wanted)
+        else:
+            store = _continued(Store(files, manifest), problem, wanted)
+        del problem  # The workers read the store, and a large cost need not be held twice.
+        yield store, token
+
+
+@contextmanager
+def holding(files: Files, wanted: Manifest, needed: int, overwrite: bool) -> Iterator[tuple[Manifest | None, str]]:
+    """Hold the lease of a store that may be new. Yields the manifest of what is to be kept in it, and the token."""
     if files.is_blank():
         require_room(files, wanted, needed)
         try:
@@ -25,14 +38,15 @@ def claim(files: Files, problem: Problem, wanted: Manifest, overwrite: bool) -> 
             raise InputError(f"{error}; choose a place that you can write to") from None
     _existing(files, overwrite)  # Refuses a folder that is not ours before even a lease is written to it.
     with lease(files) as token:
-        manifest = _existing(files, overwrite)
-        if manifest is None:
-            require_room(files, wanted, needed, replacing=True)
-            store = create(files, problem, wanted)
-        else:
-            store = _continued(Store(files, manifest), problem, wanted)
-        del problem  # The workers read the store, and a large cost need not be held twice.
-        yield store, token
+        yield _existing(files, overwrite), token
+
+
+def require_same_job(files: Files, manifest: Manifest, wanted: Manifest) -> None:
+    if differences := manifest.differences(wanted):
+        raise InputError(
+            f"{files.url} holds another {'index' if manifest.kind == wanted.kind == 'index' else 'job'}, which differs "
+            f"in {'; '.join(differences)}. Give another store, or replace this one with --overwrite (overwrite=True)"
+        )
 
 
 def _existing(files: Files, overwrite: bool) -> Manifest | None:
@@ -57,11 +71,7 @@ def _continued(store: Store, problem: Problem, wanted: Manifest) -> Store:
                 f"{url} holds this job, extended from {wanted.shape[0]:,} to {store.manifest.shape[0]:,} rows; "
                 "open it, finish it with `dsink resume`, or give another store"
             )
-    if differences := store.manifest.differences(wanted):
-        raise InputError(
-            f"{url} holds another job, which differs in {'; '.join(differences)}. "
-            "Give another store, or replace this one with --overwrite (overwrite=True)"
-        )
+    require_same_job(store.files, store.manifest, wanted)
     if not store.inputs.is_sound():
         return restore_from_run(store, problem, wanted)
     _update_annotations(store, problem)

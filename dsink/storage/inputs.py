@@ -67,7 +67,7 @@ def input_chunk_count(problem: Problem) -> int:
     return sum(math.ceil(length / CHUNK_ENTRIES) for length in lengths)
 
 
-def _create(
+def create_array(
     group: zarr.Group, name: str, shape: tuple[int, ...], dtype: Any, compress: bool = True, **options: Any
 ) -> Any:
     """A new array whose chunks hold whole rows and carry a checksum."""
@@ -81,19 +81,19 @@ def _create(
 
 def _put(group: zarr.Group, name: str, values: np.ndarray, **options: Any) -> None:
     dtype = str if values.dtype.kind == "T" else values.dtype
-    _create(group, name, values.shape, dtype, **options)[...] = values
+    create_array(group, name, values.shape, dtype, **options)[...] = values
 
 
 def _write_rows(group: zarr.Group, rows: Collection) -> None:
     for name, dtype in (("indptr", "int64"), ("weights", "float64"), ("totals", "float64")):
-        _create(group, name, (1,), dtype)
+        create_array(group, name, (1,), dtype)
     if rows.place_shape:
         (features,) = rows.place_shape
         chunks = max(1, CHUNK_ENTRIES // features), features
-        _create(group, "points", (1, features), "float64", chunks=chunks, fill_value=np.nan)
-        _create(group, "annotations", (1,), str, chunks=(ANNOTATIONS_PER_CHUNK,))
+        create_array(group, "points", (1, features), "float64", chunks=chunks, fill_value=np.nan)
+        create_array(group, "annotations", (1,), str, chunks=(ANNOTATIONS_PER_CHUNK,))
     else:
-        _create(group, "indices", (1,), "int32")
+        create_array(group, "indices", (1,), "int32")
     append_rows(group, 0, rows)
 
 
@@ -146,30 +146,36 @@ class Inputs:
     def __init__(self, files: Files, manifest: Manifest) -> None:
         self.files = files
         self.manifest = manifest
-        self._arrays: dict[str, Any] = {}
+        self._nodes: dict[str, Any] = {}
 
     @cached_property
     def _root(self) -> Any:
         return zarr.open_group(self.files.zarr_store(read_only=True), mode="r", use_consolidated=False)
 
-    def _array(self, path: str) -> Any:
-        if path not in self._arrays:
-            self._arrays[path] = self._root[path]
-        return self._arrays[path]
+    def node(self, path: str) -> Any:
+        """An array or a group of the store. Use it within `checking`."""
+        if path not in self._nodes:
+            self._nodes[path] = self._root[path]
+        return self._nodes[path]
 
     @contextmanager
-    def _checking(self, what: str) -> Iterator[None]:
+    def checking(self, what: str) -> Iterator[None]:
         """Report any fault in reading or checking `what` as damage to the store."""
         try:
             with self.files.reporting("read"):
                 yield
         except (ValueError, KeyError, TypeError, IndexError, RuntimeError) as error:
             fault = f"{error} is missing" if isinstance(error, KeyError) else shortened(str(error), 200)
-            extensions = " and then each `dsink extend` in its order" if self.manifest.extensions else ""
             raise DamagedStoreError(
-                f"the copy of {what} in {self.files.url} is damaged ({fault}); "
-                f"repeat the original run{extensions}, which restores it and keeps the finished tiles"
+                f"the copy of {what} in {self.files.url} is damaged ({fault}); {self._how_to_restore}"
             ) from None
+
+    @property
+    def _how_to_restore(self) -> str:
+        if self.manifest.kind == "index":
+            return "build the index again, with --overwrite (overwrite=True)"
+        extensions = " and then each `dsink extend` in its order" if self.manifest.extensions else ""
+        return f"repeat the original run{extensions}, which restores it and keeps the finished tiles"
 
     def _side(self, side: str) -> str:
         """The name under which `side` is stored. A collection against itself is stored once, as x."""
@@ -181,24 +187,24 @@ class Inputs:
     def rows(self, side: str, which: slice) -> Block:
         """Consecutive rows of `x` or `y`."""
         group = f"inputs/{self._side(side)}"
-        with self._checking(self._side(side)):
-            indptr = self._array(f"{group}/indptr")[which.start : which.stop + 1]
+        with self.checking(self._side(side)):
+            indptr = self.node(f"{group}/indptr")[which.start : which.stop + 1]
             entries = slice(int(indptr[0]), int(indptr[-1]))
             ends = indptr - indptr[0]
-            weights = self._array(f"{group}/weights")[entries]
-            totals = self._array(f"{group}/totals")[which]
+            weights = self.node(f"{group}/weights")[entries]
+            totals = self.node(f"{group}/totals")[which]
             if self.manifest.holds_clouds:
-                block = Block.of_clouds(self._array(f"{group}/points")[entries], weights, ends, totals)
+                block = Block.of_clouds(self.node(f"{group}/points")[entries], weights, ends, totals)
             else:
-                indices = self._array(f"{group}/indices")[entries]
+                indices = self.node(f"{group}/indices")[entries]
                 block = Block(sparse.csr_array((weights, indices, ends), (len(ends) - 1, self.manifest.bins)), totals)
             _require_whole(block, self.manifest.has_empty_rows)
         return block
 
     def sizes(self, side: str) -> np.ndarray:
         """The number of filled bins, or of points, in each row of `x` or `y`."""
-        with self._checking(self._side(side)):
-            sizes = np.diff(self._array(f"inputs/{self._side(side)}/indptr")[: self._row_count(side) + 1])
+        with self.checking(self._side(side)):
+            sizes = np.diff(self.node(f"inputs/{self._side(side)}/indptr")[: self._row_count(side) + 1])
             if (sizes < 0).any() or not (sizes.all() or self.manifest.has_empty_rows):
                 raise ValueError("a chunk is missing")
         return sizes
@@ -207,13 +213,13 @@ class Inputs:
         """What is known about each cloud of `x` or `y`. Histograms have nothing of the kind."""
         if not self.manifest.holds_clouds:
             return None
-        with self._checking("the samples' columns"):
-            texts = self._array(f"inputs/{self._side(side)}/annotations")[: self._row_count(side)]
+        with self.checking("the samples' columns"):
+            texts = self.node(f"inputs/{self._side(side)}/annotations")[: self._row_count(side)]
             return [msgspec.json.decode(text, type=Annotation) for text in texts.tolist()]
 
     def spec(self) -> DistanceSpec:
         """The job's cost and settings."""
-        with self._checking("the cost"):
+        with self.checking("the cost"):
             group = self._root["inputs/cost"]
             arrays = {name: group[name][...] for name in COST_ARRAYS[self.manifest.cost["kind"]]}
             cost = restore_cost(self.manifest.cost, arrays)
@@ -223,7 +229,7 @@ class Inputs:
     def labeled_cost(self) -> LabeledCost:
         """The job's cost and bins, on which to place new rows."""
         cost = self.spec().cost
-        with self._checking("the bins"):
+        with self.checking("the bins"):
             group = self._root["inputs"]
             names = None
             if digest := group.attrs.get("bin_names"):
@@ -235,9 +241,12 @@ class Inputs:
             shape = group.attrs.get("bin_shape", [cost.bins if kept is None else int(kept[-1]) + 1])
             if kept is None and not self.manifest.holds_clouds and math.prod(shape) != cost.bins:
                 raise KeyError("kept_bins")
+        median = self.manifest.median
         if isinstance(cost, PooledPoints) and (annotations := self.annotations("x")):
-            return LabeledMetric(cost, tuple(shape), names, owner="the store", asinh=annotations[0].preparation.asinh)
-        return LabeledCost(cost, tuple(shape), names, kept, "the store")
+            return LabeledMetric(
+                cost, tuple(shape), names, owner="the store", median=median, asinh=annotations[0].preparation.asinh
+            )
+        return LabeledCost(cost, tuple(shape), names, kept, "the store", median)
 
     def ids(self, side: str) -> np.ndarray:
         """The labels given for `x` or `y`, or else the positions."""
@@ -245,16 +254,16 @@ class Inputs:
         digest = self.manifest.hashes.get(f"{self._side(side)}_ids")
         if digest is None:
             return np.arange(count)
-        with self._checking("the ids"):
-            labels = self._array(AXES[side])[:count].tolist()
+        with self.checking("the ids"):
+            labels = self.node(AXES[side])[:count].tolist()
             _require_hash(ids_digest(labels), digest)
         return np.array(labels, object)
 
     def entries_per_row(self, side: str) -> float:
         """The mean number of a row's filled bins, or of a cloud's coordinates."""
         places = "points" if self.manifest.holds_clouds else "indices"
-        with self._checking(self._side(side)):
-            return max(int(self._array(f"inputs/{self._side(side)}/{places}").size) / self._row_count(side), 1)
+        with self.checking(self._side(side)):
+            return max(int(self.node(f"inputs/{self._side(side)}/{places}").size) / self._row_count(side), 1)
 
     def blocks(self, side: str, count: int | None = None) -> Iterator[Block]:
         """Every row of `x` or `y`, or the first `count`."""
@@ -277,8 +286,8 @@ class Inputs:
         self.annotations(side)
         if side in self.manifest.hashes:
             digest = self.digest(side)
-            with self._checking(side):
-                self._array(f"inputs/{side}")
+            with self.checking(side):
+                self.node(f"inputs/{side}")
                 _require_hash(digest, self.manifest.hashes[side])
 
     def is_sound(self) -> bool:
@@ -304,7 +313,7 @@ class Inputs:
 
     def _holds_positions(self, side: str) -> bool:
         count = self._row_count(side)
-        with suppress(DamagedStoreError), self._checking("the positions"):
+        with suppress(DamagedStoreError), self.checking("the positions"):
             return np.array_equal(self._root[AXES[side]][:count], np.arange(count))
         return False
 

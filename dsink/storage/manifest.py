@@ -28,7 +28,7 @@ FORMAT = 2
 ROOT = "zarr.json"
 CONSOLIDATED = "consolidated_metadata"
 
-Kind = Literal["matrix", "neighbors"]
+Kind = Literal["matrix", "neighbors", "index"]
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -89,12 +89,12 @@ class Manifest(msgspec.Struct, frozen=True):
     @property
     def would_be_misread(self) -> bool:
         """Whether dsink 0.1.0, which knows only format 1, would misread the store."""
-        return self.staged or self.holds_clouds or self.has_empty_rows
+        return self.staged or self.holds_clouds or self.has_empty_rows or self.kind not in ("matrix", "neighbors")
 
     @property
     def tiling(self) -> Tiling:
         match self.kind:
-            case "matrix":
+            case "matrix" | "index":
                 return Tiling(self.shape, self.tile, self.mirrored)
             case "neighbors":
                 return Tiling(self.shape, self.tile, self.mirrored, whole_rows=True)
@@ -106,6 +106,13 @@ class Manifest(msgspec.Struct, frozen=True):
         return Neighborhood(self.k)
 
     @property
+    def subject(self) -> str:
+        """What the store holds, for a message."""
+        if self.kind == "index":
+            return f"the index of {self.shape[0]:,} rows"
+        return f"the {self.shape[0]:,} x {self.shape[1]:,} matrix"
+
+    @property
     def holds_clouds(self) -> bool:
         return self.cost["kind"] == "clouds"
 
@@ -115,6 +122,8 @@ class Manifest(msgspec.Struct, frozen=True):
 
     def differences(self, wanted: "Manifest") -> list[str]:
         """Each way in which the job `wanted` differs from this one, in words for an error message."""
+        if self.kind != wanted.kind:
+            return [f"its kind ({self.kind} there, {wanted.kind} here)"]
         names = {
             "x": "the input",
             "y": "the second input",

@@ -2,8 +2,9 @@
 
 import asyncio
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any, assert_never
 
 import zarr
@@ -30,7 +31,20 @@ from dsink.storage.records import MARGINAL_ERRORS, RECORDS, STAGING, Tiles
 
 INPUT_KEYS = ("inputs", *AXES.values())
 REPLAY = "work/replay"  # Where damaged inputs are made again.
-JOB_KEYS = (RECORDS, FAILURES, MARGINAL_ERRORS, STAGING, REPLAY, LOGS, "distances", "flags", "indices", *INPUT_KEYS)
+INDEX = "index"  # The group of what an index has prepared for its rows.
+JOB_KEYS = (
+    RECORDS,
+    FAILURES,
+    MARGINAL_ERRORS,
+    STAGING,
+    REPLAY,
+    LOGS,
+    INDEX,
+    "distances",
+    "flags",
+    "indices",
+    *INPUT_KEYS,
+)
 FILE_BYTES = 4096  # What a file system spends on a small file.
 METADATA_FILES = 16  # One for each array and group, and the summary.
 
@@ -41,18 +55,19 @@ class Store:
     def __init__(self, files: Files, manifest: Manifest) -> None:
         self.files = files
         self.manifest = manifest
-        self.tiles = _tiles_of(files, manifest)
         self.inputs = Inputs(files, manifest)
 
     @classmethod
     def open(cls, files: Files) -> "Store":
-        manifest = read_manifest(files)
-        if manifest is None:
-            raise IncompleteError(
-                f"the inputs have not all been copied into {files.url}; "
-                "if the run that began it has stopped, repeat that run"
-            )
+        """The job in a store. This refuses an index, which is no job."""
+        manifest = published_manifest(files)
+        if manifest.kind == "index":
+            raise _holds_no_job(files)
         return cls(files, manifest)
+
+    @cached_property
+    def tiles(self) -> Tiles[Any]:
+        return _tiles_of(self.files, self.manifest)
 
     def current(self) -> "Store":
         """The same rows of the same job, in the tiles that they have now. An extension may have joined those."""
@@ -75,12 +90,29 @@ class Store:
         return TileProgress.cached(self.tiles).reconcile()
 
 
+def published_manifest(files: Files) -> Manifest:
+    """The manifest of a store whose creation has finished."""
+    manifest = read_manifest(files)
+    if manifest is None:
+        raise IncompleteError(
+            f"the inputs have not all been copied into {files.url}; "
+            "if the run that began it has stopped, repeat that run"
+        )
+    return manifest
+
+
+def _holds_no_job(files: Files) -> InputError:
+    return InputError(f"{files.url} holds an index, and no job; use `dsink query` or dsink.Index.open on it")
+
+
 def _tiles_of(files: Files, manifest: Manifest) -> Tiles[Any]:
     match manifest.kind:
         case "matrix":
             return MatrixTiles(files, manifest)
         case "neighbors":
             return NeighborTiles(files, manifest)
+        case "index":
+            raise _holds_no_job(files)
         case unknown:
             assert_never(unknown)
 
@@ -95,6 +127,8 @@ def disk_bytes(manifest: Manifest) -> int:
         case "neighbors":
             assert manifest.k is not None
             row_bytes = manifest.k * (value_bytes + 8)  # Each neighbour also has an int64 index.
+        case "index":
+            return 0
         case unknown:
             assert_never(unknown)
     return math.prod(tiling.grid) * (tiling.size * row_bytes + FILE_BYTES) + tiling.tile_count * FILE_BYTES
@@ -125,22 +159,25 @@ def require_room(files: Files, manifest: Manifest, needed: float, replacing: boo
     room = files.room(replacing)
     if needed > room:
         raise InputError(
-            f"the {manifest.shape[0]:,} x {manifest.shape[1]:,} matrix needs {filesize.decimal(int(needed))} more at "
+            f"{manifest.subject} needs {filesize.decimal(int(needed))} more at "
             f"{files.url}, and {filesize.decimal(int(room))} is free; make room, or use another disk"
         )
 
 
-def create(files: Files, problem: Problem, manifest: Manifest) -> Store:
+def create(
+    files: Files, problem: Problem, manifest: Manifest, create_arrays: Callable[[Any], None] | None = None
+) -> Store:
     """Replace whatever the store holds with a new job.
 
     The manifest is withdrawn first and published last, so a store in between is never taken for a job.
+    A store with no tiles gives `create_arrays`, which is called with the root group.
     """
     files.write(ROOT, unfinished_root())
     files.delete(SUMMARY)
     for key in JOB_KEYS:
         files.delete_folder(key)
     with writing(files) as root:
-        Store(files, manifest).tiles.create_arrays(root)
+        (create_arrays or Store(files, manifest).tiles.create_arrays)(root)
         write_inputs(root, problem)
     write_manifest(files, manifest)
     return Store(files, manifest)

@@ -11,7 +11,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 
 import dsink
-from dsink.estimators import SinkhornTransformer
+from dsink.estimators import SinkhornNeighbors, SinkhornTransformer
 from tests.processes import DIGITS
 
 LABELS = np.load(DIGITS)["labels"]
@@ -23,13 +23,39 @@ def active_client(client):
         yield
 
 
-def test_transform_is_the_matrix_to_the_training_rows(digits):
+def test_transform_of_many_rows_is_the_matrix_to_the_training_rows(digits, monkeypatch):
+    monkeypatch.setattr("dsink.estimators.base.MAX_INDEX_SECONDS", 0)
     train, test = digits[:12].copy(), digits[12:17]
     expected = dsink.pairwise(test, train, lam=20).to_numpy()
     fitted = clone(SinkhornTransformer(lam=20)).fit(train)
     train[:] = 1
     for rows in (test, sparse.csr_array(test.reshape(5, -1))):
         np.testing.assert_array_equal(pickle.loads(pickle.dumps(fitted)).transform(rows), expected)
+
+
+@pytest.mark.parametrize("kind", [SinkhornTransformer, SinkhornNeighbors])
+def test_a_few_rows_start_no_job_and_agree_with_one(digits, monkeypatch, kind):
+    fitted = pickle.loads(pickle.dumps(kind(lam=20).fit(digits[:12])))
+    with monkeypatch.context() as patch:
+        patch.setattr("dsink.api.run.running", None)
+        quick = fitted.transform(digits[12:15])
+    monkeypatch.setattr("dsink.estimators.base.MAX_INDEX_SECONDS", 0)
+    by_job = fitted.transform(digits[12:15])
+    np.testing.assert_allclose(sparse.csr_array(quick).toarray(), sparse.csr_array(by_job).toarray(), 2e-3, 1e-3)
+
+
+def test_a_saved_index_stands_for_the_training_rows(store):
+    draw = np.random.default_rng(0)
+    train = pd.DataFrame(draw.integers(1, 9, (8, 5)), [f"cell{at}" for at in range(8)], [*"abcde"])
+    first = SinkhornTransformer(dsink.Features(), value="divergence", lam=20, output="kernel")
+    gram = first.fit_transform(train)
+    first.index_.save(store)
+    second = SinkhornTransformer(output="kernel")
+    np.testing.assert_array_equal(second.fit_transform(dsink.Index.open(store)), gram)
+    np.testing.assert_array_equal(second.transform(train[[*"edcba"]][:2]), first.transform(train[:2]))
+    assert second.reg_ == first.reg_ and [*second.get_feature_names_out()] == [*train.index]
+    with pytest.raises(dsink.InputError, match=r"lam is 5 here, and 20\.0 in the index"):
+        SinkhornTransformer(lam=5).fit(dsink.Index.open(store))
 
 
 def test_fit_freezes_the_cost_the_bins_and_reg():

@@ -54,6 +54,8 @@ def _new_context(store: Store, device: Device) -> Context:
             return MatrixContext(store, device)
         case "neighbors":
             return NeighborsContext(store, device)
+        case "index":
+            raise AssertionError("an index has no tasks")
         case unknown:
             assert_never(unknown)
 

@@ -1,0 +1,478 @@
+"""A collection that is prepared once, and then compared with new rows in the calling process."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numba.core.config import NUMBA_NUM_THREADS
+
+from dsink.api.inputs import collection, is_one_histogram, one_histogram, read_cost
+from dsink.api.options import Place
+from dsink.api.results.neighbors import HeldNeighbors, Ids, Neighbors
+from dsink.devices import require_memory
+from dsink.devices.cores import sharing_cores
+from dsink.errors import InputError, StoreError, warn
+from dsink.labels import listed
+from dsink.problem.flags import Flag
+from dsink.problem.labeled_cost import COST
+from dsink.problem.matrix import placed_on_cost, require_solvable, row_sizes, tile_for
+from dsink.problem.neighborhood import Neighborhood
+from dsink.problem.settings import DEFAULT_MAX_ITER, Dtype, Negatives, Settings, UnknownBins, Value, positive_count
+from dsink.samples.base import Collection
+from dsink.samples.clouds import Rows
+from dsink.samples.histograms import Histograms
+from dsink.samples.loaded import LoadedRows
+from dsink.search.held import HeldSearch
+from dsink.solvers.held_matrix import solve_matrix
+from dsink.solvers.values import Evaluator
+from dsink.storage.extension import fingerprint
+from dsink.storage.files import Files, files_at
+from dsink.storage.index import OWNER, Contents, Prepared, append_to_index, read_index, write_index
+from dsink.storage.lease import lease
+from dsink.storage.manifest import Manifest
+from dsink.storage.store import published_manifest
+
+
+class Index:
+    """Rows with their cost and settings, ready to be compared with new rows. `build` and `open` return one.
+
+    It holds its rows in memory and answers in the calling process, on the CPU. A query starts no cluster and writes
+    nothing. Threads may query it together, but not while one of them adds to it.
+
+    Examples
+    --------
+    >>> import dsink
+    >>> rows = [[1, 0, 0, 0], [0, 0, 0, 1]]
+    >>> _ = dsink.Index.build(rows, cost=dsink.Grid(4), ids=["left", "right"], out="ends.zarr")
+    >>> index = dsink.Index.open("ends.zarr")
+    >>> found = index.query([0, 0, 1, 0], k=1)
+    >>> index.ids[found.indices].tolist()
+    [['right']]
+    """
+
+    def __init__(self, contents: Contents, prepared: Prepared | None = None) -> None:
+        self._contents = contents
+        self._saved: tuple[Files, Manifest] | None = None
+        if prepared is not None:
+            self._prepared = prepared
+
+    @classmethod
+    def build(
+        cls,
+        x: Any,
+        *,
+        cost: Any = None,
+        ids: Sequence[Any] | None = None,
+        negatives: Negatives = "error",
+        unknown_bins: UnknownBins = "error",
+        out: Place | None = None,
+        value: Value = "divergence",
+        reg: float | None = None,
+        lam: float | None = None,
+        alpha: float | None = None,
+        unbalanced: float | None = None,
+        tol: float | None = None,
+        iterations: int | None = None,
+        dtype: Dtype = "float32",
+        overwrite: bool = False,
+        max_iter: int | None = None,
+    ) -> "Index":
+        """Check and copy the rows, fix the cost, its bins and reg, and prepare each row for searches.
+
+        Parameters
+        ----------
+        x, cost, ids
+            The rows, histograms or `Clouds`, with their cost and their labels, as for `pairwise`.
+        negatives, unknown_bins
+            As for `pairwise`. They also apply to the rows that are given later, unless that call says otherwise.
+        out
+            A path or an s3:// URL at which to `save` the index. Without it, the index is only in memory.
+        value
+            As for `pairwise`, but `"divergence"` unless given, since it puts each row nearest to itself.
+        reg, lam, alpha, unbalanced, tol, iterations, dtype, max_iter
+            What is computed, as for `pairwise`.
+        overwrite
+            Replace the dsink store at `out`, if it holds something else.
+
+        Returns
+        -------
+        Index
+            The index of the rows of x.
+
+        Raises
+        ------
+        InputError
+            An input or an argument cannot be used, or `out` holds something else.
+        StoreError
+            The store cannot be written. It is a `BusyError` if another process is writing it.
+
+        Examples
+        --------
+        >>> import dsink
+        >>> len(dsink.Index.build([[1, 0, 0], [0, 0, 1]], cost=dsink.Grid(3)))
+        2
+        """
+        settings = Settings(
+            value=value,
+            reg=reg,
+            lam=lam,
+            alpha=alpha,
+            unbalanced=unbalanced,
+            tol=tol,
+            iterations=iterations,
+            dtype=dtype,
+        )
+        files = None if out is None else files_at(out)
+        rows = collection(x, "x", ids, negatives, unknown_bins)
+        index = cls(contents_of(rows, cost, settings, max_iter, negatives, unknown_bins))
+        if files:
+            index.save(files.url, overwrite=overwrite)
+        _ = index._search  # The first query is then as quick as the rest.
+        return index
+
+    @classmethod
+    def open(cls, store: Place) -> "Index":
+        """Load an index that this or any earlier dsink saved. All of it is checked against its hashes.
+
+        Parameters
+        ----------
+        store
+            The store's path or URL.
+
+        Returns
+        -------
+        Index
+            The index as it is now. It sees rows that another process adds only when it is opened again, or adds too.
+
+        Raises
+        ------
+        InputError
+            There is no index at `store`, or it needs a later dsink.
+        DamagedStoreError
+            A part of the store is missing or altered.
+
+        Examples
+        --------
+        >>> import dsink
+        >>> _ = dsink.Index.build([[1, 0, 0], [0, 0, 1]], cost=dsink.Grid(3), reg=0.5, out="opened.zarr")
+        >>> dsink.Index.open("opened.zarr").reg
+        0.5
+        """
+        files = files_at(store)
+        manifest = published_manifest(files)
+        index = cls(*read_index(files, manifest))
+        index._saved = files, manifest
+        return index
+
+    def __len__(self) -> int:
+        return len(self._contents.rows)
+
+    def __repr__(self) -> str:
+        place = "in memory" if self.path is None else f"at {self.path}"
+        return f"<dsink.Index: {len(self):,} rows by {self.value}, {place}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in ("_contents", "_saved", "_prepared") if name in vars(self)}
+
+    @property
+    def path(self) -> str | None:
+        """The store's absolute path or its URL, or None if the index is only in memory."""
+        return self._saved[0].url if self._saved else None
+
+    @property
+    def value(self) -> str:
+        """What is computed for each pair, such as `divergence`."""
+        return self._contents.spec.settings.value
+
+    @property
+    def reg(self) -> float | None:
+        """The regularisation in the cost's units, even if it was given as `lam`. None if there is no single one."""
+        return self._contents.spec.settings.reg
+
+    @cached_property
+    def ids(self) -> np.ndarray:
+        """The rows' labels, or their positions if none were given."""
+        return _labels(self._contents.rows)
+
+    def query(
+        self,
+        rows: Any,
+        k: int | None = None,
+        radius: float | None = None,
+        *,
+        negatives: Negatives | None = None,
+        unknown_bins: UnknownBins | None = None,
+    ) -> Neighbors:
+        """Find the rows of the index that are nearest to each new row. The answer is the one that `distances` gives.
+
+        Parameters
+        ----------
+        rows
+            New rows, in any form that `pairwise` takes. Or one histogram: an array, a Series, or a dict from the
+            bins' names to their masses. Bins with names are matched by name.
+        k
+            How many neighbours each row gets. With a radius, it is the most.
+        radius
+            The largest value at which a row counts as a neighbour.
+        negatives, unknown_bins
+            As for `pairwise`. Without them, those with which the index was built.
+
+        Returns
+        -------
+        Neighbors
+            For each new row, its neighbours' positions in the index and their distances, nearest first.
+
+        Raises
+        ------
+        InputError
+            The rows do not fit the index, neither k nor radius is given, or the index has fewer than k rows.
+
+        Examples
+        --------
+        >>> import dsink
+        >>> index = dsink.Index.build([[1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 0, 1]], cost=dsink.Grid(4))
+        >>> index.query([[0, 1, 0, 0], [0, 0, 0, 1]], radius=1.5).indices.tolist()
+        [[1, 0], [2, -1]]
+        """
+        wanted = Neighborhood.of(k, radius)
+        wanted.require_candidates(len(self))
+        queries = self._read(rows, "rows", None, negatives, unknown_bins)
+        with sharing_cores(NUMBA_NUM_THREADS):
+            nearest = self._search.nearest(self._contents.spec.rows(queries.block), wanted)
+        _warn_of_flags(nearest.failures[:, 2])
+        samples = Ids(_labels(queries), self.ids)
+        return HeldNeighbors.of(nearest, self._contents.spec.settings, samples, path=self.path or "")
+
+    def distances(
+        self, rows: Any, *, negatives: Negatives | None = None, unknown_bins: UnknownBins | None = None
+    ) -> np.ndarray:
+        """The value from each new row to each row of the index. For many rows, `pairwise` can use GPUs and clusters.
+
+        Parameters
+        ----------
+        rows, negatives, unknown_bins
+            As for `query`.
+
+        Returns
+        -------
+        numpy.ndarray
+            A row for each new row, and a column for each row of the index. A flagged pair is NaN.
+
+        Raises
+        ------
+        InputError
+            The rows do not fit the index, or the matrix would not fit in memory.
+
+        Warns
+        -----
+        DsinkWarning
+            Some pairs are flagged.
+
+        Examples
+        --------
+        >>> import dsink
+        >>> dsink.Index.build([[1, 0, 0], [0, 0, 1]], cost=dsink.Grid(3)).distances([0, 0, 1]).round(2)
+        array([[2., 0.]], dtype=float32)
+        """
+        queries = self._read(rows, "rows", None, negatives, unknown_bins)
+        spec = self._contents.spec
+        needed = len(queries) * len(self) * (np.dtype(spec.settings.dtype).itemsize + 1)
+        require_memory(needed, f"a {len(queries):,} x {len(self):,} matrix", "give fewer rows, or use pairwise")
+        sizes = row_sizes(self._contents.rows)
+        with sharing_cores(NUMBA_NUM_THREADS):
+            sources = spec.rows(queries.block)
+            terms = self._search.self_terms if self._evaluator.needs_self_terms else None
+            values, flags = solve_matrix(self._evaluator, sources, self._rows, terms, tile_for(spec, sizes, sizes))
+        _warn_of_flags(flags[flags > 0])
+        return values
+
+    def add(
+        self,
+        rows: Any,
+        ids: Sequence[Any] | None = None,
+        *,
+        negatives: Negatives | None = None,
+        unknown_bins: UnknownBins | None = None,
+    ) -> None:
+        """Put new rows after the others, and in the store too if there is one. The cost and reg stay as they are.
+
+        After a kill at any moment, the store has either all of the new rows or none. The call can then be repeated:
+        a store recognises rows and ids that were added together before, and warns instead of adding them again.
+
+        Parameters
+        ----------
+        rows, negatives, unknown_bins
+            As for `query`.
+        ids
+            A label for each new row, if the index's rows have labels. Without it, the rows' own names.
+
+        Raises
+        ------
+        InputError
+            The rows do not fit the index, or they need ids.
+        StoreError
+            The store cannot be written. It is a `BusyError` if another process is writing it.
+
+        Examples
+        --------
+        >>> import dsink
+        >>> index = dsink.Index.build([[1, 0, 0]], cost=dsink.Grid(3), ids=["a"], out="growing.zarr")
+        >>> index.add([[0, 1, 0], [0, 0, 1]], ids=["b", "c"])
+        >>> dsink.Index.open("growing.zarr").ids.tolist()
+        ['a', 'b', 'c']
+        """
+        new = self._read(rows, "rows", ids, negatives, unknown_bins)
+        if self._contents.rows.ids is not None and new.ids is None:
+            raise InputError("the rows of the index have ids, and the new rows have none; give them ids too")
+        if self._saved is None:
+            self._append(new)
+            return
+        files = self._saved[0]
+        published_manifest(files)  # This refuses a store that has gone, before the lease is written in its place.
+        with lease(files):
+            if fingerprint(new) in self._catch_up().extensions:
+                warn(f"these rows are already in {files.url}, and are not added again")
+            else:
+                self._append(new)
+
+    def save(self, out: Place, *, overwrite: bool = False) -> None:
+        """Write the index to a store, which every later dsink opens. From then on, `add` writes to that store too.
+
+        Parameters
+        ----------
+        out
+            The store's path, or an s3:// URL.
+        overwrite
+            Replace the dsink store at `out`, if it holds something else.
+
+        Raises
+        ------
+        InputError
+            `out` holds something else, or has too little room.
+        StoreError
+            The store cannot be written. It is a `BusyError` if another process is writing it.
+
+        Examples
+        --------
+        >>> import dsink
+        >>> dsink.Index.build([[1, 0, 0], [0, 0, 1]], cost=dsink.Grid(3)).save("saved.zarr")
+        >>> len(dsink.Index.open("saved.zarr"))
+        2
+        """
+        files = files_at(out)
+        self._saved = files, write_index(files, self._contents, lambda: self._prepared, overwrite)
+
+    def _snapshot(self) -> "Index":
+        """The index as it is now, in memory only, which no later `add` to this one affects."""
+        return Index(self._contents, self._prepared)
+
+    # These are made when they are first needed, so that fitting an estimator solves nothing.
+
+    @cached_property
+    def _evaluator(self) -> Evaluator:
+        self._contents.spec.require_packages()
+        return Evaluator(self._contents.spec, max_iter=self._contents.max_iter)
+
+    @cached_property
+    def _rows(self) -> Rows:
+        return self._contents.spec.rows(self._contents.rows.block)
+
+    @cached_property
+    def _prepared(self) -> Prepared:
+        return self._prepare(self._rows)
+
+    @cached_property
+    def _search(self) -> HeldSearch:
+        search = HeldSearch(self._evaluator)
+        search.add(self._rows, self._prepared)
+        return search
+
+    def _prepare(self, rows: Rows) -> Prepared:
+        with sharing_cores(NUMBA_NUM_THREADS):
+            return HeldSearch(self._evaluator).prepare(rows)
+
+    def _read(
+        self, given: Any, name: str, ids: Any, negatives: Negatives | None, unknown_bins: UnknownBins | None
+    ) -> LoadedRows:
+        """What the user gave, checked and on the index's bins."""
+        contents = self._contents
+        if not contents.spec.is_between_clouds and is_one_histogram(given, contents.labeled_cost.shape):
+            given = one_histogram(given, name)
+        rows = collection(given, name, ids, negatives or contents.negatives, unknown_bins or contents.unknown_bins)
+        loaded = LoadedRows.of(contents.labeled_cost.place(rows))
+        require_solvable(contents.spec, loaded, contents.rows)
+        return loaded
+
+    def _catch_up(self) -> Manifest:
+        """Load any rows that another process has added. Needs the lease."""
+        assert self._saved is not None
+        files, known = self._saved
+        manifest = published_manifest(files)
+        if manifest.job_id != known.job_id:
+            raise StoreError(f"{files.url} was overwritten after this index was opened; open it again")
+        if manifest.shape != known.shape:
+            self._become(*read_index(files, manifest))
+        self._saved = files, manifest
+        return manifest
+
+    def _append(self, new: LoadedRows) -> None:
+        """Nothing in memory changes unless the store has taken the rows. Needs the lease of any store."""
+        old = self._contents.rows
+        if new.ids is not None and old.ids is None:
+            warn("the index numbers its rows, so the new ids are not kept")
+        elif repeated := sorted(set(new.ids or ()).intersection(old.ids or ())):
+            warn(f"some ids now name several rows of the index: {listed(repeated)}")
+        added = self._prepare(self._contents.spec.rows(new.block))
+        names = added.keys() & self._prepared.keys()
+        prepared = {name: np.concatenate([self._prepared[name], added[name]]) for name in sorted(names)}
+        if self._saved:
+            self._saved = self._saved[0], append_to_index(*self._saved, new, prepared)
+        self._become(self._contents._replace(rows=old.followed_by(new)), prepared)
+
+    def _become(self, contents: Contents, prepared: Prepared) -> None:
+        self._contents = contents
+        self._prepared = prepared
+        for name in ("ids", "_rows", "_search"):
+            vars(self).pop(name, None)
+
+
+def contents_of(
+    rows: Collection,
+    cost: Any,
+    settings: Settings,
+    max_iter: int | None,
+    negatives: Negatives,
+    unknown_bins: UnknownBins,
+    owner: str = OWNER,
+) -> Contents:
+    """Check and copy an index's rows, and fix their cost. Later messages call the rows `owner`."""
+    settings = Settings.within(settings)
+    max_iter = positive_count(max_iter, "max_iter") or DEFAULT_MAX_ITER
+    labeled_cost, placed, _ = placed_on_cost(rows, None, read_cost(cost, rows))
+    loaded = LoadedRows.of(placed)
+    spec = labeled_cost.spec(settings)
+    require_solvable(spec, loaded)
+    settings.warn_if_no_dissimilarity()
+    labeled_cost = replace(
+        labeled_cost,
+        owner=COST if labeled_cost.owner == COST else owner,
+        median=spec.median,
+        needs_names=isinstance(placed, Histograms) and placed.placement is not None,
+    )
+    return Contents(replace(loaded, name=owner), labeled_cost, spec, max_iter, negatives, unknown_bins)
+
+
+def _labels(rows: LoadedRows) -> np.ndarray:
+    return np.arange(len(rows)) if rows.ids is None else np.array(rows.ids, object)
+
+
+def _warn_of_flags(flags: np.ndarray) -> None:
+    """An empty row was reported when it was read."""
+    counts = np.bincount(flags, minlength=len(Flag))
+    notes = [
+        f"{counts[flag]:,} {flag.reason} ({flag.advice})" for flag in Flag if counts[flag] and flag != Flag.EMPTY_ROW
+    ]
+    if notes:
+        warn(f"some pairs are flagged, with no value: {', '.join(notes)}")

@@ -1,0 +1,139 @@
+"""The store of an index: a job's inputs, and the arrays that a search has prepared for each row.
+
+It has no tiles. As in an extended matrix, new rows go after the old, and count only once the manifest is published.
+"""
+
+import hashlib
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from dsink.errors import DamagedStoreError, InputError
+from dsink.problem.labeled_cost import COST, LabeledCost
+from dsink.problem.matrix import Problem
+from dsink.problem.settings import Negatives, UnknownBins
+from dsink.problem.spec import DistanceSpec
+from dsink.samples.loaded import LoadedRows, joined_blocks
+from dsink.storage.claiming import holding, require_same_job
+from dsink.storage.extension import append_inputs, grown
+from dsink.storage.files import Files
+from dsink.storage.inputs import CHUNK_ENTRIES, Inputs, create_array
+from dsink.storage.manifest import Manifest
+from dsink.storage.store import INDEX, Store, collection_bytes, create, input_bytes, require_room, writing
+from dsink.tiling import MAX_TILE, Tiling
+
+OWNER = "the index"
+
+Prepared = Mapping[str, np.ndarray]  # Each array has an entry for each row.
+
+
+class Contents(NamedTuple):
+    """All that an index answers from, apart from what is prepared. The last two are how it reads later rows."""
+
+    rows: LoadedRows
+    labeled_cost: LabeledCost
+    spec: DistanceSpec
+    max_iter: int
+    negatives: Negatives
+    unknown_bins: UnknownBins
+
+
+class _Attributes(msgspec.Struct):
+    """Those of the `index` group. The fields are keys on disk."""
+
+    negatives: Negatives
+    unknown_bins: UnknownBins
+    named_by_cost: bool
+    needs_names: bool
+
+
+def write_index(files: Files, contents: Contents, prepare: Callable[[], Prepared], overwrite: bool) -> Manifest:
+    """Make a store for the index, unless it is there already. `prepare` is called once the store is held."""
+    rows = contents.rows
+    tiling = Tiling((len(rows), len(rows)), MAX_TILE, mirrored=False)
+    problem = Problem(rows, None, contents.spec, tiling, contents.labeled_cost)
+    wanted = Manifest.of(problem, contents.max_iter).replace(kind="index")
+    with holding(files, wanted, input_bytes(problem), overwrite) as (existing, _):
+        if existing:
+            require_same_job(files, existing, wanted)
+            if _holds(files, existing, contents):
+                return existing
+        prepared = prepare()
+        needed = input_bytes(problem) + sum(array.nbytes for array in prepared.values())
+        require_room(files, wanted, needed, replacing=True)
+        manifest = wanted.replace(hashes=wanted.hashes | _hashes(prepared))
+
+        def write_prepared(root: Any) -> None:
+            group = root.create_group(INDEX, attributes=msgspec.structs.asdict(_attributes(contents)))
+            for name, array in prepared.items():
+                chunks = max(CHUNK_ENTRIES // max(math.prod(array.shape[1:]), 1), 1), *array.shape[1:]
+                create_array(group, name, array.shape, array.dtype, chunks=chunks)[...] = array
+
+        return create(files, problem, manifest, write_prepared).manifest
+
+
+def append_to_index(files: Files, old: Manifest, rows: LoadedRows, prepared: Prepared) -> Manifest:
+    """Put `rows` after the others. `prepared` covers the old rows and the new. Needs the lease."""
+    count = old.shape[0]
+    stored = {name: array for name, array in prepared.items() if _key(name) in old.hashes}
+    require_room(files, old, collection_bytes(rows) + sum(array[count:].nbytes for array in stored.values()))
+    with writing(files, in_place=True) as root:
+        for name, array in stored.items():
+            root[_key(name)].resize(array.shape)
+            root[_key(name)][count:] = array[count:]
+    hashes = {key: digest for key, digest in old.hashes.items() if not key.startswith(_key(""))} | _hashes(stored)
+    return append_inputs(Store(files, old.replace(hashes=hashes)), rows, grown(old, rows)).manifest
+
+
+def read_index(files: Files, manifest: Manifest) -> tuple[Contents, Prepared]:
+    """Everything in the store, checked against the manifest's hashes."""
+    if manifest.kind != "index":
+        raise InputError(f"{files.url} holds a job, and no index; open it with dsink.open")
+    inputs = Inputs(files, manifest)
+    labeled_cost = inputs.labeled_cost()
+    ids = inputs.ids("x").tolist() if inputs.has_ids("x") else None
+    rows = LoadedRows(joined_blocks([*inputs.blocks("x")]), OWNER, ids, inputs.annotations("x"))
+    with inputs.checking("the rows"):
+        if rows.stats.digest != manifest.hashes["x"]:
+            raise ValueError("its hash differs")
+        attributes = msgspec.convert(inputs.node(INDEX).attrs.asdict(), _Attributes)
+        keys = [key for key in manifest.hashes if key.startswith(_key(""))]
+        prepared = {key.removeprefix(_key("")): inputs.node(key)[: len(rows)] for key in keys}
+        if not _hashes(prepared).items() <= manifest.hashes.items():
+            raise ValueError("what was prepared for them has another hash")
+    owner = COST if attributes.named_by_cost else OWNER
+    labeled_cost = replace(labeled_cost, owner=owner, needs_names=attributes.needs_names)
+    spec = DistanceSpec(labeled_cost.cost, manifest.median, manifest.settings)
+    return Contents(
+        rows, labeled_cost, spec, manifest.max_iter, attributes.negatives, attributes.unknown_bins
+    ), prepared
+
+
+def _holds(files: Files, manifest: Manifest, contents: Contents) -> bool:
+    """Whether a store with the same rows, cost and settings is sound, and agrees with `contents` in all else."""
+    try:
+        stored, _ = read_index(files, manifest)
+    except DamagedStoreError:
+        return False
+    there, here = ((_attributes(each), each.max_iter, each.rows.annotations) for each in (stored, contents))
+    return there == here
+
+
+def _attributes(contents: Contents) -> _Attributes:
+    cost = contents.labeled_cost
+    return _Attributes(contents.negatives, contents.unknown_bins, cost.owner == COST, cost.needs_names)
+
+
+def _key(name: str) -> str:
+    """A prepared array's path in the store, and its key among the manifest's hashes."""
+    return f"{INDEX}/{name}"
+
+
+def _hashes(prepared: Prepared) -> dict[str, str]:
+    return {
+        _key(name): hashlib.sha256(np.ascontiguousarray(array).data).hexdigest() for name, array in prepared.items()
+    }
