@@ -12,12 +12,15 @@ from .api.job import Job as Job
 from .api.job import cancel as cancel
 from .api.neighbors import neighbors as neighbors
 from .api.neighbors import submit_neighbors as submit_neighbors
+from .api.paired import paired as paired
+from .api.paired import submit_paired as submit_paired
 from .api.pairwise import extend as extend
 from .api.pairwise import pairwise as pairwise
 from .api.pairwise import resume as resume
 from .api.pairwise import submit as submit
 from .api.results.matrix import Result as Result
 from .api.results.neighbors import Neighbors as Neighbors
+from .api.results.pairs import Pairs as Pairs
 from .api.store import open as open
 from .api.store import status as status
 from .api.store import verify as verify

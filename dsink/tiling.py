@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 MAX_TILE = 4096
+MAX_TILE_PAIRS = 2**20  # Of a list of pairs, which is a matrix of one column.
 MAX_TILES = 4_000_000  # Resuming lists a file for each.
 MAX_TILES_ACROSS = 350  # By default. A mirrored matrix then has 184,000 chunks and records.
 
@@ -160,6 +161,17 @@ def default_cloud_tile(row_sizes: np.ndarray, column_sizes: np.ndarray, work_per
             break
         size //= 2
     return min(size, max(_power_of_two_below(2 * max(len(row_sizes), len(column_sizes))), 16))
+
+
+def default_list_tile(count: int, pair_seconds: float, entries_per_pair: float, unkept_rows: int) -> int:
+    """As `default_tile`, for a list of `count` pairs, each of which has rows with so many entries between them.
+
+    `unkept_rows` counts the collections' rows if a worker cannot keep them all, and so may read all for each tile.
+    """
+    size = min(2 / pair_seconds, 2**23 / entries_per_pair, 8192)  # Some seconds at most, and 100 MB of rows.
+    size = min(max(size, unkept_rows / 16), max(count / 16, min(size, 0.01 / pair_seconds)))
+    size = max(size, count / 50_000, 1)  # Smaller tiles would make too many files.
+    return min(_power_of_two_below(size), MAX_TILE_PAIRS, count)
 
 
 def band_totals(sizes: np.ndarray, side: int) -> np.ndarray:

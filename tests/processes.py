@@ -68,4 +68,8 @@ def assert_totals_match_records(store, retried_pairs=0):
 
 
 def chunks(store):
-    return {str(path.relative_to(store)): path.read_bytes() for path in Path(store).glob("distances/c/*/*")}
+    return {
+        str(path.relative_to(store)): path.read_bytes()
+        for path in Path(store).glob("distances/c/**/*")
+        if path.is_file()
+    }

@@ -86,8 +86,13 @@ def _write_npy(export: Export, path: Path) -> None:
     else:
         shape = matrix.shape
         parts = (band for _, band in export.bands())
+    write_npy(path, shape, matrix.dtype, parts)
+
+
+def write_npy(path: Path, shape: tuple[int, ...], dtype: np.dtype, parts: Iterable[np.ndarray]) -> None:
+    """Write an array whose entries come a part at a time, in C order."""
     with path.open("wb") as file:
-        np.lib.format.write_array_header_1_0(file, {"descr": matrix.dtype.str, "fortran_order": False, "shape": shape})
+        np.lib.format.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
         for part in parts:
             file.write(part.data)
 

@@ -13,7 +13,7 @@ from rich import filesize
 from scipy import sparse
 
 from dsink.api.clouds import Clouds
-from dsink.api.inputs import build_problem
+from dsink.api.inputs import build_paired_problem, build_problem
 from dsink.api.options import DeviceName, Execution, Place, as_keywords
 from dsink.api.pairwise import pairwise
 from dsink.errors import DsinkWarning, InputError
@@ -24,6 +24,7 @@ from dsink.runtime.clusters.connect import connect
 from dsink.runtime.clusters.gpus import device_for
 from dsink.runtime.estimation.benchmark import Benchmark
 from dsink.runtime.estimation.clouds import COMPARED_POINTS, forecast_clouds, subsampled
+from dsink.runtime.estimation.pairs import on_listed_pairs
 from dsink.runtime.estimation.quality import Quality, compare_with_exact
 from dsink.runtime.estimation.sampling import sample_rows
 from dsink.runtime.estimation.time_model import copying_seconds, forecast_histograms, workers_of
@@ -81,7 +82,7 @@ class Estimate:
     memory_bytes
         The most that this process, or on a cluster one worker, held while it solved the samples.
     matrix_bytes
-        What `Result.to_numpy` needs.
+        What `Result.to_numpy` needs, or `Pairs.values`.
     seconds
         The time from the call to the finished store.
     workers
@@ -189,6 +190,8 @@ def estimate(
     device: DeviceName = "auto",
     progress: bool | None = None,
     lams: Sequence[float] | None = None,
+    pairs: Any = None,
+    paired: bool = False,
 ) -> Estimate:
     """What `pairwise` would take with these arguments: pairs, disk, memory and time.
 
@@ -210,6 +213,10 @@ def estimate(
         How the job would run, as for `pairwise`. On a running cluster, the samples are solved on one worker.
     lams
         The values of lam to compare with the job's own: 5, 9, 20 and 50 unless given. Empty, to compare none.
+    pairs
+        A list of pairs. The estimate is then that of `dsink.paired`.
+    paired
+        Estimate `dsink.paired` without a list, in which row i of x meets row i of y.
 
     Returns
     -------
@@ -242,17 +249,11 @@ def estimate(
 
     with connect(execution.cluster, execution.workers, solving_device) as connected:
         began = time.perf_counter()
-        problem = build_problem(
-            x,
-            y,
-            cost=cost,
-            ids=ids,
-            y_ids=y_ids,
-            negatives=negatives,
-            unknown_bins=unknown_bins,
-            settings=settings,
-            tile=tile,
-        )
+        if paired or pairs is not None:
+            problem = build_paired_problem(x, y, pairs, cost, ids, y_ids, negatives, unknown_bins, settings, tile)
+        else:
+            leniency: dict[str, Any] = {"negatives": negatives, "unknown_bins": unknown_bins}
+            problem = build_problem(x, y, cost=cost, ids=ids, y_ids=y_ids, settings=settings, tile=tile, **leniency)
         checking_seconds = time.perf_counter() - began
         sample = sample_rows(problem)
         tiling = problem.tiling
@@ -266,6 +267,8 @@ def estimate(
         if problem.spec.is_between_clouds:
             forecast = forecast_clouds(problem, specs, benchmark, pool)
             benchmark = subsampled(benchmark, COMPARED_POINTS)
+        elif problem.pairs:
+            forecast = forecast_histograms(problem, specs, on_listed_pairs(benchmark, problem), pool)
         else:
             forecast = forecast_histograms(problem, specs, benchmark, pool)
         quality = Quality()
@@ -285,7 +288,7 @@ def estimate(
     if needed > room:
         notes.append("A new store of this size does not fit in the free space; make room, or use another disk.")
     return Estimate(
-        shape=tiling.shape,
+        shape=problem.shape,
         bins=problem.bins,
         pairs=tiling.pair_count,
         tiles=tiling.tile_count,

@@ -12,12 +12,15 @@ from dsink import readers
 from dsink.api.clouds import Clouds, collection_of
 from dsink.arrays import dense_array
 from dsink.costs.base import METRICS
-from dsink.errors import InputError
+from dsink.errors import InputError, warn
 from dsink.labels import row_labels
 from dsink.problem.matrix import Problem
+from dsink.problem.pairs import ListedPairs
 from dsink.problem.settings import Negatives, Settings, UnknownBins, one_of, positive_count
 from dsink.readers import Hints, is_path
 from dsink.readers.hints import Role, Selection
+from dsink.readers.pair_positions import listed_pairs
+from dsink.readers.pairs import read_pairs
 from dsink.samples.base import Collection
 from dsink.samples.clouds import CloudCollection
 from dsink.samples.histograms import CLOUDS_ADVICE, Histograms
@@ -130,14 +133,59 @@ def build_problem(
 ) -> Problem:
     """Read and check the inputs of `pairwise`, or with `k` those of `neighbors`."""
     settings = Settings.within(settings)
-    if y is None and y_ids is not None:
-        raise InputError("y_ids labels the rows of y, but there is no y; use ids")
     k = positive_count(k, "k")
-    sources = collection(x, "x", ids, negatives, unknown_bins)
-    targets = None if y is None else collection(y, "y", y_ids, negatives, unknown_bins)
+    sources, targets = _collections(x, y, ids, y_ids, negatives, unknown_bins)
     problem = Problem.of(sources, targets, read_cost(cost, sources), settings, tile, k)
     settings.warn_if_no_dissimilarity()
     return problem
+
+
+def build_paired_problem(
+    x: Any,
+    y: Any,
+    pairs: Any,
+    cost: Any,
+    ids: Any,
+    y_ids: Any,
+    negatives: Negatives,
+    unknown_bins: UnknownBins,
+    settings: Settings,
+    tile: int | None,
+) -> Problem:
+    """Read and check the inputs of `paired`."""
+    settings = Settings.within(settings)
+    sources, targets = _collections(x, y, ids, y_ids, negatives, unknown_bins)
+    if pairs is not None:
+        listed = listed_pairs(read_pairs(pairs), sources, targets)
+    elif targets is None:
+        raise InputError("paired needs a list of pairs (--pairs), or y (--against) to meet x row by row")
+    elif len(sources) != len(targets):
+        raise InputError(
+            f"x has {len(sources):,} rows and y has {len(targets):,}, so they cannot meet row by row; give them the "
+            "same number, or list the pairs (--pairs)"
+        )
+    else:
+        _warn_of_other_order(sources, targets)
+        listed = ListedPairs.row_by_row(len(sources))
+    problem = Problem.of_pairs(sources, targets, read_cost(cost, sources), settings, tile, listed)
+    settings.warn_if_no_dissimilarity()
+    return problem
+
+
+def _collections(
+    x: Any, y: Any, ids: Any, y_ids: Any, negatives: Negatives, unknown_bins: UnknownBins
+) -> tuple[Collection, Collection | None]:
+    if y is None and y_ids is not None:
+        raise InputError("y_ids labels the rows of y, but there is no y; use ids")
+    sources = collection(x, "x", ids, negatives, unknown_bins)
+    return sources, None if y is None else collection(y, "y", y_ids, negatives, unknown_bins)
+
+
+def _warn_of_other_order(x: Collection, y: Collection) -> None:
+    if x.ids and y.ids and x.ids != y.ids and {*x.ids} == {*y.ids}:
+        warn(
+            "x and y have the same ids in different orders, and meet by position; to match the ids, list them as pairs"
+        )
 
 
 def read_cost(given: Any, x: Collection) -> Any:

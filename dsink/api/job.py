@@ -116,7 +116,7 @@ class Job:
 
         Returns
         -------
-        Result or Neighbors
+        Result, Neighbors or Pairs
             As from `dsink.open`.
 
         Raises

@@ -59,7 +59,7 @@ class Storing:
         Replace the dsink store that is there, instead of resuming it.
     tile
         The side of a tile: the square of pairs that is solved, stored and resumed as a unit. Without it, the side
-        is chosen from the data.
+        is chosen from the data. For a list of pairs, it is their number.
     """
 
     overwrite: bool = False

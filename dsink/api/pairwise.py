@@ -288,7 +288,7 @@ def resume(
 
     Returns
     -------
-    Result or Neighbors
+    Result, Neighbors or Pairs
         What the call that started the job would have returned.
 
     Raises
@@ -369,7 +369,10 @@ def extend(
     """
     execution = Execution(max_iter=max_iter, cluster=cluster, workers=workers, device=device, progress=progress)
     files = files_at(store)
-    if Store.open(files).manifest.kind != "matrix":
+    kind = Store.open(files).manifest.kind
+    if kind == "pairs":
+        raise InputError(f"{files.url} holds a list of pairs, which cannot be extended; give the new pairs to paired")
+    if kind != "matrix":
         raise InputError(
             f"{files.url} holds neighbours, and only a matrix can be extended; search the larger collection"
         )

@@ -5,6 +5,7 @@ from typing import Any, assert_never
 from dsink.api.options import Place
 from dsink.api.results.matrix import Result
 from dsink.api.results.neighbors import Neighbors
+from dsink.api.results.pairs import Pairs
 from dsink.errors import BusyError, StoreError
 from dsink.problem.settings import positive_count
 from dsink.runtime.verify import Verification, discard_damage, find_damage
@@ -28,7 +29,7 @@ def open(store: Place, *, partial: bool = False) -> Result | Any:
 
     Returns
     -------
-    Result or Neighbors
+    Result, Neighbors or Pairs
         What the call that started the job would have returned.
 
     Raises
@@ -48,13 +49,15 @@ def open(store: Place, *, partial: bool = False) -> Result | Any:
     return result_of(Store.open(files_at(store)), partial)
 
 
-def result_of(store: Store, partial: bool = False) -> Result | Neighbors:
+def result_of(store: Store, partial: bool = False) -> Result | Neighbors | Pairs:
     """The result class that suits the store's kind."""
     match store.manifest.kind:
         case "matrix":
             return Result(store, partial)
         case "neighbors":
             return Neighbors(store, partial)
+        case "pairs":
+            return Pairs(store, partial)
         case "index":
             raise AssertionError("Store.open refuses an index")
         case unknown:

@@ -21,6 +21,8 @@ def estimate(
     *,
     out: OutFlag | None = None,
     lams: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None,
+    pairs: str | None = None,
+    paired: bool = False,
     json: bool = False,
     sources: SourceFlags = Sources(),
     settings: SettingFlags = Settings(),
@@ -37,6 +39,10 @@ def estimate(
         Where the store would be, for the free space there. Nothing is written.
     lams
         The values of lam to compare, such as 5 20 50, or `none`.
+    pairs
+        A list of pairs. The estimate is then that of `dsink paired`.
+    paired
+        Estimate `dsink paired` without a list, in which the input meets --against row by row.
     json
         Print one JSON object.
     """
@@ -46,6 +52,7 @@ def estimate(
     from dsink.api.estimate import estimate as estimate_job
 
     inputs = sources.load(input)
+    inputs.update(pairs=sources.pairs(pairs), paired=paired)
     loading_seconds = time.perf_counter() - began
     found = estimate_job(**inputs, out=out, lams=chosen_lams, **as_keywords(settings, storing, execution))
     choices = tuple(replace(choice, seconds=choice.seconds + loading_seconds) for choice in found.choices)

@@ -18,6 +18,7 @@ KEYS: dict[str, Any] = {  # The type of each key.
     "input": FileName,
     "out": FileName,
     "k": int,
+    "pairs": FileName,
     **{field.name: field.type for group in OPTION_GROUPS for field in fields(group)},
     "cluster": str | dict,
 }
@@ -39,6 +40,8 @@ def apply_job_file(app: App, commands: tuple[str, ...], arguments: ArgumentColle
         job = _keys_for_a_store(job, name)
     elif "k" in job and "k" not in by_name:
         raise InputError(f"{name} gives k, so it is a neighbour search; start it with `dsink neighbors`")
+    elif "pairs" in job and "pairs" not in by_name:
+        raise InputError(f"{name} gives a list of pairs; start it with `dsink paired`")
 
     first.tokens.clear()
     given = {key for key, argument in by_name.items() if argument.tokens}

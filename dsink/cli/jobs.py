@@ -100,6 +100,38 @@ def neighbors(
     return _report_finished(dsink.neighbors(**options, **as_keywords(_with_progress(execution))))
 
 
+def paired(
+    input: str,
+    /,
+    *,
+    out: OutFlag,
+    pairs: str | None = None,
+    detach: bool = False,
+    sources: SourceFlags = Sources(),
+    settings: SettingFlags = Settings(),
+    storing: StoringFlags = Storing(),
+    execution: ExecutionFlags = Execution(),
+) -> int:
+    """Compute the values of a list of pairs into a store. The same command on the same store resumes it.
+
+    Parameters
+    ----------
+    input
+        A collection or a job file, as for `run`.
+    out
+        The store to write.
+    pairs
+        A .csv, .tsv, .txt, .parquet or .npy file with two columns of ids, or of positions from 0. The second is
+        for --against, if that is given. Without a list, the input meets --against row by row.
+    detach
+        Run in the background, as `submit` does.
+    """
+    options = {"pairs": sources.pairs(pairs), **sources.load(input), "out": out, **as_keywords(settings, storing)}
+    if detach:
+        return _report_started(dsink.submit_paired(**options, **as_keywords(execution)))
+    return _report_finished(dsink.paired(**options, **as_keywords(_with_progress(execution))))
+
+
 def extend(
     store: str,
     new: str,
@@ -152,7 +184,7 @@ def _report_started(job: "dsink.Job") -> int:
     return DONE
 
 
-def _report_finished(result: "dsink.Result | dsink.Neighbors") -> int:
+def _report_finished(result: "dsink.Result | dsink.Neighbors | dsink.Pairs") -> int:
     """Print one line about a finished job, and return the exit code."""
     status = result.status()
     flagged = f"{status.pairs_failed:,} flagged" if status.pairs_failed else "none flagged"

@@ -20,6 +20,7 @@ COMMANDS: tuple[Callable[..., int], ...] = (
     jobs.run,
     jobs.submit,
     jobs.neighbors,
+    jobs.paired,
     jobs.extend,
     index.index,
     index.query,

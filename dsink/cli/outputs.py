@@ -19,7 +19,7 @@ def export(
     partial: bool = False,
     overwrite: bool = False,
 ) -> int:
-    """Write a matrix or a neighbour graph, and its ids, for another tool.
+    """Write a matrix, a neighbour graph or a list of pairs, and its ids, for another tool.
 
     Parameters
     ----------
@@ -27,7 +27,7 @@ def export(
         The store to read.
     file
         Its ending picks the format: .npy, .csv, .tsv, .csv.gz, .tsv.gz, .parquet or .h5ad. For neighbours:
-        .h5ad, .npz, .csv, .tsv or .parquet.
+        .h5ad, .npz, .csv, .tsv or .parquet. For pairs, any of a matrix's but .h5ad.
     form
         `condensed` is SciPy's form, for .npy. `long` has a line for each pair, for text and Parquet.
     zero_diagonal
@@ -47,6 +47,10 @@ def export(
         options["key"] = key
     if isinstance(result, dsink.Result):
         options |= {"form": form, "zero_diagonal": zero_diagonal}
+    elif isinstance(result, dsink.Pairs):
+        if form == "condensed" or zero_diagonal or annotate or key:
+            raise InputError(f"{store} holds a list of pairs, to which only --partial and --overwrite apply")
+        options = {"overwrite": overwrite}
     elif form != "matrix" or zero_diagonal:
         raise InputError(f"{store} holds neighbours, to which --form and --zero-diagonal do not apply; leave them out")
     written = result.export(file, **options)
@@ -75,7 +79,8 @@ def plot(store: str, file: str, /, *, clustered: bool = False, overwrite: bool =
     """
     result = dsink.open(store)
     if not isinstance(result, dsink.Result):
-        raise InputError(f"{store} holds neighbours, and only a matrix can be plotted")
+        held = "a list of pairs" if isinstance(result, dsink.Pairs) else "neighbours"
+        raise InputError(f"{store} holds {held}, and only a matrix can be plotted")
     result.plot(file, clustered=clustered, overwrite=overwrite)
     print(f"wrote {file}")
     return DONE

@@ -178,6 +178,12 @@ class Sources:
         """The arguments that say what to do with masses which would otherwise be refused."""
         return {"negatives": self.negatives, "unknown_bins": self.unknown_bins}
 
+    def pairs(self, path: str | None) -> Any:
+        """The list of pairs in a file, if one is named."""
+        from dsink.readers.pairs import read_pairs
+
+        return None if path is None else read_pairs(path, self.encoding)
+
     def require_no_cost(self) -> None:
         for name in COST_OPTIONS:
             if getattr(self, name):

@@ -1,5 +1,6 @@
 """Two collections, the distance between their rows, and the tiles of their matrix."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,13 +14,22 @@ from dsink.problem.flags import MAX_PLAN_ENTRIES
 from dsink.problem.formulation import KLBounded
 from dsink.problem.labeled_cost import LabeledCost
 from dsink.problem.labeled_metric import LabeledMetric
+from dsink.problem.pairs import KEPT_LIST_ENTRIES, ListedPairs
 from dsink.problem.settings import Settings, positive_count
 from dsink.problem.spec import DistanceSpec
 from dsink.samples.base import Collection
 from dsink.samples.clouds import CloudCollection
 from dsink.samples.histograms import Histograms
 from dsink.samples.loaded import LoadedRows
-from dsink.tiling import MAX_TILE, MAX_TILES, Tiling, default_cloud_tile, default_tile
+from dsink.tiling import (
+    MAX_TILE,
+    MAX_TILE_PAIRS,
+    MAX_TILES,
+    Tiling,
+    default_cloud_tile,
+    default_list_tile,
+    default_tile,
+)
 
 BYTES_PER_PLAN_ENTRY = 48  # A solver that holds a pair's whole plan needs about this much for each entry.
 GRIDS_PER_PAIR = 64  # A solver that works axis by axis holds about this many arrays as large as the grid.
@@ -41,6 +51,7 @@ class Problem:
     tiling: Tiling
     labeled_cost: LabeledCost
     k: int | None = None  # This is set if only each row's nearest are wanted.
+    pairs: ListedPairs | None = None  # This is set if only these are wanted. The tiling is then that of the list.
 
     @classmethod
     def of(
@@ -61,6 +72,25 @@ class Problem:
             tiling = _search_tiling(tiling, k, tile, spec, against_itself=y is None)
         require_tile_count(tiling)
         return cls(x, y, spec, tiling, labeled_cost, k)
+
+    @classmethod
+    def of_pairs(
+        cls, x: Collection, y: Collection | None, cost: Any, settings: Settings, tile: int | None, pairs: ListedPairs
+    ) -> "Problem":
+        """As `of`, for a list of pairs."""
+        tile = positive_count(tile, "tile", MAX_TILE_PAIRS)
+        count = len(pairs)
+        labeled_cost, x, y = placed_on_cost(x, y, cost)
+        spec = labeled_cost.spec(settings)
+        require_solvable(spec, x, y)
+        tiling = Tiling((count, 1), tile or _list_tile_for(spec, x, y, count), mirrored=False)
+        require_tile_count(tiling)
+        return cls(x, y, spec, tiling, labeled_cost, pairs=pairs)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """That of the whole matrix, whichever of its pairs are wanted."""
+        return len(self.x), len(self.y or self.x)
 
     @property
     def bins(self) -> int:
@@ -150,6 +180,15 @@ def tile_for(spec: DistanceSpec, x_sizes: np.ndarray, y_sizes: np.ndarray) -> in
     if spec.is_between_clouds:
         return default_cloud_tile(x_sizes, y_sizes, work_per_pair)
     return default_tile((len(x_sizes), len(y_sizes)), work_per_pair, not spec.is_solved_by_axes)
+
+
+def _list_tile_for(spec: DistanceSpec, x: Collection, y: Collection | None, count: int) -> int:
+    numbers_per_entry = math.prod(x.place_shape)
+    entries_per_pair = numbers_per_entry * (row_sizes(x).mean() + row_sizes(y or x).mean())
+    collections = [x] if y is None else [x, y]
+    are_kept = numbers_per_entry * sum(rows.stats.entries for rows in collections) <= KEPT_LIST_ENTRIES
+    unkept_rows = 0 if are_kept or spec.is_between_clouds else sum(map(len, collections))
+    return default_list_tile(count, pair_seconds(spec, x, y or x), entries_per_pair, unkept_rows)
 
 
 def row_sizes(rows: Collection) -> np.ndarray:

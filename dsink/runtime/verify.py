@@ -65,10 +65,11 @@ def find_damage(store: Store, sample: int) -> Verification:
     sound, damaged = _check_tiles(store)
     checked = int(sound.sum()) + len(damaged)
     errors = _sample_errors(store, sound, sample)
-    for (row, column), error in errors.items():
+    for (tile, row, column), error in errors.items():
         if error > 1:
-            tile = (row // tiling.sides[0], column // tiling.sides[1])
-            damaged[tile] = f"the value at [{row}, {column}] is off by {error:.3g} times what is promised"
+            damaged[tile.row, tile.column] = (
+                f"the value at [{row}, {column}] is off by {error:.3g} times what is promised"
+            )
     metadata = lost_metadata(store.tiles, is_finished=sound.sum() == tiling.tile_count)
     largest_error = max(errors.values(), default=0.0)
     return Verification(checked, tiling.tile_count - checked, len(errors), largest_error, damaged, metadata)
@@ -102,7 +103,7 @@ def _check_tiles(store: Store) -> tuple[np.ndarray, dict[tuple[int, int], str]]:
     return sound, damaged
 
 
-def _sample_errors(store: Store, sound: np.ndarray, sample: int) -> dict[tuple[int, int], float]:
+def _sample_errors(store: Store, sound: np.ndarray, sample: int) -> dict[tuple[Tile, int, int], float]:
     """For random pairs, spread over the `sound` tiles, the stored value's error as a share of what is allowed."""
     evaluator = _precise_evaluator(store)
     rng = np.random.default_rng()
@@ -115,7 +116,7 @@ def _sample_errors(store: Store, sound: np.ndarray, sample: int) -> dict[tuple[i
             row, column, stored = (part[pick].item() for part in entries)
             error = _error_of(store, evaluator, row, column, stored)
             if error is not None:
-                errors[row, column] = error
+                errors[tile, row, column] = error
     return errors
 
 

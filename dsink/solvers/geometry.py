@@ -28,7 +28,7 @@ class Geometry:
     def __init__(self, cost: Cost, reg: float, may_keep_whole: bool = True) -> None:
         self.cost = cost
         self.reg = reg
-        self._keeps_whole = may_keep_whole and cost.shares_bins and cost.bins <= WHOLE_BINS
+        self.keeps_whole = may_keep_whole and cost.shares_bins and cost.bins <= WHOLE_BINS
 
     @cached_property
     def _whole(self) -> np.ndarray:
@@ -37,7 +37,7 @@ class Geometry:
 
     def block(self, source_bins: np.ndarray, target_bins: np.ndarray) -> np.ndarray:
         """A new float64 array on the host."""
-        if self._keeps_whole:
+        if self.keeps_whole:
             return self._whole.take(source_bins, axis=0).take(target_bins, axis=1)
         block = self.cost.block(source_bins, target_bins)
         block *= 1 / self.reg
@@ -49,7 +49,7 @@ class Geometry:
         It is computed in pieces that reuse their float64 memory, because fresh pages cost as much as the arithmetic.
         """
         with np.errstate(over="ignore"):
-            if self._keeps_whole:
+            if self.keeps_whole:
                 return self.block(source_bins, target_bins).astype(dtype, copy=False)
             result = np.empty((len(source_bins), len(target_bins)), dtype)
             for place, piece in self.cost.pieces(source_bins, target_bins):
@@ -79,7 +79,7 @@ class Geometry:
             return None
 
         def compute() -> Array:
-            if self._keeps_whole:  # The host is done sooner than a kernel could be compiled.
+            if self.keeps_whole:  # The host is done sooner than a kernel could be compiled.
                 with np.errstate(over="ignore"):
                     return device.upload(self._whole.astype(dtype))
             whole = device.xp.empty((bins, bins), dtype=dtype)

@@ -126,6 +126,9 @@ class LocalFiles(Files):
         self.root = root
         self.url = str(root)
 
+    def __reduce__(self) -> Any:
+        return type(self), (self.root,)
+
     @retried
     def read(self, key: str) -> bytes | None:
         with self.reporting("read"), suppress(FileNotFoundError, NotADirectoryError):

@@ -20,6 +20,7 @@ from dsink.labels import shortened
 from dsink.problem.labeled_cost import LabeledCost
 from dsink.problem.labeled_metric import LabeledMetric
 from dsink.problem.matrix import Problem
+from dsink.problem.pairs import BLOCK_PAIRS, ListedPairs
 from dsink.problem.spec import DistanceSpec
 from dsink.samples.annotations import Annotation
 from dsink.samples.base import Block, Collection, stats_of_blocks
@@ -46,6 +47,8 @@ def write_inputs(root: zarr.Group, problem: Problem) -> None:
         write_axis(root, side, len(labelled), labelled.ids)
     if problem.labeled_cost.kept is not None:
         _put(inputs, "kept_bins", problem.labeled_cost.kept)
+    if problem.pairs is not None:
+        _write_pairs(inputs, problem.pairs)
     cost = inputs.create_group("cost")
     for name, array in problem.spec.cost.arrays().items():
         _put(cost, name, array, compress=False)
@@ -58,7 +61,7 @@ def write_axis(root: zarr.Group, side: str, length: int, ids: Sequence[str] | No
 
 def input_chunk_count(problem: Problem) -> int:
     """About how many chunks `write_inputs` writes."""
-    lengths = [*problem.tiling.shape]  # Of the ids.
+    lengths = [*problem.shape, len(problem.pairs or ())]  # Of the ids, and of any list of pairs.
     for rows in (problem.x, problem.y):
         if rows is not None:
             places = rows.stats.entries * max(math.prod(rows.place_shape) // 8, 1)
@@ -82,6 +85,22 @@ def create_array(
 def _put(group: zarr.Group, name: str, values: np.ndarray, **options: Any) -> None:
     dtype = str if values.dtype.kind == "T" else values.dtype
     create_array(group, name, values.shape, dtype, **options)[...] = values
+
+
+def _write_pairs(group: zarr.Group, pairs: ListedPairs) -> None:
+    chunks = min(len(pairs), CHUNK_ENTRIES), 2
+    array = create_array(group, "pairs", (len(pairs), 2), "int64", chunks=chunks, fill_value=-1)
+
+    def write_blocks() -> Iterator[np.ndarray]:
+        """Write each block and pass it on, so that what was written can be hashed."""
+        start = 0
+        for block in pairs.blocks():
+            array[start : start + len(block)] = block[: max(len(pairs) - start, 0)]
+            start += len(block)
+            yield block
+
+    if ListedPairs(write_blocks).digest != pairs.digest:
+        raise InputError("the list of pairs changed while it was being read; run again once it is stable")
 
 
 def _write_rows(group: zarr.Group, rows: Collection) -> None:
@@ -201,6 +220,14 @@ class Inputs:
             _require_whole(block, self.manifest.has_empty_rows)
         return block
 
+    def pairs(self, which: slice) -> np.ndarray:
+        """Consecutive pairs of the job's list, each as its positions in x and in y."""
+        with self.checking("the list of pairs"):
+            pairs = self.node("inputs/pairs")[which]
+            if len(pairs) != which.stop - which.start or ((pairs < 0) | (pairs >= self.manifest.shape)).any():
+                raise ValueError("a chunk is missing")
+        return pairs
+
     def sizes(self, side: str) -> np.ndarray:
         """The number of filled bins, or of points, in each row of `x` or `y`."""
         with self.checking(self._side(side)):
@@ -280,6 +307,11 @@ class Inputs:
         self.labeled_cost()
         for side in AXES:
             self._check_rows(side)
+        if count := self.manifest.pairs:
+            runs = (slice(start, min(start + BLOCK_PAIRS, count)) for start in range(0, count, BLOCK_PAIRS))
+            digest = ListedPairs(lambda: map(self.pairs, runs)).digest
+            with self.checking("the list of pairs"):
+                _require_hash(digest, self.manifest.hashes["pairs"])
 
     def _check_rows(self, side: str) -> None:
         self.ids(side)

@@ -72,6 +72,8 @@ def _nodes_of(inputs: Inputs) -> list[str]:
     places = ["points", "annotations"] if manifest.holds_clouds else ["indices"]
     for side in "x" if manifest.against_itself else "xy":
         nodes += [f"inputs/{side}", *(f"inputs/{side}/{name}" for name in ("indptr", "weights", "totals", *places))]
+    if manifest.pairs:
+        nodes.append("inputs/pairs")
     bins = read_metadata(inputs.files, "inputs").get("attributes", {})
     if bins.get("bin_names"):
         nodes.append("inputs/bin_names")

@@ -28,7 +28,7 @@ FORMAT = 2
 ROOT = "zarr.json"
 CONSOLIDATED = "consolidated_metadata"
 
-Kind = Literal["matrix", "neighbors", "index"]
+Kind = Literal["matrix", "neighbors", "pairs", "index"]
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -53,6 +53,7 @@ class Manifest(msgspec.Struct, frozen=True):
     staged: bool = False  # Whether the tiles are in the staging folder, where an extension has joined them.
     pair_seconds: float | None = None  # Roughly one core's time for a pair. dsink 0.1.0 did not record it.
     has_empty_rows: bool = False
+    pairs: int | None = None  # The length of a list of pairs.
 
     @classmethod
     def of(cls, problem: Problem, max_iter: int, tile_given: bool = False) -> "Manifest":
@@ -65,7 +66,7 @@ class Manifest(msgspec.Struct, frozen=True):
             kind="matrix" if problem.k is None else "neighbors",
             job_id=uuid.uuid4().hex,
             version=__version__,
-            shape=tiling.shape,
+            shape=problem.shape,
             tile=tiling.size,
             mirrored=tiling.mirrored,
             bins=problem.bins,
@@ -79,7 +80,9 @@ class Manifest(msgspec.Struct, frozen=True):
             pair_seconds=problem.pair_seconds,
             has_empty_rows=any(rows.stats.has_empty_rows for rows in (problem.x, problem.y) if rows is not None),
         )
-        return manifest.replace()
+        if problem.pairs is None:
+            return manifest.replace()
+        return manifest.replace(kind="pairs", pairs=len(problem.pairs), hashes=hashes | {"pairs": problem.pairs.digest})
 
     def replace(self, **changes: Any) -> "Manifest":
         """A copy with these changes, and with the format that they call for."""
@@ -98,6 +101,9 @@ class Manifest(msgspec.Struct, frozen=True):
                 return Tiling(self.shape, self.tile, self.mirrored)
             case "neighbors":
                 return Tiling(self.shape, self.tile, self.mirrored, whole_rows=True)
+            case "pairs":
+                assert self.pairs is not None
+                return Tiling((self.pairs, 1), self.tile, mirrored=False)
             case unknown:
                 assert_never(unknown)
 
@@ -110,6 +116,8 @@ class Manifest(msgspec.Struct, frozen=True):
         """What the store holds, for a message."""
         if self.kind == "index":
             return f"the index of {self.shape[0]:,} rows"
+        if self.kind == "pairs":
+            return f"the list of {self.pairs:,} pairs"
         return f"the {self.shape[0]:,} x {self.shape[1]:,} matrix"
 
     @property
@@ -127,6 +135,7 @@ class Manifest(msgspec.Struct, frozen=True):
         names = {
             "x": "the input",
             "y": "the second input",
+            "pairs": "the list of pairs",
             "x_ids": "the ids",
             "y_ids": "the second input's ids",
         }

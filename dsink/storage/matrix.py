@@ -21,7 +21,7 @@ class Contents(NamedTuple):
 class MatrixTiles(Tiles[Contents]):
     """Reads and writes the tiles of a matrix."""
 
-    dimensions = ("row", "column")
+    dimensions: tuple[str, ...] = ("row", "column")
 
     @property
     def array_shape(self) -> tuple[int, int]:

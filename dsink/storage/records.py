@@ -123,10 +123,6 @@ def error_entries(rows: np.ndarray, columns: np.ndarray, errors: np.ndarray) -> 
     return np.rec.fromarrays([rows[known], columns[known], errors[known]], ERROR_ENTRY)
 
 
-def _chunk_key(array: str, tile: Tile) -> str:
-    return f"{array}/c/{tile.row}/{tile.column}"
-
-
 def _record_key(tile: Tile) -> str:
     return f"{RECORDS}/{tile.row}.{tile.column}"
 
@@ -157,7 +153,7 @@ def _copy(values: np.ndarray, target: np.ndarray) -> None:
 class Tiles(ABC, Generic[TileContents]):
     """The tiles of one store. A subclass for each kind of store says what a tile holds."""
 
-    dimensions: tuple[str, str]
+    dimensions: tuple[str, ...]  # Of the arrays in Zarr. With only one, the second axis has length 1 and is left out.
 
     def __init__(self, files: Files, manifest: Manifest) -> None:
         self.files = files
@@ -203,8 +199,8 @@ class Tiles(ABC, Generic[TileContents]):
         for name, (dtype, fill) in self.layouts.items():
             root.create_array(
                 name,
-                shape=self.array_shape,
-                chunks=self.chunk_shape,
+                shape=self.array_shape[: len(self.dimensions)],
+                chunks=self.chunk_shape[: len(self.dimensions)],
                 dtype=dtype,
                 fill_value=fill,
                 compressors=[Crc32cCodec()],
@@ -277,7 +273,7 @@ class Tiles(ABC, Generic[TileContents]):
     def read(self, array: str, tile: Tile, whole: bool = True) -> np.ndarray:
         """A chunk, checked against its record. With `whole=False`, perhaps only its part before an extension."""
         record = self.require_record(tile, whole)
-        key = _chunk_key(array, tile)
+        key = self._chunk_key(array, tile)
         dtype = self.layouts[array].dtype
         height, width = record.shape if tile == self.tiling.owner(tile) else record.shape[::-1]
         if array == "flags" and not record.stats.flagged and self._folder.read(key) is None:
@@ -333,7 +329,7 @@ class Tiles(ABC, Generic[TileContents]):
         self.revoke(tile)
         for array in self.layouts:
             for chunk in self.tiling.chunks_of(tile):
-                self._folder.delete(_chunk_key(array, chunk))
+                self._folder.delete(self._chunk_key(array, chunk))
 
     def copy_files(self, tile: Tile, batch: Batch) -> None:
         """Write a tile's files and its record to `batch` as they are, so that any damage can still be found."""
@@ -343,16 +339,23 @@ class Tiles(ABC, Generic[TileContents]):
             if data is not None:
                 batch.write(key, data)
 
+    def describe(self, tile: Tile) -> str:
+        """Which pairs a tile has, for a message."""
+        rows, columns = self.tiling.extent(tile)
+        return f"rows {rows.start}:{rows.stop}, columns {columns.start}:{columns.stop}"
+
     def why_unfinished(self, tile: Tile) -> StoreError:
         """The error for a read of a tile that has no record."""
         current = read_manifest(self.files)
         if current is None or current.job_id != self.manifest.job_id:
             return StoreError(f"{self.files.url} was overwritten by another job after it was opened; open it again")
-        rows, columns = self.tiling.extent(tile)
         return IncompleteError(
-            f"rows {rows.start}:{rows.stop}, columns {columns.start}:{columns.stop} of {self.files.url} are not solved "
-            "yet; finish the job with `dsink resume`, or open it with partial=True to read NaN there"
+            f"{self.describe(tile)} of {self.files.url} are not solved yet; "
+            "finish the job with `dsink resume`, or open it with partial=True to read NaN there"
         )
+
+    def _chunk_key(self, array: str, tile: Tile) -> str:
+        return "/".join([array, "c", *map(str, tile[: len(self.dimensions)])])
 
     def _encode(self, array: str, values: np.ndarray) -> np.ndarray | None:
         """A whole chunk as it is stored, or None for a chunk of flags with none set, which is not stored."""
@@ -367,7 +370,7 @@ class Tiles(ABC, Generic[TileContents]):
         return chunk
 
     def _write_chunk(self, batch: Batch, array: str, tile: Tile, values: np.ndarray) -> dict[str, int]:
-        return self._write_checked(batch, _chunk_key(array, tile), self._encode(array, values))
+        return self._write_checked(batch, self._chunk_key(array, tile), self._encode(array, values))
 
     def _write_errors(self, batch: Batch, tile: Tile, errors: np.ndarray) -> dict[str, int]:
         if not len(errors):

@@ -26,6 +26,7 @@ from dsink.storage.manifest import (
 )
 from dsink.storage.matrix import MatrixTiles
 from dsink.storage.neighbors import FAILURES, NeighborTiles
+from dsink.storage.pairs import PairTiles
 from dsink.storage.progress import LOGS, SUMMARY, TileProgress
 from dsink.storage.records import MARGINAL_ERRORS, RECORDS, STAGING, Tiles
 
@@ -111,6 +112,8 @@ def _tiles_of(files: Files, manifest: Manifest) -> Tiles[Any]:
             return MatrixTiles(files, manifest)
         case "neighbors":
             return NeighborTiles(files, manifest)
+        case "pairs":
+            return PairTiles(files, manifest)
         case "index":
             raise _holds_no_job(files)
         case unknown:
@@ -127,6 +130,8 @@ def disk_bytes(manifest: Manifest) -> int:
         case "neighbors":
             assert manifest.k is not None
             row_bytes = manifest.k * (value_bytes + 8)  # Each neighbour also has an int64 index.
+        case "pairs":
+            row_bytes = value_bytes
         case "index":
             return 0
         case unknown:
@@ -143,7 +148,8 @@ def file_count(problem: Problem) -> int:
 def input_bytes(problem: Problem) -> int:
     """The most space that the copy of the inputs takes."""
     collections = sum(collection_bytes(rows) for rows in (problem.x, problem.y) if rows is not None)
-    return collections + sum(array.nbytes for array in problem.spec.cost.arrays().values())
+    pairs = 16 * len(problem.pairs or ())
+    return collections + pairs + sum(array.nbytes for array in problem.spec.cost.arrays().values())
 
 
 def collection_bytes(rows: Collection) -> int:

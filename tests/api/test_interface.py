@@ -18,6 +18,8 @@ COMMANDS = {
     "submit": "submit",
     "neighbors": "neighbors",
     "submit_neighbors": "neighbors",
+    "paired": "paired",
+    "submit_paired": "paired",
     "estimate": "estimate",
     "resume": "resume",
     "extend": "extend",
@@ -30,7 +32,7 @@ COST_FLAGS = {"against", "cost", "grid", "spacing", "points", "features", "featu
 CLOUD_FLAGS = {"by", "clouds", "weights", "asinh", "max_points", "seed"}  # In Python these make the Clouds.
 READING_FLAGS = set(inspect.signature(dsink.read).parameters) - {"path", "role"}
 READING_FLAGS |= {f"{role}_{option}" for role in ("cost", "points") for option in LAYOUT_OPTIONS}
-NOT_IN_JOB_FILES = {"detach", "json", "lams", "store", "new"}
+NOT_IN_JOB_FILES = {"detach", "json", "lams", "paired", "store", "new"}
 
 
 def parameters(name):
@@ -61,7 +63,7 @@ def test_the_arguments_the_flags_and_the_keys_agree(function, command):
         assert flags[name].required or flags[name].default == arguments[name].default, name
     assert flags.keys() - NOT_IN_JOB_FILES <= KEYS.keys()
     if command == "neighbors":
-        assert flags.keys() - NOT_IN_JOB_FILES == KEYS.keys()
+        assert flags.keys() - NOT_IN_JOB_FILES == KEYS.keys() - {"pairs"}
 
 
 @pytest.mark.parametrize("function", FUNCTIONS)
@@ -83,6 +85,8 @@ def test_no_argument_is_dropped_on_the_way(function, store, client):
     grid = dsink.Grid(3)
     good = {"x": ROWS, "a": ROWS[0], "b": ROWS[1], "cost": grid, "k": 1, "out": store, "store": store, "new": [[1] * 3]}
     good = {name: value for name, value in good.items() if name in parameters(function)}
+    if "paired" in function:
+        good["pairs"] = [(0, 0)]
     if "store" in good:
         dsink.pairwise(ROWS, cost=grid, ids=[*"abc"], out=store, cluster=client)
     bad = {"y": [[1]], "cost": dsink.Grid(4), "ids": [*"uvwxyz"], "y_ids": ["y"], "lams": [-1]}

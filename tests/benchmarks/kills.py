@@ -19,7 +19,9 @@ from tests.processes import DIGITS, assert_totals_match_records, chunks, records
 
 # Forking from a process that has done the imports puts the kills in dsink's own work.
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["dsink.api.pairwise", "dsink.runtime.worker.context"])
+PROCESSES.set_forkserver_preload(
+    ["dsink.api.index", "dsink.api.paired", "dsink.api.pairwise", "dsink.runtime.worker.context"]
+)
 
 
 def jobs(rows):
@@ -30,6 +32,7 @@ def jobs(rows):
         {"x": images, "y": images[::2], "value": "divergence", "lam": 40, "tile": rows // 5},
         {"x": flat[::2], "cost": rng.random((64, 64)), "dtype": "float64", "tile": rows // 9},
         {"x": rng.random((rows // 6, 22, 22)), "tile": rows // 30},
+        {"x": images, "pairs": rng.integers(rows, size=(rows**2 // 8, 2)), "value": "divergence", "tile": 2 * rows},
     ]
 
 
@@ -40,6 +43,10 @@ def work(job, store, resuming=False, die_at_sync=None):
         os.fsync = lambda file: os.kill(os.getpid(), signal.SIGKILL) if next(counter) == die_at_sync else fsync(file)
     if resuming:
         dsink.resume(store, progress=False)
+    elif "pairs" in job:
+        dsink.paired(**job, out=store, progress=False)
+    elif "added" in job:
+        dsink.Index.open(store).add(job["added"])
     elif "new" in job:
         dsink.extend(store, **job, progress=False)
     else:

@@ -75,6 +75,28 @@ def test_a_killed_job_on_clouds_resumes_to_the_same_bits(store, client, tmp_path
     assert chunks(store) == chunks(tmp_path / "calm.zarr")
 
 
+def test_a_killed_list_of_pairs_resumes_to_the_same_bits(digits, client, store, tmp_path):
+    pairs = np.random.default_rng(0).integers(40, size=(300, 2))
+    job = {"x": digits[:40], "pairs": pairs, "value": "divergence", "tile": 2}
+    dsink.paired(**job, out=tmp_path / "calm.zarr", cluster=client)
+    assert attempt(job | {"workers": 1}, store, False, 300)
+    finished = records(store)
+    assert 0 < len(finished) < 150
+    dsink.resume(store, cluster=client)
+    assert finished.items() < records(store).items() and chunks(store) == chunks(tmp_path / "calm.zarr")
+    assert_totals_match_records(store)
+
+
+@pytest.mark.parametrize("sync", [9, 40])
+def test_a_kill_while_rows_are_added_to_an_index(digits, store, sync):
+    dsink.Index.build(digits[:8], out=store)
+    assert attempt({"added": digits[8:12]}, store, False, sync)
+    index = dsink.Index.open(store)
+    assert len(index) == 8
+    index.add(digits[8:12])
+    assert dsink.Index.open(store).query(digits[6:12], k=1).indices.ravel().tolist() == [*range(6, 12)]
+
+
 def test_a_run_holds_its_store_and_listens_only_on_loopback(long_job, store, client):
     arguments, expected = long_job
     with started(*arguments, "-o", store) as process:

@@ -14,7 +14,7 @@ FAILED_PAIR = [("row", np.int64), ("column", np.int64), ("reason", REASONS.dtype
 
 
 class StoredResult:
-    """The members that `Result` and `Neighbors` share."""
+    """The members that `Result`, `Neighbors` and `Pairs` share."""
 
     def __init__(self, store: Store, partial: bool = False, keep_alive: Any = None) -> None:
         self._store = store
@@ -33,7 +33,7 @@ class StoredResult:
     @property
     def shape(self) -> tuple[int, int]:
         """The number of rows in the first collection and in the second, which may be the same one."""
-        return self._tiling.shape
+        return self._store.manifest.shape
 
     @property
     def dtype(self) -> np.dtype:

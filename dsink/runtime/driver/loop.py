@@ -50,8 +50,8 @@ def resume_advice(url: str) -> str:
 
 
 def _work_of_tiles(progress: TileProgress) -> np.ndarray | None:
-    """Each tile's work if the samples are clouds, whose tiles may differ a thousandfold. Others count as equal."""
-    if not progress.tiles.manifest.holds_clouds:
+    """Each tile's work in a matrix of clouds, whose tiles may differ a thousandfold. Others count as equal."""
+    if not progress.tiles.manifest.holds_clouds or progress.tiles.manifest.pairs:
         return None
     inputs = Inputs(progress.tiles.files, progress.tiles.manifest)
     return progress.tiling.plan_entries(inputs.sizes("x"), inputs.sizes("y"))
@@ -147,10 +147,9 @@ class Driver:
         self.watch(self.progress.status(running=True))
         if abandoned:
             tile, cause = next(iter(abandoned.items()))
-            rows, columns = self.progress.tiling.extent(tile)
             raise JobError(
-                f"{len(abandoned):,} tiles kept failing, such as tile {tuple(tile)} (rows {rows.start}:{rows.stop}, "
-                f"columns {columns.start}:{columns.stop}): {cause}. {self._advice}"
+                f"{len(abandoned):,} tiles kept failing, such as tile {tuple(tile)} "
+                f"({self.progress.tiles.describe(tile)}): {cause}. {self._advice}"
             )
 
     @property

@@ -17,6 +17,9 @@ from dsink.problem.spec import DistanceSpec
 from dsink.runtime.clusters.gpus import worker_device
 from dsink.runtime.worker.context import one_blas_thread
 from dsink.samples.clouds import Rows
+from dsink.solvers.base import never_cancelled
+from dsink.solvers.rows import renumbered
+from dsink.solvers.scattered import solve_scattered
 from dsink.solvers.values import Evaluator
 from dsink.tiling import Tile, Tiling
 
@@ -65,10 +68,13 @@ class Benchmark:
     device: str
     max_iter: int
     threads: int
+    listed: tuple[np.ndarray, np.ndarray] | None = None  # The source and the target of each pair, for a job's list.
     _peak_bytes: int = field(default=0, init=False)
 
     def measure(self, spec: DistanceSpec, seconds: float) -> Timing:
         """Time ever taller strips, up to whole tiles, for about `seconds`."""
+        if self.listed:
+            return self._measure_listed(spec, seconds, *self.listed)
         evaluator = self._evaluator(spec)
         tile_height, width = self.tiling.tile_shape(Tile(0, 0))
         # An untimed strip first builds what the evaluator keeps from one tile to the next.
@@ -92,6 +98,33 @@ class Benchmark:
             growth = int(np.clip(seconds_left / took / 2, 2 if is_first else 1, 16))
             height = min(tile_height, height * growth)
         return _fit_timing(strips, width, self._peak_bytes)
+
+    def _measure_listed(self, spec: DistanceSpec, seconds: float, source: np.ndarray, target: np.ndarray) -> Timing:
+        """Time ever more of these pairs, up to all of them, for about `seconds`. Those of a source stay together."""
+        evaluator = self._evaluator(spec)
+        order = np.lexsort((target, source))
+
+        def solve(count: int, _: int) -> tuple[float, float, float]:
+            used_sources, some_source = renumbered(source[order[:count]])
+            used_targets, some_target = renumbered(target[order[:count]])
+            rows = self.sources[used_sources], self.targets[used_targets]
+            began = time.perf_counter()
+            self_terms = None
+            if evaluator.needs_self_terms:
+                self_terms = evaluator.self_terms(rows[0]), evaluator.self_terms(rows[1])
+            pairs_began = time.perf_counter()
+            flags = solve_scattered(evaluator, *rows, some_source, some_target, never_cancelled, self_terms).flags
+            per_row = (pairs_began - began) / (len(used_sources) + len(used_targets))
+            return (time.perf_counter() - pairs_began) / count, per_row, float(np.mean(flags > 0))
+
+        self._on_threads(partial(solve, 1), [0])  # This builds what the evaluator keeps from one tile to the next.
+        count = 1
+        while True:
+            measured, took = self._time_round(partial(solve, count), range(self.threads))
+            if count == len(order) or took > seconds / 4:
+                per_pair, per_row, flagged = np.mean(measured, axis=0).tolist()
+                return Timing(0.0, per_pair, per_row, flagged, self._peak_bytes)
+            count = min(count * int(np.clip(seconds / 2 / took, 2, 32)), len(order))
 
     def measure_clouds(self, spec: DistanceSpec) -> CloudTiming:
         """Time every source against every target, and each source against itself."""

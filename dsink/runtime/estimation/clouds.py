@@ -8,6 +8,7 @@ import numpy as np
 from dsink.problem.matrix import Problem, row_sizes, tile_for
 from dsink.problem.spec import DistanceSpec
 from dsink.runtime.estimation.benchmark import Benchmark, CloudTiming, Timing
+from dsink.runtime.estimation.sampling import middle_tile
 from dsink.runtime.estimation.time_model import Forecast, Workers, solving_seconds
 from dsink.samples.clouds import CloudRows
 
@@ -19,6 +20,7 @@ MAX_WHOLE_PLAN_SECONDS = 1.0  # Where a pair needs its whole plan, no size is ti
 COMPARED_POINTS = 512  # The values of lam are compared on subsamples of this size.
 OFFERED_MAX_POINTS = (500, 1000, 2000, 5000, 20_000)
 SIZE_CLASSES = 256
+SIZED_PAIRS = 4096  # So many pairs of a list show the sizes of them all.
 
 
 def subsampled(benchmark: Benchmark, max_points: int) -> Benchmark:
@@ -45,8 +47,10 @@ def forecast_clouds(problem: Problem, specs: Sequence[DistanceSpec], benchmark: 
     compared = min(size, COMPARED_POINTS)
     pair_seconds = [timings[compared].per_pair, *(time_at(compared, spec).per_pair for spec in specs[1:])]
 
+    listed = middle_tile(problem, SIZED_PAIRS) if problem.pairs else None
+
     def seconds(max_points: int, slowdown: float = 1) -> float:
-        return _job_seconds(problem, [*timings.values()], pool, max_points, slowdown)
+        return _job_seconds(problem, listed, [*timings.values()], pool, max_points, slowdown)
 
     notes = []
     if size < largest:
@@ -74,9 +78,14 @@ def _of_largest(benchmark: Benchmark, problem: Problem, size: int) -> Benchmark:
 
 
 def _job_seconds(
-    problem: Problem, timings: Sequence[CloudTiming], pool: Workers, max_points: int, slowdown: float
+    problem: Problem,
+    listed: np.ndarray | None,
+    timings: Sequence[CloudTiming],
+    pool: Workers,
+    max_points: int,
+    slowdown: float,
 ) -> float:
-    """The time to solve and store every tile, if no sample had more than `max_points`."""
+    """The time to solve and store every tile, if no sample had more than `max_points`. `listed` is a list's sample."""
     x_sizes = np.minimum(row_sizes(problem.x), max_points)
     y_sizes = x_sizes if problem.y is None else np.minimum(row_sizes(problem.y), max_points)
     n, x_counts = _size_classes(x_sizes)
@@ -91,7 +100,12 @@ def _job_seconds(
     work += x_counts @ _interpolated(n * n, per_row)
 
     tiling = problem.tiling
-    if tiling.size == tile_for(problem.spec, row_sizes(problem.x), row_sizes(problem.y or problem.x)):
+    if listed is not None:
+        sizes = x_sizes[listed[:, 0]], y_sizes[listed[:, 1]]
+        used_rows = min(len(x_sizes) + len(problem.y or ()), 2 * tiling.pair_count)
+        work = tiling.pair_count * _interpolated(np.multiply(*sizes), per_pair).mean()
+        work += used_rows * _interpolated(np.square(sizes), per_row).mean()
+    elif tiling.size == tile_for(problem.spec, row_sizes(problem.x), row_sizes(problem.y or problem.x)):
         tiling = replace(tiling, size=tile_for(problem.spec, x_sizes, y_sizes))
     timing = Timing(0, slowdown * work / tiling.pair_count, 0, 0, 0)
     concurrent_tiles = min(pool.concurrent_tiles, tiling.tile_count)

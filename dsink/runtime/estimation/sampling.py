@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dsink.problem.matrix import Problem
+from dsink.problem.spec import DistanceSpec
 from dsink.samples.base import Collection
 from dsink.samples.clouds import Rows, stack_rows
 
@@ -29,13 +30,27 @@ def sample_rows(problem: Problem) -> Sample:
 
 
 def _draw(rows: Collection, problem: Problem) -> Rows:
-    count = min(len(rows), max(MIN_SAMPLED_ROWS, problem.tiling.size))
+    count = min(len(rows), max(MIN_SAMPLED_ROWS, 0 if problem.pairs else problem.tiling.size))
     chosen = np.random.default_rng(0).choice(len(rows), count, replace=False)
+    return rows_at(rows, chosen, problem.spec)[np.random.default_rng(1).permutation(count)]
+
+
+def rows_at(rows: Collection, chosen: np.ndarray, spec: DistanceSpec) -> Rows:
+    """The `chosen` rows, as solvers take them. They keep their order if that is ascending."""
     parts = []
     start = 0
     for block in rows.blocks():
         end = start + len(block.totals)
         in_block = chosen[(chosen >= start) & (chosen < end)]
-        parts.append(problem.spec.rows(block)[in_block - start])
+        if len(in_block):
+            parts.append(spec.rows(block)[in_block - start])
         start = end
-    return stack_rows(parts)[np.random.default_rng(1).permutation(count)]
+    return stack_rows(parts)
+
+
+def middle_tile(problem: Problem, least: int = 1) -> np.ndarray:
+    """The pairs of a tile in the middle of the job's list, and those after it if it has fewer than `least`."""
+    assert problem.pairs is not None
+    count = max(problem.tiling.size, least)
+    start = len(problem.pairs) // count // 2 * count
+    return problem.pairs.between(start, start + count)

@@ -89,7 +89,7 @@ def copying_seconds(sample: Sample) -> float:
 def solving_seconds(problem: Problem, timing: Timing, concurrent_tiles: int) -> float:
     """The time to solve and store every tile, `concurrent_tiles` at a time."""
     tiling = problem.tiling
-    tile_bytes = tiling.size**2 * np.dtype(problem.spec.settings.dtype).itemsize
+    tile_bytes = tiling.size * min(tiling.size, tiling.shape[1]) * np.dtype(problem.spec.settings.dtype).itemsize
     storing = TILE_OVERHEAD_SECONDS + 2 * tile_bytes / DISK_BYTES_PER_SECOND  # A tile and its mirror image.
     rows = len(problem.x) + (0 if problem.y is None else len(problem.y))
     work = tiling.tile_count * (timing.per_tile + storing) + tiling.pair_count * timing.per_pair + rows * timing.per_row

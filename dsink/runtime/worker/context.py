@@ -18,11 +18,12 @@ from threadpoolctl import ThreadpoolController
 from dsink.devices import Device
 from dsink.runtime.worker.matrix import MatrixContext
 from dsink.runtime.worker.neighbors import NeighborsContext
+from dsink.runtime.worker.pairs import PairsContext
 from dsink.storage.store import Store
 
 CONTEXTS_KEPT = 8
 
-Context: TypeAlias = MatrixContext | NeighborsContext
+Context: TypeAlias = MatrixContext | NeighborsContext | PairsContext
 
 
 class ContextKey(NamedTuple):
@@ -54,6 +55,8 @@ def _new_context(store: Store, device: Device) -> Context:
             return MatrixContext(store, device)
         case "neighbors":
             return NeighborsContext(store, device)
+        case "pairs":
+            return PairsContext(store, device)
         case "index":
             raise AssertionError("an index has no tasks")
         case unknown:

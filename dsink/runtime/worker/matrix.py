@@ -1,53 +1,28 @@
 """A worker's side of a matrix job: the rows of some tiles, and the pairs in them that are left to solve."""
 
-import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any, NamedTuple
-
-import numpy as np
-from zict import LRU
+from typing import NamedTuple
 
 from dsink.devices import Device
-from dsink.errors import DamagedStoreError
-from dsink.problem.flags import Flag
 from dsink.problem.solver_stats import SolverStats, total_stats
+from dsink.runtime.worker.known import Known
+from dsink.runtime.worker.panels import Panel, PanelCache
 from dsink.runtime.worker.self_terms import SelfTermCache
 from dsink.runtime.worker.strips import Strip, shares_of, strips_of
-from dsink.samples.clouds import CloudRows, Rows
 from dsink.solvers.rectangle import Rectangle
 from dsink.solvers.rectangle_values import RectangleValues, StartedRectangle
 from dsink.solvers.values import Evaluator
 from dsink.storage.matrix import Contents
-from dsink.storage.records import ERROR_ENTRY, error_entries
+from dsink.storage.records import error_entries
 from dsink.storage.store import Store
 from dsink.tiling import Tile
 
 KEPT_BYTES = 2**27  # Of the panels that were used last.
-MIN_PANELS_KEPT = 4  # However large they are.
 GPU_PANEL_ROWS = 4096
 GPU_PANEL_ENTRIES = 2**21
 
 SolvedTile = tuple[Tile, Contents, dict[str, SolverStats]]
-
-
-class Panel(NamedTuple):
-    """Rows of the collection `x` or `y` that are read together. On a CPU, they are one side of a tile."""
-
-    side: str
-    start: int
-    stop: int
-
-    def within(self, rows: slice) -> slice:
-        return slice(rows.start - self.start, rows.stop - self.start)
-
-
-class Known(NamedTuple):
-    """What a tile has from a first try or from before an extension, and a mask of the pairs that are left."""
-
-    contents: Contents
-    unsolved: np.ndarray
 
 
 class StartedStrip(NamedTuple):
@@ -60,7 +35,7 @@ class StartedStrip(NamedTuple):
 class MatrixContext:
     """What a worker keeps between the tiles of a matrix: the cost, recent rows, and each row's self term.
 
-    A GPU keeps its copy of a panel for as long as this does.
+    On a CPU a panel is one side of a tile. A GPU keeps its copy of a panel for as long as this does.
     """
 
     def __init__(self, store: Store, device: Device) -> None:
@@ -73,8 +48,8 @@ class MatrixContext:
             entries_per_row = max(store.inputs.entries_per_row(side) for side in "xy")
             rows = min(GPU_PANEL_ROWS, int(GPU_PANEL_ENTRIES / entries_per_row))
             self._tiles_per_panel = max(rows // self.tiling.size, 1)
-        self._panels: LRU[Panel, Rows] = LRU(KEPT_BYTES, {}, weight=_weight)
-        self._reading: AbstractContextManager[Any] = nullcontext() if device.is_host else threading.Lock()
+        # A GPU's threads would otherwise each make a copy of a panel, there too.
+        self._panels = PanelCache(store.inputs, self.evaluator.spec, KEPT_BYTES, reads_once=not device.is_host)
         self._self_terms = SelfTermCache(self.evaluator)
 
     def solve(self, tiles: dict[Tile, bool], check_cancelled: Callable[[], None]) -> Generator[SolvedTile, None, None]:
@@ -100,19 +75,19 @@ class MatrixContext:
         rows, columns = strip.extent(self.tiling)
         sources = self._panel_with("x", rows)
         targets = self._panel_with("x" if self.store.manifest.against_itself else "y", columns)
-        known = None if strip.is_fresh else self._known(strip.tiles[0], retry)
+        known = None if strip.is_fresh else Known.of(self.store.tiles, strip.tiles[0], retry)
 
         work = []
         self_terms = None
         if self.evaluator.needs_self_terms:
-            blocks = [(panel, self._rows(panel)) for panel in (sources, targets)]
+            blocks = [(panel, self._panels.get(panel)) for panel in (sources, targets)]
             source_terms, target_terms = self._self_terms.get(blocks, check_cancelled)
             self_terms = source_terms, target_terms
             work = [terms.solvers for terms in self_terms]
 
         rectangle = Rectangle(
-            sources=self._rows(sources),
-            targets=self._rows(targets),
+            sources=self._panels.get(sources),
+            targets=self._panels.get(targets),
             rows=sources.within(rows),
             columns=targets.within(columns),
             is_triangle=self.tiling.is_triangle(strip.tiles[0]),
@@ -126,7 +101,7 @@ class MatrixContext:
         found = started.rectangle.finish()
         contents = self._split(started.strip, found)
         if started.known:
-            contents = [_merged(started.known, contents[0])]
+            contents = [started.known.merged_with(contents[0])]
         work = total_stats([*started.self_term_work, found.solvers])
         return zip(tiles, contents, shares_of(work, [self.tiling.pairs_in(tile) for tile in tiles]), strict=True)
 
@@ -144,41 +119,3 @@ class MatrixContext:
         length = self._tiles_per_panel * self.tiling.size
         start = rows.start // length * length
         return Panel(side, start, min(start + length, self.tiling.shape[side == "y"]))
-
-    def _rows(self, panel: Panel) -> Rows:
-        with self._reading:  # A GPU's threads would otherwise each make a copy of a panel, there too.
-            rows = self._panels.get(panel)
-            if rows is None:
-                rows = self.evaluator.spec.rows(self.store.inputs.rows(panel.side, slice(panel.start, panel.stop)))
-                self._panels[panel] = rows
-        return rows
-
-    def _known(self, tile: Tile, retry: bool) -> Known:
-        tiles = self.store.tiles
-        unsolved = self.tiling.pairs(tile)
-        distances = np.full(unsolved.shape, np.nan, tiles.layouts["distances"].dtype)
-        flags = np.zeros(unsolved.shape, np.uint8)
-        errors = np.empty(0, ERROR_ENTRY)
-        with suppress(DamagedStoreError):  # The whole tile is then solved again.
-            old_distances = tiles.read("distances", tile, whole=False)
-            old_flags = tiles.read("flags", tile, whole=False)
-            old_errors = tiles.read_errors(tile)
-            known = np.s_[: old_flags.shape[0], : old_flags.shape[1]]
-            distances[known] = old_distances
-            flags[known] = old_flags
-            unsolved[known] &= retry & (old_flags == Flag.NOT_CONVERGED)
-            errors = old_errors[~unsolved[old_errors["row"], old_errors["column"]]]
-        return Known(Contents(distances, flags, errors), unsolved)
-
-
-def _merged(known: Known, new: Contents) -> Contents:
-    return Contents(
-        np.where(known.unsolved, new.distances, known.contents.distances),
-        np.where(known.unsolved, new.flags, known.contents.flags),
-        np.concatenate([known.contents.errors, new.errors]),
-    )
-
-
-def _weight(_: Panel, rows: Rows) -> float:
-    size = rows.nbytes if isinstance(rows, CloudRows) else rows.data.nbytes + rows.indices.nbytes
-    return min(size, KEPT_BYTES / MIN_PANELS_KEPT)
