@@ -3,8 +3,8 @@
 import os
 import pickle
 import shutil
+import threading
 from collections import Counter
-from itertools import count
 
 import numpy as np
 import pandas as pd
@@ -154,38 +154,27 @@ def test_an_index_in_memory_grows_and_can_be_saved(store):
     )
 
 
-class Killed(BaseException):
-    pass
+def test_an_addition_that_stops_after_any_write_leaves_all_of_its_rows_or_none(store, tmp_path, monkeypatch):
+    """The store is copied after each write. tests/runtime/test_kills.py has real kills."""
+    index = built(ids=IDS[:10], out=store)
+    copies = []
+    one_at_a_time = threading.Lock()
 
+    def replace_and_copy(*paths, replace=os.replace):
+        with one_at_a_time:
+            replace(*paths)
+            ignored = shutil.ignore_patterns("partial", "lease")
+            copies.append(shutil.copytree(store, tmp_path / str(len(copies)), ignore=ignored))
 
-def test_an_addition_that_stops_after_any_write_leaves_all_of_its_rows_or_none(tmp_path, monkeypatch):
-    """tests/runtime/test_kills.py does the same with real kills, at a few of the steps."""
-    built(ids=IDS[:10], out=tmp_path / "start.zarr")
-    lengths = set()
-    replace = os.replace
-    for step in count():
-        store = shutil.copytree(tmp_path / "start.zarr", tmp_path / f"{step}.zarr")
-        writes = count()
-
-        def replace_until_killed(*paths, writes=writes, step=step):
-            number = next(writes)
-            if number <= step:
-                replace(*paths)
-            if number >= step:
-                raise Killed
-
-        index = dsink.Index.open(store)
-        with monkeypatch.context() as patch, pytest.raises(Killed):
-            patch.setattr(os, "replace", replace_until_killed)
-            index.add(NEW, IDS[10:])
-        found = dsink.Index.open(store)  # It checks every hash.
-        lengths.add(len(found))
-        if len(found) == 14:
-            break
-        if step % 4 == 0:
-            found.add(NEW[3], ["other"])
-            assert dsink.Index.open(store).query(NEW[3], k=1).indices.tolist() == [[10]]
-    assert lengths == {10, 14} and len(index) == 10
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", replace_and_copy)
+        index.add(NEW, IDS[10:])
+    indexes = [dsink.Index.open(copy) for copy in copies]  # Opening checks every hash.
+    lengths = [*map(len, indexes)]
+    assert lengths == sorted(lengths) and {*lengths} == {10, 14}
+    last_unchanged = indexes[lengths.index(14) - 1]
+    last_unchanged.add(NEW[3], ["other"])
+    assert dsink.Index.open(last_unchanged.path).query(NEW[3], k=1).indices.tolist() == [[10]]
 
 
 def test_any_lost_or_altered_file_is_found(store, tmp_path):

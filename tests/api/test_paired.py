@@ -10,13 +10,13 @@ import pandas as pd
 import pytest
 import xarray
 import zarr
+from distributed import Client
 from scipy.spatial.distance import cdist
 
 import dsink
 from dsink.api.inputs import build_paired_problem
 from dsink.cli import main
 from dsink.problem.settings import Settings
-from dsink.runtime.driver.client import TaskClient
 from dsink.runtime.estimation import time_model
 from dsink.storage.claiming import claim
 from dsink.storage.files import files_at
@@ -134,13 +134,12 @@ def test_damage_is_found_and_repaired(store):
 
 def test_a_task_names_only_its_tiles(monkeypatch):
     sizes = []
-    submit = TaskClient.submit
 
-    def measured(self, *arguments, **options):
+    def measured(self, *arguments, submit=Client.submit, **options):
         sizes.append(len(pickle.dumps((arguments, options))))
         return submit(self, *arguments, **options)
 
-    monkeypatch.setattr(TaskClient, "submit", measured)
+    monkeypatch.setattr(Client, "submit", measured)
     assert len(paired(pairs=np.tile(PAIRS, (1000, 1)), value="independence", reg=None)) == 30_000
     assert max(sizes) < 2000
 

@@ -73,6 +73,20 @@ def test_each_card_gets_a_worker_and_is_left_empty(digits, store, on_cpu):
     wait_until(lambda: not any(card.used for card in machine.cards), 20)
 
 
+def test_a_list_of_pairs_on_a_card(digits, store, on_cpu):
+    """The last row is empty, which no kernel may be shown."""
+    pairs = np.random.default_rng(0).integers(25, size=(60, 2))
+    rows = np.concatenate([digits[:24], 0 * digits[:1]])
+    with Machine().installed(), pytest.warns(DsinkWarning, match="empty"):
+        found = dsink.paired(rows, pairs=pairs, unknown_bins="ignore", out=store, tile=32, device="gpu").values
+        corner = dsink.pairwise(rows[22:], unknown_bins="ignore", device="gpu").to_numpy()
+    has_value = pairs.max(axis=1) < 24
+    assert_promise(found[has_value], on_cpu[*pairs[has_value].T], COST)
+    assert_promise(corner[:2, :2], on_cpu[22:, 22:], COST)
+    assert np.isnan(found[~has_value]).all() and np.isnan(corner[2]).all()
+    assert solved_by(store) == ({"gpu 0: emulated card"}, {"cuda.block_per_pair/float32"})
+
+
 def test_auto_compiles_nothing_for_a_small_job_or_for_the_small_rest_of_one(digits, store, monkeypatch):
     monkeypatch.undo()
     compiled = []
