@@ -24,7 +24,7 @@ import dsink
 from dsink.devices import cards_for
 from dsink.solvers.selftest import SKIP
 from tests import reference
-from tests.benchmarks import peers, workloads
+from tests.benchmarks import gpu_clouds, peers, workloads
 
 JOB_SECONDS = 8  # The timed job is made larger until it takes at least half of this.
 PRODUCT_SIDE = 8192
@@ -43,6 +43,7 @@ SIZES = {
     "text": Size(1024, 8192, 4096),
     "cells": Size(512, 8192, 8192),
     "photos": Size(256, 4096, 1024, checked=16),
+    "flow": Size(64, 1024, 256, sources=2, checked=4),  # These are clouds.
 }
 REHEARSAL = Size(3, 3, 2, sources=1, checked=2)
 
@@ -50,14 +51,15 @@ REHEARSAL = Size(3, 3, 2, sources=1, checked=2)
 class Case:
     """A workload with as many rows as a card needs. Its first rows are the sources, and the rest their targets."""
 
-    def __init__(self, name, data=None, rehearse=False):
+    def __init__(self, name, size, data, rehearse):
+        self.size = size
         self.rehearse = rehearse
-        self.size = REHEARSAL if rehearse else SIZES[name]
         work = workloads.digits(data, count=None) if name == "digits" else workloads.WORKLOADS[name](data)
         if rehearse and name == "photos":  # POT's dense K of the whole photographs would take a CPU many minutes.
             work = workloads.on_grid(work.rows.reshape(-1, 64, 64)[:, ::4, ::4], "sqeuclidean", 50)
         work = peers.typical_rows_first(work)
         self.work = replace(work, matrix=work.make_matrix())
+        self.problem = {"cost": work.cost, "reg": work.reg}
         rows = reference.normalise(self.rows(self.size.sources + self.size.checked))
         self.sources = rows[: self.size.sources]
         self.true = np.array([peers.converged(self.work, a, rows[self.size.sources :]) for a in self.sources])
@@ -69,6 +71,14 @@ class Case:
         copies = [given * (0.5 + rng.random(given.shape, np.float32)) for _ in range((count - 1) // len(given))]
         return np.concatenate([given, *copies])[:count]
 
+    def targets(self):
+        return reference.normalise(self.rows(self.size.sources + self.size.targets)[self.size.sources :])
+
+
+def case_of(name, data=None, rehearse=False):
+    size = REHEARSAL if rehearse else SIZES[name]
+    return gpu_clouds.CloudCase(size, data, rehearse) if name == "flow" else Case(name, size, data, rehearse)
+
 
 def timed(work):
     began = time.perf_counter()
@@ -78,14 +88,13 @@ def timed(work):
 def dsink_rate(case, seconds=JOB_SECONDS):
     """The whole job, with Dask and Zarr, on one card."""
     size = case.size
-    rows = case.rows(size.most_rows)
     with tempfile.TemporaryDirectory() as folder:
-        options = {"cost": case.work.cost, "reg": case.work.reg, "device": "gpu", "workers": 1, "progress": False}
+        options = case.problem | {"device": "gpu", "workers": 1, "progress": False}
         run = partial(dsink.pairwise, out=f"{folder}/timed.zarr", overwrite=True, **options)
         count = size.first_rows
-        run(rows[:count])  # This compiles and tests the kernels.
+        run(case.rows(count))  # This compiles and tests the kernels.
         while True:
-            result, took = timed(partial(run, rows[:count]))
+            result, took = timed(partial(run, case.rows(count)))
             if took >= seconds / 2 or count == size.most_rows:
                 break
             count = min(int(count * math.sqrt(seconds / took)), size.most_rows)
@@ -151,7 +160,7 @@ def ott_padded(case, a, targets):
 
 def peer_rate(case, form):
     """Pairs a second for one form of a peer, or 0 if no number of iterations makes it accurate."""
-    targets = reference.normalise(case.rows(case.size.sources + case.size.targets)[case.size.sources :])
+    targets = case.targets()
     seconds = 0.0
     for a, true in zip(case.sources, case.true, strict=True):
         run = peers.loosest(form(case, a, targets), true)
@@ -168,8 +177,19 @@ def peer_row(case, rate, how):
 
 
 def pot_rate(case):
+    if not isinstance(case, Case):
+        return None, "POT on CuPy solves clouds one pair at a time"
     with warnings.catch_warnings(action="ignore"):  # POT warns of each run that underflows.
         return peer_row(case, peer_rate(case, pot_batched), "one dense K")
+
+
+def ott_forms(case):
+    if not isinstance(case, Case):
+        return gpu_clouds.OTT_FORMS
+    forms = {"a separable K" if case.work.separable_shape else "one dense K": ott_batched}
+    if np.count_nonzero(case.work.rows) < 0.05 * case.work.rows.size:
+        forms["a padded K for each pair"] = ott_padded
+    return forms
 
 
 def ott_rate(case):
@@ -178,11 +198,8 @@ def ott_rate(case):
 
     if not case.rehearse and jax.default_backend() != "gpu":
         raise ModuleNotFoundError(name="JAX's CUDA plugin")
-    forms = {"a separable K" if case.work.separable_shape else "one dense K": ott_batched}
-    if np.count_nonzero(case.work.rows) < 0.05 * case.work.rows.size:
-        forms["a padded K for each pair"] = ott_padded
     rates = {}
-    for name, form in forms.items():
+    for name, form in ott_forms(case).items():
         for precision in ("default", "highest"):  # The default is TF32, which it may use wherever that is accurate.
             with jax.default_matmul_precision(precision):
                 rates[f"{name}, at {precision} precision"] = rate = peer_rate(case, form)
@@ -211,7 +228,7 @@ if __name__ == "__main__":
     parser.add_argument("--rehearse", action="store_true")
     given = parser.parse_args()
     try:
-        rate, note = MEASURES[given.name](Case(given.workload, given.data, given.rehearse))
+        rate, note = MEASURES[given.name](case_of(given.workload, given.data, given.rehearse))
     except ModuleNotFoundError as error:
         if given.name not in ("pot", "ott"):
             raise

@@ -14,11 +14,11 @@ def test_a_job_on_a_card_is_killed_and_resumed(tmp_path):
 
 @needs_compiler
 @pytest.mark.parametrize(
-    ("name", "workload"), [("dsink", "digits"), ("pot", "digits"), ("pot", "cells"), ("peak", "digits")]
+    ("name", "workload"), [("dsink", "digits"), ("dsink", "flow"), ("pot", "digits"), ("peak", "digits")]
 )
 def test_a_rate_is_measured_at_the_required_accuracy(name, workload):
     with Machine().installed():
-        assert gpu_rates.MEASURES[name](gpu_rates.Case(workload, rehearse=True))[0] > 0
+        assert gpu_rates.MEASURES[name](gpu_rates.case_of(workload, rehearse=True))[0] > 0
 
 
 def test_each_workload_is_compared_with_its_own_fastest_peer(tmp_path):
