@@ -1,6 +1,6 @@
 """Run a job, kill it, resume it, and run it again in the background: on this system, or on an emulated one.
 
-python -m tests.benchmarks.systems                    on this system, be it Linux, macOS or Windows
+python -m tests.benchmarks.systems [ROWS]             on this system, be it Linux, macOS or Windows
 python -m tests.benchmarks.systems windows FOLDER     under Wine
 python -m tests.benchmarks.systems arm FOLDER         under QEMU
 
@@ -18,7 +18,8 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-ROWS = 96
+ROWS = 400
+EMULATED_ROWS = 28  # These tiles take long enough for a kill to fall among them.
 TILE = 4
 PATIENCE_SECONDS = 7200  # An emulated CPU takes minutes to compile a solver.
 
@@ -31,7 +32,7 @@ distributed.metrics._WindowsTime.resync = lambda self: setattr(self, "delta", se
 """
 
 
-def trial(folder):
+def trial(folder, count):
     import numpy as np
     from scipy.spatial.distance import cdist
 
@@ -47,22 +48,21 @@ def trial(folder):
     def wait_until(condition):
         while not condition():
             assert time.monotonic() < began + PATIENCE_SECONDS
-            time.sleep(0.1)
+            time.sleep(0.2)
 
     def passed(step):
         print(f"{time.monotonic() - began:6.0f} s  {step}", flush=True)
 
     began = time.monotonic()
     print(sys.platform, platform.machine(), "Python", platform.python_version(), flush=True)
-    images = np.load(DIGITS)["images"][:ROWS]
+    images = np.load(DIGITS)["images"][:count]
     np.save(folder / "x.npy", images)
     killed = folder / "killed.zarr"
     calm = folder / "calm.zarr"
 
     with started("run", folder / "x.npy", "-o", killed, "--tile", TILE, stdin=subprocess.PIPE) as job:
-        wait_until(lambda: len(records(killed)) > 2 or job.poll() is not None)
+        wait_until(lambda: records(killed) or job.poll() is not None)
         assert job.poll() is None, job.stderr.read()
-        assert dsink.status(killed).state == "running"
     kept = records(killed)
     status = dsink.status(killed)
     assert status.state == "incomplete" and status.pairs_done < status.pairs_total, status
@@ -75,13 +75,14 @@ def trial(folder):
     matrix = result.to_numpy()
     cells = np.indices((8, 8)).reshape(2, -1).T
     cost = cdist(cells, cells)
-    rows = reference.normalise(images.reshape(ROWS, -1))
-    for row, column in np.random.default_rng(0).integers(ROWS, size=(10, 2)):
+    rows = reference.normalise(images.reshape(count, -1))
+    for row, column in np.random.default_rng(0).integers(count, size=(10, 2)):
         true = reference.solve(rows[row], rows[column], cost, status.settings["reg"]).sinkhorn
         assert reference.within_promise(matrix[row, column], true, cost)
     passed("10 values are within the promise")
 
     dsink_command("submit", folder / "x.npy", "-o", calm, "--tile", TILE)
+    assert dsink.status(calm).state == "running"
     wait_until(lambda: dsink.status(calm).state != "running")  # This reads files as they are replaced.
     assert dsink.status(calm).state == "complete" and chunks(calm) == chunks(killed)
     passed("a job in the background outlived its command, and gave the same bits")
@@ -156,7 +157,7 @@ def emulate(system, folder, *arguments):
     """Run the trial on another system's Python, or run that Python with `arguments`."""
     python, environment = {"windows": windows_python, "arm": arm_python}[system](Path(folder).absolute())
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}  # Wine needs pipes.
-    command = [*python, *(arguments or ["-m", __spec__.name])]
+    command = [*python, *(arguments or ["-m", __spec__.name, str(EMULATED_ROWS)])]
     with subprocess.Popen(command, cwd=ROOT, env=os.environ | environment, **pipes) as process:
         for line in process.stdout:
             print(line.decode(errors="replace").rstrip(), flush=True)
@@ -164,7 +165,7 @@ def emulate(system, folder, *arguments):
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
+    if sys.argv[2:]:
         sys.exit(emulate(*sys.argv[1:]))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        trial(Path(scratch))
+        trial(Path(scratch), int(sys.argv[1]) if sys.argv[1:] else ROWS)
