@@ -1,5 +1,6 @@
 """A store's files, by key. A write is atomic, and has reached the disk when it returns."""
 
+import asyncio
 import errno
 import hashlib
 import math
@@ -226,6 +227,15 @@ class LocalFiles(Files):
 class _LeasedStore(LocalStore):
     """A folder that Zarr writes under the lease. With no rival writer, it needs no hard link to create a file."""
 
+    async def set(self, key: str, value: Any) -> None:
+        await asyncio.to_thread(self._write_unsynced, key, value.to_bytes())
+
+    def _write_unsynced(self, key: str, data: bytes) -> None:
+        """Zarr's own write would not wait for a file that is in use on Windows."""
+        with closing(_LocalBatch(str(self.root))) as batch:
+            batch.write(key, data)
+            batch.name(os.replace)
+
     async def set_if_not_exists(self, key: str, value: Any) -> None:
         if not await self.exists(key):
             await self.set(key, value)
@@ -255,12 +265,15 @@ class _LocalBatch(Batch):
     def publish(self, move: Callable[[str, str], None]) -> None:
         """Sync the files, `move` each to its key, and sync the folders."""
         sync(self._partials.values())
-        for key, partial in self._partials.items():
-            when_not_in_use(move, partial, f"{self._root}/{key}")
+        self.name(move)
         # Every level is synced each time, because another worker may have made a folder and not yet synced it.
         changed = [Path(folder) for folder in self._folders - {PARTIAL}]
         levels = {level for path in changed for level in (path, *path.parents)}
         sync(f"{self._root}/{level}" for level in levels)
+
+    def name(self, move: Callable[[str, str], None]) -> None:
+        for key, partial in self._partials.items():
+            when_not_in_use(move, partial, f"{self._root}/{key}")
 
     def close(self) -> None:
         for partial in self._partials.values():

@@ -77,7 +77,7 @@ def test_on_windows_a_job_waits_for_files_that_others_have_open(windows, store, 
         tried = set()
 
         def denying(path, *arguments, **options):
-            if str(path).startswith(str(store)) and path not in tried and not str(path).endswith(".partial"):
+            if str(path).startswith(str(store)) and path not in tried:
                 tried.add(path)
                 raise PermissionError(errno.EACCES, "The process cannot access the file")
             return call(path, *arguments, **options)
