@@ -27,11 +27,13 @@ from dsink.readers.text.table import read_text
 from dsink.readers.workbook import read_workbook
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".tab", ".dat", ".vec")
+PARQUET_SUFFIXES = (".parquet", ".pq")
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 # A table may hold labels among its values, so its reader applies the hints itself.
 TABLE_READERS: dict[str, Callable[[Path, str | None, Hints], Table]] = {
     **dict.fromkeys(TEXT_SUFFIXES, read_text),
-    **dict.fromkeys((".parquet", ".pq"), read_parquet),
-    **dict.fromkeys((".xlsx", ".xlsm"), read_workbook),
+    **dict.fromkeys(PARQUET_SUFFIXES, read_parquet),
+    **dict.fromkeys(WORKBOOK_SUFFIXES, read_workbook),
 }
 ARRAY_READERS: dict[str, Callable[[Path, str | None], Table]] = {
     ".npy": read_npy,

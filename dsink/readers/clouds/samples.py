@@ -1,8 +1,6 @@
 """From arrays, a long table or some files to a checked collection of clouds."""
 
 import os
-import string
-import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,11 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dsink.errors import InputError, warn
-from dsink.labels import as_text, key, listed, natural_order, shortened
-from dsink.outliers import Sample, Sign, find_outliers, series_of
-from dsink.readers.clouds.formats import SAMPLE_SUFFIXES, from_frame, read_file, read_points
+from dsink.labels import as_text, key, natural_order, shortened
+from dsink.readers.clouds.formats import SAMPLE_SUFFIXES, read_file, read_points
+from dsink.readers.clouds.frames import from_frame
+from dsink.readers.clouds.review import (
+    MIN_REPEATS,
+    describing_samples,
+    warn_of_labels,
+    warn_of_near_misses,
+    warn_of_totals,
+    without_ids,
+)
 from dsink.readers.clouds.table import Column, PointTable, find_column
-from dsink.readers.columns import is_label_heading
 from dsink.readers.dispatch import is_path
 from dsink.readers.files import files_below, format_suffix, note_left_out
 from dsink.readers.hints import Hints
@@ -29,12 +34,6 @@ from dsink.samples.clouds import (
     on_common_features,
     require_coordinates,
 )
-
-MIN_REPEATS = 20  # A column is taken to describe samples once this many points have repeated their sample's value.
-MIN_TOTALLED_POINTS = 8
-JUDGED_POINTS = 2000  # This many points show whether a column holds labels.
-LABEL_SIGNS = (Sign.STEADY, Sign.CYCLES, Sign.IDS, Sign.WHOLE)
-CHOOSE_FEATURES = "choose the features with columns= (--columns)"
 
 
 def from_samples(
@@ -73,16 +72,16 @@ def from_table(
     masses = _masses(table, keys[1:])
     first_of_row = first_rows[sample_of_row]
 
-    table = _without_ids(table)
+    table = without_ids(table)
     if table.may_hold_labels and table.names:
         constant = [
             name for name, values in zip(table.names, table.points.T, strict=True) if _is_constant(values, first_of_row)
         ]
-        unwanted = _describing_samples(table.origin, constant, table.names, len(sample_of_row) - len(ids))
+        unwanted = describing_samples(table.origin, constant, table.names, len(sample_of_row) - len(ids))
         table = table.without([at for at, name in enumerate(table.names) if name in unwanted])
-        _warn_of_labels(table, skipped=constant)
+        warn_of_labels(table, skipped=constant)
 
-    _warn_of_totals(table)
+    warn_of_totals(table)
     names = FeatureSet.of(table.points.shape[1], table.names, "").names
     clouds = []
     members = np.split(np.argsort(sample_of_row, kind="stable"), np.cumsum(np.bincount(sample_of_row))[:-1])
@@ -113,7 +112,7 @@ def from_files(given: Any, weights: Any, hints: Hints, preparation: Preparation)
     files = [_read_sample(path, keys, hints, preparation, reports=path is paths[0]) for path in paths]
 
     constant = [name for name in files[0].constant_features if all(name in file.constant_features for file in files)]
-    unwanted = _describing_samples("the files", constant, files[0].names or (), sum(file.repeats for file in files))
+    unwanted = describing_samples("the files", constant, files[0].names or (), sum(file.repeats for file in files))
     clouds = []
     features = []
     for path, file in zip(paths, files, strict=True):
@@ -133,7 +132,7 @@ def from_files(given: Any, weights: Any, hints: Hints, preparation: Preparation)
 
 def _read_sample(path: Path, keys: Sequence[str], hints: Hints, preparation: Preparation, reports: bool) -> _File:
     """Read, check and subsample one file. Only the first `reports` on its columns, since all have the same."""
-    table = _without_ids(read_file(path, None, keys, hints), reports)
+    table = without_ids(read_file(path, None, keys, hints), reports)
     points = table.points
     if points.ndim != 2 or not len(points):
         Cloud.checked(points, None, str(path))  # It raises the error that names the fault.
@@ -145,11 +144,11 @@ def _read_sample(path: Path, keys: Sequence[str], hints: Hints, preparation: Pre
             if _is_constant(values, first_of_row):
                 (constant[name],) = Column.of_numbers(values[:1]).at(first_row)
         if reports:
-            _warn_of_labels(table, skipped=[*constant])
+            warn_of_labels(table, skipped=[*constant])
     # A gap in a constant column is refused later, if that column turns out to be a feature.
     is_constant = [name in constant for name in table.names] if table.names else False
     require_coordinates(np.where(is_constant, 0, points), str(path), table.names, table.lines)
-    _warn_of_totals(table)
+    warn_of_totals(table)
     masses = Cloud.checked(first_of_row, _masses(table, keys), str(path)).masses
     cloud = Cloud(points, masses).subsample(preparation.max_points, preparation.seed)
     cloud = cloud._replace(points=cloud.points.copy())  # A mapped file would stay open.
@@ -217,21 +216,8 @@ def _groups(table: PointTable, by: str) -> tuple[np.ndarray, np.ndarray, list[st
         warn(f'every row of {table.origin} has its own "{shortened(by)}", so each sample is a single point')
     order = np.argsort(first_rows)
     ids = checked_ids([labels[at] for at in order], len(order), str(table.origin))
-    _warn_of_near_misses(ids, table.origin)
+    warn_of_near_misses(ids, table.origin)
     return np.argsort(order)[group_of_row], first_rows[order], ids
-
-
-def _warn_of_near_misses(ids: Sequence[str], origin: object) -> None:
-    """Warn of a sample that a slip in typing its name may have split in two."""
-    first_spelling: dict[str, str] = {}
-    for label in ids:
-        loose = unicodedata.normalize("NFKC", label).casefold().strip(string.whitespace + ".\0")
-        if first_spelling.setdefault(loose, label) != label:
-            warn(
-                f"{origin}: {listed([first_spelling[loose], label])} are taken for two samples, though their names "
-                "are nearly the same; if they are one, write its name in one way"
-            )
-            return
 
 
 def _masses(table: PointTable, names: Sequence[str]) -> np.ndarray | None:
@@ -271,63 +257,3 @@ def _constant_columns(
         for name, column in table.others.items()
         if key(name) not in map(key, skipped) and _is_constant(column.codes, first_of_row)
     }
-
-
-def _without_ids(table: PointTable, reports: bool = True) -> PointTable:
-    """The table less the columns of whole numbers that are headed like labels, or that only number the rows."""
-    if not table.may_hold_labels or not table.names:
-        return table
-    places = [
-        at
-        for at, name in enumerate(table.names)
-        if (is_label_heading(name) or (at == 0 and not name)) and not (table.points[:, at] % 1 > 0).any()
-    ]
-    if len(places) == len(table.names):
-        return table
-    headed = [table.names[at] for at in places if table.names[at] not in ("", "Unnamed: 0")]
-    if headed and reports:
-        warn(f"{table.origin}: left out {listed(headed)}, headed like labels. To keep any, {CHOOSE_FEATURES}")
-    return table.without(places)
-
-
-def _describing_samples(origin: object, constant: Sequence[str], names: Sequence[str], repeats: int) -> Sequence[str]:
-    """Which of the features that are `constant` within every sample are facts about it, such as an age."""
-    if not constant or len(constant) == len(names):
-        return ()
-    if repeats < MIN_REPEATS:
-        warn(
-            f"{origin}: {listed(constant)} is constant within every sample, but is kept as a feature, since the points "
-            f"are too few to tell. To leave it out, or to silence this, {CHOOSE_FEATURES}"
-        )
-        return ()
-    warn(
-        f"{origin}: left out {listed(constant)}, constant within every sample, from the features. "
-        f"To keep any, or to silence this, {CHOOSE_FEATURES}"
-    )
-    return constant
-
-
-def _warn_of_totals(table: PointTable) -> None:
-    """Warn of a spreadsheet's row of totals. Among a few points, the last can be the sum of the rest by chance."""
-    points = table.points
-    if table.lines is None or len(points) < MIN_TOTALLED_POINTS or not points[-1].any():
-        return
-    if np.allclose(points[:-1].sum(axis=0), points[-1], rtol=1e-3):
-        warn(f"{table.describe_row(len(points) - 1)} is the sum of those above, but is taken for a point; delete it")
-
-
-def _warn_of_labels(table: PointTable, skipped: Sequence[str]) -> None:
-    """Warn of features that look like a time, a row's number or a cluster's."""
-    assert table.names is not None
-    places = [at for at, name in enumerate(table.names) if name not in skipped]
-    names = [table.names[at] for at in places]
-    points = table.points[:JUDGED_POINTS, places].astype(np.float64)
-    if len(points) < MIN_REPEATS or not np.isfinite(points).all():
-        return
-    in_series, suspect = series_of(names, len(names))
-    for at, sign in find_outliers(Sample(points, "coordinates", suspect, in_series)).items():
-        if sign in LABEL_SIGNS and not in_series[at]:
-            warn(
-                f'{table.origin}: column "{shortened(names[at])}" {sign.value}, but is used as a feature. '
-                f"To leave it out, or to silence this, {CHOOSE_FEATURES}"
-            )

@@ -10,7 +10,7 @@ from scipy import sparse
 from dsink.arrays import computed, real_array
 from dsink.devices import require_memory
 from dsink.errors import InputError
-from dsink.labels import key, listed, shortened
+from dsink.labels import as_text, key, listed, shortened
 from dsink.readers.hints import Hints
 from dsink.readers.selection import Axis, select
 from dsink.readers.table import Table
@@ -39,9 +39,7 @@ def plain(value: Any) -> Any:
         if not math.isfinite(value):
             return None
         return int(value) if value.is_integer() and abs(value) < 2**53 else value
-    if isinstance(value, bytes):
-        return value.decode()
-    return value if isinstance(value, int) else str(value)
+    return value if isinstance(value, int) else as_text([value])[0]
 
 
 class PointTable(NamedTuple):
@@ -62,7 +60,7 @@ class PointTable(NamedTuple):
         require_memory(16 * math.prod(table.shape), f"{origin}, with {size},", "give rep= or columns= (--columns)")
         points = computed(real_array(table.data, str(origin)))
         points = points.toarray() if sparse.issparse(points) else np.asarray(points)
-        names = None if table.column_names is None else [str(name) for name in table.column_names]
+        names = None if table.column_names is None else as_text(table.column_names)
         return cls(origin, points[:, None] if points.ndim == 1 else points, names, others)
 
     def describe_row(self, row: int) -> str:
