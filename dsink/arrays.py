@@ -39,8 +39,13 @@ def real_array(values: Any, name: str) -> Any:
 
 def dense_array(values: Any, name: str) -> np.ndarray:
     """`values` in memory, as float64."""
-    values = computed(real_array(values, name))
-    return np.asarray(values.toarray() if sparse.issparse(values) else values, np.float64, order="C")
+    return np.asarray(in_memory(real_array(values, name)), np.float64, order="C")
+
+
+def in_memory(values: Any) -> np.ndarray:
+    """A sparse, a lazy or a NumPy array as a NumPy array, with no needless copy."""
+    values = computed(values)
+    return values.toarray() if sparse.issparse(values) else np.asarray(values)
 
 
 def computed(values: Any) -> Any:

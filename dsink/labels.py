@@ -90,6 +90,11 @@ def shortened(text: str, most: int = 60) -> str:
     return text if len(text) <= most else f"{text[: most - 3]}..."
 
 
+def counted(count: int, noun: str) -> str:
+    """Such as `1 bin` or `1,024 bins`."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def listed(names: Sequence[Any], most: int = 3) -> str:
     """The first few names, for a message."""
     more = f" and {len(names) - most:,} more" if len(names) > most else ""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dsink.errors import InputError
-from dsink.labels import as_text, listed
+from dsink.labels import as_text, counted, listed
 from dsink.problem.settings import positive_count, positive_number
 from dsink.readers import Hints, is_path
 from dsink.readers.clouds.samples import from_files, from_samples, from_table
@@ -258,15 +258,15 @@ def collection_of(clouds: Clouds, name: str, ids: Sequence[Any] | None) -> Cloud
 def summary(clouds: Clouds) -> str:
     """Such as `2 samples ("a", "b") of 10 to 20 points, with 3 features`."""
 
-    def counted(count: int, noun: str, names: Sequence[str] | None = None) -> str:
-        return f"{count:,} {noun}{'s' * (count != 1)}" + (f" ({listed(names)})" if names else "")
+    def named(count: int, noun: str, names: Sequence[str] | None) -> str:
+        return counted(count, noun) + (f" ({listed(names)})" if names else "")
 
     sizes = [len(points) for points in clouds.points]
     points = counted(max(sizes), "point")
     if min(sizes) < max(sizes):
         points = f"{min(sizes):,} to {points}"
-    features = counted(clouds.points[0].shape[1], "feature", clouds.features)
-    return f"{counted(len(clouds), 'sample', clouds.ids)} of {points}, with {features}"
+    features = named(clouds.points[0].shape[1], "feature", clouds.features)
+    return f"{named(len(clouds), 'sample', clouds.ids)} of {points}, with {features}"
 
 
 def checked_preparation(max_points: Any, seed: Any, asinh: Any = None) -> Preparation:

@@ -8,7 +8,7 @@ from itertools import product
 from typing import TYPE_CHECKING, Any, Literal
 
 from dsink.errors import InputError
-from dsink.labels import as_text, listed
+from dsink.labels import as_text, counted, listed
 from dsink.problem.settings import Negatives, UnknownBins
 from dsink.problem.tables import FileName
 
@@ -269,15 +269,11 @@ def _report(path: str, table: "Table", row_noun: str, column_noun: str) -> None:
     if not table.shape:
         return
     height, *row_shape = table.shape
-    size = _counted(math.prod(row_shape), column_noun)
+    size = counted(math.prod(row_shape), column_noun)
     if len(row_shape) > 1:
         size += f" ({' x '.join(map(str, row_shape))})"
-    rows = _counted(height, row_noun) + _first_names(table.row_names)
+    rows = counted(height, row_noun) + _first_names(table.row_names)
     print(f"{path}: {rows} of {size}{_first_names(table.column_names)}", file=sys.stderr, flush=True)
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def _first_names(names: Any) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 import scipy
 from scipy import sparse
 
+from dsink.arrays import in_memory
 from dsink.errors import InputError
 from dsink.extras import optional
 from dsink.readers.files import note_left_out, parsing, pick
@@ -103,7 +104,7 @@ def _is_more_than_a_number(value: Any) -> bool:
 
 def _stacked(origin: str, cells: list[Any]) -> np.ndarray:
     """One histogram for each cell."""
-    arrays = [np.squeeze(cell.toarray() if sparse.issparse(cell) else cell) for cell in cells]
+    arrays = [np.squeeze(in_memory(cell)) for cell in cells]
     for number, array in enumerate(arrays, 1):
         if array.shape != arrays[0].shape:
             raise InputError(

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from dsink.arrays import BLOCK_ENTRIES, row_blocks, rows_per_block
+from dsink.arrays import BLOCK_ENTRIES, in_memory, row_blocks, rows_per_block
 from dsink.outliers import EDGE_COLUMNS, Kind, Sample, Sign, find_outliers, series_of
 from dsink.readers.columns import Columns
 from dsink.readers.selection import Axis
@@ -80,7 +80,7 @@ def _read_rows(table: Table, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray
     sums = np.zeros(table.shape[1])
     for start, block in row_blocks(source, rows_per_block(source)):
         part = block[wanted[(wanted >= start) & (wanted < start + block.shape[0])] - start]
-        parts.append(part.toarray() if sparse.issparse(part) else part)
+        parts.append(in_memory(part))
         sums += block.sum(axis=0, dtype=np.float64)
     values = np.concatenate(parts, dtype=np.float64)
     return np.nan_to_num(values, posinf=0, neginf=0), np.nan_to_num(sums, posinf=0, neginf=0)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from dsink.arrays import computed
+from dsink.arrays import in_memory
 from dsink.errors import InputError
 from dsink.samples.source import RowSource
 
@@ -64,8 +64,7 @@ class Table:
         return {**vars(self), "source": self.data}  # An open file cannot be pickled.
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        values = computed(self.data)
-        return np.array(values.toarray() if sparse.issparse(values) else values, dtype, copy=copy)
+        return np.array(in_memory(self.data), dtype, copy=copy)
 
     def transposed(self) -> "Table":
         """The table with its last axis first, which also suits a stack of images as MATLAB keeps it."""

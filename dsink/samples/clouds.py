@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from scipy import sparse
 
-from dsink.arrays import BLOCK_ENTRIES, computed, dense_array, real_array
+from dsink.arrays import BLOCK_ENTRIES, dense_array, in_memory, real_array
 from dsink.errors import InputError, warn
 from dsink.labels import is_positional, key, listed, shortened
 from dsink.samples.annotations import Annotation
@@ -35,9 +35,9 @@ class Cloud(NamedTuple):
         lines: np.ndarray | None = None,
     ) -> "Cloud":
         """A copy of what the user gave. Messages call it `sample`, and give a point's line if it is from a text."""
-        points = computed(real_array(points, sample))
+        points = in_memory(real_array(points, sample))
         dtype = np.float32 if points.dtype == np.float32 else np.float64
-        points = np.array(points.toarray() if sparse.issparse(points) else points, dtype, order="C")
+        points = np.array(points, dtype, order="C")
         points = points[:, None] if points.ndim == 1 else points
         if points.ndim != 2:
             raise InputError(f"{sample} has shape {points.shape}; give it one point a row, and one feature a column")

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dsink.errors import DamagedStoreError
-from dsink.labels import listed
+from dsink.labels import counted, listed
 from dsink.storage.inputs import AXES, COST_ARRAYS, Inputs
 from dsink.storage.metadata import Metadata, damaged_metadata, read_metadata
 from dsink.storage.records import Tiles, TileStats
@@ -42,7 +42,7 @@ class Losses(NamedTuple):
         """What is lost and how to mend it, or None if nothing is."""
         if self.inputs:
             return str(self.inputs)
-        parts = [f"the files of {self.tiles.sum():,} finished tiles"] if self.tiles.any() else []
+        parts = [f"files of {counted(self.tiles.sum(), 'finished tile')}"] if self.tiles.any() else []
         if self.metadata:
             parts.append(listed(self.metadata))
         if not parts:

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
 
-from dsink.arrays import computed, real_array
+from dsink.arrays import in_memory, real_array
 from dsink.devices import require_memory
 from dsink.errors import InputError
 from dsink.labels import as_text, key, listed, shortened
@@ -58,8 +57,7 @@ class PointTable(NamedTuple):
         table = select(table, origin, hints)
         size = f"{' x '.join(f'{length:,}' for length in table.shape)} coordinates"
         require_memory(16 * math.prod(table.shape), f"{origin}, with {size},", "give rep= or columns= (--columns)")
-        points = computed(real_array(table.data, str(origin)))
-        points = points.toarray() if sparse.issparse(points) else np.asarray(points)
+        points = in_memory(real_array(table.data, str(origin)))
         names = None if table.column_names is None else as_text(table.column_names)
         return cls(origin, points[:, None] if points.ndim == 1 else points, names, others)
 
