@@ -16,7 +16,15 @@ from dsink.problem.settings import Dtype
 from dsink.solvers.acceleration.preconditioner import MAX_TERMS
 from dsink.solvers.acceleration.warm_start import MAX_SETUP_SHARE, WarmStart, mean_row, rule_for_terms, target_ranks
 from dsink.solvers.base import CheckCancelled, PairBatch, Solution
-from dsink.solvers.cuda.pair.launches import Potentials, Queued, Start, max_scratch_bytes, queue, results_of
+from dsink.solvers.cuda.pair.launches import (
+    Potentials,
+    Queued,
+    Start,
+    enter_results,
+    max_scratch_bytes,
+    queue,
+    results_of,
+)
 from dsink.solvers.cuda.pair.layouts import Layout, layouts_of, pair_size, whole_layout
 from dsink.solvers.cuda.pair.runs import Runs, runs_of_list, runs_of_rectangle
 from dsink.solvers.cuda.pair.variants import MIN_BLOCKS, VARIANTS, LayoutName, Loop, Variant
@@ -76,20 +84,14 @@ class BlockPerPairSolver:
     def solve(
         self, batch: PairBatch, stop: StoppingRule, check_cancelled: CheckCancelled, *, potentials: bool = False
     ) -> Solution:
-        potentials = potentials and not stop.fixed_iterations
-        solution = Solution.unsolved(batch, potentials)
+        solution = Solution.unsolved(batch, potentials and not stop.fixed_iterations)
         for which, layout in layouts_of(self._variant(batch, stop), batch, self.device):
             pairs = batch.take(which)
-            n = pairs.support_sizes()[0][:, None] if potentials else np.zeros((0, 1), int)
-            wanted = Potentials(int(n.max(initial=0)))
+            wanted = Potentials.for_solution(solution, pairs)
             target = np.flatnonzero(np.bincount(pairs.target))
             make_runs = partial(runs_of_list, pairs)
             started = self._start(layout, pairs, target, pairs.size, make_runs, stop, check_cancelled, wanted)
-            values, n_iter, f = started.finish(check_cancelled)
-            solution.values[which] = values
-            solution.n_iter[which] = n_iter
-            if potentials:
-                solution.set_potentials(np.arange(batch.size)[which], f[np.arange(wanted.width) < n])
+            enter_results(started.finish(check_cancelled), pairs, solution, which)
         return solution.flagged_where_nan()
 
     def start(

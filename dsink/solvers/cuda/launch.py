@@ -9,6 +9,7 @@ import numpy as np
 
 from dsink.devices import Device, Gpu
 from dsink.solvers.acceleration.anderson import HISTORY, RIDGE
+from dsink.solvers.rule import Rule
 from dsink.solvers.stopping import (
     COST_TO_DUAL_RATIO,
     FAILED,
@@ -67,6 +68,26 @@ def kernel_on(device: Device, file: str, name: str, dtype: Any, **constants: flo
     """The compiled function `name` of a .cu file."""
     assert isinstance(device, Gpu)
     return device.card.kernel(source_of(file), options_for(np.dtype(dtype), **constants), name)
+
+
+def rule_numbers(rule: Rule, dtype: Any) -> np.ndarray:
+    """The `Rule` of state.cuh."""
+    numbers = (
+        rule.stop.transport,
+        rule.stop.relative,
+        rule.stop.absolute,
+        rule.stop.max_marginal_error,
+        rule.stop.max_cost_range,
+        rule.precision.tiny,
+        rule.precision.rounding,
+        rule.step_precision.max_potential,
+        rule.step_precision.rounding,
+        rule.patience,
+        rule.max_cost,
+        *rule.penalty,
+        rule.exponent,
+    )
+    return np.minimum(numbers, np.finfo(dtype).max)
 
 
 def round_up(count: Any, multiple: int) -> Any:

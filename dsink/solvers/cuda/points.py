@@ -11,7 +11,15 @@ from dsink.problem.formulation import Unbalanced
 from dsink.problem.settings import Dtype
 from dsink.solvers.acceleration.summaries import Summaries
 from dsink.solvers.base import CheckCancelled, PairBatch, Solution
-from dsink.solvers.cuda.pair.launches import Potentials, Queued, Start, max_scratch_bytes, queue, results_of
+from dsink.solvers.cuda.pair.launches import (
+    Potentials,
+    Queued,
+    Start,
+    enter_results,
+    max_scratch_bytes,
+    queue,
+    results_of,
+)
 from dsink.solvers.cuda.pair.layouts import Layout, pair_size, point_layout
 from dsink.solvers.cuda.pair.runs import runs_of_list
 from dsink.solvers.cuda.pair.variants import Loop, Variant
@@ -57,24 +65,18 @@ class CudaPointSolver:
         cost = batch.geometry.cost
         assert isinstance(cost, SamplePoints)
         check_cancelled()
-        potentials = potentials and not stop.fixed_iterations
-        solution = Solution.unsolved(batch, potentials)
+        solution = Solution.unsolved(batch, potentials and not stop.fixed_iterations)
         summaries = None if self.scaling or stop.fixed_iterations else Summaries.of(batch)
         points = summaries.points if summaries else cost.embedded
         layout = point_layout(self._variant(batch, stop), batch.geometry, points, self.device)
         for which in self._parts(batch, summaries):
             pairs = batch.take(which)
-            n = pairs.support_sizes()[0][:, None] if potentials else np.zeros((0, 1), int)
-            wanted = Potentials(int(n.max(initial=0)))
+            wanted = Potentials.for_solution(solution, pairs)
             if summaries:
                 launches = self._queue_from_summaries(layout, pairs, summaries, stop, wanted)
             else:
                 launches = [self._queue(layout, pairs, stop, None, wanted)]
-            values, n_iter, f = results_of(launches, self._gpu).finish(check_cancelled)
-            solution.values[which] = values
-            solution.n_iter[which] = n_iter
-            if potentials:
-                solution.set_potentials(which, f[np.arange(wanted.width) < n])
+            enter_results(results_of(launches, self._gpu).finish(check_cancelled), pairs, solution, which)
         return solution.flagged_where_nan()
 
     def _variant(self, batch: PairBatch, stop: StoppingRule) -> Variant:

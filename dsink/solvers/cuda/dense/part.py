@@ -16,7 +16,7 @@ from dsink.solvers.acceleration.preconditioner import MODE_TRIES
 from dsink.solvers.base import CheckCancelled
 from dsink.solvers.cuda.dense.launch import PAUSED, PROGRESS_WORDS, STATE_FIELDS
 from dsink.solvers.cuda.dense.stage import Pairs, Stage
-from dsink.solvers.cuda.pair.launches import rule_numbers
+from dsink.solvers.cuda.launch import rule_numbers
 from dsink.solvers.kernels import Kernel
 from dsink.solvers.stopping import COST_TO_DUAL_RATIO, READY, RUNNING
 

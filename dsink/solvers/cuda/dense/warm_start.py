@@ -16,7 +16,7 @@ from dsink.solvers.base import CheckCancelled
 from dsink.solvers.cuda.dense.launch import MODE_ROWS
 from dsink.solvers.cuda.dense.part import Modes, Part, Start
 from dsink.solvers.cuda.dense.stage import Pairs, Stage
-from dsink.solvers.cuda.pair.launches import rule_numbers
+from dsink.solvers.cuda.launch import rule_numbers
 from dsink.solvers.stopping import COST_TO_DUAL_RATIO
 
 MAX_TERM_SHARE = 1 / 6  # Warm starts do not repay their terms if those are more than this share of the pairs.

@@ -6,8 +6,8 @@ import numpy as np
 
 from dsink.devices import Array, Gpu
 from dsink.solvers.acceleration.scaling import SCALING_PATIENCE
-from dsink.solvers.base import CheckCancelled, PairBatch
-from dsink.solvers.cuda.launch import WARP, round_up
+from dsink.solvers.base import CheckCancelled, PairBatch, Solution
+from dsink.solvers.cuda.launch import WARP, round_up, rule_numbers
 from dsink.solvers.cuda.pair.layouts import PACK_BYTES, DeviceRows, Layout, pair_size
 from dsink.solvers.cuda.pair.runs import SOURCE, Runs
 from dsink.solvers.cuda.pair.variants import CANCELLED_RUNS, MIN_BLOCKS, Variant
@@ -34,6 +34,11 @@ class Potentials(NamedTuple):
 
     width: int = 0
     by_bin: bool = False
+
+    @classmethod
+    def for_solution(cls, solution: Solution, pairs: PairBatch) -> "Potentials":
+        """Rows for the supports of these pairs' sources, if `solution` keeps potentials."""
+        return cls() if solution.potentials is None else cls(int(pairs.support_sizes()[0].max()))
 
 
 class Queued(NamedTuple):
@@ -93,7 +98,7 @@ def queue(
         device, np.int32, np.zeros(len(parts)), runs.table[order], runs.targets, runs.target_outputs
     )
     rules, run_offsets, target_offsets = _uploaded_together(
-        device, dtype, _rule_numbers(variant, batch, stop, start), runs.offsets[order], runs.target_offsets
+        device, dtype, _both_rules(variant, batch, stop, start), runs.offsets[order], runs.target_offsets
     )
     sources = DeviceRows.of(batch.sources, device, dtype, layout.source_bins)
     rows = *sources, *DeviceRows.of(batch.targets, device, dtype, layout.target_bins)
@@ -141,6 +146,14 @@ def results_of(launches: list[Queued], device: Gpu) -> Started[list[np.ndarray]]
     return Started(finish, abandon)
 
 
+def enter_results(results: list[np.ndarray], pairs: PairBatch, solution: Solution, which: np.ndarray | slice) -> None:
+    """Put what `results_of` gave for some `pairs` in their places, `which`, in the solution of their batch."""
+    solution.values[which], solution.n_iter[which], f = results
+    if solution.potentials is not None:
+        in_support = np.arange(f.shape[1]) < pairs.support_sizes()[0][:, None]
+        solution.set_potentials(np.arange(len(solution.values))[which], f[in_support])
+
+
 def _typical(sizes: np.ndarray) -> int:
     rank = int(TYPICAL_QUANTILE * len(sizes))
     return int(np.partition(sizes, rank)[rank])
@@ -158,32 +171,12 @@ def _block_shape(device: Gpu, registers: int, threads: int, wanted_bytes: int) -
     return BlockShape(threads, min(shared_bytes, limits.block_shared), blocks * limits.processors)
 
 
-def _rule_numbers(variant: Variant, batch: PairBatch, stop: StoppingRule, start: Start | None) -> np.ndarray:
+def _both_rules(variant: Variant, batch: PairBatch, stop: StoppingRule, start: Start | None) -> np.ndarray:
     """Two of `Rule` in state.cuh: that of a pair, and that of a step of epsilon scaling."""
     is_scaling = variant.loop == "scaling" or (variant.layout == "points" and start is None)
     first = Rule.of(batch, stop, variant.dtype, SCALING_PATIENCE if is_scaling else PATIENCE)
     second = first.for_scaling_steps() if is_scaling else first
     return np.array([rule_numbers(first, variant.dtype), rule_numbers(second, variant.dtype)])
-
-
-def rule_numbers(rule: Rule, dtype: Any) -> np.ndarray:
-    """The `Rule` of state.cuh."""
-    numbers = (
-        rule.stop.transport,
-        rule.stop.relative,
-        rule.stop.absolute,
-        rule.stop.max_marginal_error,
-        rule.stop.max_cost_range,
-        rule.precision.tiny,
-        rule.precision.rounding,
-        rule.step_precision.max_potential,
-        rule.step_precision.rounding,
-        rule.patience,
-        rule.max_cost,
-        *rule.penalty,
-        rule.exponent,
-    )
-    return np.minimum(numbers, np.finfo(dtype).max)
 
 
 def _uploaded_together(device: Gpu, dtype: Any, *arrays: np.ndarray) -> list[Array]:
