@@ -24,8 +24,8 @@ def long_job(digits, client, tmp_path_factory):
 
 
 def test_a_short_campaign_of_random_kills(tmp_path):
-    phases, _ = campaign(8, tmp_path, rows=150)
-    assert phases.total() == 8
+    found = campaign(8, tmp_path, ["matrix", "nearest", "joined tiles"], rows=120)
+    assert [phases.total() for phases, _ in found.values()] == [3, 3, 2]
 
 
 @pytest.mark.parametrize("overwriting", [False, True])
