@@ -22,6 +22,7 @@ nav:
       - Values and costs: values.md
       - Estimating a job: estimate.md
       - Neighbours: neighbors.md
+      - An index, and lists of pairs: queries.md
       - Exports and plots: outputs.md
       - GPUs: gpu.md
       - Clusters: clusters.md
@@ -30,6 +31,7 @@ nav:
       - The paper, reproduced: paper.md
   - API reference:
       - Computing distances: reference/computing.md
+      - An index: reference/querying.md
       - Inputs and costs: reference/inputs.md
       - Results: reference/results.md
       - Jobs and stores: reference/jobs.md

@@ -168,7 +168,8 @@ def default_list_tile(count: int, pair_seconds: float, entries_per_pair: float, 
 
     `unkept_rows` counts the collections' rows if a worker cannot keep them all, and so may read all for each tile.
     """
-    size = min(2 / pair_seconds, 2**23 / entries_per_pair, 8192)  # Some seconds at most, and 100 MB of rows.
+    # Some seconds at most, and 100 MB of rows. The third term allows for pairs that share no row, and so are slow.
+    size = min(2 / pair_seconds, 2**23 / entries_per_pair, max(count / 2048, 8192))
     size = min(max(size, unkept_rows / 16), max(count / 16, min(size, 0.01 / pair_seconds)))
     size = max(size, count / 50_000, 1)  # Smaller tiles would make too many files.
     return min(_power_of_two_below(size), MAX_TILE_PAIRS, count)

@@ -77,6 +77,16 @@ def test_a_cost_that_is_computed_in_blocks(monkeypatch):
     assert_promise(found.values, true_matrix(ROWS, COST, 0.5, "divergence", ROWS[::-1])[*PAIRS.T], COST)
 
 
+@pytest.mark.filterwarnings("ignore:.*flagged")
+def test_independence_of_few_pairs_among_many_rows(monkeypatch):
+    monkeypatch.setattr("dsink.solvers.exact.independence.MAX_WASTE", 0)
+    cost = np.where(COST.max() == COST, np.inf, COST)
+    a, b = (ROWS / ROWS.sum(axis=1, keepdims=True))[PAIRS.T]
+    true = np.where(((a @ np.isinf(cost)) * b).any(axis=1), np.nan, (a @ COST * b).sum(axis=1))
+    assert 0 < np.isnan(true).sum() < 30
+    np.testing.assert_allclose(paired(cost=cost, value="independence", reg=None).values, true, rtol=1e-6)
+
+
 def test_fixed_iterations_give_the_matrix_in_either_direction():
     matrix = dsink.pairwise(ROWS, cost=COST, reg=0.5, iterations=2).to_numpy()
     np.testing.assert_allclose(paired(iterations=2).values, matrix[*PAIRS.T], rtol=1e-5)

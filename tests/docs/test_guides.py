@@ -67,15 +67,21 @@ def test_patients(follow, active_client, monkeypatch):
     assert Path("fcs.png").exists()
 
 
+@pytest.mark.filterwarnings("ignore:.*bins that the cost lacks")
 def test_documents(follow, active_client):
     counts, topics = grouped_counts(22, 24)
-    words = np.array([letter * 4 for letter in "abcdefghijklmnopqrstuvwxyz"])
+    words = np.array([letter * 4 for letter in "abcdefghijklmnopqrstuvwxyz"], object)
+    words[24:] = "striker", "goal"
     vectors = np.eye(3)[np.arange(26) % 3] + np.random.default_rng(1).normal(0, 0.1, (26, 3))
     pd.DataFrame(counts, columns=words[:24]).assign(TOPIC=topics).to_parquet("counts.parquet")
     pd.DataFrame(vectors, words).sample(frac=1, random_state=0).to_csv("vectors.txt", sep=" ", header=False)
-    found = follow("documents")
-    assert found["score"] == 1
     texts = [" ".join(np.repeat(words[:24], row)) for row in counts[:3]]
+    Path("articles").mkdir()
+    for name, text in zip("abcde", [*texts, f"{texts[1]} unheard", "A goal by the striker"], strict=True):
+        Path(f"articles/{name}.txt").write_text(text, "utf-8")
+    found = follow("documents")
+    assert next(iter(found["nearest"])) == "e" and [*found["distinct"]] == [*"abce"]
+    assert found["score"] == 1
     by_name = found["model"][0].fit_transform(found["counts"][:3])
     np.testing.assert_allclose(found["to_distances"].fit_transform(texts), by_name, rtol=2e-3, atol=1e-4)
 

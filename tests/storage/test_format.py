@@ -78,6 +78,26 @@ def test_clouds_of_format_2_open_whole_and_grow(store, client):
     assert zarr.open_group(store, mode="r").attrs["dsink"]["format"] == 2  # dsink 0.1.0 refuses it.
 
 
+def test_a_half_finished_list_of_pairs_of_format_2_resumes(store, client):
+    shutil.copytree(STORES / "format-2-pairs.zarr", store)
+    kept = records(store)
+    found = dsink.resume(store, cluster=client)
+    assert len(kept) == 1 and kept.items() < records(store).items() and dsink.verify(store).ok
+    assert (found.rows.tolist(), found.columns.tolist()) == ([5, 0, 2, 2, 1], [1, 3, 2, 4, 5])
+    assert_promise(found.values, true_matrix(ROWS, COST, 0.5)[found.rows, found.columns], COST)
+
+
+def test_an_index_of_format_2_opens_whole_and_grows(store):
+    """It was built of three rows and an empty one, and then one more was added."""
+    shutil.copytree(STORES / "format-2-index.zarr", store)
+    dsink.Index.open(store).add(ROWS[4], ["e"])
+    index = dsink.Index.open(store)
+    assert index.ids.tolist() == ["a", "b", "c", "empty", "d", "e"]
+    true = true_matrix(ROWS[5:], COST, 0.5, "divergence", ROWS[:5])
+    assert_promise(np.delete(index.distances(ROWS[5]), 3, axis=1), true, COST)
+    assert index.ids[index.query(ROWS[5], k=2).indices[0]].tolist() == ["abcde"[at] for at in true[0].argsort()[:2]]
+
+
 @pytest.mark.parametrize("ids", [None, ["007", "=1+1", "é", "", "NA", "a,b"]])
 def test_zarr_dask_and_xarray_read_a_store_without_warnings(store, client, ids):
     cost = np.where(COST > 1, np.inf, COST)

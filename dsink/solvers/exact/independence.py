@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -16,6 +17,7 @@ from dsink.solvers.rows import Row, renumbered
 from dsink.solvers.stopping import StoppingRule
 
 BLOCK_SIDE_BINS = 2048  # The cost is held one square block of this side at a time.
+MAX_WASTE = 64  # A matrix product is the faster way to some pairs, unless it has this many times as many entries.
 
 
 @dataclass(frozen=True)
@@ -37,12 +39,17 @@ class IndependenceSolver:
         used_sources, source = renumbered(batch.source)
         used_targets, target = renumbered(batch.target)
         rows = batch.sources[used_sources], batch.targets[used_targets]
-        totals, forbidden_moves = self._products(batch.geometry, *rows, check_cancelled)
+        if len(used_sources) * len(used_targets) <= MAX_WASTE * batch.size:
+            totals, forbidden_moves = self._products(batch.geometry, *rows, check_cancelled)
+            places: Any = source, target
+        else:
+            totals, forbidden_moves = self._products(batch.geometry, *rows, check_cancelled, (source, target))
+            places = slice(None)
         solution = Solution.unsolved(batch)
-        solution.values[:] = totals[source, target]
+        solution.values[:] = totals[places]
         solution.flags[:] = Flag.OK
         if forbidden_moves is not None:
-            is_infeasible = forbidden_moves[source, target] > 0
+            is_infeasible = forbidden_moves[places] > 0
             solution.values[is_infeasible] = np.nan
             solution.flags[is_infeasible] = Flag.INFEASIBLE
         return solution
@@ -56,11 +63,22 @@ class IndependenceSolver:
         return Started(lambda _: RectangleSolution(totals, None))
 
     def _products(
-        self, geometry: Geometry, sources: sparse.csr_array, targets: sparse.csr_array, check_cancelled: CheckCancelled
+        self,
+        geometry: Geometry,
+        sources: sparse.csr_array,
+        targets: sparse.csr_array,
+        check_cancelled: CheckCancelled,
+        only: tuple[np.ndarray, np.ndarray] | None = None,
     ) -> tuple[np.ndarray, np.ndarray | None]:
-        """For each source and target, the finite part of the value, and any number of forbidden moves."""
+        """The finite part of the value, and any number of forbidden moves: as matrices, or for `only` some pairs."""
         device = self.device
         xp = device.xp
+
+        def product(left: Array, right: Array) -> Array:
+            if only is None:
+                return left @ right.T
+            return (left[device.upload(only[0])] * right[device.upload(only[1])]).sum(axis=1)
+
         totals = None
         forbidden_moves = None
         for source_bins, a in _dense_parts(sources, device):
@@ -69,9 +87,11 @@ class IndependenceSolver:
                 cost = geometry.block_on(device, source_bins, target_bins)
                 if geometry.cost.has_infinite:
                     forbidden = xp.isinf(cost)
-                    forbidden_moves = _added(forbidden_moves, xp.sign(a) @ forbidden.astype("float64") @ xp.sign(b).T)
+                    forbidden_moves = _added(
+                        forbidden_moves, product(xp.sign(a) @ forbidden.astype("float64"), xp.sign(b))
+                    )
                     cost = xp.where(forbidden, 0.0, cost)
-                totals = _added(totals, a @ cost @ b.T)
+                totals = _added(totals, product(a @ cost, b))
         return device.download(totals), None if forbidden_moves is None else device.download(forbidden_moves)
 
     def plan(self, pair: PairBatch, stop: StoppingRule) -> tuple[np.ndarray, Flag]:
