@@ -1,5 +1,6 @@
 """A job that runs elsewhere, followed through its store alone."""
 
+import math
 import time
 from contextlib import suppress
 from typing import Any, Literal
@@ -13,10 +14,12 @@ from dsink.storage.files import files_at
 from dsink.storage.lease import EXPIRY_SECONDS, ask_to_stop, lease, live_holder
 from dsink.storage.manifest import read_manifest
 from dsink.storage.progress import Status
+from dsink.storage.retries import OutageError, retrying_for
 from dsink.storage.store import Store
 
 CANCEL_TIMEOUT_SECONDS = EXPIRY_SECONDS + 15  # Long enough for the lease of a driver that has died to end.
 MAX_POLL_SECONDS = 2.0
+MIN_STORE_WAIT_SECONDS = 1.0  # Even `wait(0)` repeats a read that has failed, for this long.
 
 
 class StillRunningError(JobError, TimeoutError):
@@ -67,7 +70,7 @@ class Job:
         Status
             As from `dsink.status`.
         """
-        return stores.status(self.path)
+        return stores.status_of(self._files)
 
     def wait(self, timeout: float | None = None, *, progress: bool | None = False) -> Status:
         """Wait until the job no longer runs, however it ends.
@@ -87,24 +90,32 @@ class Job:
         Raises
         ------
         TimeoutError
-            The job is still running after `timeout` seconds. It goes on.
+            The job is still running after `timeout` seconds, or its store is down then. It goes on.
+        StoreError
+            The store has been down for ten minutes.
         """
         began = time.monotonic()
+        deadline = math.inf if timeout is None else began + timeout
         with showing_progress(progress) as show:
-            status = self.status()
-            while status.state == "running":
+            while (status := self._status_by(deadline)).state == "running":
                 show(status)
-                waited = time.monotonic() - began
-                seconds = min(0.1 + waited / 10, MAX_POLL_SECONDS)
-                if timeout is not None:
-                    if waited >= timeout:
-                        raise StillRunningError(f"the job in {self.path} is still running after {timeout:g} s")
-                    seconds = min(seconds, timeout - waited)
-                time.sleep(seconds)
-                status = self.status()
+                now = time.monotonic()
+                if now >= deadline:
+                    raise StillRunningError(f"the job in {self.path} is still running after {timeout:g} s")
+                time.sleep(min(0.1 + (now - began) / 10, MAX_POLL_SECONDS, deadline - now))
             if status.state == "complete":
                 show(status)
         return status
+
+    def _status_by(self, deadline: float) -> Status:
+        """The status, without waiting for a store that is down beyond the deadline."""
+        try:
+            with retrying_for(max(deadline - time.monotonic(), MIN_STORE_WAIT_SECONDS)):
+                return self.status()
+        except OutageError as error:
+            if time.monotonic() < deadline:
+                raise
+            raise StillRunningError(f"the job may still be running: {error}") from None
 
     def result(self, timeout: float | None = None, *, progress: bool | None = None) -> Any:
         """Wait until the job is complete, and open its result.

@@ -9,8 +9,8 @@ from dsink.api.results.pairs import Pairs
 from dsink.errors import BusyError, StoreError
 from dsink.problem.settings import positive_count
 from dsink.runtime.verify import Verification, discard_damage, find_damage
-from dsink.storage.files import files_at
 from dsink.storage.index import read_index
+from dsink.storage.files import Files, files_at
 from dsink.storage.lease import lease, live_holder
 from dsink.storage.manifest import read_manifest
 from dsink.storage.progress import Status, current_status
@@ -89,7 +89,10 @@ def status(store: Place) -> Status:
     >>> dsink.status(result.path).state
     'complete'
     """
-    files = files_at(store)
+    return status_of(files_at(store))
+
+
+def status_of(files: Files) -> Status:
     manifest = read_manifest(files)
     if manifest is not None:
         return current_status(Store(files, manifest).tiles)

@@ -160,6 +160,7 @@ class Tiles(ABC, Generic[TileContents]):
         self.manifest = manifest
         self.tiling = manifest.tiling
         self._folder = files_at(f"{files.url}/{STAGING}") if manifest.staged else files
+        self._folder.retries = files.retries
 
     @property
     def layouts(self) -> dict[str, Layout]:

@@ -1,8 +1,6 @@
-"""A store on S3, or on a service that speaks its protocol.
+"""A store on S3, or on a service that speaks its protocol. Only its URL is ever passed to another process."""
 
-Each process finds the endpoint and its own credentials as AWS's tools do. Only the URL is ever passed on.
-"""
-
+import math
 import os
 import re
 import tempfile
@@ -11,24 +9,20 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from datetime import UTC, datetime, timedelta
-from functools import cached_property, lru_cache
-from pathlib import Path
+from functools import cached_property
 from typing import IO, Any
 
-import botocore.session
-from botocore.exceptions import BotoCoreError, ClientError
 from obstore.exceptions import AlreadyExistsError, BaseError
-from obstore.store import S3Store
 from zarr.storage import ObjectStore
 
 from dsink.errors import InputError, StoreError
+from dsink.storage.bucket import Bucket, Failure, connect
 from dsink.storage.files import Batch, Files
+from dsink.storage.retries import OutageError, RetriedStore, retried, retrying_for
 
 PAGE_KEYS = 1000  # In one listing, or in one deletion.
 BATCH_REQUESTS = 8  # In flight at once.
 LOG_UPLOAD_SECONDS = 5.0
-CREDENTIALS_LIFETIME = timedelta(minutes=10)  # botocore renews any that expire sooner.
 URL = re.compile(r"s3://([A-Za-z0-9][\w.-]*)((?:/[^/?#]+)*)/?")
 
 
@@ -46,37 +40,42 @@ class S3Files(Files):
                 "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL, or in an AWS profile"
             )
         self.url = url.removesuffix("/")
-        self._bucket = match[1]
+        self._bucket_name = match[1]
         self._prefix = match[2].removeprefix("/")
 
     def __reduce__(self) -> Any:
         return S3Files, (self.url,)
 
     @cached_property
-    def _store(self) -> S3Store:
-        environment = frozenset((name, value) for name, value in os.environ.items() if name.startswith("AWS_"))
-        return _connect(self._bucket, self._prefix, environment)
+    def _bucket(self) -> Bucket:
+        return connect(self._bucket_name, self._prefix)
 
+    @retried
     def read(self, key: str) -> bytes | None:
         with self.reporting("read"), suppress(FileNotFoundError):
-            return bytes(self._store.get(key).bytes())
+            return bytes(self._bucket.store().get(key).bytes())
         return None
 
+    @retried
     def write(self, key: str, data: bytes) -> None:
         with self.reporting("write to"):
             # A kill would leave the parts of a multipart upload behind, unseen and billed.
-            self._store.put(key, data, use_multipart=False)
+            self._bucket.store(len(data)).put(key, data, use_multipart=False)
 
     @contextmanager
     def batch(self) -> Iterator[Batch]:
-        with ThreadPoolExecutor(BATCH_REQUESTS, "dsink-s3") as pool:
+        pool = ThreadPoolExecutor(BATCH_REQUESTS, "dsink-s3")
+        try:
             batch = _S3Batch(self, pool)
             yield batch
             batch.wait(leaving=0)
+        finally:
+            pool.shutdown(wait=False)  # Or Ctrl-C would wait for the end of an outage.
 
+    @retried
     def create(self, key: str, data: bytes) -> bool:
         with self.reporting("write to"), suppress(AlreadyExistsError):
-            self._store.put(key, data, mode="create")
+            self._bucket.store().put(key, data, mode="create")
             return True
         return False
 
@@ -92,7 +91,8 @@ class S3Files(Files):
                 is_last = closed.wait(LOG_UPLOAD_SECONDS)
                 size = os.fstat(descriptor).st_size
                 if size > uploaded_bytes:
-                    with suppress(StoreError):  # A log is no reason to stop a job, and the next upload may succeed.
+                    # A log is no reason to stop a job or to hold it up, and the next upload may succeed.
+                    with suppress(StoreError), retrying_for(LOG_UPLOAD_SECONDS):
                         self.write(key, os.pread(descriptor, size, 0))
                         uploaded_bytes = size
 
@@ -106,22 +106,44 @@ class S3Files(Files):
                 closed.set()
                 uploader.join()
 
+    @retried
     def delete(self, key: str) -> None:
         with self.reporting("write to"), suppress(FileNotFoundError):
-            self._store.delete(key)
+            self._bucket.store().delete(key)
 
     def delete_folder(self, folder: str) -> None:
-        with self.reporting("write to"):
-            for page in self._store.list(folder, chunk_size=PAGE_KEYS):
-                self._store.delete([entry["path"] for entry in page])
+        for page in self._pages(folder):
+            with suppress(BaseError, OSError):  # Some services have no bulk delete. Any other fault will recur below.
+                self._bucket.store(bulk_delete=True).delete([*page])
+                continue
+            with self.batch() as batch:
+                for key in page:
+                    batch.delete(key)
+
+    def _pages(self, folder: str) -> Iterator[dict[str, int]]:
+        """The size of each object below `folder`, by its key. A listing that fails goes on from its last key."""
+        listing: Any = None
+        last_key = None
+
+        def next_page() -> dict[str, int]:
+            nonlocal listing
+            pages = listing or self._bucket.store().list(folder or None, offset=last_key, chunk_size=PAGE_KEYS)
+            listing = None
+            with self.reporting("read"):
+                page = {entry["path"]: entry["size"] for entry in next(pages, [])}
+            listing = pages
+            return page
+
+        while page := self.retries.call(next_page):
+            yield page
+            last_key = [*page][-1]
 
     def sizes(self, folder: str) -> Iterator[tuple[str, int]]:
-        with self.reporting("read"):
-            for page in self._store.list(folder or None, chunk_size=PAGE_KEYS):
-                for entry in page:
-                    # A web console marks a folder with an empty object of the folder's own name.
-                    if key := entry["path"].removeprefix(folder).lstrip("/"):
-                        yield key, entry["size"]
+        for page in self._pages(folder):
+            for path, size in page.items():
+                # A web console marks a folder with an empty object of the folder's own name.
+                if key := path.removeprefix(folder).lstrip("/"):
+                    yield key, size
 
     def names(self, folder: str) -> list[str]:
         return [*dict.fromkeys(key.partition("/")[0] for key, _ in self.sizes(folder))]
@@ -133,7 +155,8 @@ class S3Files(Files):
             raise InputError(f"{error}; check the bucket's name, the region, the endpoint and the keys") from None
 
     def zarr_store(self, read_only: bool) -> Any:
-        return ObjectStore(self._store, read_only=read_only)
+        connection = self._bucket.store(upload_bytes=0 if read_only else math.inf)
+        return RetriedStore(ObjectStore(connection, read_only=read_only), self)
 
     def sync(self) -> None:
         """An object is durable once its upload is acknowledged."""
@@ -146,12 +169,11 @@ class S3Files(Files):
         try:
             yield
         except (BaseError, OSError) as error:
-            # A refusal's text may quote the request, with its key and token. Errors are logged, stored and
-            # sent between processes with their whole chain, so only the status and the code are kept.
-            answer = re.findall(r"status code: (\d{3}[ A-Za-z]*)|<Code>(\w+)</Code>", str(error))
-            cause = ", ".join("".join(parts).strip() for parts in answer) or "no usable answer from the S3 endpoint"
-            error.args = ()
-            raise StoreError(f"cannot {action} {self.url}: {cause}") from None
+            failure = Failure.of(str(error))
+            error.args = ()  # Errors are logged, stored and sent on with their whole chain, and this may hold a key.
+            may_pass = self._bucket.move_to_its_region() if failure.is_wrong_region else failure.may_pass
+            error_type = OutageError if may_pass else StoreError
+            raise error_type(f"cannot {action} {self.url}: {failure.cause}") from None
 
 
 class _S3Batch(Batch):
@@ -174,42 +196,3 @@ class _S3Batch(Batch):
         """Wait for all but the latest `leaving` requests, and raise the first error."""
         while len(self._requests) > leaving:
             self._requests.popleft().result()
-
-
-@lru_cache(16)
-def _connect(bucket: str, prefix: str, environment: frozenset[tuple[str, str]]) -> S3Store:
-    """A connection to a bucket. `environment` is only part of the cache's key, so that a change to it reconnects."""
-    try:
-        session = botocore.session.get_session()
-        if session.get_credentials() is None:
-            raise InputError(
-                f"there are no credentials for s3://{bucket}; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
-                "or AWS_PROFILE, on every machine that uses the store"
-            )
-        found = session.create_client("s3").meta
-        options: Any = {"allow_http": found.endpoint_url.startswith("http://"), "timeout": timedelta(minutes=5)}
-        if bundle := session.get_config_variable("ca_bundle"):
-            options["root_certificate"] = Path(bundle).read_bytes()
-        return S3Store(
-            bucket,
-            prefix=prefix or None,
-            endpoint=found.endpoint_url,
-            region=found.region_name.replace("aws-global", "us-east-1"),
-            client_options=options,
-            credential_provider=_credentials,
-        )
-    except InputError:
-        raise
-    except (BotoCoreError, ClientError, BaseError, OSError, ValueError) as error:
-        raise InputError(f"the AWS configuration for s3://{bucket} is unusable: {error}") from None
-
-
-def _credentials() -> Any:
-    """The present keys. They are looked up afresh, so that a job of days follows keys that are rotated."""
-    keys = botocore.session.get_session().get_credentials().get_frozen_credentials()
-    return {
-        "access_key_id": keys.access_key,
-        "secret_access_key": keys.secret_key,
-        "token": keys.token,
-        "expires_at": datetime.now(UTC) + CREDENTIALS_LIFETIME,
-    }

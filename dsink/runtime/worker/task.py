@@ -26,6 +26,8 @@ from dsink.tiling import Tile
 LEASE_CHECK_SECONDS = 0.5  # Between looks at the lease while solving.
 OVERRUN_SECONDS = 10.0  # After this long, a task hands back the tiles that it has not begun.
 FIRST_TASK_SECONDS = 0.25  # The same for a CPU's first tasks, which were sized without knowing its speed.
+# How long a task waits for the store. It then fails, so that the driver can say why and give its tiles to others.
+STORE_WAIT_SECONDS = 30.0
 
 # The tokens of the latest runs that have ended. A driver keeps its lease until its own cluster has closed.
 _ended_runs: deque[str] = deque(maxlen=64)
@@ -77,6 +79,12 @@ class Fence:
         if time.monotonic() > self._next_check:
             self.check()
 
+    def check_before_repeat(self) -> None:
+        """Raise unless a request that has failed is still wanted, and allowed."""
+        if self._token in _ended_runs:
+            raise LeaseLostError
+        self.check()
+
 
 def solve_tiles(spec: TaskSpec, tiles: list[Tile], is_first: bool = False) -> Report:
     """Solve and store those of `tiles` that are unfinished. Tiles are written while the next are solved.
@@ -87,18 +95,20 @@ def solve_tiles(spec: TaskSpec, tiles: list[Tile], is_first: bool = False) -> Re
 
     files = files_at(spec.url)
     fence = Fence(files, spec.token)
+    files.retries.limit = STORE_WAIT_SECONDS
+    files.retries.guard = fence.check_before_repeat
     device, warnings = worker_device(spec.device)
     worker = _worker_name()
     # A GPU is not stopped soon, because that would waste the launches that it has begun.
     seconds = FIRST_TASK_SECONDS if is_first and device.is_host else OVERRUN_SECONDS
     try:
         context = context_for(ContextKey(spec.url, spec.token, device), partial(_open_store, spec, files, fence))
+        store = context.store
+        began = time.monotonic()  # Building the context says nothing about how long a tile takes.
+        records = {tile: store.tiles.record(tile) for tile in tiles}
     except LeaseLostError:
         return Report({}, 0, 0.0, warnings)
 
-    store = context.store
-    began = time.monotonic()  # Building the context says nothing about how long a tile takes.
-    records = {tile: store.tiles.record(tile) for tile in tiles}
     found = _final(records, store)
     unfinished = {tile: record is not None for tile, record in records.items() if tile not in found}
     writer = TileWriter(partial(_write_tiles, store, fence), store.tiles.tile_bytes)
