@@ -30,11 +30,13 @@ def describe(status: "Status") -> str:
     parts = [f"{status.pairs_done:,} of {status.pairs_total:,} pairs"]
     if status.rate:
         parts.append(f"{status.rate:,.0f} pairs/s")
-    if status.seconds_left:
+    if status.seconds_left and not status.waiting_for:
         parts.append(f"{timedelta(seconds=round(status.seconds_left))} left")
     if status.pairs_failed:
         parts.append(f"{status.pairs_failed:,} flagged")
-    if status.workers == 1:
+    if status.waiting_for:
+        parts.append(f"waiting for {status.waiting_for}")
+    elif status.workers == 1:
         parts.append("1 worker")
     elif status.workers:
         parts.append(f"{status.workers:,} workers")

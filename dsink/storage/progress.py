@@ -69,6 +69,8 @@ class Status:
         The smallest and the largest L1 marginal error among the pairs that did not converge.
     log : str or None
         The path or URL of the latest run's log, if that run was in the background.
+    waiting_for : str or None
+        Why a running job is solving nothing, in words: `workers`, or a job in Slurm's queue, for example.
 
     Examples
     --------
@@ -98,6 +100,7 @@ class Status:
     elapsed_seconds: float | None = None
     marginal_error_range: tuple[float, float] | None = None
     log: str | None = None
+    waiting_for: str | None = None
 
 
 class Activity(msgspec.Struct):
@@ -109,6 +112,7 @@ class Activity(msgspec.Struct):
     error: str | None = None
     workers_refused: int = 0
     log: str | None = None  # The key of its log, if it is detached.
+    waiting_for: str | None = None
 
 
 class Summary(msgspec.Struct):
@@ -260,15 +264,19 @@ class TileProgress:
             elapsed_seconds=self.elapsed_seconds,
             marginal_error_range=(min(errors), max(errors)) if errors else None,
             log=f"{self.tiles.files.url}/{activity.log}" if activity.log else None,
+            waiting_for=activity.waiting_for if running else None,
         )
 
 
 def current_status(tiles: Tiles) -> Status:
     """The job's status: from the summary while a driver keeps that fresh, and otherwise from the store's files."""
-    running = live_holder(tiles.files) is not None
+    holder = live_holder(tiles.files)
+    running = holder is not None
     progress = TileProgress.cached(tiles)
     if not (running and progress.activity.state == "running"):
         progress.reconcile()
+    if holder and holder.is_suspended:
+        progress.activity.waiting_for = f"process {holder.pid}, which is suspended"
     if running:
         return progress.status(running)
     losses = Losses.of(tiles, progress.done, progress.stats)

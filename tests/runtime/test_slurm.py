@@ -6,6 +6,7 @@ import shutil
 import signal
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +14,10 @@ import psutil
 import pytest
 
 import dsink
-from dsink.runtime.clusters import slurm as scaling
+from dsink.runtime.clusters import allocations
 from dsink.storage.files import files_at
 from dsink.storage.lease import live_holder
-from tests.processes import records, run
+from tests.processes import records, run, started
 from tests.services import ROOT, listening_hosts, no_driver_left, slurm, slurm_node, wait_until
 
 TABLE = {"kind": "slurm", "cores": 1, "memory": "2GB", "host": "127.0.0.1"}
@@ -88,9 +89,48 @@ def test_what_slurm_would_refuse_is_refused_before_any_work(digits, store):
 
 
 def test_jobs_that_never_bring_a_worker_end_the_run(digits, store, tmp_path, monkeypatch):
-    monkeypatch.setattr(scaling, "POLL_SECONDS", 0.5)
+    monkeypatch.setattr(allocations, "POLL_SECONDS", 0.5)
     with pytest.raises(dsink.JobError, match="keep ending before their workers connect"):
         dsink.pairwise(digits[:9], out=store, cluster=TABLE | {"prologue": ["exit 1"], "logs": tmp_path / "logs"})
+
+
+def test_a_run_that_waits_in_the_queue_says_why_and_leaves_nothing_after_sigterm(digits, store, tmp_path):
+    np.save(tmp_path / "x.npy", digits[:9])
+    table = "\n".join(f"{key} = {value!r}" for key, value in (TABLE | {"directives": ["--hold"]}).items())
+    (tmp_path / "job.toml").write_text(f"{ENDLESS}[cluster]\n{table}")
+    with started("run", tmp_path / "job.toml") as process:
+        (number,) = wait_until(queue)
+        wait_until(lambda: f"Slurm job {number}, which is pending (JobHeld" in (dsink.status(store).waiting_for or ""))
+        assert private_keys(tmp_path)
+        process.terminate()
+        assert process.wait(120) == 128 + signal.SIGTERM and "Traceback" not in process.stderr.read()
+    assert not private_keys(tmp_path) and not os.listdir(store / "work/lease")
+    wait_until(lambda: not queue())
+
+
+OTHER_CLUSTER = {
+    "sbatch": 'echo "Submitted batch job 7 on cluster far"',
+    "squeue": 'case "$*" in *--clusters=far*) printf "CLUSTER: far\\n7|PENDING|Priority\\n";; esac',
+    "scancel": "",
+}
+
+
+def test_a_job_on_another_cluster_is_followed_and_cancelled_there(digits, store, tmp_path, monkeypatch):
+    """The commands are scripts, since Slurm needs an accounting database to know of two clusters."""
+    calls = tmp_path / "calls"
+    for name, answer in OTHER_CLUSTER.items():
+        (tmp_path / name).write_text(f'#!/bin/sh\necho {name} "$@" >> {calls}\n{answer}\n')
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setattr(allocations, "POLL_SECONDS", 0)
+    cluster = TABLE | {"directives": ["--clusters=near,far"], "logs": tmp_path / "logs"}
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(dsink.pairwise, digits[:9], out=store, cluster=cluster)
+        wait_until(lambda: running.done() or "7, which is pending (Priority)" in str(dsink.status(store).waiting_for))
+        dsink.cancel(store)
+        with pytest.raises(dsink.JobError, match="cancelled"):
+            running.result()
+    assert {line for line in calls.read_text().splitlines() if "scancel" in line} == {"scancel --clusters=far 7"}
 
 
 def test_the_batch_script_resumes_when_it_is_requeued(digits, store, tmp_path):

@@ -11,9 +11,12 @@ from distributed.deploy import Cluster
 from dsink.devices import cards_for
 from dsink.errors import InputError
 from dsink.problem.clusters import Address, Local, Slurm, Table, described_cluster
+from dsink.runtime.clusters.allocations import Allocations
 from dsink.runtime.clusters.local import local_cluster
-from dsink.runtime.clusters.slurm import Allocations, check_slurm, slurm_cluster
-from dsink.runtime.driver.worker_pool import VERSION_QUERY, version_fault
+from dsink.runtime.clusters.signals import exiting_on_signals
+from dsink.runtime.clusters.slurm import check_slurm, slurm_cluster
+from dsink.runtime.clusters.versions import scheduler_mismatch
+from dsink.runtime.driver.worker_pool import VERSION_QUERY, describe, version_fault
 
 ClusterChoice: TypeAlias = Client | Local | Slurm  # A cluster that is running, or one that dsink is to start.
 
@@ -60,14 +63,21 @@ def client_of(cluster: Any, security: Security | None = None) -> Iterator[Client
             cluster = place.address
             security = security or _security(place)
         client = Client(cluster, security=security, set_as_default=False)
-    except (OSError, ValueError, TypeError, RuntimeError, ImportError) as error:
-        raise InputError(f"cannot reach a Dask scheduler at {cluster}: {error}") from None
+    except Exception as error:  # noqa: BLE001 - A scheduler of another version can raise anything.
+        raise _unusable_scheduler(cluster, security, error) from None
     try:
         yield client
     finally:
         with suppress(OSError):
             # A client that lost its scheduler would otherwise go on trying to reconnect before it closed.
             client.close(timeout=None if client.status == "running" else 1)
+
+
+def _unusable_scheduler(address: Any, security: Security | None, error: Exception) -> InputError:
+    """The error for a scheduler that failed a request."""
+    if security and (other_version := scheduler_mismatch(address, security)):
+        return InputError(f"the Dask scheduler at {address} cannot be used ({describe(error)}){other_version}")
+    return InputError(f"cannot reach a Dask scheduler at {address}: {error}")
 
 
 def _security(place: Address) -> Security:
@@ -93,15 +103,16 @@ def _check_scheduler(client: Client) -> None:
     """The scheduler needs this version of dsink, since it unpickles every task and starts a submitted job's driver."""
     if client.asynchronous or client.status != "running":
         raise InputError("the Dask Client is closed or asynchronous; give an ordinary one that is running")
+    address = client.scheduler.address
     try:
         found = client.run_on_scheduler(*VERSION_QUERY)
     except (ImportError, AttributeError) as error:
         found = error
-    except OSError as error:
-        raise InputError(f"cannot reach the Dask scheduler at {client.scheduler.address}: {error}") from None
+    except Exception as error:  # noqa: BLE001 - A scheduler of another version can raise anything.
+        raise _unusable_scheduler(address, client.security, error) from None
     fault = version_fault(found)
     if fault:
-        raise InputError(f"the scheduler at {client.scheduler.address} cannot be used: {fault}")
+        raise InputError(f"the scheduler at {address} cannot be used: {fault}")
 
 
 def is_on_this_machine(cluster: ClusterChoice) -> bool:
@@ -118,11 +129,12 @@ def ends_with_this_process(cluster: ClusterChoice) -> bool:
 @contextmanager
 def open_cluster(cluster: ClusterChoice, device: str) -> Iterator[ClusterHandle]:
     """Start what `connect` yielded, if it is not running. Only what is started here is closed afterwards."""
-    if isinstance(cluster, Local):
-        with local_cluster(cluster.workers, device) as started, client_of(started) as client:
-            yield ClusterHandle(client, embedded=True)
-    elif isinstance(cluster, Slurm):
-        with slurm_cluster(cluster) as allocations, client_of(allocations.cluster) as client:
-            yield ClusterHandle(client, allocations=allocations)
-    else:
-        yield ClusterHandle(cluster)
+    with exiting_on_signals():
+        if isinstance(cluster, Local):
+            with local_cluster(cluster.workers, device) as started, client_of(started) as client:
+                yield ClusterHandle(client, embedded=True)
+        elif isinstance(cluster, Slurm):
+            with slurm_cluster(cluster) as allocations, client_of(allocations.cluster) as client:
+                yield ClusterHandle(client, allocations=allocations)
+        else:
+            yield ClusterHandle(cluster)

@@ -10,8 +10,9 @@ from contextlib import contextmanager
 from weakref import WeakKeyDictionary
 
 import dask
-from distributed import LocalCluster, Worker, get_worker
+from distributed import LocalCluster, Security, Worker, get_worker
 
+from dsink.errors import warn
 from dsink.runtime.clusters.gpus import assign_gpus, local_layout
 
 # A stopped job waits this long for its tasks. One in a long library call is left to end at its solver's next check.
@@ -26,6 +27,14 @@ NO_MONITORING = {
     "distributed.worker.profile.enabled": False,
     "distributed.admin.system-monitor.gil.enabled": False,
 }
+# The whole cluster is suspended with this process. On waking it must not take the silence for death or idleness.
+NO_TIME_LIMITS = {
+    "distributed.scheduler.worker-ttl": None,
+    "distributed.scheduler.idle-timeout": None,
+    "distributed.scheduler.no-workers-timeout": None,
+    "distributed.worker.lifetime.duration": None,
+}
+ROLES = ("scheduler", "worker", "client")
 
 _process_threads: WeakKeyDictionary[Worker, int] = WeakKeyDictionary()
 
@@ -36,16 +45,18 @@ def local_cluster(workers: int | None, device: str) -> Iterator[LocalCluster]:
     count, threads = local_layout(workers, device)
     # This logger would report, with a traceback and after `silence_logs` has ended, a message that closing cut off.
     logging.getLogger("distributed.batched").setLevel(logging.WARNING)
-    with dask.config.set(NO_MONITORING):
+    security = _security()
+    with dask.config.set(NO_MONITORING | NO_TIME_LIMITS):
         cluster = LocalCluster(
             n_workers=count,
             threads_per_worker=threads,
             processes=False,
             memory_limit=0,  # The process's memory is the user's, and no reason to pause a worker.
+            security=security,
             silence_logs=logging.CRITICAL,
             # Dask listens on every interface, for HTTP too, unless it is told all of this.
             host="127.0.0.1",
-            protocol="tcp://",
+            protocol="tls://" if security.require_encryption else "tcp://",
             dashboard_address="127.0.0.1:0",
             worker_dashboard_address="127.0.0.1:0",
             scheduler_kwargs={"dashboard": False},
@@ -58,6 +69,21 @@ def local_cluster(workers: int | None, device: str) -> Iterator[LocalCluster]:
         except BaseException:
             cluster.sync(_close_workers, cluster)
             raise
+
+
+def _security() -> Security:
+    """TLS if Dask's configuration requires it. That is often meant for another cluster, whose files are not here."""
+    if dask.config.get("distributed.comm.require-encryption"):
+        try:
+            configured = Security()
+            if all(configured.get_listen_args(role)["ssl_context"] for role in ROLES):
+                return configured
+            cause = "it lacks a certificate for the scheduler, the workers or the client"
+        except (OSError, ValueError) as error:
+            cause = f"its certificates cannot be loaded ({error})"
+        warn(f"Dask's configuration requires TLS, but {cause}; the local cluster runs on loopback without it")
+    no_files = {f"tls_{role}_{part}": None for role in ROLES for part in ("cert", "key")}
+    return Security(require_encryption=False, tls_ca_file=None, **no_files)
 
 
 def worker_cores() -> int:

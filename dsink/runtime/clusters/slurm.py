@@ -1,12 +1,7 @@
-"""Workers in Slurm jobs, through dask-jobqueue, as many as the work that is left can keep busy.
-
-Dask's own adaptive scaling never replaces a job that ends before its worker connects, nor one of several
-processes, so the jobs are counted here from Slurm's queue.
-"""
+"""A cluster whose workers are in Slurm jobs, through dask-jobqueue."""
 
 import importlib.util
 import ipaddress
-import math
 import os
 import re
 import shutil
@@ -14,7 +9,6 @@ import signal
 import socket
 import subprocess
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -25,11 +19,10 @@ from distributed import Security
 from distributed.deploy.utils import nprocesses_nthreads
 
 from dsink.devices.gpu import THREADS_PER_GPU
-from dsink.errors import InputError, JobError
+from dsink.errors import InputError
 from dsink.problem.clusters import Slurm
+from dsink.runtime.clusters.allocations import Allocations
 
-POLL_SECONDS = 10.0  # Between looks at the queue, which a whole site shares.
-MAX_FAILED_POLLS = 3  # That find a job ended before its worker connected, with no worker in between.
 HTTP_ADDRESS = "127.0.0.1:0"  # Dask's HTTP ports have no authentication, even beside TLS.
 
 
@@ -41,6 +34,21 @@ def _jobqueue() -> Any:
     if signal.getsignal(signal.SIGINT) is not handler:
         signal.signal(signal.SIGINT, handler)
     return dask_jobqueue
+
+
+def _job_class() -> type:
+    """dask-jobqueue's job, which would cancel its number on the default cluster wherever `--clusters` had sent it."""
+
+    class Job(_jobqueue().slurm.SLURMJob):  # type: ignore[misc]
+        slurm_cluster: str | None = None
+
+        def _job_id_from_submit_output(self, out: str) -> str:
+            if elsewhere := re.search(r"\d(?: on cluster |;)([\w.-]+)", out):  # The second form is --parsable's.
+                self.slurm_cluster = elsewhere[1]
+                self.cancel_command = f"scancel --clusters={elsewhere[1]}"
+            return super()._job_id_from_submit_output(out)
+
+    return Job
 
 
 def _job_options(spec: Slurm) -> dict[str, Any]:
@@ -99,7 +107,7 @@ def check_slurm(spec: Slurm) -> None:
 
 
 @contextmanager
-def slurm_cluster(spec: Slurm) -> Iterator["Allocations"]:
+def slurm_cluster(spec: Slurm) -> Iterator[Allocations]:
     """A scheduler in this process. It admits only holders of a certificate that is made for this run."""
     listen = {"interface": spec.interface} if spec.interface else {"host": spec.host or socket.gethostname()}
     with ExitStack() as stack:
@@ -110,6 +118,7 @@ def slurm_cluster(spec: Slurm) -> Iterator["Allocations"]:
                 options["worker_extra_args"] += ["--host", "127.0.0.1"]  # Or they would listen on every interface.
             cluster = _jobqueue().SLURMCluster(
                 **options,
+                job_cls=_job_class(),
                 protocol="tls",  # With "tls://", a worker finds its address by the route to the internet.
                 log_directory=spec.logs,
                 security=stack.enter_context(_certificate(spec.logs)),
@@ -138,86 +147,3 @@ def _certificate(shared: str) -> Iterator[Security]:
         for role in ("client", "scheduler", "worker"):
             files |= {f"tls_{role}_cert": str(certificate), f"tls_{role}_key": str(key)}
         yield Security(require_encryption=True, **files)
-
-
-class Allocations:
-    """The Slurm jobs of one run. Each is known by the name that dask-jobqueue gave it."""
-
-    def __init__(self, cluster: Any, spec: Slurm) -> None:
-        self.cluster = cluster
-        self.spec = spec
-        self._ever_connected: set[str] = set()  # The jobs that a worker has come from.
-        self._failed_polls = 0
-        self._next_poll = 0.0
-        self._refusal = ""  # Why sbatch last refused a job, until the next poll.
-
-    def scale(self, tiles: int, thread_seconds: float) -> str | None:
-        """Ask for jobs and give them back, to suit the work that is left. Returns any trouble to report."""
-        spec = self.spec
-        threads = 1 if spec.gpu else spec.cores
-        useful = min(math.ceil(tiles / threads), math.ceil(thread_seconds / threads / spec.seconds_per_job))
-        wanted = min(max(useful, spec.min_jobs, 1), spec.max_jobs)
-        jobs, connected, busy = self.cluster.sync(self._job_states)
-        if connected - self._ever_connected:
-            self._ever_connected = (self._ever_connected | connected) & jobs.keys()
-            self._failed_polls = 0
-
-        trouble = None
-        ended: set[str] = set()
-        if time.monotonic() >= self._next_poll:
-            self._next_poll = time.monotonic() + POLL_SECONDS
-            self._refusal = ""
-            ended = _ended({name: number for name, number in jobs.items() if name not in connected})
-            if ended - self._ever_connected:
-                trouble = f"a Slurm job ended before its worker connected; see the logs in {spec.logs}"
-                if not connected:
-                    self._failed_polls += 1
-        elif self._refusal:
-            return self._refusal  # A cause such as a limit on a user's jobs is worth trying again only later.
-        if self._failed_polls >= MAX_FAILED_POLLS:
-            raise JobError(f"Slurm jobs keep ending before their workers connect; see the logs in {spec.logs}")
-
-        # Jobs that still wait in the queue are given back first, and one that is solving never is.
-        idle = sorted(jobs.keys() - ended - busy, key=lambda name: name in connected)
-        surplus = max(0, len(jobs) - len(ended) - wanted)
-        # A worker that has only just arrived, or is between two tasks, is kept while there are tiles for it.
-        needs_every_worker = tiles > threads * (len(connected) - 1)
-        spare = [name for name in idle[:surplus] if not (name in connected and needs_every_worker)]
-        if ended or spare or wanted > len(jobs):
-            self._refusal = self.cluster.sync(self._rescale, [*ended, *spare], wanted)
-        return self._refusal or trouble
-
-    async def _job_states(self) -> tuple[dict[str, str | None], set[str], set[str]]:
-        """Each job's number by its name, the jobs that have a worker, and those that have a task."""
-        cluster = self.cluster
-        jobs = {name: getattr(cluster.workers.get(name), "job_id", None) for name in cluster.worker_spec}
-        job_of = {
-            name + suffix: name for name, spec in cluster.worker_spec.items() for suffix in spec.get("group", [""])
-        }
-        workers = [worker for worker in cluster.scheduler.workers.values() if worker.name in job_of]
-        connected = {job_of[worker.name] for worker in workers}
-        busy = {job_of[worker.name] for worker in workers if worker.processing}
-        return jobs, connected, busy
-
-    async def _rescale(self, unwanted: list[str], wanted: int) -> str:
-        """Cancel the `unwanted` jobs, and submit more until there are `wanted`. Returns sbatch's complaint, if any."""
-        cluster = self.cluster
-        try:
-            await cluster.scale_down(unwanted)
-            while len(cluster.worker_spec) < wanted:
-                cluster.worker_spec.update(cluster.new_worker_spec())
-            await cluster
-        except RuntimeError as error:
-            await cluster.scale_down([name for name, job in cluster.workers.items() if job.job_id is None])
-            return f"Slurm refused a job: {' '.join(str(error).rpartition('stderr:')[2].split())}"
-        return ""
-
-
-def _ended(jobs: dict[str, str | None]) -> set[str]:
-    """Of these jobs' numbers by name, the names that have left the queue. Empty, if Slurm does not answer."""
-    if not jobs:
-        return set()
-    query = ["squeue", "--noheader", "--all", "--format=%i", f"--user={os.getuid()}"]
-    listing = subprocess.run(query, capture_output=True, text=True)
-    queued = listing.stdout.split()
-    return set() if listing.returncode else {name for name, number in jobs.items() if number not in queued}

@@ -3,15 +3,16 @@
 import asyncio
 import concurrent.futures
 import queue
-import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from distributed import Client, Future
 
-SCHEDULER_TIMEOUT_SECONDS = 120.0  # After this long, a scheduler that does not answer counts as gone.
+SCHEDULER_TIMEOUT_SECONDS = 600.0  # After this long, a scheduler that does not answer counts as gone.
+SLOW_ANSWER_SECONDS = 3.0
+POLL_SECONDS = 0.1
 CLEANUP_TIMEOUT_SECONDS = 2.0
 
 
@@ -27,11 +28,35 @@ class Outcome(NamedTuple):
     error: BaseException | None
 
 
+class WorkerDetails(NamedTuple):
+    """What the scheduler knows of a worker."""
+
+    is_paused: bool
+    memory: int
+    memory_limit: int
+    packages: dict[str, str | None]  # Their versions.
+
+
+def _details_on_scheduler(addresses: list[str], dask_scheduler: Any) -> dict[str, WorkerDetails]:
+    workers = (dask_scheduler.workers[address] for address in addresses if address in dask_scheduler.workers)
+    return {
+        worker.address: WorkerDetails(
+            worker.status.name == "paused",
+            worker.memory.process,
+            worker.memory_limit or 0,
+            worker.versions.get("packages", {}),
+        )
+        for worker in workers
+    }
+
+
 class TaskClient:
     """Runs tasks on chosen workers, and reports their outcomes in the order in which they end."""
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, while_waiting: Callable[[], None]) -> None:
+        """`while_waiting` is called again and again while the scheduler is slow to answer."""
         self.client = client
+        self._while_waiting = while_waiting
         self._futures: dict[str, Future] = {}
         self._ended: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
         self._demand: list[Future] = []
@@ -70,17 +95,30 @@ class TaskClient:
 
     def workers(self, active_only: bool) -> dict[str, int]:
         """Each worker's number of threads, by address. One that has paused, or is being retired, is not active."""
+        return self._ask(lambda scheduler: scheduler.ncores_running() if active_only else scheduler.ncores())
+
+    def details(self, workers: Iterable[str]) -> dict[str, WorkerDetails]:
+        """By address, for those of the workers that are still there. The scheduler logs each such request."""
+        return self._ask(lambda _: self.client.run_on_scheduler(_details_on_scheduler, [*workers], asynchronous=True))
+
+    def scheduler_packages(self) -> dict[str, str | None]:
+        return self._ask(lambda scheduler: scheduler.versions())["packages"]
+
+    def _ask(self, request: Callable[[Any], Awaitable[Any]]) -> Any:
+        """The answer to a request, which is given the scheduler to make it of."""
         self.require_scheduler()
 
-        async def ask() -> dict[str, int]:
-            scheduler = self.client.scheduler
-            return await (scheduler.ncores_running() if active_only else scheduler.ncores())
+        async def ask() -> Any:
+            return await request(self.client.scheduler)
 
         answer = asyncio.run_coroutine_threadsafe(ask(), self.client.loop.asyncio_loop)
-        deadline = time.monotonic() + SCHEDULER_TIMEOUT_SECONDS
+        waited = 0.0  # Counted, and not read from a clock, which runs on while this process is suspended.
         try:
-            while not concurrent.futures.wait([answer], 0.1).done and time.monotonic() < deadline:
+            while not concurrent.futures.wait([answer], POLL_SECONDS).done and waited < SCHEDULER_TIMEOUT_SECONDS:
                 self.require_scheduler()
+                waited += POLL_SECONDS
+                if waited > SLOW_ANSWER_SECONDS:
+                    self._while_waiting()
             return answer.result(0)
         except (OSError, RuntimeError):
             raise SchedulerGoneError from None

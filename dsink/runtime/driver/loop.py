@@ -14,6 +14,7 @@ from distributed import KilledWorker
 
 from dsink.errors import BusyError, DamagedStoreError, DsinkError, JobError, StoreError, warn
 from dsink.runtime.clusters.connect import ClusterHandle
+from dsink.runtime.clusters.versions import mismatch
 from dsink.runtime.driver.client import Outcome, SchedulerGoneError, TaskClient
 from dsink.runtime.driver.rate import RateMeter
 from dsink.runtime.driver.tile_queue import TileQueue
@@ -22,6 +23,7 @@ from dsink.runtime.worker.task import Report, TaskSpec, end_run, solve_tiles
 from dsink.storage.inputs import Inputs
 from dsink.storage.lease import holds, is_asked_to_stop
 from dsink.storage.progress import Activity, Status, TileProgress
+from dsink.storage.retries import OUTAGE_SECONDS, OutageError, retrying_for
 from dsink.version import __version__
 
 logger = logging.getLogger(__name__)
@@ -35,7 +37,8 @@ MAX_WORKER_FAILURES = 3  # After this many failed tasks in a row, a worker is re
 # How long a run waits while every worker is refused. The wait is short only if a user is watching, and no worker
 # has been lost, so that there is no reason to expect better ones.
 SHORT_WAIT_SECONDS = 5.0
-LONG_WAIT_SECONDS = 600.0
+LONG_WAIT_SECONDS = OUTAGE_SECONDS
+LAST_REPORT_SECONDS = 0.5  # How long a run that has stopped early waits for the store, to say so there.
 DEMAND_TASKS_PER_THREAD = 10  # To Dask's default policy, ten waiting tasks are worth one more thread.
 MAX_DEMAND_TASKS = 2000
 
@@ -77,7 +80,8 @@ class Driver:
         self.activity = Activity(state="running", log=log)
         progress.activity = self.activity
 
-        self.client = TaskClient(cluster.client)
+        self.client = TaskClient(cluster.client, self._wait_for_scheduler)
+        self.scheduler_mismatch = ""  # How its Python or Dask differs from ours, to end a message about a failure.
         self.pool = WorkerPool(self.client, spec, embedded=cluster.embedded)
         self.queue = TileQueue(progress.pending(progress.tiles.manifest.max_iter), _work_of_tiles(progress))
         self.in_flight: dict[str, WorkerState] = {}  # The worker that has each task, by the task's key.
@@ -118,7 +122,8 @@ class Driver:
                 activity.state = "incomplete"
             activity.rate = self.rate.overall()
             self._log_end()
-            with suppress(StoreError):  # On a full disk, the records still say what is finished.
+            seconds = OUTAGE_SECONDS if activity.state == "complete" else LAST_REPORT_SECONDS
+            with suppress(StoreError), retrying_for(seconds):  # Without a summary, the records say what is finished.
                 if holds(self.files, self.spec.token):
                     self._save_summary()
             self.client.close([worker.address for worker in self.pool.ready], end_run, self.spec.token)
@@ -127,6 +132,8 @@ class Driver:
         abandoned = self.queue.abandoned
         max_abandoned = max(MAX_ABANDONED_IN_A_ROW, 2 * self.progress.tiling.grid[1])
         try:
+            if not self.cluster.embedded:
+                self.scheduler_mismatch = mismatch(self.client.scheduler_packages())
             while (self.queue or self.in_flight) and len(abandoned) - self.abandoned_before < max_abandoned:
                 if time.monotonic() >= self.next_stop_check:
                     self._check_stop_request()
@@ -142,7 +149,10 @@ class Driver:
                 else:
                     self._collect(outcome)
         except SchedulerGoneError:
-            raise JobError(f"the Dask scheduler is gone. {self._advice}") from None
+            fault = f"dropped the connection{self.scheduler_mismatch}" if self.scheduler_mismatch else "is gone"
+            raise JobError(f"the Dask scheduler {fault}. {self._advice}") from None
+        except OutageError as error:
+            raise OutageError(f"{error}. {self._advice}") from None
         self._note_activity()
         self.watch(self.progress.status(running=True))
         if abandoned:
@@ -204,6 +214,9 @@ class Driver:
             self.queue.give_back(assignment.tiles)
         elif isinstance(error, KilledWorker):
             self.queue.note_death(assignment.tiles)
+        elif isinstance(error, OutageError):  # Other workers may still reach the store, and this one may again.
+            self.queue.give_back(assignment.tiles)
+            worker.refuse(error)
         elif isinstance(error, DamagedStoreError) or (isinstance(error, DsinkError) and self.cluster.embedded):
             raise error  # Every other tile would meet it, on every worker.
         elif isinstance(error, DsinkError):  # It concerns the worker's device or its view of the store.
@@ -240,6 +253,7 @@ class Driver:
             worker.rate = work / max(report.seconds, 1e-6)
             worker.has_solved = True
             worker.failures = 0
+            worker.refusals = 0
             if worker.ready:
                 worker.fault = None
             self.tiles_solved += report.solved
@@ -262,9 +276,13 @@ class Driver:
                 self.queue.give_back(assignment.tiles)
         if worker.ready:
             self.wait_seconds = LONG_WAIT_SECONDS
+        if self.cluster.embedded and not self.pool.workers:
+            raise JobError(f"Dask has closed every worker of the local cluster. {self._advice}")
         if died and worker.assignments:
-            self._note_trouble(f"worker {worker.address} was lost, and its tiles go to the others")
+            self._note_trouble(f"worker {worker.address} was lost, and its tiles go to the others{worker.mismatch}")
             self.deaths_in_a_row = max(self.deaths_in_a_row, worker.deaths_before + 1)
+        elif died and not worker.ready and not worker.fault:
+            self._note_trouble(f"worker {worker.address} ended before it had passed its checks{worker.mismatch}")
         else:
             logger.info("worker %s left", worker.address)
         if self.deaths_in_a_row >= MAX_DEATHS_IN_A_ROW:
@@ -286,11 +304,23 @@ class Driver:
         self._check_lease()
         for worker, died in self.pool.refresh(self.deaths_in_a_row):
             self._take_back(worker, died)
+        if self.pool.paused:
+            self._note_trouble(next(iter(self.pool.paused.values())))
         self._check_refusals()
         self._ask_for_workers()
-
-        began = time.monotonic()
         self._note_activity()
+        self._report()
+
+    def _wait_for_scheduler(self) -> None:
+        """While the scheduler is silent, say so, and still obey a request to stop."""
+        if time.monotonic() >= self.next_update:
+            self._check_lease()
+            self._check_stop_request()
+            self.activity.waiting_for = "the Dask scheduler, which does not answer"
+            self._report()
+
+    def _report(self) -> None:
+        began = time.monotonic()
         self._save_summary()
         self.watch(self.progress.status(running=True))
         # With very many tiles, or on S3, reporting takes a while, and must not crowd out the work.
@@ -310,11 +340,16 @@ class Driver:
         fault = refused[0].fault if refused else None
         if fault is None:
             return
-        self.activity.error = str(fault)
-        if len(refused) == len(self.pool.workers):
+        cause = str(fault)
+        if self.scheduler_mismatch and isinstance(fault, JobError):  # The error is none of dsink's own.
+            cause += f". The fault may be the scheduler's{self.scheduler_mismatch}"
+        self.activity.error = cause
+        if any(isinstance(worker.fault, OutageError) for worker in refused):
+            self.wait_seconds = LONG_WAIT_SECONDS
+        if len(refused) == len(self.pool.workers) and not self.pool.paused:
             self.all_refused_since = self.all_refused_since or time.monotonic()
             if time.monotonic() - self.all_refused_since > self.wait_seconds:
-                raise type(fault)(f"no worker can run the job: {fault}")
+                raise type(fault)(f"no worker can run the job: {cause}")
 
     def _ask_for_workers(self) -> None:
         """Tell a cluster that can grow or shrink how much work is left."""
@@ -334,6 +369,21 @@ class Driver:
     def _note_activity(self) -> None:
         self.activity.workers = len(self.pool.ready)
         self.activity.rate = self.rate.recent()
+        self.activity.waiting_for = self._waiting_for()
+
+    def _waiting_for(self) -> str | None:
+        pool = self.pool
+        if pool.ready:
+            return None
+        if any(isinstance(worker.fault, OutageError) for worker in pool.refused):
+            return "the workers to reach the store"
+        if len(pool.workers) > len(pool.refused):
+            return "workers to pass their checks"
+        if pool.paused:
+            return "workers that are paused for lack of memory"
+        if pool.refused:
+            return "a worker that can run the job"
+        return self.cluster.allocations.waiting_for if self.cluster.allocations else "workers"
 
     def _save_summary(self) -> None:
         self.progress.elapsed_seconds = self.earlier_runs_seconds + time.monotonic() - self.began

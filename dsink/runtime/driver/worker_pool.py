@@ -7,8 +7,11 @@ import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from rich import filesize
+
 from dsink.errors import DsinkError, InputError, JobError
-from dsink.runtime.driver.client import Outcome, TaskClient
+from dsink.runtime.clusters.versions import mismatch
+from dsink.runtime.driver.client import Outcome, TaskClient, WorkerDetails
 from dsink.runtime.worker.task import TaskSpec, check_worker
 from dsink.tiling import Tile
 from dsink.version import __version__
@@ -35,6 +38,7 @@ class WorkerState:
     address: str
     threads: int
     deaths_before: int = 0  # How many workers in a row had died, with no tile finished, when this one joined.
+    mismatch: str = ""  # How its Python or Dask differs from the driver's, to end a message about its failure.
     ready: bool = False
     assignments: dict[str, Assignment] = field(default_factory=dict)  # By the task's key, oldest first.
     rate: float = 0.0  # Mean tiles a second on one thread, in its latest task.
@@ -52,7 +56,7 @@ class WorkerState:
     def refuse(self, cause: BaseException) -> None:
         """Give it no work, and check it again after a delay that doubles each time."""
         error_type = type(cause) if isinstance(cause, DsinkError) else JobError
-        fault = error_type(f"worker {self.address} is not used: {describe(cause)}")
+        fault = error_type(f"worker {self.address} is not used: {describe(cause)}{self.mismatch}")
         if str(fault) != str(self.fault):  # The same refusal recurs at every check.
             logger.info("%s", fault)
         self.ready = False
@@ -81,6 +85,13 @@ def version_fault(found: object) -> InputError | None:
     return InputError(f"it {has}, and the job is run by dsink {__version__}; install that version there")
 
 
+def _pause_message(address: str, worker: WorkerDetails) -> str:
+    return (
+        f"worker {address} is paused, since it uses {filesize.decimal(worker.memory)} of its "
+        f"{filesize.decimal(worker.memory_limit)} of memory; if that lasts, give it a higher --memory-limit"
+    )
+
+
 class WorkerPool:
     """Follows the workers that join and leave the cluster, and checks each newcomer."""
 
@@ -91,6 +102,7 @@ class WorkerPool:
         self._embedded = embedded
         self._checks: dict[str, Check] = {}  # By the task's key.
         self.workers: dict[str, WorkerState] = {}  # By address.
+        self.paused: dict[str, str] = {}  # A message for each worker that Dask has paused, which leaves `workers`.
 
     @property
     def ready(self) -> list[WorkerState]:
@@ -103,14 +115,24 @@ class WorkerPool:
     def refresh(self, deaths_in_a_row: int) -> list[tuple[WorkerState, bool]]:
         """Start the checks that are due. Returns the workers that left, and for each whether it may have died."""
         active = self._client.workers(active_only=True)
+        connected = active if self._embedded else self._client.workers(active_only=False)
         left = [self.workers.pop(address) for address in self.workers.keys() - active.keys()]
-        connected = self._client.workers(active_only=False) if left else active
         for key in [key for key, check in self._checks.items() if check.worker in left]:
             self._client.drop(key)
             del self._checks[key]
-        for address in active.keys() - self.workers.keys():
+        joined = active.keys() - self.workers.keys()
+        inactive = connected.keys() - active.keys()
+        self.paused = {address: message for address, message in self.paused.items() if address in inactive}
+        # A worker of another version may not outlive its first task, so the scheduler is asked about it before that.
+        unknown = joined | (inactive - self.paused.keys())
+        details = self._client.details(unknown) if unknown and not self._embedded else {}
+        for address in joined:
             logger.info("worker %s joined; threads: %d", address, active[address])
-            self.workers[address] = WorkerState(address, active[address], deaths_in_a_row, ready=self._embedded)
+            versions = mismatch(details[address].packages) if address in details else ""
+            self.workers[address] = WorkerState(address, active[address], deaths_in_a_row, versions, self._embedded)
+        for address in inactive & details.keys():
+            if details[address].is_paused:
+                self.paused[address] = _pause_message(address, details[address])
         for worker in self.workers.values():
             if not worker.ready and time.monotonic() >= worker.next_check:
                 worker.next_check = math.inf
