@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import yaml
 from distributed import Client
+from packaging.requirements import Requirement
 
 import dsink
 from tests.processes import run
@@ -50,7 +51,7 @@ def test_the_compose_file_is_valid_and_runs_what_kubernetes_does():
         assert services[role]["command"] == [part.replace("dsink-", "") for part in container["command"]]
 
 
-def test_the_dockerfile_names_files_and_extras_that_exist():
+def test_the_dockerfile_names_files_that_exist_and_pins_what_it_installs():
     lines = (FOLDER / "Dockerfile").read_text().splitlines()
     copied = [name for line in lines if line.startswith("COPY") for name in line.split()[1:-1]]
     assert copied
@@ -58,7 +59,12 @@ def test_the_dockerfile_names_files_and_extras_that_exist():
         assert (ROOT / name).exists()
         assert f"!{name}" in (FOLDER / "Dockerfile.dockerignore").read_text().split()
     (extras,) = (line.split("/src[")[1].split("]")[0].split(",") for line in lines if "/src[" in line)
-    assert {*extras} <= tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"].keys()
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    optional = [needed for extra in (*extras, "cuda12", "cuda13") for needed in project["optional-dependencies"][extra]]
+    pins = dict(line.split("==") for line in (FOLDER / "constraints.txt").read_text().splitlines() if line[0] != "#")
+    assert "ENV PIP_CONSTRAINT=/src/constraints.txt" in lines
+    for needed in map(Requirement, project["dependencies"] + optional):
+        assert pins[needed.name] in needed.specifier
 
 
 def test_the_containers_commands_run_a_job_and_refuse_a_stranger(digits, store, tmp_path):
