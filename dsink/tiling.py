@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+FIRST_HALF = 1  # The column of the grid that has the first halves of a search.
+
 MAX_TILE = 4096
 MAX_TILE_PAIRS = 2**20  # Of a list of pairs, which is a matrix of one column.
 MAX_TILES = 4_000_000  # Resuming lists a file for each.
@@ -45,6 +47,7 @@ class Tiling:
     size: int
     mirrored: bool
     whole_rows: bool = False  # A tile is then a band of rows, across every column.
+    halves: bool = False  # Each band then has two tiles. The one in the column FIRST_HALF prepares for the other.
 
     @property
     def sides(self) -> tuple[int, int]:
@@ -56,7 +59,7 @@ class Tiling:
     def grid(self) -> tuple[int, int]:
         """The number of tiles down and across."""
         height, width = self.sides
-        return math.ceil(self.shape[0] / height), math.ceil(self.shape[1] / width)
+        return math.ceil(self.shape[0] / height), 2 if self.halves else math.ceil(self.shape[1] / width)
 
     @property
     def tile_count(self) -> int:
@@ -73,6 +76,17 @@ class Tiling:
         everything = np.ones(self.grid, bool)
         return np.triu(everything) if self.mirrored else everything
 
+    def waiting_tiles(self) -> np.ndarray:
+        """A mask over the grid of the tiles that can begin only when all the others are finished."""
+        return np.broadcast_to(self.halves & (np.arange(self.grid[1]) != FIRST_HALF), self.grid)
+
+    def owned_bands(self, band: int) -> np.ndarray:
+        """A mask of the bands that a band's first half looks at: itself, and the half that follows it, in a circle."""
+        count = self.grid[0]
+        others = np.arange(count)
+        steps = (others - band) % count
+        return (2 * steps < count) | ((2 * steps == count) & (band < others))
+
     def owner(self, tile: Tile) -> Tile:
         """The tile whose task writes this one."""
         return Tile(*sorted(tile)) if self.mirrored else tile
@@ -85,9 +99,10 @@ class Tiling:
 
     def extent(self, tile: Tile) -> tuple[slice, slice]:
         """The rows and the columns of the matrix that a tile covers."""
+        place = (tile.row, 0) if self.whole_rows else tile
         rows, columns = (
             slice(index * side, min((index + 1) * side, length))
-            for index, side, length in zip(tile, self.sides, self.shape, strict=True)
+            for index, side, length in zip(place, self.sides, self.shape, strict=True)
         )
         return rows, columns
 
@@ -106,6 +121,8 @@ class Tiling:
 
     def pairs_in(self, tile: Tile) -> int:
         height, width = self.tile_shape(tile)
+        if self.halves:
+            return height * int(self._half_widths[tile.column])
         return height * (height + 1) // 2 if self.is_triangle(tile) else height * width
 
     def plan_entries(self, row_sizes: np.ndarray, column_sizes: np.ndarray) -> np.ndarray:
@@ -114,7 +131,7 @@ class Tiling:
         entries = np.outer(band_totals(row_sizes, height), band_totals(column_sizes, width))
         if self.mirrored:
             entries[np.diag_indices_from(entries)] *= (height + 1) / (2 * height)
-        return entries
+        return np.broadcast_to(entries, self.grid)
 
     def count_pairs(self, tiles: np.ndarray) -> int:
         """The number of pairs that the tiles in a mask over the grid solve."""
@@ -122,10 +139,15 @@ class Tiling:
             np.minimum(side, length - np.arange(0, length, side))
             for side, length in zip(self.sides, self.shape, strict=True)
         )
+        widths = self._half_widths if self.halves else widths
         count = sum(int(height) * int(widths[row].sum()) for height, row in zip(heights, tiles, strict=True))
         if self.mirrored:
             count -= int((heights * (heights - 1) // 2)[tiles.diagonal()].sum())
         return count
+
+    @property
+    def _half_widths(self) -> np.ndarray:
+        return np.array([self.shape[1] - self.shape[1] // 2, self.shape[1] // 2])
 
 
 def default_tile(shape: tuple[int, int], work_per_pair: float, has_slabs: bool) -> int:

@@ -1,6 +1,7 @@
 """From the arguments that a user gave to a checked problem."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -12,11 +13,12 @@ from dsink import readers
 from dsink.api.clouds import Clouds, collection_of
 from dsink.arrays import dense_array
 from dsink.costs.base import METRICS
-from dsink.errors import InputError, warn
+from dsink.errors import DsinkWarning, InputError, warn
 from dsink.labels import row_labels
 from dsink.problem.matrix import Problem
 from dsink.problem.pairs import ListedPairs
-from dsink.problem.settings import Negatives, Settings, UnknownBins, one_of, positive_count
+from dsink.problem.settings import Negatives, Settings, UnknownBins, one_of
+from dsink.problem.neighborhood import Neighborhood
 from dsink.readers import Hints, is_path
 from dsink.readers.hints import Role, Selection
 from dsink.readers.pair_positions import listed_pairs
@@ -128,14 +130,20 @@ def build_problem(
     settings: Settings = Settings(),
     tile: int | None = None,
     k: int | None = None,
+    radius: float | None = None,
+    candidates: Any = None,
     negatives: Negatives = "error",
     unknown_bins: UnknownBins = "error",
 ) -> Problem:
-    """Read and check the inputs of `pairwise`, or with `k` those of `neighbors`."""
+    """Read and check the inputs of `pairwise`, or with `k`, `radius` or `candidates` those of `neighbors`."""
     settings = Settings.within(settings)
-    k = positive_count(k, "k")
+    wanted = None if candidates is None else Neighborhood()
+    if k is not None or radius is not None:
+        wanted = Neighborhood.of(k, radius)
+    if is_path(candidates):
+        candidates = _read_candidates(candidates)
     sources, targets = _collections(x, y, ids, y_ids, negatives, unknown_bins)
-    problem = Problem.of(sources, targets, read_cost(cost, sources), settings, tile, k)
+    problem = Problem.of(sources, targets, read_cost(cost, sources), settings, tile, wanted, candidates)
     settings.warn_if_no_dissimilarity()
     return problem
 
@@ -186,6 +194,12 @@ def _warn_of_other_order(x: Collection, y: Collection) -> None:
         warn(
             "x and y have the same ids in different orders, and meet by position; to match the ids, list them as pairs"
         )
+
+
+def _read_candidates(path: Any) -> Any:
+    """The positions or the graph in a file. No review applies, since they are not masses."""
+    with warnings.catch_warnings(action="ignore", category=DsinkWarning):
+        return readers.read(path, Hints(role="cost")).data
 
 
 def read_cost(given: Any, x: Collection) -> Any:

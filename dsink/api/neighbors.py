@@ -9,7 +9,7 @@ from dsink.api.job import Job
 from dsink.api.options import DeviceName, Execution, Place, Storing
 from dsink.api.results.neighbors import Neighbors
 from dsink.api.run import compute, launch
-from dsink.errors import InputError
+from dsink.problem.neighborhood import Neighborhood
 from dsink.problem.settings import Dtype, Negatives, Settings, UnknownBins, Value
 
 
@@ -38,13 +38,14 @@ def neighbors(
     workers: int | None = None,
     device: DeviceName = "auto",
     progress: bool | None = None,
-    k: int,
+    k: int | None = None,
+    radius: float | None = None,
+    candidates: Any = None,
 ) -> Neighbors:
-    """The k nearest rows of y to each row of x, or the k nearest other rows of x.
+    """Each row's k nearest, or all within a radius, among the rows of y or else among the other rows of x.
 
-    The answer is the one that the full matrix of `pairwise` would give, up to ties within its accuracy. For
-    `"divergence"` and `"objective"`, lower bounds rule out most pairs without solving them. Calling this again with
-    the same `out` resumes the job.
+    The answer is the one that the full matrix of `pairwise` would give, up to ties within its accuracy. Lower bounds
+    rule out most pairs without solving them. Calling this again with the same `out` resumes the job.
 
     Parameters
     ----------
@@ -61,7 +62,12 @@ def neighbors(
     max_iter, cluster, workers, device, progress
         How the job runs, as for `pairwise`.
     k
-        How many neighbours each row gets.
+        How many neighbours each row gets. With `radius` or `candidates`, the most that it gets.
+    radius
+        The largest value, in the cost's units, at which a row is a neighbour.
+    candidates
+        Rank only these pairs, which makes the answer approximate: rows x c positions, with -1 for none, or a sparse
+        graph, or the path of either. Without k and `radius`, all of them are listed.
 
     Returns
     -------
@@ -87,13 +93,15 @@ def neighbors(
     [[1], [0], [1]]
     >>> found.distances.round(2).tolist()
     [[1.0], [1.0], [2.0]]
+    >>> dsink.neighbors(rows, radius=1.5, cost=dsink.Grid(4)).indices.tolist()
+    [[1], [0], [-1]]
 
     References
     ----------
     Feydy, J., Séjourné, T., Vialard, F.-X., Amari, S., Trouvé, A. and Peyré, G. (2019). Interpolating between
     optimal transport and MMD using Sinkhorn divergences. AISTATS 22, 2681-2690.
     """
-    _require_k(k)
+    _require_search(k, radius, candidates)
     settings = Settings(
         value=value, reg=reg, lam=lam, alpha=alpha, unbalanced=unbalanced, tol=tol, iterations=iterations, dtype=dtype
     )
@@ -110,6 +118,8 @@ def neighbors(
         settings=settings,
         tile=tile,
         k=k,
+        radius=radius,
+        candidates=candidates,
     )
     return compute(Neighbors, read_problem, out, Storing(overwrite=overwrite, tile=tile), execution)
 
@@ -139,14 +149,16 @@ def submit_neighbors(
     workers: int | None = None,
     device: DeviceName = "auto",
     progress: bool | None = None,
-    k: int,
+    k: int | None = None,
+    radius: float | None = None,
+    candidates: Any = None,
 ) -> Job:
     """Start `neighbors` in the background, as `submit` starts `pairwise`.
 
     Parameters
     ----------
-    x, y, cost, ids, y_ids, negatives, unknown_bins, k
-        The inputs, and how many neighbours each row gets, as for `neighbors`.
+    x, y, cost, ids, y_ids, negatives, unknown_bins, k, radius, candidates
+        The inputs, and which rows are neighbours, as for `neighbors`.
     out
         The store's path or URL. It must be given.
     value, reg, lam, alpha, unbalanced, tol, iterations, dtype
@@ -176,7 +188,7 @@ def submit_neighbors(
     >>> job.result().indices.tolist()
     [[1], [0], [1]]
     """
-    _require_k(k)
+    _require_search(k, radius, candidates)
     settings = Settings(
         value=value, reg=reg, lam=lam, alpha=alpha, unbalanced=unbalanced, tol=tol, iterations=iterations, dtype=dtype
     )
@@ -193,11 +205,13 @@ def submit_neighbors(
         settings=settings,
         tile=tile,
         k=k,
+        radius=radius,
+        candidates=candidates,
     )
     return Job(launch(read_problem, out, Storing(overwrite=overwrite, tile=tile), execution))
 
 
-def _require_k(k: int | None) -> None:
-    """Refuse None, which `build_problem` would take as a request for the whole matrix."""
-    if k is None:
-        raise InputError("k must be a whole number, not None; for every pair, use pairwise")
+def _require_search(k: int | None, radius: float | None, candidates: Any) -> None:
+    """Refuse a call with none of these, which `build_problem` would take as a request for the whole matrix."""
+    if candidates is None:
+        Neighborhood.of(k, radius)

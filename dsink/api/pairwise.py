@@ -8,6 +8,7 @@ from dsink.api.inputs import build_problem, collection
 from dsink.api.job import Job
 from dsink.api.options import DeviceName, Execution, Place, Storing
 from dsink.api.results.matrix import Result
+from dsink.api.results.neighbors import Neighbors
 from dsink.api.run import compute, launch, running
 from dsink.api.store import result_of
 from dsink.errors import InputError, warn
@@ -326,17 +327,17 @@ def extend(
     ids: Sequence[Any] | None = None,
     negatives: Negatives = "error",
     unknown_bins: UnknownBins = "error",
-) -> Result:
-    """Add rows to a finished matrix, and solve only the new pairs, with the store's cost and reg.
+) -> Result | Neighbors:
+    """Add rows to a finished matrix or graph of neighbours, and solve only new pairs, with its cost and reg.
 
     A collection against itself gains rows and columns, and one against a second collection gains rows. The old
-    values stay as they are, even if this is stopped. The same call again, or `resume`, then finishes the work, and
-    adds nothing twice.
+    values of a matrix stay as they are, even if this is stopped. The same call again, or `resume`, then finishes the
+    work, and adds nothing twice. In a graph, a new row may displace one of an old row's neighbours.
 
     Parameters
     ----------
     store
-        The path or URL of the matrix's store.
+        The path or URL of the store.
     new
         The rows to add, in any form that `pairwise` takes. Bins with names are matched by name.
     max_iter, cluster, workers, device, progress
@@ -348,13 +349,13 @@ def extend(
 
     Returns
     -------
-    Result
-        The larger matrix.
+    Result or Neighbors
+        The larger matrix or graph.
 
     Raises
     ------
     InputError
-        The store holds no matrix, or the new rows do not fit its bins.
+        The store holds neither, or is a search among given candidates, or the new rows do not fit its bins.
     StoreError
         The store cannot be written. It is a `BusyError` if another run is writing it.
     JobError
@@ -369,16 +370,16 @@ def extend(
     """
     execution = Execution(max_iter=max_iter, cluster=cluster, workers=workers, device=device, progress=progress)
     files = files_at(store)
-    kind = Store.open(files).manifest.kind
-    if kind == "pairs":
+    manifest = Store.open(files).manifest
+    if manifest.kind == "pairs":
         raise InputError(f"{files.url} holds a list of pairs, which cannot be extended; give the new pairs to paired")
-    if kind != "matrix":
+    if manifest.has_candidates:
         raise InputError(
-            f"{files.url} holds neighbours, and only a matrix can be extended; search the larger collection"
+            f"{files.url} ranks only given candidates, and new rows have none; search the larger collection instead"
         )
     with running(execution) as runner, lease(files) as token:
         extended = _with_rows(Store.open(files), collection(new, "new", ids, negatives, unknown_bins))
-        return Result(runner.finish(extended, token))
+        return result_of(runner.finish(extended, token))
 
 
 def _with_rows(store: Store, new: Collection) -> Store:

@@ -22,4 +22,5 @@ SettingFlags = Annotated[Settings, Parameter(name="*", group="Values")]
 SearchSettingFlags = Annotated[SearchSettings, Parameter(name="*", group="Values")]
 StoringFlags = Annotated[Storing, Parameter(name="*", group="Store")]
 ExecutionFlags = Annotated[Execution, Parameter(name="*", group="Execution", negative=None)]  # Adds --no-progress.
+KFlag = Annotated[int | None, Parameter(name=["--k", "-k"])]
 OutFlag = Annotated[str, Parameter(name=["--out", "-o"], group="Store")]

@@ -19,9 +19,12 @@ KEYS: dict[str, Any] = {  # The type of each key.
     "out": FileName,
     "k": int,
     "pairs": FileName,
+    "radius": float,
+    "candidates": FileName,
     **{field.name: field.type for group in OPTION_GROUPS for field in fields(group)},
     "cluster": str | dict,
 }
+SEARCH_KEYS = ("k", "radius", "candidates")
 CLUSTER_KEYS = {"cluster", "workers"}  # These exclude each other, so a flag for either overrides both keys.
 
 
@@ -38,8 +41,8 @@ def apply_job_file(app: App, commands: tuple[str, ...], arguments: ArgumentColle
     job = read_job(name)
     if "input" not in by_name:
         job = _keys_for_a_store(job, name)
-    elif "k" in job and "k" not in by_name:
-        raise InputError(f"{name} gives k, so it is a neighbour search; start it with `dsink neighbors`")
+    elif search_keys := [key for key in SEARCH_KEYS if key in job and key not in by_name]:
+        raise InputError(f"{name} gives {search_keys[0]}, so it is a neighbour search; start it with `dsink neighbors`")
     elif "pairs" in job and "pairs" not in by_name:
         raise InputError(f"{name} gives a list of pairs; start it with `dsink paired`")
 

@@ -1,15 +1,13 @@
 """The commands that solve."""
 
 from dataclasses import replace
-from typing import Annotated
-
-from cyclopts import Parameter
 
 import dsink
 from dsink.api.options import Execution, Storing, as_keywords
 from dsink.cli.exits import DONE, FLAGGED
 from dsink.cli.flags import (
     ExecutionFlags,
+    KFlag,
     OutFlag,
     SearchSettingFlags,
     SearchSettings,
@@ -73,8 +71,10 @@ def neighbors(
     input: str,
     /,
     *,
-    k: Annotated[int, Parameter(name=["--k", "-k"])],
     out: OutFlag,
+    k: KFlag = None,
+    radius: float | None = None,
+    candidates: str | None = None,
     detach: bool = False,
     sources: SourceFlags = Sources(),
     settings: SearchSettingFlags = SearchSettings(),
@@ -88,13 +88,21 @@ def neighbors(
     input
         A collection or a job file, as for `run`.
     k
-        How many neighbours each row gets.
+        How many neighbours each row gets. With --radius or --candidates, the most that it gets.
+    radius
+        The largest value, in the cost's units, at which a row is a neighbour.
+    candidates
+        A file of the only pairs to rank, which makes the answer approximate: positions with a row for each row of the
+        input, or a sparse graph, such as cells.h5ad:obsp/distances.
     out
         The store to write.
     detach
         Run in the background, as `submit` does.
     """
-    options = {**sources.load(input), "k": k, "out": out, **as_keywords(settings, storing)}
+    if k is None and radius is None and candidates is None:
+        raise InputError("give -k or --radius, to say which rows are neighbours; for every pair, use `dsink run`")
+    search = {"k": k, "radius": radius, "candidates": candidates}
+    options = {**sources.load(input), **search, "out": out, **as_keywords(settings, storing)}
     if detach:
         return _report_started(dsink.submit_neighbors(**options, **as_keywords(execution)))
     return _report_finished(dsink.neighbors(**options, **as_keywords(_with_progress(execution))))
@@ -140,12 +148,12 @@ def extend(
     sources: SourceFlags = Sources(),
     execution: ExecutionFlags = Execution(),
 ) -> int:
-    """Add rows to a finished matrix, and solve only the new pairs. The same command again resumes it.
+    """Add rows to a finished matrix or graph, and solve only the new pairs. The same command again resumes it.
 
     Parameters
     ----------
     store
-        The matrix's store, which has the cost and the settings.
+        The store, which has the cost and the settings.
     new
         The rows to add, as `run` reads them.
     """
@@ -190,6 +198,8 @@ def _report_finished(result: "dsink.Result | dsink.Neighbors | dsink.Pairs") -> 
     flagged = f"{status.pairs_failed:,} flagged" if status.pairs_failed else "none flagged"
     work = f"{status.pairs_total:,} pairs"
     if isinstance(result, dsink.Neighbors):
-        work = f"{result.k} nearest, {result.pairs_solved:,} of {work} solved"
+        from dsink.problem.neighborhood import Neighborhood  # It loads NumPy, which the help does not need.
+
+        work = f"{Neighborhood(result.k, result.radius)}, {result.pairs_solved:,} of {work} solved"
     print(f"{result.path}: {result.shape[0]:,} x {result.shape[1]:,}, {work}, {flagged}")
     return FLAGGED if status.pairs_failed else DONE

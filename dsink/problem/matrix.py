@@ -5,15 +5,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from dsink.costs import Cost, Grid, Matrix
 from dsink.devices import require_memory
 from dsink.errors import InputError, warn
 from dsink.labels import is_positional
+from dsink.problem.candidates import checked_candidates
 from dsink.problem.flags import MAX_PLAN_ENTRIES
 from dsink.problem.formulation import KLBounded
 from dsink.problem.labeled_cost import LabeledCost
 from dsink.problem.labeled_metric import LabeledMetric
+from dsink.problem.neighborhood import Neighborhood
 from dsink.problem.pairs import KEPT_LIST_ENTRIES, ListedPairs
 from dsink.problem.settings import Settings, positive_count
 from dsink.problem.spec import DistanceSpec
@@ -39,6 +42,8 @@ ENTRIES_PER_PAIR = 5000  # However small a pair is, it takes as long as this man
 ENTRIES_PER_SECOND = 1e9  # For one core, at the default settings.
 CLOUD_ENTRIES_PER_SECOND = 1e8
 MAX_SEARCH_TILE_ROWS = 512  # A tile's lower bounds against a group of candidates are all held at once.
+MIN_SEARCH_TILE_ROWS = 64  # Fewer would not repay a solver's set-up.
+MIN_SEARCH_TILES = 8
 
 
 @dataclass(frozen=True)
@@ -50,12 +55,20 @@ class Problem:
     spec: DistanceSpec
     tiling: Tiling
     labeled_cost: LabeledCost
-    k: int | None = None  # This is set if only each row's nearest are wanted.
+    wanted: Neighborhood | None = None  # This is set if only each row's nearest are wanted.
+    candidates: sparse.csr_array | None = None  # A mask of the only pairs that a search ranks.
     pairs: ListedPairs | None = None  # This is set if only these are wanted. The tiling is then that of the list.
 
     @classmethod
     def of(
-        cls, x: Collection, y: Collection | None, cost: Any, settings: Settings, tile: int | None, k: int | None = None
+        cls,
+        x: Collection,
+        y: Collection | None,
+        cost: Any,
+        settings: Settings,
+        tile: int | None,
+        wanted: Neighborhood | None = None,
+        candidates: Any = None,
     ) -> "Problem":
         """Read and check every input, so that a bad one is refused before a store is made."""
         tile = positive_count(tile, "tile", MAX_TILE)
@@ -68,10 +81,15 @@ class Problem:
         shape = len(x), len(targets)
         size = tile or tile_for(spec, row_sizes(x), row_sizes(targets))
         tiling = Tiling(shape, size, mirrored=y is None and labeled_cost.cost.symmetric)
-        if k is not None:
-            tiling = _search_tiling(tiling, k, tile, spec, against_itself=y is None)
+        if candidates is not None:
+            candidates = checked_candidates(candidates, shape, against_itself=y is None)
+            if wanted == Neighborhood():
+                wanted = Neighborhood(int(np.diff(candidates.indptr).max()))
+        if wanted is not None:
+            wanted.require_candidates(shape[1] - (y is None))
+            tiling = _search_tiling(tiling, tile, spec, row_sizes(targets).mean())
         require_tile_count(tiling)
-        return cls(x, y, spec, tiling, labeled_cost, k)
+        return cls(x, y, spec, tiling, labeled_cost, wanted, candidates)
 
     @classmethod
     def of_pairs(
@@ -208,21 +226,21 @@ def _work_per_pair(spec: DistanceSpec, x_support: float, y_support: float) -> fl
     return entries * spec.relative_time
 
 
-def _search_tiling(squares: Tiling, k: int, tile: int | None, spec: DistanceSpec, against_itself: bool) -> Tiling:
-    """The tiles of a neighbour search. Each is some whole rows, with about as many pairs to solve as a square tile."""
-    candidates = squares.shape[1] - 1 if against_itself else squares.shape[1]
-    if k > candidates:
-        raise InputError(f"k is {k:,}, but each row has only {candidates:,} others to choose from; use a smaller k")
-    fewest = 1 if spec.is_between_clouds else 16  # Histograms share their set-up, and clouds do not.
-    rows = MAX_SEARCH_TILE_ROWS if spec.has_dual_bound else max(squares.size**2 // squares.shape[1], fewest)
-    size = tile or min(squares.size, rows)
-    if spec.has_dual_bound and spec.cost.is_separable:  # Each row's bound has two float32 for every bin of the grid.
-        held = min(size, squares.shape[0])
+def _search_tiling(squares: Tiling, tile: int | None, spec: DistanceSpec, support: float) -> Tiling:
+    """The tiles of a neighbour search. Each is some whole rows."""
+    rows, columns = squares.shape
+    if spec.is_between_clouds:  # They share no set-up, so a band has about as many pairs as a square tile.
+        height = max(squares.size**2 // columns, 1)
+    else:
+        height = min(max(-(-rows // MIN_SEARCH_TILES), MIN_SEARCH_TILE_ROWS), MAX_SEARCH_TILE_ROWS)
+    height = tile or min(squares.size, height)
+    if spec.has_dual_bound and spec.cost.is_separable and support**2 > ENTRIES_PER_AXIS_BIN * spec.cost.bins:
+        held = min(height, rows)  # The bound of each of these well-filled rows has two float32 for every bin.
         what = f"bounding {held:,} rows on a grid of {spec.cost.bins:,} bins"
         require_memory(
             8 * (held + GRIDS_PER_BOUND) * spec.cost.bins, what, "use a smaller tile or grid", on_worker=True
         )
-    return Tiling(squares.shape, size, mirrored=False, whole_rows=True)
+    return Tiling(squares.shape, height, mirrored=False, whole_rows=True, halves=squares.mirrored)
 
 
 def _refuse_unknown_order(x: Histograms, y: Histograms) -> None:

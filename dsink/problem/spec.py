@@ -103,6 +103,13 @@ class DistanceSpec:
         return self.formulation in (Balanced("objective"), Balanced("divergence"))
 
     @property
+    def has_transport_bound(self) -> bool:
+        """Whether the value of two histograms is at least their exact distance, and takes long enough to bound."""
+        if self.is_between_clouds or self.is_exact_on_line:
+            return False
+        return self.formulation == Balanced("sinkhorn") or isinstance(self.formulation, Exact | KLBounded)
+
+    @property
     def has_mean_bound(self) -> bool:
         """Whether the value of two clouds is at least the cost between their means.
 

@@ -17,14 +17,16 @@ from dsink.solvers.kernels import SeparableKernel
 class DualBounds(Protocol):
     """What bounds some rows against any others. `solvers/array/bounds.py` has the method."""
 
+    def __getitem__(self, part: slice) -> "DualBounds":
+        """The bounds of some consecutive rows."""
+
     def against(self, others: Any, check_cancelled: CheckCancelled) -> Array:
         """A bound for each of these rows against each of `others`, which are of the same class."""
 
 
-def has_dense_bounds(geometry: Geometry) -> bool:
-    """Whether a row's bound can be kept over every bin."""
-    bins = geometry.cost.bins
-    return bins <= WHOLE_BINS or SeparableKernel.is_faster(geometry.cost, bins, bins)
+def has_dense_bounds(geometry: Geometry, support: float) -> bool:
+    """Whether the bound of a row that fills about this many bins can be kept over every bin."""
+    return geometry.cost.bins <= WHOLE_BINS or SeparableKernel.is_faster(geometry.cost, support, support)
 
 
 class SearchBackend(NamedTuple):
@@ -37,8 +39,7 @@ class SearchBackend(NamedTuple):
         """The backend of a search whose pairs are solved on this device."""
         return cls(device if SEARCH in device.kernels else CPU)
 
-    def dual_bounds(self, rows: sparse.csr_array, geometry: Geometry, as_targets: bool) -> DualBounds:
-        is_dense = has_dense_bounds(geometry)
+    def dual_bounds(self, rows: sparse.csr_array, geometry: Geometry, as_targets: bool, is_dense: bool) -> DualBounds:
         if self.device.is_host:
             return (bounds.DenseDualBounds if is_dense else bounds.SparseDualBounds)(rows, geometry, as_targets)
         kind = cuda.DenseDualBounds if is_dense else cuda.SparseDualBounds
@@ -69,3 +70,17 @@ class SearchBackend(NamedTuple):
         if self.device.is_host:
             return smallest.take_smallest(matrix, rows, limits, count)
         return self.device.run(lambda: cuda.take_smallest(self.device, matrix, rows, limits, count))
+
+    def shortlist(
+        self, matrix: Array, rows: np.ndarray, limits: np.ndarray, count: int
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """As `take_smallest`, with the entries that equal a limit too. Last come the entries, or on a GPU -inf."""
+        with np.errstate(over="ignore"):
+            limits = np.nextafter(limits.astype(matrix.dtype), np.inf)
+        if not self.device.is_host:
+            row, column = self.take_smallest(matrix, rows, limits, count)
+            return row, column, np.full(len(row), -np.inf)
+        row, column = smallest.smallest_places(matrix, rows, limits, count)
+        entries = matrix[row, column].astype(np.float64)
+        matrix[row, column] = np.inf
+        return row, column, entries

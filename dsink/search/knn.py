@@ -1,157 +1,245 @@
-"""Exact nearest neighbours: solve candidates in the order of a lower bound, until that passes the k-th best value."""
+"""Exact nearest neighbours: solve candidates in the order of a lower bound, until that passes the k-th best value.
+
+The *queries* are the rows whose neighbours are wanted, and the *candidates* those that may be neighbours. A query's
+*limit* is the value that no neighbour of it exceeds, as far as is known.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
-from scipy.spatial.distance import cdist
 
-from dsink.devices import CPU, Array
-from dsink.samples.clouds import Rows
-from dsink.search.backend import DualBounds, SearchBackend, has_dense_bounds
+from dsink.devices import Array
+from dsink.problem.flags import Flag
+from dsink.problem.neighborhood import Neighborhood, SolvedPairs
+from dsink.search.bounds import Bounds, RowGroup
 from dsink.search.top_k import TopK
 from dsink.solvers.base import CheckCancelled
 from dsink.solvers.rows import renumbered
-from dsink.solvers.stopping import ABSOLUTE_TOLERANCE
-from dsink.solvers.values import SELF_TERM_SHARE, Evaluator, PairValues
+from dsink.solvers.values import PairValues
 
-MAX_GROUP_ROWS = 16_384  # Candidates are bounded this many at a time.
-MAX_GROUP_ENTRIES = 2**24  # A group has fewer rows if their dense bounds would be larger than this.
+MAX_COLUMNS = 32_768  # The bounds against this many candidates are held at once.
 CALL_PAIRS = 2**18  # Where there is no bound to prune by, this many pairs are solved at a time.
+MIN_SHORTLIST = 512
+KEY_BITS = 40  # A pair's key is its query, shifted by this, plus its column.
+# Pairs that lie side by side are solved sooner than scattered ones. So all of them are solved if the bounds leave more
+# than this share: the first number while the limits are still rough, and the second afterwards.
+MAX_SHARES_LEFT = (0.9, 0.5)
 
 
-class RowGroup(NamedTuple):
-    """Consecutive rows of a collection, with what a search needs of them."""
+class Shortlist(NamedTuple):
+    """Pairs that have not been ruled out, by their positions in the queries and in the candidates' group."""
 
-    start: int
-    rows: Rows
-    self_terms: PairValues | None
-    dual_bounds: DualBounds | None
+    query: np.ndarray
+    candidate: np.ndarray
+    bound: np.ndarray
+
+    def take(self, which: np.ndarray) -> "Shortlist":
+        return Shortlist(self.query[which], self.candidate[which], self.bound[which])
+
+    def joined(self, other: "Shortlist") -> "Shortlist":
+        return Shortlist(*map(np.concatenate, zip(self, other, strict=True)))
+
+    def split(self, count: int) -> tuple["Shortlist", "Shortlist"]:
+        """Each query's `count` pairs with the lowest bounds, and the rest."""
+        ordered = self.take(np.lexsort((self.bound, self.query)))
+        is_best = np.arange(len(ordered.query)) - np.searchsorted(ordered.query, ordered.query) < count
+        return ordered.take(is_best), ordered.take(~is_best)
 
 
-class KnnSearch(NamedTuple):
-    """The *queries* are the rows whose neighbours are wanted, and the *candidates* those that may be neighbours."""
+class BandSearch:
+    """The search for the neighbours of some consecutive queries. It solves no pair twice.
 
-    evaluator: Evaluator
-    against_itself: bool  # Whether both are one collection, in which no row is its own neighbour.
+    If queries and candidates are one collection, `against_itself`, no row is its own neighbour. If the search
+    `shares`, it keeps in `shared` what the candidates' own searches need to know of the pairs that it solves, and in
+    `covered` the ranges of candidates that need not look at these queries at all.
+    """
 
-    @property
-    def backend(self) -> SearchBackend:
-        return SearchBackend.on(CPU if self.evaluator.spec.is_between_clouds else self.evaluator.device)
-
-    @property
-    def group_size(self) -> int:
-        """How many candidates to give `improve` at a time."""
-        geometry = self.evaluator.geometry
-        if self.evaluator.spec.has_dual_bound and has_dense_bounds(geometry):
-            return max(1, min(MAX_GROUP_ROWS, MAX_GROUP_ENTRIES // geometry.cost.bins))
-        return MAX_GROUP_ROWS
-
-    def group(
+    def __init__(
         self,
-        start: int,
-        rows: Rows,
-        as_targets: bool,
-        check_cancelled: CheckCancelled,
-        self_terms: PairValues | None = None,
-    ) -> RowGroup:
-        """Prepare rows to be queries, or with `as_targets` to be candidates. A caller may have their `self_terms`."""
-        evaluator = self.evaluator
-        dual_bounds = None
-        if evaluator.spec.has_dual_bound:
-            dual_bounds = self.backend.dual_bounds(rows, evaluator.geometry, as_targets)
-        if self_terms is None and evaluator.needs_self_terms:
-            self_terms = evaluator.self_terms(rows, check_cancelled)
-        return RowGroup(start, rows, self_terms, dual_bounds)
-
-    def lower_bounds(self, queries: RowGroup, candidates: RowGroup, check_cancelled: CheckCancelled) -> Array:
-        """For each query and candidate, a number that their true value is not below, in units of reg.
-
-        The array is on the backend's device. A row's bound against itself is infinite if it may not be its neighbour.
-        """
-        spec = self.evaluator.spec
-        if spec.has_mean_bound:
-            bounds = cdist(queries.rows.means, candidates.rows.means, spec.cost.description()["metric"]) / spec.reg
-            bounds[self._own_places(queries, candidates)[:, None] == np.arange(bounds.shape[1])] = np.inf
-            return bounds
-        assert queries.dual_bounds is not None and candidates.dual_bounds is not None
-        query_offsets = np.zeros(queries.rows.shape[0])
-        candidate_offsets = np.zeros(candidates.rows.shape[0])
-        if queries.self_terms and candidates.self_terms:
-            # A self term may be low by its tolerance. A pair whose self term failed must be tried, and so reported.
-            self_term_error = SELF_TERM_SHARE * ABSOLUTE_TOLERANCE * spec.median
-            query_offsets = (np.nan_to_num(queries.self_terms.values, nan=np.inf) / 2 + self_term_error) / spec.reg
-            candidate_offsets = np.nan_to_num(candidates.self_terms.values, nan=np.inf) / 2 / spec.reg
-        return self.backend.lower_bounds(
-            queries.dual_bounds,
-            candidates.dual_bounds,
-            (query_offsets, candidate_offsets),
-            self._own_places(queries, candidates),
-            check_cancelled,
-        )
-
-    def improve(self, nearest: TopK, queries: RowGroup, candidates: RowGroup, check_cancelled: CheckCancelled) -> None:
-        """Add to `nearest` every one of these candidates that belongs there."""
-        n_queries = queries.rows.shape[0]
-        n_candidates = candidates.rows.shape[0]
-        if queries.dual_bounds is None and not self.evaluator.spec.has_mean_bound:
-            own_places = self._own_places(queries, candidates)
-            step = max(1, CALL_PAIRS // n_queries)
-            for start in range(0, n_candidates, step):
-                columns = np.arange(start, min(start + step, n_candidates))
-                allowed = own_places[:, None] != columns
-                query = np.repeat(np.arange(n_queries), np.count_nonzero(allowed, axis=1))
-                candidate = np.broadcast_to(columns, allowed.shape)[allowed]
-                self._solve(nearest, queries, candidates, query, candidate, check_cancelled)
-            return
-
-        # Each query takes its most promising candidates first, in rounds that double in size.
-        bounds = self.lower_bounds(queries, candidates, check_cancelled)
-        unfinished = np.arange(n_queries)
-        per_query = 2 * nearest.wanted.k + 2 if nearest.wanted.k else n_candidates
-        while len(unfinished):
-            limits = np.nextafter(nearest.limits[unfinished] / self.evaluator.spec.reg, np.inf)
-            query, candidate = self.backend.take_smallest(bounds, unfinished, limits, per_query)
-            self._solve(nearest, queries, candidates, query, candidate, check_cancelled)
-            unfinished = np.flatnonzero(np.bincount(query) == per_query)
-            per_query *= 2
-
-    def _own_places(self, queries: RowGroup, candidates: RowGroup) -> np.ndarray:
-        """Where each query is among the candidates. The number is out of range if it is not one of them."""
-        if not self.against_itself:
-            return np.full(queries.rows.shape[0], -1)
-        return np.arange(queries.rows.shape[0]) + queries.start - candidates.start
-
-    def _solve(
-        self,
-        nearest: TopK,
+        bounds: Bounds,
         queries: RowGroup,
-        candidates: RowGroup,
-        query: np.ndarray,
-        candidate: np.ndarray,
+        wanted: Neighborhood,
         check_cancelled: CheckCancelled,
+        against_itself: bool = False,
+        shares: bool = False,
     ) -> None:
+        spec = bounds.evaluator.spec
+        self.nearest = TopK(queries.size, wanted, spec.settings.dtype, bounds.evaluator.device)
+        self.shared: list[SolvedPairs] = []
+        self.covered: list[tuple[int, int]] = []
+        self.earlier = (0, 0)  # The pairs of this many first queries with this many first candidates need no look.
+        self._bounds = bounds
+        self._queries = queries
+        self._check_cancelled = check_cancelled
+        self._against_itself = against_itself
+        self._is_symmetric = against_itself and spec.cost.symmetric
+        self._shares = shares
+        self._known = np.array([np.iinfo(np.int64).max])  # The sorted keys of the pairs that have been solved.
+        self._allowed: np.ndarray | None = None  # The keys of the only pairs that count, if not all do.
+        self._widest_in_vain = 0  # The most candidates among which bounds have failed to pay.
+
+    def take_over(self, pairs: SolvedPairs) -> None:
+        """Take in pairs that another search has solved, as if this one had."""
+        if self._allowed is not None:
+            pairs = pairs.take(np.isin(_keys(pairs.rows - self._queries.start, pairs.columns), self._allowed))
+        pairs = pairs.take(self._is_new(pairs.rows - self._queries.start, pairs.columns))
+        query = pairs.rows - self._queries.start
+        self.nearest.add(query, pairs.columns, PairValues(pairs.values, pairs.flags, pairs.marginal_errors, {}))
+        self._remember(query, pairs.columns)
+
+    def search(self, group: RowGroup, columns: slice | None = None) -> None:
+        """Find the neighbours among the `columns` of a group, or among all of its rows."""
+        columns = columns or slice(0, group.size)
+        if self._allowed is not None:
+            query, column = np.divmod(self._allowed, 1 << KEY_BITS)
+            is_here = (column >= group.start + columns.start) & (column < group.start + columns.stop)
+            self._solve(group, query[is_here], column[is_here] - group.start)
+            return
+        parts = -(-(columns.stop - columns.start) // MAX_COLUMNS)
+        edges = np.linspace(columns.start, columns.stop, parts + 1).astype(int).tolist()
+        for part in map(slice, edges, edges[1:]):
+            width = part.stop - part.start
+            bounds = None
+            if width > self._widest_in_vain:
+                own_places = self._rows - group.start - part.start if self._against_itself else -1 - self._rows
+                bounds = self._bounds.first(self._queries, group, part, own_places, self._check_cancelled)
+            is_pruned = bounds is not None and self._solve_in_rounds(bounds, group, part)
+            if not is_pruned:
+                self._widest_in_vain = max(self._widest_in_vain, width)
+                self._solve_all(group, part)
+            if not is_pruned or self.nearest.wanted.k is None:  # A radius is the same limit for both rows of a pair.
+                self.covered.append((group.start + part.start, group.start + part.stop))
+
+    def restrict(self, query: np.ndarray, column: np.ndarray) -> None:
+        """Rank only these pairs, and all of them. Call this before anything else."""
+        self._allowed = _keys(query, column)
+
+    @property
+    def _rows(self) -> np.ndarray:
+        return self._queries.start + np.arange(self._queries.size)
+
+    @property
+    def _limits(self) -> np.ndarray:
+        """In units of reg. A value that rounds to the limit may still displace one with a higher index."""
+        limits = self.nearest.limits
+        return (limits + np.abs(limits) * np.finfo(self.nearest.dtype).eps) / self._bounds.evaluator.spec.reg
+
+    def _solve_in_rounds(self, bounds: Array, group: RowGroup, columns: slice) -> bool:
+        """Each query takes its most promising candidates first, in rounds that grow. False if too many are left."""
+        width = columns.stop - columns.start
+        k = self.nearest.wanted.k or width
+        is_on_host = self._bounds.backend.device.is_host
+        is_rough = bool(np.isinf(self.nearest.limits).any())  # The first round then only finds some limit.
+        count = k if is_rough and is_on_host else 2 * k + 2
+        length = 4 * k + 8 if is_rough else MIN_SHORTLIST
+        shares_left = iter(MAX_SHARES_LEFT if not is_rough else (1.0, *MAX_SHARES_LEFT))
+        unfinished = np.arange(self._queries.size)
+        left = Shortlist(unfinished[:0], unfinished[:0], np.empty(0))
+        taken = 0
+        while len(unfinished) or len(left.query):
+            self._check_cancelled()
+            limits = self._limits
+            if len(unfinished):
+                length = length if is_on_host else count  # A GPU keeps the bounds, so its pairs are solved at once.
+                new = Shortlist(*self._bounds.backend.shortlist(bounds, unfinished, limits[unfinished], length))
+                unfinished = np.flatnonzero(np.bincount(new.query) == length)
+                left = left.joined(self._tightened(group, new._replace(candidate=new.candidate + columns.start)))
+            left = left.take(left.bound <= limits[left.query])
+            if taken + len(left.query) > next(shares_left, MAX_SHARES_LEFT[-1]) * self._queries.size * width:
+                return False
+            chosen, left = left.split(count)
+            self._solve(group, chosen.query, chosen.candidate)
+            taken += len(chosen.query)
+            count *= 2
+            length = max(4 * length, MIN_SHORTLIST)
+        return True
+
+    def _tightened(self, group: RowGroup, pairs: Shortlist) -> Shortlist:
+        pairs = pairs.take(self._is_new(pairs.query, pairs.candidate + group.start))
+        limits = self._limits[pairs.query]
+        second = self._bounds.second(self._queries, group, pairs.query, pairs.candidate, limits, self._check_cancelled)
+        return pairs._replace(bound=np.fmax(pairs.bound, second))
+
+    def _solve_all(self, group: RowGroup, columns: slice) -> None:
+        step = max(1, CALL_PAIRS // self._queries.size)
+        for start in range(columns.start, columns.stop, step):
+            width = min(step, columns.stop - start)
+            query, place = np.divmod(np.arange(self._queries.size * width), width)
+            self._solve(group, query, place + start, slice(start, start + width))
+
+    def _solve(self, group: RowGroup, query: np.ndarray, candidate: np.ndarray, block: slice | None = None) -> None:
+        """Solve those of the pairs that are new. With `block`, they are all the pairs of those columns."""
+        first = self._queries.start
+        column = candidate + group.start
+        is_new = self._is_new(query, column)
+        is_inside = self._is_query(column)
+        # Of two queries that choose each other, only the first solves their pair.
+        is_mutual = np.isin(_keys(column - first, query + first)[is_inside], _keys(query, column)[is_inside])
+        is_new[is_inside] &= ~is_mutual | (query + first < column)[is_inside]
+        query, column, is_inside = query[is_new], column[is_new], is_inside[is_new]
+        if not len(query):
+            return
+        solved = self._values(group, query, column - group.start)
+        self.nearest.count(solved)
+        pairs = SolvedPairs(query + first, column, solved.values, solved.flags, solved.marginal_errors)
+        if block is None:
+            self.take_over(pairs)
+        else:
+            pairs = self._take_block(pairs, is_inside, slice(group.start + block.start, group.start + block.stop))
+        inside = pairs.take(self._is_query(pairs.columns))
+        self._remember(inside.rows - first, inside.columns)
+        self.take_over(inside.mirrored())
+        if self._shares:
+            is_needed = ~self._is_query(pairs.columns)
+            if self.nearest.wanted.k is None and self._allowed is None:  # These columns will be covered.
+                is_needed &= ~(pairs.values.astype(self.nearest.dtype) > self.nearest.limits[0])
+            self.shared.append(pairs.take(is_needed).mirrored())
+
+    def _take_block(self, pairs: SolvedPairs, is_inside: np.ndarray, columns: slice) -> SolvedPairs:
+        """Take in a block's pairs without sorting them all. Returns those that the other rows may need."""
+        query = pairs.rows - self._queries.start
+        values = np.full((self._queries.size, columns.stop - columns.start), np.nan)
+        values[query, pairs.columns - columns.start] = pairs.values
+        self.nearest.add_block(0, columns.start, values)
+        is_flagged = pairs.flags != np.uint8(Flag.OK)
+        failed = pairs.take(is_flagged)
+        self.nearest.add_failures(query[is_flagged], failed.columns, failed.flags, failed.marginal_errors)
+        is_needed = is_flagged | is_inside
+        if self._shares:
+            theirs = TopK(values.shape[1], self.nearest.wanted, self.nearest.dtype, self.nearest.device)
+            theirs.add_block(0, 0, values.T)
+            is_best = np.zeros(values.shape, bool)
+            is_best[theirs.lists.indices, theirs.lists.rows] = True
+            is_needed |= is_best[query, pairs.columns - columns.start]
+        return pairs.take(is_needed)
+
+    def _is_query(self, column: np.ndarray) -> np.ndarray:
+        """Whether each candidate is one of the queries, so that its pair serves both."""
+        first = self._queries.start
+        return (column >= first) & (column < first + self._queries.size) & self._is_symmetric
+
+    def _is_new(self, query: np.ndarray, column: np.ndarray) -> np.ndarray:
+        keys = _keys(query, column)
+        is_new = self._known[np.searchsorted(self._known, keys)] != keys
+        is_new &= (query >= self.earlier[0]) | (column >= self.earlier[1])
+        return is_new & (query + self._queries.start != column) if self._against_itself else is_new
+
+    def _remember(self, query: np.ndarray, column: np.ndarray) -> None:
+        self._known = np.sort(np.concatenate([self._known, _keys(query, column)]))
+
+    def _values(self, group: RowGroup, query: np.ndarray, candidate: np.ndarray) -> PairValues:
         # After a fixed number of iterations a value depends on which row is the source. In a mirrored matrix that is
         # the earlier row, and a search must agree with the matrix.
-        if self.against_itself and self.evaluator.stop.fixed_iterations and self.evaluator.spec.cost.symmetric:
-            is_reversed = candidate + candidates.start < query + queries.start
-            if is_reversed.any():
-                solved = self._values(candidates, candidate[is_reversed], queries, query[is_reversed], check_cancelled)
-                nearest.count(solved)
-                nearest.add(query[is_reversed], candidate[is_reversed] + candidates.start, solved)
-            query = query[~is_reversed]
-            candidate = candidate[~is_reversed]
-        if len(query):
-            solved = self._values(queries, query, candidates, candidate, check_cancelled)
-            nearest.count(solved)
-            nearest.add(query, candidate + candidates.start, solved)
+        is_reversed = candidate + group.start < query + self._queries.start
+        if not (self._is_symmetric and self._bounds.evaluator.stop.fixed_iterations and is_reversed.any()):
+            return self._values_between(self._queries, query, group, candidate)
+        parts = [self._values_between(group, candidate[is_reversed], self._queries, query[is_reversed])]
+        if not is_reversed.all():
+            parts.append(self._values_between(self._queries, query[~is_reversed], group, candidate[~is_reversed]))
+        return PairValues.joined(parts).take(np.argsort(np.argsort(~is_reversed, kind="stable")))
 
-    def _values(
-        self,
-        sources: RowGroup,
-        source: np.ndarray,
-        targets: RowGroup,
-        target: np.ndarray,
-        check_cancelled: CheckCancelled,
+    def _values_between(
+        self, sources: RowGroup, source: np.ndarray, targets: RowGroup, target: np.ndarray
     ) -> PairValues:
         """Solve pairs on only the rows that they use, since a solver's set-up grows with the rows that it is given."""
         used_sources, source = renumbered(source)
@@ -159,6 +247,9 @@ class KnnSearch(NamedTuple):
         self_terms = None
         if sources.self_terms and targets.self_terms:
             self_terms = sources.self_terms.take(used_sources), targets.self_terms.take(used_targets)
-        return self.evaluator.solve(
-            sources.rows[used_sources], targets.rows[used_targets], source, target, check_cancelled, self_terms
-        )
+        rows = sources.rows[used_sources], targets.rows[used_targets]
+        return self._bounds.evaluator.solve(*rows, source, target, self._check_cancelled, self_terms)
+
+
+def _keys(query: np.ndarray, column: np.ndarray) -> np.ndarray:
+    return (query.astype(np.int64) << KEY_BITS) + column

@@ -66,13 +66,23 @@ class TopK:
         """The pairs may come in any order. A NaN is left out."""
         values = values.astype(self.dtype, copy=False)
         near = np.flatnonzero(values <= self.limits[query])
+        if not len(near):
+            return
         self._unsorted.append((query[near], candidate[near], values[near]))
         if self.wanted.k is not None:  # Without k the limits never change, so one sort at the end serves.
             self._sort()
 
+    def add_band(self, first_query: int, band: "TopK") -> None:
+        """Take in all that was found for some consecutive queries."""
+        self._unsorted.append((band.lists.rows + first_query, band.lists.indices, band.lists.distances))
+        query, candidate, flags = band.failures.T
+        self.add_failures(query + first_query, candidate, flags, band.marginal_errors)
+        self.pairs_solved += band.pairs_solved
+        self.solvers = total_stats([self.solvers, band.solvers])
+
     def add_block(self, first_query: int, first_candidate: int, values: np.ndarray) -> None:
         """As `add_values`, for consecutive queries against consecutive candidates. Only the best are sorted."""
-        block = np.ascontiguousarray(values.astype(self.dtype, copy=False), np.float64).copy()
+        block = np.array(values.astype(self.dtype, copy=False), np.float64, order="C")
         height, width = block.shape
         limits = np.nextafter(self.limits[first_query : first_query + height], np.inf)  # A tie may have a lower index.
         backend = SearchBackend.on(self.device if block.size >= MIN_DEVICE_PAIRS else CPU)

@@ -35,6 +35,12 @@ class Geometry:
         bins = np.arange(self.cost.bins)
         return self.cost.block(bins, bins) / self.reg
 
+    @cached_property
+    def whole_kernel(self) -> np.ndarray:
+        """All of K in float64, for a search's bounds."""
+        bins = np.arange(self.cost.bins)
+        return np.exp(-self.block(bins, bins))
+
     def block(self, source_bins: np.ndarray, target_bins: np.ndarray) -> np.ndarray:
         """A new float64 array on the host."""
         if self.keeps_whole:

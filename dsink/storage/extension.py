@@ -1,4 +1,4 @@
-"""Adding rows to a matrix. Until the new manifest is published, the store is the old one whatever else was written."""
+"""Adding rows to a job. Until the new manifest is published, the store is the old one whatever else was written."""
 
 import hashlib
 
@@ -35,9 +35,13 @@ def add_rows(store: Store, rows: Collection, spec: DistanceSpec) -> Store:
     if "x_ids" in old.hashes and rows.ids is None:
         raise InputError(f"the rows of {files.url} have ids, and the new rows have none; give them ids too")
     manifest = grown(old, rows)
-    x_sizes = np.concatenate([store.inputs.sizes("x"), row_sizes(rows)])
-    y_sizes = x_sizes if old.against_itself else store.inputs.sizes("y")
-    tile = _grown_tile(old, manifest, tile_for(spec, x_sizes, y_sizes))
+    tile = old.tile
+    if old.kind == "neighbors":
+        manifest = manifest.replace(halves=old.against_itself and spec.cost.symmetric)
+    else:
+        x_sizes = np.concatenate([store.inputs.sizes("x"), row_sizes(rows)])
+        y_sizes = x_sizes if old.against_itself else store.inputs.sizes("y")
+        tile = _grown_tile(old, manifest, tile_for(spec, x_sizes, y_sizes))
     if tile != old.tile:
         manifest = manifest.replace(tile=tile, tile_given=False, staged=True)
     require_tile_count(manifest.tiling)

@@ -17,6 +17,7 @@ from dsink.costs import restore_cost
 from dsink.costs.pooled import PooledPoints
 from dsink.errors import DamagedStoreError, InputError
 from dsink.labels import shortened
+from dsink.problem.candidates import candidates_digest
 from dsink.problem.labeled_cost import LabeledCost
 from dsink.problem.labeled_metric import LabeledMetric
 from dsink.problem.matrix import Problem
@@ -49,6 +50,10 @@ def write_inputs(root: zarr.Group, problem: Problem) -> None:
         _put(inputs, "kept_bins", problem.labeled_cost.kept)
     if problem.pairs is not None:
         _write_pairs(inputs, problem.pairs)
+    if problem.candidates is not None:
+        candidates = inputs.create_group("candidates")
+        _put(candidates, "indptr", problem.candidates.indptr.astype(np.int64))
+        _put(candidates, "indices", problem.candidates.indices.astype(np.int64))
     cost = inputs.create_group("cost")
     for name, array in problem.spec.cost.arrays().items():
         _put(cost, name, array, compress=False)
@@ -244,6 +249,15 @@ class Inputs:
             texts = self.node(f"inputs/{self._side(side)}/annotations")[: self._row_count(side)]
             return [msgspec.json.decode(text, type=Annotation) for text in texts.tolist()]
 
+    @cached_property
+    def candidates(self) -> sparse.csr_array:
+        """A mask of the only pairs that the search ranks."""
+        with self.checking("the candidates"):
+            indices, indptr = (self.node(f"inputs/candidates/{name}")[...] for name in ("indices", "indptr"))
+            candidates = sparse.csr_array((np.ones(len(indices), bool), indices, indptr), self.manifest.shape)
+            _require_hash(candidates_digest(candidates), self.manifest.hashes["candidates"])
+        return candidates
+
     def spec(self) -> DistanceSpec:
         """The job's cost and settings."""
         with self.checking("the cost"):
@@ -305,6 +319,8 @@ class Inputs:
     def check(self) -> None:
         """Read everything, and compare it with the manifest's hashes."""
         self.labeled_cost()
+        if self.manifest.has_candidates:
+            _ = Inputs(self.files, self.manifest).candidates
         for side in AXES:
             self._check_rows(side)
         if count := self.manifest.pairs:

@@ -74,6 +74,8 @@ def _nodes_of(inputs: Inputs) -> list[str]:
         nodes += [f"inputs/{side}", *(f"inputs/{side}/{name}" for name in ("indptr", "weights", "totals", *places))]
     if manifest.pairs:
         nodes.append("inputs/pairs")
+    if manifest.has_candidates:
+        nodes += ["inputs/candidates", "inputs/candidates/indptr", "inputs/candidates/indices"]
     bins = read_metadata(inputs.files, "inputs").get("attributes", {})
     if bins.get("bin_names"):
         nodes.append("inputs/bin_names")

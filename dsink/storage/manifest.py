@@ -15,6 +15,7 @@ from typing import Any, Literal, assert_never, get_args
 import msgspec
 
 from dsink.errors import DamagedStoreError, InputError
+from dsink.problem.candidates import candidates_digest
 from dsink.problem.matrix import Problem
 from dsink.problem.neighborhood import Neighborhood
 from dsink.problem.settings import Dtype, Settings, Value
@@ -54,6 +55,8 @@ class Manifest(msgspec.Struct, frozen=True):
     pair_seconds: float | None = None  # Roughly one core's time for a pair. dsink 0.1.0 did not record it.
     has_empty_rows: bool = False
     pairs: int | None = None  # The length of a list of pairs.
+    radius: float | None = None  # Of a neighbour search.
+    halves: bool = False  # Whether a search takes each band in two halves, to solve no pair twice.
 
     @classmethod
     def of(cls, problem: Problem, max_iter: int, tile_given: bool = False) -> "Manifest":
@@ -61,9 +64,12 @@ class Manifest(msgspec.Struct, frozen=True):
         spec = problem.spec
         tiling = problem.tiling
         hashes = {"cost": spec.cost.digest(), **_hashes("x", problem.x), **_hashes("y", problem.y)}
+        if problem.candidates is not None:
+            hashes["candidates"] = candidates_digest(problem.candidates)
+        k, radius = problem.wanted or (None, None)
         manifest = cls(
             format=FORMAT,
-            kind="matrix" if problem.k is None else "neighbors",
+            kind="matrix" if problem.wanted is None else "neighbors",
             job_id=uuid.uuid4().hex,
             version=__version__,
             shape=problem.shape,
@@ -75,7 +81,9 @@ class Manifest(msgspec.Struct, frozen=True):
             cost=spec.cost.description(),
             hashes=hashes,
             max_iter=max_iter,
-            k=problem.k,
+            k=k,
+            radius=radius,
+            halves=tiling.halves,
             tile_given=tile_given,
             pair_seconds=problem.pair_seconds,
             has_empty_rows=any(rows.stats.has_empty_rows for rows in (problem.x, problem.y) if rows is not None),
@@ -92,7 +100,8 @@ class Manifest(msgspec.Struct, frozen=True):
     @property
     def would_be_misread(self) -> bool:
         """Whether dsink 0.1.0, which knows only format 1, would misread the store."""
-        return self.staged or self.holds_clouds or self.has_empty_rows or self.kind not in ("matrix", "neighbors")
+        is_new_kind = self.kind not in ("matrix", "neighbors") or self.radius is not None or self.has_candidates
+        return self.staged or self.holds_clouds or self.has_empty_rows or is_new_kind
 
     @property
     def tiling(self) -> Tiling:
@@ -100,7 +109,7 @@ class Manifest(msgspec.Struct, frozen=True):
             case "matrix" | "index":
                 return Tiling(self.shape, self.tile, self.mirrored)
             case "neighbors":
-                return Tiling(self.shape, self.tile, self.mirrored, whole_rows=True)
+                return Tiling(self.shape, self.tile, self.mirrored, whole_rows=True, halves=self.halves)
             case "pairs":
                 assert self.pairs is not None
                 return Tiling((self.pairs, 1), self.tile, mirrored=False)
@@ -109,7 +118,12 @@ class Manifest(msgspec.Struct, frozen=True):
 
     @property
     def neighborhood(self) -> Neighborhood:
-        return Neighborhood(self.k)
+        return Neighborhood(self.k, self.radius)
+
+    @property
+    def has_candidates(self) -> bool:
+        """Whether a search ranks only given pairs, and so is approximate."""
+        return "candidates" in self.hashes
 
     @property
     def subject(self) -> str:
@@ -138,6 +152,7 @@ class Manifest(msgspec.Struct, frozen=True):
             "pairs": "the list of pairs",
             "x_ids": "the ids",
             "y_ids": "the second input's ids",
+            "candidates": "the candidates",
         }
         found = [name for key, name in names.items() if self.hashes.get(key) != wanted.hashes.get(key)]
         if self.shape != wanted.shape and not found:
@@ -147,8 +162,8 @@ class Manifest(msgspec.Struct, frozen=True):
         elif self.hashes["cost"] != wanted.hashes["cost"] and (self.extensions or not self.cost.get("features")):
             # A cost that Features measures is not compared, since its last bits vary from machine to machine.
             found.append("the cost's numbers")
-        there = asdict(self.settings) | {"tile": self.tile, "k": self.k}
-        here = asdict(wanted.settings) | {"tile": wanted.tile, "k": wanted.k}
+        there = asdict(self.settings) | {"tile": self.tile, "k": self.k, "radius": self.radius}
+        here = asdict(wanted.settings) | {"tile": wanted.tile, "k": wanted.k, "radius": wanted.radius}
         skipped = {"reg" if there["lam"] and here["lam"] else "lam"}  # Each follows from the other and the median.
         if not wanted.tile_given or (self.extensions and not self.tile_given):  # An extension may change the tile.
             skipped.add("tile")

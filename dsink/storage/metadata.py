@@ -63,7 +63,7 @@ def _expected(tiles: Tiles) -> dict[str, Metadata]:
     """What a new store of the same manifest would have."""
     written: dict[str, Any] = {}
     tiles.create_arrays(zarr.create_group(MemoryStore(written)))
-    return {node: json.loads(written[f"{node}/{ROOT}"].to_bytes()) for node in (*tiles.layouts, "work")}
+    return {node: json.loads(written[f"{node}/{ROOT}"].to_bytes()) for node in (*tiles.array_names, "work")}
 
 
 def _layout(metadata: Metadata) -> list[Any]:

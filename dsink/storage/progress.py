@@ -63,6 +63,7 @@ class Status:
         pair counts once for each try. Solving each row against itself, for a divergence, adds only to `seconds`.
     settings : dict
         The arguments that decide the values, with the absolute `reg`, and `cost`, `k`, `tile` and `max_iter`.
+        A search within a `radius` has that too.
     elapsed_seconds : float or None
         The wall-clock time spent solving, summed over the job's runs. None if no run recorded it.
     marginal_error_range : tuple of two floats, or None
@@ -162,7 +163,7 @@ class TileProgress:
         # After an extension, the summary's grid is the wrong one.
         if summary.shape == tiles.manifest.shape and summary.tile in (None, tiles.manifest.tile):
             bits = np.unpackbits(np.frombuffer(summary.done, np.uint8), count=progress.done.size)
-            progress.done = bits.reshape(progress.done.shape).astype(bool)
+            progress.done = bits.reshape(progress.done.shape, order=progress._bit_order).astype(bool, order="C")
             progress.stats = dict(summary.stats)
             progress.activity = summary.activity
             progress._retryable = dict(summary.retryable)
@@ -178,6 +179,11 @@ class TileProgress:
         for tile in retryable.union(tiles_in(recorded != self.done)):
             self.enter(tile, self.tiles.record(tile))
         return self
+
+    @property
+    def _bit_order(self) -> Literal["C", "F"]:
+        """The first halves of a search come last in the summary, where dsink 0.1.0 does not read."""
+        return "F" if self.tiling.halves else "C"
 
     def _is_retryable(self, tile: Tile) -> bool:
         return tile in self.stats and self.stats[tile].max_iter > 0
@@ -209,7 +215,7 @@ class TileProgress:
         summary = Summary(
             job_id=self.tiles.manifest.job_id,
             shape=self.tiles.manifest.shape,
-            done=np.packbits(self.done).tobytes(),
+            done=np.packbits(self.done.ravel(self._bit_order)).tobytes(),
             stats=[*self.stats.items()],
             activity=self.activity,
             elapsed_seconds=self.elapsed_seconds,
@@ -244,7 +250,14 @@ class TileProgress:
         errors = [error for stats in self.stats.values() for error in stats.marginal_error_range or ()]
         solvers = total_stats([self._final, *self._retryable.values()])
         manifest = self.tiles.manifest
-        options = {"cost": dict(manifest.cost), "k": manifest.k, "tile": manifest.tile, "max_iter": manifest.max_iter}
+        options: dict[str, Any] = {
+            "cost": dict(manifest.cost),
+            "k": manifest.k,
+            "tile": manifest.tile,
+            "max_iter": manifest.max_iter,
+        }
+        if manifest.radius is not None:
+            options["radius"] = manifest.radius
         return Status(
             state=state,
             tiles_done=tiles_done,

@@ -45,6 +45,7 @@ class TileStats(msgspec.Struct, frozen=True, omit_defaults=True):
     max_iter: int = 0  # The limit under which some pairs did not converge, or 0 if all did.
     solved: int = 0  # In a neighbour search, the number of pairs that no bound ruled out.
     marginal_error_range: tuple[float, float] | None = None  # Over the pairs that did not converge.
+    longest: int = 0  # In a search within a radius, the length of the longest list.
 
     @classmethod
     def of(
@@ -167,6 +168,10 @@ class Tiles(ABC, Generic[TileContents]):
         """The layout of each array that has a chunk for each tile, by the array's name."""
         values = np.dtype(self.manifest.settings.dtype).newbyteorder("<")
         return {"distances": Layout(values, np.nan), "flags": Layout(np.dtype("u1"), 0)}
+
+    @property
+    def array_names(self) -> list[str]:
+        return [*self.layouts]
 
     @property
     @abstractmethod

@@ -25,7 +25,7 @@ from dsink.storage.manifest import (
     write_manifest,
 )
 from dsink.storage.matrix import MatrixTiles
-from dsink.storage.neighbors import FAILURES, NeighborTiles
+from dsink.storage.neighbors import FAILURES, HALVES, PAIR_ENTRY, PIECE_WIDTH, NeighborTiles
 from dsink.storage.pairs import PairTiles
 from dsink.storage.progress import LOGS, SUMMARY, TileProgress
 from dsink.storage.records import MARGINAL_ERRORS, RECORDS, STAGING, Tiles
@@ -33,19 +33,8 @@ from dsink.storage.records import MARGINAL_ERRORS, RECORDS, STAGING, Tiles
 INPUT_KEYS = ("inputs", *AXES.values())
 REPLAY = "work/replay"  # Where damaged inputs are made again.
 INDEX = "index"  # The group of what an index has prepared for its rows.
-JOB_KEYS = (
-    RECORDS,
-    FAILURES,
-    MARGINAL_ERRORS,
-    STAGING,
-    REPLAY,
-    LOGS,
-    INDEX,
-    "distances",
-    "flags",
-    "indices",
-    *INPUT_KEYS,
-)
+RESULT_KEYS = ("distances", "flags", "indices", "counts")
+JOB_KEYS = (RECORDS, FAILURES, HALVES, MARGINAL_ERRORS, STAGING, REPLAY, LOGS, INDEX, *RESULT_KEYS, *INPUT_KEYS)
 FILE_BYTES = 4096  # What a file system spends on a small file.
 METADATA_FILES = 16  # One for each array and group, and the summary.
 
@@ -128,8 +117,9 @@ def disk_bytes(manifest: Manifest) -> int:
         case "matrix":
             row_bytes = tiling.size * value_bytes
         case "neighbors":
-            assert manifest.k is not None
-            row_bytes = manifest.k * (value_bytes + 8)  # Each neighbour also has an int64 index.
+            length = manifest.k if manifest.k and manifest.radius is None else PIECE_WIDTH  # A radius may need more.
+            row_bytes = length * (value_bytes + 8)  # Each neighbour also has an int64 index.
+            row_bytes += length * PAIR_ENTRY.itemsize * manifest.halves
         case "pairs":
             row_bytes = value_bytes
         case "index":
@@ -148,6 +138,8 @@ def file_count(problem: Problem) -> int:
 def input_bytes(problem: Problem) -> int:
     """The most space that the copy of the inputs takes."""
     collections = sum(collection_bytes(rows) for rows in (problem.x, problem.y) if rows is not None)
+    if problem.candidates is not None:
+        collections += 8 * problem.candidates.nnz
     pairs = 16 * len(problem.pairs or ())
     return collections + pairs + sum(array.nbytes for array in problem.spec.cost.arrays().values())
 

@@ -11,7 +11,7 @@ from sklearn.pipeline import make_pipeline
 import dsink
 from dsink.cli import main
 from dsink.estimators import SinkhornNeighbors
-from dsink.search import knn
+from dsink.search import bounds
 from tests.processes import DIGITS, records, started, wait_until
 
 pytestmark = pytest.mark.usefixtures("active_client")
@@ -49,7 +49,7 @@ def jobs(digits):
 
 @pytest.mark.parametrize("name", jobs(np.load(DIGITS)["images"]))
 def test_the_neighbours_are_those_of_the_full_matrix(digits, name, monkeypatch):
-    monkeypatch.setattr(knn, "MAX_GROUP_ROWS", 25)
+    monkeypatch.setattr(bounds, "MAX_GROUP_ROWS", 32)
     job = {"value": "divergence"} | jobs(digits)[name]
     found = dsink.neighbors(**job, k=4, tile=16)
     assert_nearest(found, dsink.pairwise(**job).to_numpy(), "y" not in job)
@@ -107,8 +107,6 @@ def test_a_search_is_submitted_and_is_not_mistaken_for_another_job(digits, store
     assert_nearest(found, dsink.pairwise(digits[:20], value="divergence").to_numpy(), True)
     with pytest.raises(dsink.InputError, match=r"k \(3 there, None here\)"):
         dsink.pairwise(digits[:20], value="divergence", out=store)
-    with pytest.raises(dsink.InputError, match="only a matrix"):
-        dsink.extend(store, digits[20:22])
     assert dsink.pairwise(digits[:3], out=store, overwrite=True).shape == (3, 3) and not (store / "indices").exists()
 
 

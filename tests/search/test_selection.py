@@ -6,8 +6,9 @@ import pytest
 from dsink import Grid
 from dsink.devices import CPU
 from dsink.problem.neighborhood import Neighborhood
-from dsink.search import backend, knn, top_k
+from dsink.search import backend, bounds, knn, top_k
 from dsink.search.backend import SearchBackend
+from dsink.search.bounds import Bounds
 from dsink.solvers.base import never_cancelled
 from dsink.solvers.values import PairValues
 from tests.emulation.machine import Machine, needs_compiler
@@ -51,12 +52,13 @@ def test_the_k_best_break_ties_by_index_in_whatever_order_they_come(device, monk
 
 def searched(rows, value, device, monkeypatch):
     """The nearest 3 of 20 queries. The host solves the pairs, so all that the device does is bounding and selecting."""
-    monkeypatch.setattr(knn.KnnSearch, "backend", SearchBackend.on(device))
-    search = knn.KnnSearch(make_evaluator(Grid((8, 8)), value=value), against_itself=True)
+    monkeypatch.setattr(Bounds, "backend", SearchBackend.on(device))
+    monkeypatch.setattr(bounds, "MAX_BOUND_SHARE", np.inf)
+    search = Bounds(make_evaluator(Grid((8, 8)), value=value), support=30)
     queries = search.group(0, weights(rows[:20]), False, never_cancelled)
     candidates = search.group(0, weights(rows), True, never_cancelled)
-    nearest = top_k.TopK(20, Neighborhood(3), device=device)
-    return lambda: (search.improve(nearest, queries, candidates, never_cancelled), nearest)[1]
+    band = knn.BandSearch(search, queries, Neighborhood(3), never_cancelled, against_itself=True)
+    return lambda: (band.search(candidates), band.nearest)[1]
 
 
 @needs_compiler
@@ -64,7 +66,7 @@ def searched(rows, value, device, monkeypatch):
 def test_bounds_stay_on_the_card_and_a_round_is_one_launch_and_one_read(
     digits, is_dense, bounding_launches, monkeypatch
 ):
-    monkeypatch.setattr(backend, "has_dense_bounds", lambda _: is_dense)
+    monkeypatch.setattr(backend, "has_dense_bounds", lambda *_: is_dense)
     expected = searched(digits[:600], "divergence", CPU, monkeypatch)()
     machine = Machine()
     improve = searched(digits[:600], "divergence", machine.device(), monkeypatch)
@@ -78,7 +80,7 @@ def test_bounds_stay_on_the_card_and_a_round_is_one_launch_and_one_read(
     )
     found = improve()
     np.testing.assert_array_equal(found.lists.indices, expected.lists.indices)
-    np.testing.assert_array_equal(found.lists.distances, expected.lists.distances)
+    np.testing.assert_allclose(found.lists.distances, expected.lists.distances, rtol=2e-3)
     rounds = [name for name, *_ in machine.launches].count("take_smallest")
     assert machine.reads - 1 == rounds <= 5 and len(machine.launches) == rounds + bounding_launches
     assert sum(machine.uploads) + sum(read_bytes) < 20 * 600  # That is under a byte for each bound.

@@ -14,10 +14,12 @@ from dsink.analysis.matrices import above_diagonal
 from dsink.analysis.overview import clustered_orders, overview
 from dsink.api.options import Place
 from dsink.api.progress import describe
-from dsink.api.results.base import StoredResult
+from dsink.api.results.base import REASONS, StoredResult
+from dsink.api.results.neighbors import HeldNeighbors, Neighbors
 from dsink.devices import require_memory
 from dsink.errors import IncompleteError, InputError, StoreError
 from dsink.extras import optional
+from dsink.problem.neighborhood import Neighborhood
 from dsink.tiling import Tile
 
 DASK_CHUNK_SIDE = 2048  # Whole tiles are joined into chunks of at most this side.
@@ -130,6 +132,60 @@ class Result(StoredResult):
         if zero_diagonal:
             np.fill_diagonal(matrix, 0)
         return matrix
+
+    def neighbors(self, k: int | None = None, radius: float | None = None) -> Neighbors:
+        """Find each row's neighbours among the stored values. It reads a tile at a time, and solves nothing.
+
+        Parameters
+        ----------
+        k
+            How many neighbours each row gets. With `radius`, the most that it gets.
+        radius
+            The largest value, in the cost's units, at which a row is a neighbour.
+
+        Returns
+        -------
+        Neighbors
+            In memory. Within one collection no row is its own neighbour. A flagged pair is in no list.
+
+        Raises
+        ------
+        InputError
+            Neither k nor `radius` is given, or there are fewer than k rows to choose from.
+
+        Examples
+        --------
+        >>> import dsink
+        >>> result = dsink.pairwise([[1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 0, 1]], cost=dsink.Grid(4), workers=1)
+        >>> result.neighbors(k=1).indices.tolist()
+        [[1], [0], [1]]
+        """
+        from dsink.search.top_k import TopK  # Not at the top, because opening a store needs no solver.
+
+        manifest = self._store.manifest
+        wanted = Neighborhood.of(k, radius)
+        wanted.require_candidates(self.shape[1] - manifest.against_itself)
+        reader = Result(self._store.current(), self._partial)
+        tiling = reader._tiling
+        nearest = TopK(self.shape[0], wanted, self.dtype)
+        for row in range(tiling.grid[0]):
+            band = TopK(tiling.tile_shape(Tile(row, 0))[0], wanted, self.dtype)
+            for tile in (Tile(row, column) for column in range(tiling.grid[1])):
+                values = reader._tile(tile, tiling.tile_shape(tile))
+                if manifest.against_itself and tile.row == tile.column:
+                    values = np.where(np.eye(len(values), dtype=bool), np.nan, values)
+                band.add_block(0, tile.column * tiling.size, values)
+            nearest.add_band(row * tiling.size, band)
+
+        failed = self.marginal_errors()
+        failed = failed[(failed["row"] != failed["column"]) | (not manifest.against_itself)]
+        flags = (failed["reason"][:, None] == REASONS).argmax(axis=1)
+        nearest.add_failures(failed["row"], failed["column"], flags, failed["marginal_error"])
+        if tiling.mirrored:
+            nearest.add_failures(failed["column"], failed["row"], flags, failed["marginal_error"])
+        found = HeldNeighbors.of(nearest, manifest.settings, self._store.inputs, manifest.against_itself, self.path)
+        found._keep_alive = self._keep_alive  # Its ids are read from the store.
+        return found
 
     def condensed(self) -> np.ndarray:
         """The entries above the diagonal, in the order of SciPy's `pdist`.

@@ -17,7 +17,7 @@ from dsink.problem.neighborhood import Neighborhood, NeighborLists
 from dsink.problem.settings import Settings
 from dsink.storage.neighbors import NeighborTiles
 from dsink.storage.progress import Status
-from dsink.tiling import tiles_in
+from dsink.tiling import Tile
 
 
 class Neighbors(StoredResult):
@@ -60,7 +60,7 @@ class Neighbors(StoredResult):
 
     @property
     def pairs_solved(self) -> int:
-        """How many pairs were solved, because no bound ruled them out."""
+        """How many pairs were solved, as no bound ruled them out. A pair and its mirror are solved as one."""
         return sum(stats.solved for stats in self._store.tile_progress().stats.values())
 
     def __repr__(self) -> str:
@@ -147,7 +147,7 @@ class Neighbors(StoredResult):
         tiles = self._store.tiles
         assert isinstance(tiles, NeighborTiles)
         parts = []
-        for tile in tiles_in(self._tiling.tiles_to_solve()):
+        for tile in (Tile(band, 0) for band in range(self._tiling.grid[0])):
             try:
                 parts.append(tiles.lists(tile))
             except IncompleteError:

@@ -83,7 +83,8 @@ class Driver:
         self.client = TaskClient(cluster.client, self._wait_for_scheduler)
         self.scheduler_mismatch = ""  # How its Python or Dask differs from ours, to end a message about a failure.
         self.pool = WorkerPool(self.client, spec, embedded=cluster.embedded)
-        self.queue = TileQueue(progress.pending(progress.tiles.manifest.max_iter), _work_of_tiles(progress))
+        pending = progress.pending(progress.tiles.manifest.max_iter)
+        self.queue = TileQueue(pending, _work_of_tiles(progress), progress.tiling.waiting_tiles())
         self.in_flight: dict[str, WorkerState] = {}  # The worker that has each task, by the task's key.
         self.threads = 1  # Of all the ready workers, and never 0.
         self.wait_seconds = LONG_WAIT_SECONDS if log else SHORT_WAIT_SECONDS
@@ -134,7 +135,7 @@ class Driver:
         try:
             if not self.cluster.embedded:
                 self.scheduler_mismatch = mismatch(self.client.scheduler_packages())
-            while (self.queue or self.in_flight) and len(abandoned) - self.abandoned_before < max_abandoned:
+            while self._has_work() and len(abandoned) - self.abandoned_before < max_abandoned:
                 if time.monotonic() >= self.next_stop_check:
                     self._check_stop_request()
                 if time.monotonic() >= self.next_update:
@@ -161,6 +162,9 @@ class Driver:
                 f"{len(abandoned):,} tiles kept failing, such as tile {tuple(tile)} "
                 f"({self.progress.tiles.describe(tile)}): {cause}. {self._advice}"
             )
+
+    def _has_work(self) -> bool:
+        return bool(self.queue or self.in_flight or self.queue.release())
 
     @property
     def _advice(self) -> str:

@@ -1,85 +1,159 @@
-"""A worker's side of a neighbour search: a tile's queries against every candidate, a group at a time."""
+"""A worker's side of a neighbour search: a tile's queries against every candidate, a group at a time.
+
+Within one collection under a symmetric cost, a band of queries is searched in two *halves*, so that no pair is solved
+twice. In the first, it looks at itself and at the bands that it *owns*, and stores what it solved. When every band has
+done so, it takes over what the other bands solved, and looks at those for the rest.
+"""
 
 import threading
 from collections.abc import Callable, Generator
-from contextlib import nullcontext
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
 
 from dsink.devices import Device
+from dsink.errors import DamagedStoreError
+from dsink.problem.flags import Flag
+from dsink.problem.neighborhood import SolvedPairs
 from dsink.problem.solver_stats import SolverStats, total_stats
-from dsink.runtime.worker.self_terms import SelfTermCache
-from dsink.samples.clouds import Rows
-from dsink.search.knn import MAX_GROUP_ENTRIES, KnnSearch, RowGroup
-from dsink.search.top_k import TopK
-from dsink.solvers.values import Evaluator, PairValues
-from dsink.storage.neighbors import Found
+from dsink.runtime.worker.candidates import Candidates, Work
+from dsink.search.knn import MAX_COLUMNS, BandSearch
+from dsink.storage.neighbors import Found, Half, NeighborTiles
 from dsink.storage.store import Store
-from dsink.tiling import Tile
+from dsink.tiling import FIRST_HALF, Tile
 
-GROUPS_KEPT = 2
+
+class FirstHalves(NamedTuple):
+    """What every band's first half left for the others."""
+
+    pairs: SolvedPairs  # They are sorted by row.
+    is_stale: np.ndarray  # For each pair, whether it did not converge under a lower `max_iter` than the job's.
+    covered: np.ndarray  # Bands x bands: whether the first need not look at the second.
+
+    @classmethod
+    def read(cls, tiles: NeighborTiles) -> "FirstHalves":
+        size = tiles.tiling.size
+        bands = tiles.tiling.grid[0]
+        covered = np.zeros((bands, bands), bool)
+        earlier = np.zeros(bands, int)
+        parts = []
+        stale = []
+        for band in range(bands):
+            half = tiles.half(band)
+            pairs = half.pairs
+            parts.append(pairs.take(pairs.rows // size != band))
+            stale.append(_are_stale(parts[-1], half.max_iter, tiles.manifest.max_iter))
+            earlier[band] = half.earlier
+            for start, stop in half.covered:
+                covered[start // size : -(-stop // size), band] = True
+        # A band that has lost its lists from before an extension needs the old pairs, which the others passed over.
+        has_lost = (earlier == 0) & (np.arange(bands) * size < earlier.max())
+        covered[has_lost] &= earlier == 0
+        pairs = SolvedPairs.joined(parts)
+        order = np.argsort(pairs.rows, kind="stable")
+        return cls(pairs.take(order), np.concatenate(stale)[order], covered)
 
 
 class NeighborsContext:
-    """What a worker keeps between the tiles of a search: the cost, the self terms and the first candidates."""
+    """What a worker keeps between the tiles of a search: the candidates, and what the first halves found."""
 
     def __init__(self, store: Store, device: Device) -> None:
+        assert isinstance(store.tiles, NeighborTiles)
         self.store = store
-        evaluator = Evaluator(store.inputs.spec(), device, store.manifest.max_iter)
-        self.search = KnnSearch(evaluator, store.manifest.against_itself)
-        self.group_size = self.search.group_size
-        if store.manifest.holds_clouds:  # A group is then whole tiles' rows, and as many as there is memory for.
-            height = store.manifest.tile
-            fitting = min(self.group_size, int(MAX_GROUP_ENTRIES / store.inputs.entries_per_row("y")))
-            self.group_size = max(fitting // height, 1) * height
-        self._self_terms = SelfTermCache(evaluator)
-        self._groups: dict[int, RowGroup] = {}
-        # Threads share out the self terms of a group of clouds, so none should wait for another to read it.
-        self._lock = nullcontext() if store.manifest.holds_clouds else threading.Lock()
+        self._tiles = store.tiles
+        self._tiling = store.manifest.tiling
+        self._candidates = Candidates(store, device)
+        self._first_halves: FirstHalves | None = None
+        self._lock = threading.Lock()
 
     def solve(
         self, tiles: dict[Tile, bool], check_cancelled: Callable[[], None]
-    ) -> Generator[tuple[Tile, Found, dict[str, SolverStats]], None, None]:
-        """A pair that converges on a retry may rule out others, so a tile is always searched afresh."""
-        for tile in tiles:
-            yield tile, *self._search_tile(tile, check_cancelled)
+    ) -> Generator[tuple[Tile, Found | Half, dict[str, SolverStats]], None, None]:
+        """A pair that converges on a retry may rule out others, so a tile is then searched afresh."""
+        for tile, is_retry in tiles.items():
+            work: Work = []
+            band = self._begin(tile, work, check_cancelled)
+            wanted = np.ones(self._tiling.grid[0], bool) if self._tiling.halves else None
+            if tile.column == FIRST_HALF:
+                self._take_earlier(band, tile.row)
+                wanted = self._tiling.owned_bands(tile.row)
+            elif not is_retry and self._tiling.halves:
+                wanted = self._take_first_halves(band, tile.row)
+            elif not is_retry:
+                self._take_earlier(band, tile.row)
+            for number, columns in self._runs(band, wanted, self._tiling.tile_shape(tile)[0]):
+                band.search(self._candidates.group(number, work, check_cancelled), columns)
+            yield tile, self._contents(band, tile), total_stats([*work, band.nearest.solvers])
 
-    def _search_tile(self, tile: Tile, check_cancelled: Callable[[], None]) -> tuple[Found, dict[str, SolverStats]]:
+    def _begin(self, tile: Tile, work: Work, check_cancelled: Callable[[], None]) -> BandSearch:
         manifest = self.store.manifest
-        work: list[dict[str, SolverStats]] = []
+        rows = self._tiling.extent(tile)[0]
+        queries = self._candidates.queries(rows, work, check_cancelled)
+        shares = tile.column == FIRST_HALF
+        bounds = self._candidates.bounds
+        band = BandSearch(bounds, queries, manifest.neighborhood, check_cancelled, manifest.against_itself, shares)
+        if manifest.has_candidates:
+            band.restrict(*self.store.inputs.candidates[rows].nonzero())
+        return band
 
-        def read_group(side: str, rows: slice) -> RowGroup:
-            block = self.search.evaluator.spec.rows(self.store.inputs.rows(side, rows))
-            self_terms = None
-            if self.search.evaluator.needs_self_terms:
-                self_terms = self._self_terms_of(side, rows.start, block, check_cancelled)
-                work.append(self_terms.solvers)
-            return self.search.group(rows.start, block, side == "y", check_cancelled, self_terms)
+    def _take_earlier(self, band: BandSearch, number: int) -> None:
+        """Begin with the band's lists from before an extension, if it has any that are sound."""
+        tile = Tile(number, 0)
+        record = self._tiles.record(tile, whole=False)
+        if record is None or record.shape == self._tiling.tile_shape(tile):
+            return
+        if not record.stats.worth_retrying(self.store.manifest.max_iter):
+            with suppress(DamagedStoreError):
+                band.take_over(self._tiles.earlier_pairs(tile, record))
+                band.earlier = record.shape
+                band.nearest.pairs_solved = record.stats.solved
 
-        queries = read_group("x", manifest.tiling.extent(tile)[0])
-        nearest = TopK(
-            queries.rows.shape[0], manifest.neighborhood, manifest.settings.dtype, self.search.evaluator.device
-        )
-        for start in range(0, manifest.shape[1], self.group_size):
-            rows = slice(start, min(start + self.group_size, manifest.shape[1]))
-            self.search.improve(nearest, queries, self._candidates(rows, read_group), check_cancelled)
-        k = self.store.tiles.array_shape[1]
-        padded = nearest.lists.padded_indices(k), nearest.lists.padded_distances(k)
-        found = Found(*padded, nearest.failures, nearest.pairs_solved, nearest.marginal_errors)
-        return found, total_stats([*work, nearest.solvers])
-
-    def _self_terms_of(self, side: str, start: int, rows: Rows, check_cancelled: Callable[[], None]) -> PairValues:
-        """Those of clouds are solved a tile's rows at a time, so that the queries and the candidates share them."""
-        manifest = self.store.manifest
-        count = rows.shape[0]
-        step = manifest.tile if manifest.holds_clouds else count
-        side = "x" if manifest.against_itself else side
-        blocks = [((side, start + at, min(step, count - at)), rows[at : at + step]) for at in range(0, count, step)]
-        return PairValues.joined(self._self_terms.get(blocks, check_cancelled))
-
-    def _candidates(self, rows: slice, read_group: Callable[[str, slice], RowGroup]) -> RowGroup:
-        """Every tile goes through the groups in the same order, so the first few are the ones to keep."""
-        if rows.start >= GROUPS_KEPT * self.group_size:
-            return read_group("y", rows)
+    def _take_first_halves(self, band: BandSearch, number: int) -> np.ndarray | None:
+        """Begin with what all the first halves found. Returns the bands that are left to look at, or None for all."""
         with self._lock:
-            if rows.start not in self._groups:
-                self._groups[rows.start] = read_group("y", rows)
-            return self._groups[rows.start]
+            shared = self._first_halves = self._first_halves or FirstHalves.read(self._tiles)
+        rows = self._tiling.extent(Tile(number, 0))[0]
+        given = slice(*np.searchsorted(shared.pairs.rows, [rows.start, rows.stop]))
+        half = self._tiles.half(number)
+        own = half.pairs
+        own = own.take(own.rows // self._tiling.size == number)
+        band.nearest.pairs_solved = half.solved
+        if shared.is_stale[given].any() or _are_stale(own, half.max_iter, self.store.manifest.max_iter).any():
+            return None
+        band.take_over(own)
+        band.earlier = max(half.earlier - rows.start, 0), half.earlier
+        band.take_over(shared.pairs.take(given))
+        return ~self._tiling.owned_bands(number) & ~shared.covered[number]
+
+    def _runs(self, band: BandSearch, wanted: np.ndarray | None, height: int) -> list[tuple[int, slice]]:
+        """Each run of `wanted` bands of candidates, as a group's number and columns in it. The widest comes first."""
+        size = self._tiling.size
+        count = self._tiling.shape[1]
+        group_size = self._candidates.group_size
+        starts = np.arange(0, count, size)
+        if wanted is not None:
+            starts = starts[wanted]
+        if band.earlier[0] >= height:
+            starts = starts[starts + size > band.earlier[1]]
+        runs: list[range] = []
+        for start in starts.tolist():
+            stop = min(start + size, count)
+            if runs and runs[-1].stop == start and start % group_size and stop - runs[-1].start <= MAX_COLUMNS:
+                start = runs.pop().start
+            runs.append(range(start, stop))
+        places = ((*divmod(run.start, group_size), len(run)) for run in sorted(runs, key=len, reverse=True))
+        return [(number, slice(first, first + width)) for number, first, width in places]
+
+    def _contents(self, band: BandSearch, tile: Tile) -> Found | Half:
+        nearest = band.nearest
+        if tile.column != FIRST_HALF:
+            return Found(nearest.lists, nearest.failures, nearest.pairs_solved, nearest.marginal_errors)
+        first_row = tile.row * self._tiling.size
+        failures = SolvedPairs.of_failures(nearest.failures, nearest.marginal_errors, first_row)
+        entries = Half.encode(SolvedPairs.joined([SolvedPairs.of(nearest.lists, first_row), failures, *band.shared]))
+        return Half(entries, band.covered, band.earlier[1], nearest.pairs_solved, self.store.manifest.max_iter)
+
+
+def _are_stale(pairs: SolvedPairs, solved_under: int, max_iter: int) -> np.ndarray:
+    return (pairs.flags == Flag.NOT_CONVERGED) & (solved_under < max_iter)

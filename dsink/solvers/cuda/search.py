@@ -1,6 +1,7 @@
 """`array/bounds.py` and `array/smallest.py` on a GPU, in cuBLAS products and the kernels of search.cu."""
 
 from collections.abc import Callable
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -57,6 +58,12 @@ class DenseDualBounds:
             sizes = np.int32(bins), np.float64(product_rounding(bins))
             launch("dense_planes", rules, a, f, u, apply_kernel(u), *sizes, self.coefficients[part], self.masses[part])
 
+    def __getitem__(self, part: slice) -> "DenseDualBounds":
+        some = copy(self)
+        some.masses = self.masses[part]
+        some.coefficients = self.coefficients[part]
+        return some
+
     def against(self, others: "DenseDualBounds", check_cancelled: CheckCancelled) -> Array:
         check_cancelled()
         return self.device.multiply(self.coefficients, others.masses.T)
@@ -88,6 +95,12 @@ class SparseDualBounds:
             results = xp.empty(len(places)), self.u[entries], self.sums[part]
             shape = len(which), MIN_ENTRIES_PER_THREAD * len(places) // len(which)
             _launch(device, shape, "sparse_self_scaling", self.rules, *cost, *own_rows, *results)
+
+    def __getitem__(self, part: slice) -> "SparseDualBounds":
+        some = copy(self)
+        some.indptr = self.indptr[part.start : part.stop + 1]
+        some.sums = self.sums[part]
+        return some
 
     def against(self, others: "SparseDualBounds", check_cancelled: CheckCancelled) -> Array:
         device = self.device

@@ -1,0 +1,238 @@
+"""Which lower bounds a search uses, and what they need of each row.
+
+A *first* bound is found for every pair, by a matrix product. A *second* one is tighter and slower, and is found for
+only the pairs that the first leaves. All are in units of reg.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+from scipy.spatial.distance import cdist
+
+from dsink.devices import CPU, Array
+from dsink.problem.formulation import Exact, KLBounded
+from dsink.problem.matrix import ENTRIES_PER_PAIR
+from dsink.samples.clouds import Rows
+from dsink.search import backend
+from dsink.search.backend import DualBounds, SearchBackend
+from dsink.search.dual_loop import dual_bounds, padded_kernel
+from dsink.search.exact_bounds import entropic_evaluator, exact_bounds
+from dsink.search.low_rank import RANK, LowRankBounds
+from dsink.solvers.array.bounds import (
+    BOUND_ROUNDING,
+    DenseDualBounds,
+    NearestBinBounds,
+    SparseDualBounds,
+    dense_planes,
+    on_used_bins,
+)
+from dsink.solvers.base import CheckCancelled
+from dsink.solvers.geometry import WHOLE_BINS
+from dsink.solvers.stopping import ABSOLUTE_TOLERANCE
+from dsink.solvers.values import SELF_TERM_SHARE, Evaluator, PairValues
+
+MAX_GROUP_ROWS = 65_536
+MAX_GROUP_ENTRIES = 2**26  # Of a group's planes. Its rows have at most a quarter as many.
+GPU_GROUP_SHARE = 4  # A group on a GPU is this many times smaller.
+MIN_LOW_RANK_ROWS = 4096
+MIN_EXACT_BOUND_ENTRIES = 1000  # The simplex solves a smaller plan about as soon as it could be bounded.
+
+# Bounds that compute a block of the cost are used only if they should take at most this share of the solving's time.
+MAX_BOUND_SHARE = 0.3
+COST_ENTRY_WORK = 12  # An entry of such a block takes as long as this many entries of a plan take to solve.
+
+
+class RowGroup(NamedTuple):
+    """Consecutive rows of a collection, with what a search needs of them."""
+
+    start: int
+    rows: Rows
+    self_terms: PairValues | None
+    offsets: np.ndarray  # What each row takes off its pairs' bounds. It is infinite if they must all be tried.
+    dual_bounds: DualBounds | None
+    low_rank: LowRankBounds | None = None
+
+    @property
+    def size(self) -> int:
+        return self.rows.shape[0]
+
+    def part(self, rows: slice) -> "RowGroup":
+        """Some of the rows, counted from the group's first."""
+        self_terms = self.self_terms and self.self_terms.take(np.arange(rows.start, rows.stop))
+        bounds = None if self.dual_bounds is None else self.dual_bounds[rows]
+        return RowGroup(self.start + rows.start, self.rows[rows], self_terms, self.offsets[rows], bounds)
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """The bounds of one search, whose rows fill about `support` bins each. Without `is_wanted` there are none."""
+
+    evaluator: Evaluator
+    support: float
+    is_wanted: bool = True
+
+    @cached_property
+    def backend(self) -> SearchBackend:
+        return SearchBackend.on(self.evaluator.device if self.evaluator.spec.has_dual_bound else CPU)
+
+    @property
+    def has_planes(self) -> bool:
+        spec = self.evaluator.spec
+        if spec.has_transport_bound:  # Where a grid is solved axis by axis, the nearest bins take longer to find.
+            return self.is_wanted and not (spec.is_solved_by_axes and self.is_dense)
+        return self.is_wanted and spec.has_dual_bound
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether a row's plane is kept over every bin."""
+        return backend.has_dense_bounds(self.evaluator.geometry, self.support)
+
+    @property
+    def has_few_bins(self) -> bool:
+        """Whether the host holds the planes and all of K."""
+        is_on_host = self.has_planes and self.backend.device.is_host
+        return is_on_host and self.is_dense and self.evaluator.spec.cost.bins <= WHOLE_BINS
+
+    @property
+    def row_bytes(self) -> float:
+        """About the memory of a histogram in a group."""
+        planes = self.evaluator.spec.cost.bins if self.has_planes and self.is_dense else 0
+        return 16 * self.support + 4 * planes
+
+    @property
+    def group_size(self) -> int:
+        size = min(MAX_GROUP_ROWS, 6 * MAX_GROUP_ENTRIES / self.row_bytes)
+        return max(int(size if self.evaluator.device.is_host else size / GPU_GROUP_SHARE), 1)
+
+    def planes(self, rows: Rows, as_targets: bool, check_cancelled: CheckCancelled) -> np.ndarray | None:
+        """The slow part of `group`, if there is one that can be done a few rows at a time."""
+        geometry = self.evaluator.geometry
+        if not self.has_few_bins:
+            return None
+        if self.evaluator.spec.has_dual_bound:
+            return dense_planes(rows, geometry, as_targets)
+        return NearestBinBounds(rows, geometry, as_targets).planes(np.arange(geometry.cost.bins), check_cancelled)
+
+    def group(
+        self,
+        start: int,
+        rows: Rows,
+        as_targets: bool,
+        check_cancelled: CheckCancelled,
+        self_terms: PairValues | None = None,
+        planes: np.ndarray | None = None,
+    ) -> RowGroup:
+        """Prepare rows to be queries, or with `as_targets` to be candidates. A caller may have the last two."""
+        evaluator = self.evaluator
+        spec = evaluator.spec
+        if self_terms is None and evaluator.needs_self_terms:
+            self_terms = evaluator.self_terms(rows, check_cancelled)
+        # A row with no mass, or with no self term, has pairs with no value. They must be tried, and so reported.
+        offsets = np.where(np.diff(rows.indptr) > 0, 0, np.inf)
+        if self_terms:  # A self term may be low by its tolerance.
+            error = SELF_TERM_SHARE * ABSOLUTE_TOLERANCE * spec.median
+            offsets += np.where(np.isnan(self_terms.values), np.inf, self_terms.values + error) / (2 * spec.reg)
+        group = RowGroup(start, rows, self_terms, offsets, None)
+        if not self.has_planes:
+            return group
+        if planes is None:
+            planes = self.planes(rows, as_targets, check_cancelled)
+        if planes is not None:
+            bounds = DenseDualBounds(rows, evaluator.geometry, as_targets, planes)
+            is_large = as_targets and group.size >= MIN_LOW_RANK_ROWS and spec.cost.bins > 2 * RANK
+            low_rank = LowRankBounds.of(bounds, offsets) if is_large and spec.has_dual_bound else None
+            return group._replace(dual_bounds=bounds, low_rank=low_rank)
+        if spec.has_transport_bound:
+            return group._replace(dual_bounds=NearestBinBounds(rows, evaluator.geometry, as_targets))
+        return group._replace(dual_bounds=self.backend.dual_bounds(rows, evaluator.geometry, as_targets, self.is_dense))
+
+    def among_themselves(self, group: RowGroup, check_cancelled: CheckCancelled) -> RowGroup:
+        """A group whose rows meet only each other, under a symmetric cost, may keep its planes on the bins in use."""
+        if not isinstance(group.dual_bounds, SparseDualBounds):
+            return group
+        bins, rows = on_used_bins(group.rows)
+        if not self._repays(len(bins) ** 2, group.size**2 / 2):
+            return group._replace(dual_bounds=None)
+        if group.size * len(bins) > MAX_GROUP_ENTRIES:
+            return group
+        planes = group.dual_bounds.planes(bins, check_cancelled)
+        return group._replace(dual_bounds=DenseDualBounds(rows, self.evaluator.geometry, True, planes))
+
+    def first(
+        self,
+        queries: RowGroup,
+        candidates: RowGroup,
+        columns: slice,
+        own_places: np.ndarray,
+        check_cancelled: CheckCancelled,
+    ) -> Array | None:
+        """For each query and each of some candidates, a number that their value is not below. None if none would pay.
+
+        The array is on the backend's device. It is infinite at a query's own place among the `columns`, if it has one.
+        """
+        spec = self.evaluator.spec
+        if spec.has_mean_bound and self.is_wanted:
+            metric = spec.cost.description()["metric"]
+            bounds = cdist(queries.rows.means, candidates.rows.means[columns], metric) / spec.reg
+            bounds -= BOUND_ROUNDING * (bounds + 1)
+        elif queries.dual_bounds is None or candidates.dual_bounds is None:
+            return None
+        elif candidates.low_rank and isinstance(queries.dual_bounds, DenseDualBounds):
+            bounds = candidates.low_rank.against(queries.dual_bounds, queries.offsets, columns)
+        else:
+            if not (self.is_dense or isinstance(candidates.dual_bounds, DenseDualBounds)):
+                entries = _count_bins(queries.rows, slice(0, queries.size)) * _count_bins(candidates.rows, columns)
+                if not self._repays(2 * entries, queries.size * (columns.stop - columns.start), entries):
+                    return None
+            is_whole = columns == slice(0, candidates.size)
+            sides = queries.dual_bounds, candidates.dual_bounds if is_whole else candidates.dual_bounds[columns]
+            offsets = queries.offsets, candidates.offsets[columns]
+            return self.backend.lower_bounds(*sides, offsets, own_places, check_cancelled)
+        query = np.flatnonzero((own_places >= 0) & (own_places < bounds.shape[1]))
+        bounds[query, own_places[query]] = np.inf
+        return bounds
+
+    def second(
+        self,
+        queries: RowGroup,
+        candidates: RowGroup,
+        query: np.ndarray,
+        candidate: np.ndarray,
+        limits: np.ndarray,
+        check_cancelled: CheckCancelled,
+    ) -> np.ndarray:
+        """A bound for each of some pairs, which are sorted by query. One above its limit need not be tight."""
+        evaluator = self.evaluator
+        offsets = queries.offsets[query] + candidates.offsets[candidate]
+        sides = queries.dual_bounds, candidates.dual_bounds
+        if self.has_few_bins and evaluator.spec.has_dual_bound:
+            assert isinstance(sides[0], DenseDualBounds) and isinstance(sides[1], DenseDualBounds)
+            limits = np.where(np.isinf(offsets), -np.inf, limits + offsets)
+            return dual_bounds(self._kernel, sides[0], sides[1], query, candidate, limits) - offsets
+        is_slow = isinstance(evaluator.spec.formulation, Exact | KLBounded)
+        if is_slow and self.has_planes and self.support**2 >= MIN_EXACT_BOUND_ENTRIES:
+            rows = queries.rows, candidates.rows
+            return exact_bounds(evaluator, self._entropic, *rows, query, candidate, check_cancelled)
+        return np.full(len(query), -np.inf)
+
+    @cached_property
+    def _kernel(self) -> np.ndarray:
+        return padded_kernel(self.evaluator.geometry)
+
+    @cached_property
+    def _entropic(self) -> Evaluator:
+        return entropic_evaluator(self.evaluator)
+
+    def _repays(self, cost_entries: float, pairs: float, shared_entries: float | None = None) -> bool:
+        """Whether bounds that compute this many costs are cheap beside solving the pairs, which computes some too."""
+        solving = pairs * (self.support**2 + ENTRIES_PER_PAIR) * self.evaluator.spec.relative_time
+        solving += COST_ENTRY_WORK * (cost_entries / 2 if shared_entries is None else shared_entries)
+        return COST_ENTRY_WORK * cost_entries <= MAX_BOUND_SHARE * solving
+
+
+def _count_bins(rows: sparse.csr_array, part: slice) -> int:
+    """How many bins some consecutive rows fill between them."""
+    return int(np.count_nonzero(np.bincount(rows.indices[rows.indptr[part.start] : rows.indptr[part.stop]])))
