@@ -16,9 +16,9 @@ from dsink.costs.base import METRICS
 from dsink.errors import DsinkWarning, InputError, warn
 from dsink.labels import row_labels
 from dsink.problem.matrix import Problem
+from dsink.problem.neighborhood import Neighborhood
 from dsink.problem.pairs import ListedPairs
 from dsink.problem.settings import Negatives, Settings, UnknownBins, one_of
-from dsink.problem.neighborhood import Neighborhood
 from dsink.readers import Hints, is_path
 from dsink.readers.hints import Role, Selection
 from dsink.readers.pair_positions import listed_pairs

@@ -4,14 +4,16 @@ A *first* bound is found for every pair, by a matrix product. A *second* one is 
 only the pairs that the first leaves. All are in units of reg.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 from scipy.spatial.distance import cdist
 
+from dsink.costs import Matrix
 from dsink.devices import CPU, Array
 from dsink.problem.formulation import Exact, KLBounded
 from dsink.problem.matrix import ENTRIES_PER_PAIR
@@ -19,8 +21,8 @@ from dsink.samples.clouds import Rows
 from dsink.search import backend
 from dsink.search.backend import DualBounds, SearchBackend
 from dsink.search.dual_loop import dual_bounds, padded_kernel
-from dsink.search.exact_bounds import entropic_evaluator, exact_bounds
 from dsink.search.low_rank import RANK, LowRankBounds
+from dsink.search.rough_solves import entropic_evaluator, exact_bounds, rough_duals
 from dsink.solvers.array.bounds import (
     BOUND_ROUNDING,
     DenseDualBounds,
@@ -30,12 +32,13 @@ from dsink.solvers.array.bounds import (
     on_used_bins,
 )
 from dsink.solvers.base import CheckCancelled
-from dsink.solvers.geometry import WHOLE_BINS
+from dsink.solvers.geometry import COST_BLOCK_ENTRIES, WHOLE_BINS, KeptCost
 from dsink.solvers.stopping import ABSOLUTE_TOLERANCE
 from dsink.solvers.values import SELF_TERM_SHARE, Evaluator, PairValues
 
 MAX_GROUP_ROWS = 65_536
 MAX_GROUP_ENTRIES = 2**26  # Of a group's planes. Its rows have at most a quarter as many.
+MAX_KEPT_COSTS = 2**27
 GPU_GROUP_SHARE = 4  # A group on a GPU is this many times smaller.
 MIN_LOW_RANK_ROWS = 4096
 MIN_EXACT_BOUND_ENTRIES = 1000  # The simplex solves a smaller plan about as soon as it could be bounded.
@@ -97,6 +100,12 @@ class Bounds:
         return is_on_host and self.is_dense and self.evaluator.spec.cost.bins <= WHOLE_BINS
 
     @property
+    def has_rough_solves(self) -> bool:
+        """Whether the second bound is a solve that stops early. It needs a limit, and is too slow for most pairs."""
+        is_on_host = self.has_planes and self.evaluator.device.is_host
+        return is_on_host and self.evaluator.spec.has_dual_bound and not self.has_few_bins
+
+    @property
     def row_bytes(self) -> float:
         """About the memory of a histogram in a group."""
         planes = self.evaluator.spec.cost.bins if self.has_planes and self.is_dense else 0
@@ -107,14 +116,15 @@ class Bounds:
         size = min(MAX_GROUP_ROWS, 6 * MAX_GROUP_ENTRIES / self.row_bytes)
         return max(int(size if self.evaluator.device.is_host else size / GPU_GROUP_SHARE), 1)
 
-    def planes(self, rows: Rows, as_targets: bool, check_cancelled: CheckCancelled) -> np.ndarray | None:
+    def planes(self, rows: Rows, as_targets: bool) -> np.ndarray | None:
         """The slow part of `group`, if there is one that can be done a few rows at a time."""
         geometry = self.evaluator.geometry
         if not self.has_few_bins:
             return None
         if self.evaluator.spec.has_dual_bound:
             return dense_planes(rows, geometry, as_targets)
-        return NearestBinBounds(rows, geometry, as_targets).planes(np.arange(geometry.cost.bins), check_cancelled)
+        bounds = NearestBinBounds(rows, geometry, as_targets)
+        return bounds.planes(bounds.cost_to(np.arange(geometry.cost.bins)))
 
     def group(
         self,
@@ -139,7 +149,7 @@ class Bounds:
         if not self.has_planes:
             return group
         if planes is None:
-            planes = self.planes(rows, as_targets, check_cancelled)
+            planes = self.planes(rows, as_targets)
         if planes is not None:
             bounds = DenseDualBounds(rows, evaluator.geometry, as_targets, planes)
             is_large = as_targets and group.size >= MIN_LOW_RANK_ROWS and spec.cost.bins > 2 * RANK
@@ -149,17 +159,37 @@ class Bounds:
             return group._replace(dual_bounds=NearestBinBounds(rows, evaluator.geometry, as_targets))
         return group._replace(dual_bounds=self.backend.dual_bounds(rows, evaluator.geometry, as_targets, self.is_dense))
 
-    def among_themselves(self, group: RowGroup, check_cancelled: CheckCancelled) -> RowGroup:
-        """A group whose rows meet only each other, under a symmetric cost, may keep its planes on the bins in use."""
-        if not isinstance(group.dual_bounds, SparseDualBounds):
-            return group
+    def among_themselves(self, group: RowGroup) -> tuple[RowGroup, list[Callable[[], None]]]:
+        """A group whose rows meet only each other, under a symmetric cost, may keep its planes on the bins in use.
+
+        The costs among those bins are then kept too, if they fit, since scattered pairs would compute each many times.
+        The group is ready once each of the functions has been called. Threads may share them out.
+        """
+        bounds = group.dual_bounds
+        if not isinstance(bounds, SparseDualBounds):
+            return group, []
         bins, rows = on_used_bins(group.rows)
         if not self._repays(len(bins) ** 2, group.size**2 / 2):
-            return group._replace(dual_bounds=None)
-        if group.size * len(bins) > MAX_GROUP_ENTRIES:
-            return group
-        planes = group.dual_bounds.planes(bins, check_cancelled)
-        return group._replace(dual_bounds=DenseDualBounds(rows, self.evaluator.geometry, True, planes))
+            return group._replace(dual_bounds=None), []
+        if not 0 < group.size * len(bins) <= MAX_GROUP_ENTRIES:
+            return group, []
+        geometry = self.evaluator.geometry
+        planes = np.empty(rows.shape, np.float32)
+        is_kept = len(bins) ** 2 <= MAX_KEPT_COSTS and self.evaluator.spec.settings.dtype == "float32"
+        kept = None
+        if is_kept and self.evaluator.spec.settings.has_reg and not isinstance(geometry.cost, Matrix):
+            kept = geometry.kept = KeptCost(bins, np.empty((len(bins), len(bins)), np.float32))
+
+        def fill(part: slice) -> None:
+            cost = geometry.block(bins, bins[part])
+            if kept:
+                with np.errstate(over="ignore"):
+                    kept.entries[:, part] = cost
+            planes[:, part] = bounds.planes(cost)
+
+        step = max(COST_BLOCK_ENTRIES // len(bounds.own_bins), 1)
+        jobs: list[Callable[[], None]] = [partial(fill, slice(at, at + step)) for at in range(0, len(bins), step)]
+        return group._replace(dual_bounds=DenseDualBounds(rows, geometry, True, planes)), jobs
 
     def first(
         self,
@@ -212,6 +242,13 @@ class Bounds:
             assert isinstance(sides[0], DenseDualBounds) and isinstance(sides[1], DenseDualBounds)
             limits = np.where(np.isinf(offsets), -np.inf, limits + offsets)
             return dual_bounds(self._kernel, sides[0], sides[1], query, candidate, limits) - offsets
+        if self.has_rough_solves:
+            return (
+                rough_duals(
+                    evaluator, queries.rows, candidates.rows, query, candidate, limits + offsets, check_cancelled
+                )
+                - offsets
+            )
         is_slow = isinstance(evaluator.spec.formulation, Exact | KLBounded)
         if is_slow and self.has_planes and self.support**2 >= MIN_EXACT_BOUND_ENTRIES:
             rows = queries.rows, candidates.rows

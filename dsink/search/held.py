@@ -40,7 +40,7 @@ class HeldSearch:
         prepared = {}
         if self._evaluator.needs_self_terms:
             prepared = dict(zip(SELF_TERM_NAMES, self._evaluator.self_terms(rows)[:3], strict=True))
-        planes = self._bounds.planes(rows, True, never_cancelled)
+        planes = self._bounds.planes(rows, True)
         return prepared if planes is None else prepared | {"planes": planes}
 
     def add(self, rows: Rows, prepared: Prepared) -> None:

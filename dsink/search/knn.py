@@ -131,7 +131,9 @@ class BandSearch:
         is_on_host = self._bounds.backend.device.is_host
         is_rough = bool(np.isinf(self.nearest.limits).any())  # The first round then only finds some limit.
         count = k if is_rough and is_on_host else 2 * k + 2
-        length = 4 * k + 8 if is_rough else MIN_SHORTLIST
+        length = MIN_SHORTLIST
+        if is_rough:
+            length = k + 1 if self._bounds.has_rough_solves else 4 * k + 8
         shares_left = iter(MAX_SHARES_LEFT if not is_rough else (1.0, *MAX_SHARES_LEFT))
         unfinished = np.arange(self._queries.size)
         left = Shortlist(unfinished[:0], unfinished[:0], np.empty(0))
@@ -139,13 +141,16 @@ class BandSearch:
         while len(unfinished) or len(left.query):
             self._check_cancelled()
             limits = self._limits
+            most = next(shares_left, MAX_SHARES_LEFT[-1]) * self._queries.size * width
             if len(unfinished):
                 length = length if is_on_host else count  # A GPU keeps the bounds, so its pairs are solved at once.
                 new = Shortlist(*self._bounds.backend.shortlist(bounds, unfinished, limits[unfinished], length))
                 unfinished = np.flatnonzero(np.bincount(new.query) == length)
+                if self._bounds.has_rough_solves and taken + len(new.query) > most:
+                    return False
                 left = left.joined(self._tightened(group, new._replace(candidate=new.candidate + columns.start)))
             left = left.take(left.bound <= limits[left.query])
-            if taken + len(left.query) > next(shares_left, MAX_SHARES_LEFT[-1]) * self._queries.size * width:
+            if taken + len(left.query) > most:
                 return False
             chosen, left = left.split(count)
             self._solve(group, chosen.query, chosen.candidate)

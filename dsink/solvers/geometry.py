@@ -1,7 +1,7 @@
 """C, the ground cost in units of reg, served in blocks that fit in memory: on the host, or on a GPU."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from dsink.devices import Array, Device
 WHOLE_BINS = 2048  # The host computes a cost of up to this many bins once, and keeps it.
 COST_BLOCK_ENTRIES = 2**22
 MAX_GPU_BLOCK_ENTRIES = 2**26  # A larger block would be mostly bins that any one pair does not use.
+KEPT_ROWS_AT_ONCE = 16  # They stay in the cache while their columns are picked.
 BYTES_PER_BLOCK_ENTRY = 64  # This counts the kernel that is made from the block, and the temporaries.
 
 
@@ -22,6 +23,22 @@ def block_entries(device: Device) -> int:
     return min(device.batch_bytes // BYTES_PER_BLOCK_ENTRY, MAX_GPU_BLOCK_ENTRIES)
 
 
+class KeptCost(NamedTuple):
+    """C in float32 among some bins, which ascend. It is for work that would compute the same costs many times."""
+
+    bins: np.ndarray
+    entries: np.ndarray
+
+    def block(self, source_bins: np.ndarray, target_bins: np.ndarray) -> np.ndarray:
+        columns = np.searchsorted(self.bins, target_bins)
+        block = np.empty((len(source_bins), len(columns)), np.float32)
+        rows = np.searchsorted(self.bins, source_bins)
+        for start in range(0, len(rows), KEPT_ROWS_AT_ONCE):
+            part = slice(start, start + KEPT_ROWS_AT_ONCE)
+            self.entries[rows[part]].take(columns, axis=1, out=block[part], mode="clip")
+        return block
+
+
 class Geometry:
     """Every block has the source bins on its rows. A GPU keeps what it can, so that no cost is uploaded twice."""
 
@@ -29,6 +46,7 @@ class Geometry:
         self.cost = cost
         self.reg = reg
         self.keeps_whole = may_keep_whole and cost.shares_bins and cost.bins <= WHOLE_BINS
+        self.kept: KeptCost | None = None  # Whoever sets it asks for no float32 block with other bins.
 
     @cached_property
     def _whole(self) -> np.ndarray:
@@ -57,6 +75,8 @@ class Geometry:
         with np.errstate(over="ignore"):
             if self.keeps_whole:
                 return self.block(source_bins, target_bins).astype(dtype, copy=False)
+            if self.kept and np.dtype(dtype) == np.float32:
+                return self.kept.block(source_bins, target_bins)
             result = np.empty((len(source_bins), len(target_bins)), dtype)
             for place, piece in self.cost.pieces(source_bins, target_bins):
                 np.multiply(piece, 1 / self.reg, out=result[place], casting="same_kind")

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from distributed import get_worker
@@ -49,7 +49,7 @@ class Candidates:
         self._groups_kept = max(fitting, 1) if device.is_host else GPU_GROUPS_KEPT
         self._self_terms = SelfTermCache(evaluator)
         self._groups: dict[int, RowGroup] = {}
-        self._blocks: dict[int, SharedResults[Block]] = {}  # Of the groups that are being prepared.
+        self._steps: dict[int, SharedResults[Any]] = {}  # Of the groups that are being prepared.
         self._lock = threading.Lock()
 
     def queries(self, rows: slice, work: Work, check_cancelled: Callable[[], None]) -> RowGroup:
@@ -63,28 +63,23 @@ class Candidates:
         return whole.part(slice(rows.start - whole.start, rows.stop - whole.start))
 
     def group(self, number: int, work: Work, check_cancelled: Callable[[], None]) -> RowGroup:
-        if number >= self._groups_kept:
-            return self._joined(
-                number, self._blocks_of(number, SharedResults(), work, check_cancelled), check_cancelled
-            )
         with self._lock:
             if number in self._groups:
                 return self._groups[number]
-            shared = self._blocks.setdefault(number, SharedResults())
-        blocks = self._blocks_of(number, shared, work, check_cancelled)
-        with self._lock:
-            if number not in self._groups:
-                self._groups[number] = self._joined(number, blocks, check_cancelled)
-                del self._blocks[number]
-            return self._groups[number]
+            is_kept = number < self._groups_kept
+            shared = self._steps.setdefault(number, SharedResults()) if is_kept else SharedResults()
 
-    def _blocks_of(
-        self, number: int, shared: SharedResults[Block], work: Work, check_cancelled: Callable[[], None]
-    ) -> list[Block]:
         stop = min((number + 1) * self.group_size, self._store.manifest.shape[1])
         starts = range(number * self.group_size, stop, self._block_size)
-        jobs = [(start, partial(self._block, "y", start, work, check_cancelled)) for start in starts]
-        return [block for block, _ in shared.get(jobs)]
+        blocks = shared.get([(start, partial(self._block, "y", start, work, check_cancelled)) for start in starts])
+        joining = partial(self._joined, number, [block for block, _ in blocks], check_cancelled)
+        group, jobs = shared.get([("joined", joining)])[0][0]
+        shared.get([(("job", at), partial(_checked, job, check_cancelled)) for at, job in enumerate(jobs)])
+        if is_kept:
+            with self._lock:
+                self._groups[number] = group
+                self._steps.pop(number, None)
+        return group
 
     def _block(self, side: str, start: int, work: Work, check_cancelled: Callable[[], None]) -> Block:
         manifest = self._store.manifest
@@ -96,9 +91,12 @@ class Candidates:
             key = "x" if manifest.against_itself else side, start
             (self_terms,) = self._self_terms.get([(key, rows)], check_cancelled)
             work.append(self_terms.solvers)
-        return Block(rows, self_terms, self.bounds.planes(rows, side == "y" or self._is_symmetric, check_cancelled))
+        return Block(rows, self_terms, self.bounds.planes(rows, side == "y" or self._is_symmetric))
 
-    def _joined(self, number: int, blocks: list[Block], check_cancelled: Callable[[], None]) -> RowGroup:
+    def _joined(
+        self, number: int, blocks: list[Block], check_cancelled: Callable[[], None]
+    ) -> tuple[RowGroup, list[Callable[[], None]]]:
+        """The group, and the work that is left to do on it."""
         rows = stack_rows([block.rows for block in blocks])
         terms = [block.self_terms for block in blocks if block.self_terms]
         self_terms = PairValues.joined(terms) if terms else None
@@ -108,8 +106,13 @@ class Candidates:
         manifest = self._store.manifest
         # An extension has too few new pairs to repay the planes of every row.
         if self._is_symmetric and group.size == manifest.shape[1] and not manifest.extensions:
-            return self.bounds.among_themselves(group, check_cancelled)
-        return group
+            return self.bounds.among_themselves(group)
+        return group, []
+
+
+def _checked(job: Callable[[], None], check_cancelled: Callable[[], None]) -> None:
+    check_cancelled()
+    job()
 
 
 def _worker_memory() -> int:

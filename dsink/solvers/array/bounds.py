@@ -81,20 +81,29 @@ class SparseDualBounds:
             bounds += masses[:, part] @ planes.T
         return bounds.T
 
-    def planes(self, bins: np.ndarray, check_cancelled: CheckCancelled) -> np.ndarray:
-        """The planes as `DenseDualBounds` takes them, for rows that have only these bins."""
-        planes = np.empty((self.rows.shape[0], len(bins)), np.float32)
-        for part, exact in self._planes_on(bins, check_cancelled):
-            planes[:, part] = _lowered(exact, len(bins))
-        return planes
+    def planes(self, cost: np.ndarray) -> np.ndarray:
+        """The planes on some bins, as `DenseDualBounds` takes them. `cost` is C from the rows' own bins to those."""
+        return _lowered(self._planes_of(self._on_own_bins[1], cost), max(cost.shape)).astype(np.float32)
+
+    @property
+    def own_bins(self) -> np.ndarray:
+        """The bins in which any of the rows has mass."""
+        return self._on_own_bins[0]
+
+    def cost_to(self, bins: np.ndarray) -> np.ndarray:
+        return self._cost(self.own_bins, bins)
+
+    @cached_property
+    def _on_own_bins(self) -> tuple[np.ndarray, sparse.csr_array]:
+        return on_used_bins(self._scalings[0])
 
     def _planes_on(self, bins: np.ndarray, check_cancelled: CheckCancelled) -> Iterator[tuple[slice, np.ndarray]]:
-        own_bins, u = on_used_bins(self._scalings[0])
+        own_bins, u = self._on_own_bins
         step = max(1, COST_BLOCK_ENTRIES // max(u.shape))
         for start in range(0, len(bins) if len(own_bins) else 0, step):
             check_cancelled()
             part = slice(start, start + step)
-            yield part, self._planes_of(u, self._cost(own_bins, bins[part]))
+            yield part, self._planes_of(u, self.cost_to(bins[part]))
 
     def _planes_of(self, u: sparse.csr_array, cost: np.ndarray) -> np.ndarray:
         return self._scalings[1] + _safe_g(u @ _kernel_of(cost), u.sum(axis=1)[:, None], len(cost))
