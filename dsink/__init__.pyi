@@ -4,7 +4,6 @@ from .analysis.kernels import Kernel as Kernel
 from .api.clouds import Clouds as Clouds
 from .api.distance import distance as distance
 from .api.distance import transport_plan as transport_plan
-from .api.estimate import Estimate as Estimate
 from .api.estimate import estimate as estimate
 from .api.index import Index as Index
 from .api.inputs import read as read
@@ -18,6 +17,7 @@ from .api.pairwise import extend as extend
 from .api.pairwise import pairwise as pairwise
 from .api.pairwise import resume as resume
 from .api.pairwise import submit as submit
+from .api.results.estimate import Estimate as Estimate
 from .api.results.matrix import Result as Result
 from .api.results.neighbors import Neighbors as Neighbors
 from .api.results.pairs import Pairs as Pairs

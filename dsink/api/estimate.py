@@ -5,20 +5,29 @@ import tempfile
 import time
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
-from rich import filesize
 from scipy import sparse
 
 from dsink.api.clouds import Clouds
 from dsink.api.inputs import build_paired_problem, build_problem
 from dsink.api.options import DeviceName, Execution, Place, as_keywords
 from dsink.api.pairwise import pairwise
+from dsink.api.results.estimate import Choice, Estimate
 from dsink.errors import DsinkWarning, InputError
 from dsink.problem.matrix import Problem
-from dsink.problem.settings import DEFAULT_MAX_ITER, Dtype, Negatives, Settings, UnknownBins, Value, positive_number
+from dsink.problem.settings import (
+    DEFAULT_MAX_ITER,
+    DEFAULT_VALUE,
+    Dtype,
+    Negatives,
+    Settings,
+    UnknownBins,
+    Value,
+    positive_number,
+)
 from dsink.problem.spec import DistanceSpec
 from dsink.runtime.clusters.connect import connect
 from dsink.runtime.clusters.gpus import device_for
@@ -26,142 +35,15 @@ from dsink.runtime.estimation.benchmark import Benchmark
 from dsink.runtime.estimation.clouds import COMPARED_POINTS, forecast_clouds, subsampled
 from dsink.runtime.estimation.pairs import on_listed_pairs
 from dsink.runtime.estimation.quality import Quality, compare_with_exact
-from dsink.runtime.estimation.sampling import sample_rows
-from dsink.runtime.estimation.time_model import copying_seconds, forecast_histograms, workers_of
+from dsink.runtime.estimation.sampling import middle_tile, sample_rows
+from dsink.runtime.estimation.search import as_matrix, forecast_search
+from dsink.runtime.estimation.time_model import Workers, copying_seconds, forecast_histograms, workers_of
 from dsink.samples.clouds import CloudRows, Rows
 from dsink.storage.files import files_at
 from dsink.storage.manifest import Manifest
 from dsink.storage.store import disk_bytes, file_count, input_bytes
 
 DEFAULT_LAMS = (5.0, 9.0, 20.0, 50.0)
-
-
-@dataclass(frozen=True)
-class Choice:
-    """What the job would be with one value of lam. `Estimate.choices` holds these.
-
-    Attributes
-    ----------
-    lam
-        The cost's median divided by `reg`.
-    reg
-        The regularisation, in the cost's units.
-    seconds
-        How long the job would take.
-    gap
-        The median of `(value - exact) / exact` over sampled pairs, where `exact` is `value="emd"`. None if the exact
-        distance could not be found.
-    agreement
-        Among sampled rows, the share of each one's nearest tenth that the estimate's `reference` also puts there.
-        None if the rows are too few, or the pairs too slow, to sample it.
-    """
-
-    lam: float
-    reg: float
-    seconds: float
-    gap: float | None
-    agreement: float | None
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """What a job will take, from `estimate`. Print it for a report.
-
-    Attributes
-    ----------
-    shape
-        The rows and the columns of the matrix.
-    bins
-        The number of bins of the cost, or of features if the samples are clouds.
-    pairs
-        The pairs to solve. In a symmetric matrix, a pair and its mirror image count once.
-    tiles
-        The tiles that those pairs are solved in.
-    disk_bytes
-        The most that the store takes.
-    memory_bytes
-        The most that this process, or on a cluster one worker, held while it solved the samples.
-    matrix_bytes
-        What `Result.to_numpy` needs, or `Pairs.values`.
-    seconds
-        The time from the call to the finished store.
-    workers
-        How many tiles the job would solve at once, which `seconds` assumes.
-    flagged
-        The share of the sampled pairs that got no value.
-    reg
-        The job's regularisation, in the cost's units, or None if it has none.
-    choices
-        What each compared lam would give, from the smallest lam to the largest.
-    reference
-        What agreement is measured against: the exact distance, or the largest lam where that is out of reach.
-    notes
-        Sentences on how the samples were taken, and on what could not be sampled.
-    files
-        About how many files the store has, if no pair is flagged.
-    free_bytes
-        The free space at `out`, or without one in the folder for temporary files. None on S3.
-    seconds_by_max_points
-        For `Clouds`, what `seconds` would be with each of some values of `max_points` below the largest sample's size.
-
-    Examples
-    --------
-    >>> import dsink
-    >>> found = dsink.estimate([[1, 0, 0], [0, 0, 1], [1, 0, 1]], cost=dsink.Grid(3), lams=[])
-    >>> print(found)  # doctest: +ELLIPSIS
-    pairs   6 in 1 tiles, for a 3 x 3 matrix
-    disk    ...
-    memory  ... to solve, 36 bytes to load the matrix
-    time    ... on 1 worker
-    """
-
-    shape: tuple[int, int]
-    bins: int
-    pairs: int
-    tiles: int
-    disk_bytes: int
-    memory_bytes: int
-    matrix_bytes: int
-    seconds: float
-    workers: int
-    flagged: float
-    reg: float | None
-    choices: tuple[Choice, ...] = ()
-    reference: Literal["emd", "largest lam"] | None = None
-    notes: tuple[str, ...] = ()
-    files: int = 0
-    free_bytes: int | None = None
-    seconds_by_max_points: dict[int, float] = field(default_factory=dict, hash=False)
-
-    def __str__(self) -> str:
-        workers = "1 worker" if self.workers == 1 else f"{self.workers:,} workers"
-        free = "" if self.free_bytes is None else f"; {filesize.decimal(self.free_bytes)} is free"
-        lines = [
-            f"pairs   {self.pairs:,} in {self.tiles:,} tiles, for a {self.shape[0]:,} x {self.shape[1]:,} matrix",
-            f"disk    {filesize.decimal(self.disk_bytes)} in about {self.files:,} files{free}",
-            f"memory  {filesize.decimal(self.memory_bytes)} to solve, "
-            f"{filesize.decimal(self.matrix_bytes)} to load the matrix",
-            f"time    {_duration(self.seconds)} on {workers}",
-        ]
-        if self.choices:
-            lines += ["", f"{'lam':>7} {'reg':>10} {'time':>10} {'gap to exact':>13} {'same neighbours':>16}"]
-        for choice in self.choices:
-            gap = "-" if choice.gap is None else f"{choice.gap:+.1%}"
-            agreement = "-" if choice.agreement is None else f"{choice.agreement:.0%}"
-            line = f"{choice.lam:7.4g} {choice.reg:10.4g} {_duration(choice.seconds):>10} {gap:>13} {agreement:>16}"
-            if choice.reg == self.reg:
-                line += "  <- this job"
-            lines.append(line)
-        if self.seconds_by_max_points:
-            lines += ["", f"{'max_points':>10} {'time':>10}"]
-        lines += [f"{limit:10,} {_duration(seconds):>10}" for limit, seconds in self.seconds_by_max_points.items()]
-        if self.notes:
-            lines += ["", *self.notes]
-        return "\n".join(lines)
-
-    def _repr_pretty_(self, printer: Any, _: bool) -> None:
-        """Make IPython and notebooks show the report."""
-        printer.text(str(self))
 
 
 def estimate(
@@ -174,7 +56,7 @@ def estimate(
     negatives: Negatives = "error",
     unknown_bins: UnknownBins = "error",
     out: Place | None = None,
-    value: Value = "sinkhorn",
+    value: Value = DEFAULT_VALUE,
     reg: float | None = None,
     lam: float | None = None,
     alpha: float | None = None,
@@ -192,8 +74,11 @@ def estimate(
     lams: Sequence[float] | None = None,
     pairs: Any = None,
     paired: bool = False,
+    k: int | None = None,
+    radius: float | None = None,
+    candidates: Any = None,
 ) -> Estimate:
-    """What `pairwise` would take with these arguments: pairs, disk, memory and time.
+    """What `pairwise`, `paired` or `neighbors` would take with these arguments: pairs, disk, memory and time.
 
     The solver is timed for a few seconds on random rows. For each of several values of lam, this also finds the
     time, the gap to the exact distance, and how well the nearest neighbours agree with the exact ones. Large
@@ -217,11 +102,13 @@ def estimate(
         A list of pairs. The estimate is then that of `dsink.paired`.
     paired
         Estimate `dsink.paired` without a list, in which row i of x meets row i of y.
+    k, radius, candidates
+        With any of these, the estimate is that of `dsink.neighbors`, and `value` is `"divergence"` unless given.
 
     Returns
     -------
     Estimate
-        The counts, which are exact, and the sizes and times, which are estimates.
+        The sizes and times are estimates, and so are the pairs of an exact search. The other counts are exact.
 
     Raises
     ------
@@ -237,75 +124,92 @@ def estimate(
     >>> [choice.lam for choice in found.choices]
     [9.0, 50.0]
     """
+    search: dict[str, Any] = {"k": k, "radius": radius, "candidates": candidates}
+    is_search = any(argument is not None for argument in search.values())
+    is_list = paired or pairs is not None
+    if is_search and is_list:
+        raise InputError("k, radius and candidates describe a search, and pairs or paired a list; give only one kind")
+    if value is DEFAULT_VALUE:
+        value = "divergence" if is_search else "sinkhorn"
     settings = Settings(
         value=value, reg=reg, lam=lam, alpha=alpha, unbalanced=unbalanced, tol=tol, iterations=iterations, dtype=dtype
     )
     settings = Settings.within(settings)
     execution = Execution(max_iter=max_iter, cluster=cluster, workers=workers, device=device).checked()
     lams = _checked_lams(lams, settings)
-    max_iter = execution.max_iter or DEFAULT_MAX_ITER
     room = files_at(tempfile.gettempdir() if out is None else out).room(replacing=False)
     solving_device = device_for(settings, execution.device)
 
     with connect(execution.cluster, execution.workers, solving_device) as connected:
         began = time.perf_counter()
-        if paired or pairs is not None:
+        if is_list:
             problem = build_paired_problem(x, y, pairs, cost, ids, y_ids, negatives, unknown_bins, settings, tile)
         else:
-            leniency: dict[str, Any] = {"negatives": negatives, "unknown_bins": unknown_bins}
-            problem = build_problem(x, y, cost=cost, ids=ids, y_ids=y_ids, settings=settings, tile=tile, **leniency)
+            reading: dict[str, Any] = {"ids": ids, "y_ids": y_ids, "negatives": negatives, "unknown_bins": unknown_bins}
+            problem = build_problem(x, y, cost=cost, settings=settings, tile=tile, **reading, **search)
         checking_seconds = time.perf_counter() - began
-        sample = sample_rows(problem)
-        tiling = problem.tiling
-        solving_device = device_for(settings, solving_device, problem.pair_seconds * tiling.pair_count)
+        solving_device = device_for(settings, solving_device, problem.pair_seconds * problem.tiling.pair_count)
         pool = workers_of(connected, solving_device)
-        concurrent_tiles = min(pool.concurrent_tiles, tiling.tile_count)
-        benchmark = Benchmark(
-            sample.sources, sample.targets, tiling, solving_device, max_iter, min(pool.threads, concurrent_tiles)
-        )
-        specs = [problem.spec, *_specs_for_other_lams(problem.spec, lams)]
-        if problem.spec.is_between_clouds:
-            forecast = forecast_clouds(problem, specs, benchmark, pool)
-            benchmark = subsampled(benchmark, COMPARED_POINTS)
-        elif problem.pairs:
-            forecast = forecast_histograms(problem, specs, on_listed_pairs(benchmark, problem), pool)
-        else:
-            forecast = forecast_histograms(problem, specs, benchmark, pool)
-        quality = Quality()
-        if lams:
-            quality = compare_with_exact(problem, specs, benchmark, pool.call, forecast.slowest_pair_seconds)
+        found, rows = _sampled(problem, lams, pool, solving_device, execution.max_iter or DEFAULT_MAX_ITER)
 
-    starting_seconds = checking_seconds + copying_seconds(sample) + _time_one_pair(problem, settings, sample.sources)
-    seconds = [starting_seconds + solving for solving in forecast.seconds]
+    notes = found.notes
+    if found.disk_bytes > room:
+        notes += ("A new store of this size does not fit in the free space; make room, or use another disk.",)
+    found = replace(found, notes=notes, free_bytes=int(room) if math.isfinite(room) else None)
+    return found._later_by(checking_seconds + _time_one_pair(problem, settings, rows))
+
+
+def _sampled(problem: Problem, lams: list[float], pool: Workers, device: str, max_iter: int) -> tuple[Estimate, Rows]:
+    """What copying the inputs, solving and storing would take, and the rows that were drawn to learn it."""
+    unpruned = as_matrix(problem) if problem.wanted else problem
+    sample = sample_rows(problem, unpruned.tiling.size)
+    threads = min(pool.threads, pool.concurrent_tiles, unpruned.tiling.tile_count)
+    benchmark = Benchmark(sample.sources, sample.targets, unpruned.tiling, device, max_iter, threads)
+    specs = [problem.spec, *_specs_for_other_lams(problem.spec, lams)]
+    if problem.spec.is_between_clouds:
+        forecast = forecast_clouds(unpruned, specs, benchmark, pool)
+        benchmark = subsampled(benchmark, COMPARED_POINTS)
+    elif problem.pairs:
+        forecast = forecast_histograms(problem, specs, on_listed_pairs(benchmark, problem, middle_tile(problem)), pool)
+    else:
+        forecast = forecast_histograms(unpruned, specs, benchmark, pool)
+    search = forecast_search(problem, benchmark, pool, forecast.seconds[0]) if problem.wanted else None
+    quality = Quality()
+    if lams:
+        quality = compare_with_exact(problem, specs, benchmark, pool.call, forecast.slowest_pair_seconds)
+
+    share = search.seconds / forecast.seconds[0] if search else 1  # Other settings are taken to prune as well.
     choices = [
-        Choice(spec.settings.lam or spec.median / spec.reg, spec.reg, job_seconds, score.gap, score.agreement)
-        for spec, job_seconds, score in zip(specs, seconds, quality.scores, strict=False)
+        Choice(spec.settings.lam or spec.median / spec.reg, spec.reg, share * seconds, score.gap, score.agreement)
+        for spec, seconds, score in zip(specs, forecast.seconds, quality.scores, strict=False)
     ]
     notes = [*pool.notes, *forecast.notes, *quality.notes]
     if forecast.flagged:
         notes.append(f"{forecast.flagged:.1%} of the sampled pairs were flagged.")
-    needed = disk_bytes(Manifest.of(problem, max_iter)) + input_bytes(problem)
-    if needed > room:
-        notes.append("A new store of this size does not fit in the free space; make room, or use another disk.")
-    return Estimate(
+    tiling = problem.tiling
+    manifest = Manifest.of(problem, max_iter)
+    value_bytes = np.dtype(problem.spec.settings.dtype).itemsize
+    list_length = math.ceil(search.neighbors / tiling.shape[0]) if search else 0
+    found = Estimate(
         shape=problem.shape,
         bins=problem.bins,
-        pairs=tiling.pair_count,
+        pairs=search.pairs if search else tiling.pair_count,
         tiles=tiling.tile_count,
-        disk_bytes=needed,
-        memory_bytes=forecast.peak_bytes,
-        matrix_bytes=math.prod(tiling.shape) * np.dtype(settings.dtype).itemsize,
-        seconds=seconds[0],
-        workers=concurrent_tiles,
+        disk_bytes=disk_bytes(manifest, list_length) + input_bytes(problem),
+        memory_bytes=max(forecast.peak_bytes, search.peak_bytes if search else 0),
+        matrix_bytes=search.neighbors * (value_bytes + 8) if search else math.prod(tiling.shape) * value_bytes,
+        seconds=share * forecast.seconds[0],
+        workers=min(pool.concurrent_tiles, tiling.grid[0] if search else tiling.tile_count),
         flagged=forecast.flagged,
         reg=problem.spec.settings.reg,
         choices=tuple(sorted(choices, key=lambda choice: choice.lam)),
         reference=quality.reference,
         notes=tuple(notes),
         files=file_count(problem),
-        free_bytes=int(room) if math.isfinite(room) else None,
-        seconds_by_max_points={limit: starting_seconds + solving for limit, solving in forecast.by_max_points.items()},
+        seconds_by_max_points={limit: share * seconds for limit, seconds in forecast.by_max_points.items()},
+        matrix_seconds=forecast.seconds[0] if search else None,
     )
+    return found._later_by(copying_seconds(sample)), sample.sources
 
 
 def _checked_lams(given: Sequence[float] | None, settings: Settings) -> list[Any]:
@@ -338,10 +242,3 @@ def _time_one_pair(problem: Problem, settings: Settings, rows: Rows) -> float:
     with warnings.catch_warnings(action="ignore", category=DsinkWarning):
         pairwise(smallest_row, cost=cost, **as_keywords(settings), workers=1, device="cpu", progress=False)
     return time.perf_counter() - began
-
-
-def _duration(seconds: float) -> str:
-    for unit, unit_seconds in (("days", 86_400), ("h", 3_600), ("min", 60)):
-        if seconds >= 2 * unit_seconds:
-            return f"{seconds / unit_seconds:,.1f} {unit}"
-    return f"{seconds:.1f} s"

@@ -9,8 +9,8 @@ from dsink.api.results.pairs import Pairs
 from dsink.errors import BusyError, StoreError
 from dsink.problem.settings import positive_count
 from dsink.runtime.verify import Verification, discard_damage, find_damage
-from dsink.storage.index import read_index
 from dsink.storage.files import Files, files_at
+from dsink.storage.index import read_index
 from dsink.storage.lease import lease, live_holder
 from dsink.storage.manifest import read_manifest
 from dsink.storage.progress import Status, current_status

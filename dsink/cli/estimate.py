@@ -2,17 +2,24 @@
 
 import json as json_format
 import time
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Annotated
 
 from cyclopts import Parameter
 
 from dsink.api.options import Execution, Storing, as_keywords
 from dsink.cli.exits import DONE
-from dsink.cli.flags import ExecutionFlags, OutFlag, SettingFlags, SourceFlags, StoringFlags
+from dsink.cli.flags import (
+    EstimateSettingFlags,
+    EstimateSettings,
+    ExecutionFlags,
+    KFlag,
+    OutFlag,
+    SourceFlags,
+    StoringFlags,
+)
 from dsink.cli.sources import Sources
 from dsink.errors import InputError
-from dsink.problem.settings import Settings
 
 
 def estimate(
@@ -23,9 +30,12 @@ def estimate(
     lams: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None,
     pairs: str | None = None,
     paired: bool = False,
+    k: KFlag = None,
+    radius: float | None = None,
+    candidates: str | None = None,
     json: bool = False,
     sources: SourceFlags = Sources(),
-    settings: SettingFlags = Settings(),
+    settings: EstimateSettingFlags = EstimateSettings(),
     storing: StoringFlags = Storing(),
     execution: ExecutionFlags = Execution(),
 ) -> int:
@@ -43,6 +53,12 @@ def estimate(
         A list of pairs. The estimate is then that of `dsink paired`.
     paired
         Estimate `dsink paired` without a list, in which the input meets --against row by row.
+    k
+        As for `dsink neighbors`. The estimate is then that of the search, and --value is divergence unless given.
+    radius
+        The same, for a search within a radius.
+    candidates
+        The same, for a search among candidates.
     json
         Print one JSON object.
     """
@@ -52,14 +68,10 @@ def estimate(
     from dsink.api.estimate import estimate as estimate_job
 
     inputs = sources.load(input)
-    inputs.update(pairs=sources.pairs(pairs), paired=paired)
+    inputs.update(pairs=sources.pairs(pairs), paired=paired, k=k, radius=radius, candidates=candidates)
     loading_seconds = time.perf_counter() - began
     found = estimate_job(**inputs, out=out, lams=chosen_lams, **as_keywords(settings, storing, execution))
-    choices = tuple(replace(choice, seconds=choice.seconds + loading_seconds) for choice in found.choices)
-    by_max_points = {limit: seconds + loading_seconds for limit, seconds in found.seconds_by_max_points.items()}
-    found = replace(
-        found, seconds=found.seconds + loading_seconds, choices=choices, seconds_by_max_points=by_max_points
-    )
+    found = found._later_by(loading_seconds)
     print(json_format.dumps(asdict(found)) if json else found)
     return DONE
 

@@ -7,7 +7,7 @@ from cyclopts import Parameter
 
 from dsink.api.options import Execution, Storing
 from dsink.cli.sources import Sources
-from dsink.problem.settings import Settings, Value
+from dsink.problem.settings import DEFAULT_VALUE, Settings, Value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,9 +17,17 @@ class SearchSettings(Settings):
     value: Value = "divergence"
 
 
+@dataclass(frozen=True, kw_only=True)
+class EstimateSettings(Settings):
+    """The settings with a default value that follows the kind of job."""
+
+    value: Value = DEFAULT_VALUE
+
+
 SourceFlags = Annotated[Sources, Parameter(name="*", group="Inputs and cost")]
 SettingFlags = Annotated[Settings, Parameter(name="*", group="Values")]
 SearchSettingFlags = Annotated[SearchSettings, Parameter(name="*", group="Values")]
+EstimateSettingFlags = Annotated[EstimateSettings, Parameter(name="*", group="Values")]
 StoringFlags = Annotated[Storing, Parameter(name="*", group="Store")]
 ExecutionFlags = Annotated[Execution, Parameter(name="*", group="Execution", negative=None)]  # Adds --no-progress.
 KFlag = Annotated[int | None, Parameter(name=["--k", "-k"])]

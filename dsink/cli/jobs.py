@@ -16,6 +16,7 @@ from dsink.cli.flags import (
     StoringFlags,
 )
 from dsink.cli.sources import Sources
+from dsink.errors import InputError
 from dsink.problem.settings import Settings
 
 

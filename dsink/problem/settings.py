@@ -3,7 +3,7 @@
 import math
 import numbers
 from dataclasses import dataclass, fields
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 
 from dsink.errors import InputError, warn
 
@@ -18,6 +18,13 @@ UNREGULARISED = ("independence", "emd")
 DEFAULT_LAM = 9.0
 DEFAULT_MAX_ITER = 10_000
 MIN_TOL = 1e-13
+
+
+class _Default(str):
+    """A default that can be told from the same word, if a user gives it."""
+
+
+DEFAULT_VALUE = cast(Value, _Default("sinkhorn"))  # For a call that serves searches too, whose default is another.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -109,15 +109,15 @@ def _tiles_of(files: Files, manifest: Manifest) -> Tiles[Any]:
             assert_never(unknown)
 
 
-def disk_bytes(manifest: Manifest) -> int:
-    """The space that all of a job's chunks and records take."""
+def disk_bytes(manifest: Manifest, list_length: int = 0) -> int:
+    """The space that all of a job's chunks and records take. `list_length` is that of a search within a radius."""
     tiling = manifest.tiling
     value_bytes = 4 if manifest.settings.dtype == "float32" else 8
     match manifest.kind:
         case "matrix":
             row_bytes = tiling.size * value_bytes
         case "neighbors":
-            length = manifest.k if manifest.k and manifest.radius is None else PIECE_WIDTH  # A radius may need more.
+            length = manifest.k if manifest.k and manifest.radius is None else max(list_length, PIECE_WIDTH)
             row_bytes = length * (value_bytes + 8)  # Each neighbour also has an int64 index.
             row_bytes += length * PAIR_ENTRY.itemsize * manifest.halves
         case "pairs":
@@ -130,9 +130,10 @@ def disk_bytes(manifest: Manifest) -> int:
 
 
 def file_count(problem: Problem) -> int:
-    """About how many files the store of a matrix has, if no pair is flagged."""
+    """About how many files a job's store has, if no pair is flagged."""
     tiling = problem.tiling
-    return math.prod(tiling.grid) + tiling.tile_count + input_chunk_count(problem) + METADATA_FILES
+    chunks = math.prod(tiling.grid) + tiling.grid[0] * (problem.wanted is not None)  # A search has its indices too.
+    return chunks + tiling.tile_count + input_chunk_count(problem) + METADATA_FILES
 
 
 def input_bytes(problem: Problem) -> int:

@@ -26,7 +26,9 @@ class CloudCase:
         self.problem = {"reg": self.reg}
         samples = self.samples(size.sources + size.checked)
         self.sources = samples[: size.sources]
-        self.true = np.array([[clouds.converged(x, y, self.reg) for y in samples[size.sources :]] for x in self.sources])
+        self.true = np.array(
+            [[clouds.converged(x, y, self.reg) for y in samples[size.sources :]] for x in self.sources]
+        )
 
     def samples(self, count):
         """The workload's samples, and then copies of them with some noise."""

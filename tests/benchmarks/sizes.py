@@ -1,4 +1,4 @@
-"""The time and peak memory of whole processes: small jobs, jobs with very many bins, and neighbour searches.
+"""The time and peak memory of whole processes: small jobs, and jobs with very many bins.
 
 python -m tests.benchmarks.sizes [NAME ...] [--data DIR]
 """
@@ -9,6 +9,7 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage, sparse
@@ -33,37 +34,38 @@ def vocabulary(data):
     return "run x.npz --points p.npy"
 
 
-def digits(data, count, verb="neighbors -k 10"):
-    saved(x=workloads.digit_images(data)[:count])
-    return f"{verb} x.npy"
-
-
-def text(data, verb):
-    work = workloads.text(data)
-    saved(x=sparse.csr_array(work.rows), p=work.cost.coordinates)
-    return f"{verb} x.npz --points p.npy --reg {work.reg}"
-
-
-def cells(data, verb):
-    work = workloads.cells(data)
-    saved(x=work.rows, m=work.cost)
-    return f"{verb} x.npy --cost m.npy --reg {work.reg}"
+def digits(data):
+    saved(x=workloads.digit_images(data)[:100])
+    return "run x.npy"
 
 
 JOBS = {
     "help": lambda data: "--help",
-    "compile": lambda data: digits(data, 100, "run"),
-    "100-digits": lambda data: digits(data, 100, "run"),
+    "compile": digits,
+    "100-digits": digits,
     "images": lambda data: smooth(24, 256, 256),
     "volumes": lambda data: smooth(24, 32, 32, 32),
     "vocabulary": vocabulary,
-    **{f"neighbors-{count}": lambda data, count=count: digits(data, count) for count in (1000, 3000, 10_000)},
-    "divergences-2000": lambda data: digits(data, 2000, "run --value divergence"),
-    "neighbors-text": lambda data: text(data, "neighbors -k 10"),
-    "divergences-text": lambda data: text(data, "run --value divergence"),
-    "neighbors-cells": lambda data: cells(data, "neighbors -k 10"),
-    "divergences-cells": lambda data: cells(data, "run --value divergence"),
 }
+
+
+class Measured(NamedTuple):
+    seconds: float
+    megabytes: float
+
+
+def measured(words, **variables):
+    """Run a dsink command, which must succeed."""
+    began, peak = time.perf_counter(), 0
+    with (
+        open("log", "w") as log,
+        subprocess.Popen(command(*words.split()), env=os.environ | variables, stdout=log, stderr=log) as process,
+    ):
+        while process.poll() is None:
+            peak = max(peak, resident_peak(process.pid))
+            time.sleep(0.01)
+    assert process.returncode == 0, Path("log").read_text()
+    return Measured(time.perf_counter() - began, peak * 1024 / 1e6)
 
 
 def main():
@@ -74,21 +76,9 @@ def main():
     for name in arguments.names or JOBS:
         with tempfile.TemporaryDirectory() as folder:
             os.chdir(folder)
-            words = JOBS[name](arguments.data).split() + ["-o", "out.zarr", "--no-progress"] * (name != "help")
-            environment = os.environ | ({"NUMBA_CACHE_DIR": folder} if name == "compile" else {})
-            began, peak = time.perf_counter(), 0
-            with (
-                open("log", "w") as log,
-                subprocess.Popen(command(*words), env=environment, stdout=log, stderr=log) as process,
-            ):
-                while process.poll() is None:
-                    peak = max(peak, resident_peak(process.pid))
-                    time.sleep(0.01)
-            seconds, last = time.perf_counter() - began, Path("log").read_text().splitlines()[-1]
-            print(
-                f"{name}: {seconds:.2f} s, {peak / 1024:,.0f} MB, exit {process.returncode}; {last.split(': ', 1)[-1]}",
-                flush=True,
-            )
+            words = JOBS[name](arguments.data) + " -o out.zarr --no-progress" * (name != "help")
+            seconds, megabytes = measured(words, **({"NUMBA_CACHE_DIR": folder} if name == "compile" else {}))
+            print(f"{name}: {seconds:.2f} s, {megabytes:,.0f} MB", flush=True)
 
 
 def resident_peak(pid):

@@ -5,8 +5,6 @@ which they copy when they are imported. So `install` must come before any import
 """
 
 import ctypes
-import os
-import tempfile
 from itertools import count
 from unittest.mock import Mock
 

@@ -69,23 +69,23 @@ class Benchmark:
     max_iter: int
     threads: int
     listed: tuple[np.ndarray, np.ndarray] | None = None  # The source and the target of each pair, for a job's list.
-    _peak_bytes: int = field(default=0, init=False)
+    peak_bytes: int = field(default=0, init=False)
 
     def measure(self, spec: DistanceSpec, seconds: float) -> Timing:
         """Time ever taller strips, up to whole tiles, for about `seconds`."""
         if self.listed:
             return self._measure_listed(spec, seconds, *self.listed)
-        evaluator = self._evaluator(spec)
+        evaluator = self.evaluator(spec)
         tile_height, width = self.tiling.tile_shape(Tile(0, 0))
         # An untimed strip first builds what the evaluator keeps from one tile to the next.
         self._on_threads(partial(self._solve_strip, evaluator, 1, min(width, 2)), [0])
 
         strips: list[Strip] = []
-        height = max(1, tile_height // 16)
+        height = min(max(1, tile_height // 16), 16)
         seconds_left = seconds
         for round_number in range(MAX_ROUNDS):
             seeds = range(round_number * self.threads, (round_number + 1) * self.threads)
-            new_strips, took = self._time_round(partial(self._solve_strip, evaluator, height, width), seeds)
+            new_strips, took = self.time_round(partial(self._solve_strip, evaluator, height, width), seeds)
             strips += new_strips
             seconds_left -= took
             # It takes two heights to tell a tile's set-up from its pairs, so a second, taller round runs even when
@@ -97,11 +97,11 @@ class Benchmark:
                 break
             growth = int(np.clip(seconds_left / took / 2, 2 if is_first else 1, 16))
             height = min(tile_height, height * growth)
-        return _fit_timing(strips, width, self._peak_bytes)
+        return _fit_timing(strips, width, self.peak_bytes)
 
     def _measure_listed(self, spec: DistanceSpec, seconds: float, source: np.ndarray, target: np.ndarray) -> Timing:
         """Time ever more of these pairs, up to all of them, for about `seconds`. Those of a source stay together."""
-        evaluator = self._evaluator(spec)
+        evaluator = self.evaluator(spec)
         order = np.lexsort((target, source))
 
         def solve(count: int, _: int) -> tuple[float, float, float]:
@@ -120,15 +120,15 @@ class Benchmark:
         self._on_threads(partial(solve, 1), [0])  # This builds what the evaluator keeps from one tile to the next.
         count = 1
         while True:
-            measured, took = self._time_round(partial(solve, count), range(self.threads))
+            measured, took = self.time_round(partial(solve, count), range(self.threads))
             if count == len(order) or took > seconds / 4:
                 per_pair, per_row, flagged = np.mean(measured, axis=0).tolist()
-                return Timing(0.0, per_pair, per_row, flagged, self._peak_bytes)
+                return Timing(0.0, per_pair, per_row, flagged, self.peak_bytes)
             count = min(count * int(np.clip(seconds / 2 / took, 2, 32)), len(order))
 
     def measure_clouds(self, spec: DistanceSpec) -> CloudTiming:
         """Time every source against every target, and each source against itself."""
-        evaluator = self._evaluator(spec)
+        evaluator = self.evaluator(spec)
         n, m = (np.diff(rows.indptr) for rows in (self.sources, self.targets))
         each = np.arange(len(n))
 
@@ -145,12 +145,12 @@ class Benchmark:
             per_pair = (time.perf_counter() - pairs_began) / len(solved.flags)
             return per_pair, (pairs_began - began) / len(n), float(np.mean(solved.flags > 0))
 
-        per_pair, per_row, flagged = np.mean(self._time_round(solve, range(self.threads))[0], axis=0).tolist()
-        return CloudTiming(n.mean() * m.mean(), per_pair, np.square(n).mean(), per_row, flagged, self._peak_bytes)
+        per_pair, per_row, flagged = np.mean(self.time_round(solve, range(self.threads))[0], axis=0).tolist()
+        return CloudTiming(n.mean() * m.mean(), per_pair, np.square(n).mean(), per_row, flagged, self.peak_bytes)
 
     def values(self, spec: DistanceSpec, queries: int, candidates: int) -> np.ndarray:
         """The values from the first `queries` sources to the last `candidates` targets."""
-        evaluator = self._evaluator(spec)
+        evaluator = self.evaluator(spec)
         with one_blas_thread():
             solved = evaluator.solve(
                 self.sources[:queries], self.targets[-candidates:], *_every_pair(queries, candidates)
@@ -159,7 +159,7 @@ class Benchmark:
 
     def values_within(self, seconds: float, spec: DistanceSpec, queries: int, candidates: int) -> np.ndarray:
         """What `values` gives, solved pair by pair, with NaN for the pairs that are not reached in `seconds`."""
-        evaluator = self._evaluator(spec)
+        evaluator = self.evaluator(spec)
         targets = self.targets[-candidates:]
         deadline = np.inf
 
@@ -175,22 +175,22 @@ class Benchmark:
 
         return np.reshape(self._on_threads(solve, range(queries * candidates)), (queries, candidates))
 
-    def _evaluator(self, spec: DistanceSpec) -> Evaluator:
+    def evaluator(self, spec: DistanceSpec) -> Evaluator:
         device = CPU if isinstance(spec.formulation, Exact) else worker_device(self.device)[0]
         return Evaluator(spec, device, self.max_iter)
 
-    def _time_round(self, solve_strip: Callable[[int], Any], seeds: range) -> tuple[list[Any], float]:
-        """A strip for each seed, and the seconds that they took together.
+    def time_round(self, work: Callable[[int], Any], seeds: range) -> tuple[list[Any], float]:
+        """What `work` gives for each seed, and the seconds that they took together.
 
-        Any strip may be the first to need some solver, which Numba then compiles. Such a round is timed again.
+        Any call may be the first to need some solver, which Numba then compiles. Such a round is timed again.
         """
         for _ in range(MAX_RETIMINGS):
             began = time.perf_counter()
             with event.install_recorder("numba:compiler_lock") as compilations:
-                strips = self._on_threads(solve_strip, seeds)
+                results = self._on_threads(work, seeds)
             if not compilations.buffer:
                 break
-        return strips, time.perf_counter() - began
+        return results, time.perf_counter() - began
 
     def _solve_strip(self, evaluator: Evaluator, height: int, width: int, seed: int) -> Strip:
         rng = np.random.default_rng(seed)
@@ -211,7 +211,7 @@ class Benchmark:
             futures = [pool.submit(function, argument) for argument in arguments]
             try:
                 while True:
-                    self._peak_bytes = max(self._peak_bytes, process.memory_info().rss)
+                    self.peak_bytes = max(self.peak_bytes, process.memory_info().rss)
                     if not wait(futures, MEMORY_POLL_SECONDS).not_done:
                         return [future.result() for future in futures]
             finally:

@@ -6,12 +6,11 @@ import numpy as np
 
 from dsink.problem.matrix import Problem
 from dsink.runtime.estimation.benchmark import Benchmark
-from dsink.runtime.estimation.sampling import middle_tile, rows_at
+from dsink.runtime.estimation.sampling import rows_at
 
 
-def on_listed_pairs(benchmark: Benchmark, problem: Problem) -> Benchmark:
-    """The benchmark on the pairs of one tile of the job's list."""
-    pairs = middle_tile(problem)
+def on_listed_pairs(benchmark: Benchmark, problem: Problem, pairs: np.ndarray) -> Benchmark:
+    """The benchmark on these of the job's pairs, which are given as M x 2 positions."""
     used_sources, source = np.unique(pairs[:, 0], return_inverse=True)
     used_targets, target = np.unique(pairs[:, 1], return_inverse=True)
     sources = rows_at(problem.x, used_sources, problem.spec)

@@ -1,5 +1,6 @@
 """Drawing random rows from a job's collections."""
 
+import math
 import time
 from typing import NamedTuple
 
@@ -11,6 +12,9 @@ from dsink.samples.base import Collection
 from dsink.samples.clouds import Rows, stack_rows
 
 MIN_SAMPLED_ROWS = 512
+SEARCHED_ENTRIES = (
+    2**21
+)  # A search's sample has about this many numbers, since its time depends on how many rows there are.
 
 
 class Sample(NamedTuple):
@@ -21,16 +25,19 @@ class Sample(NamedTuple):
     reading_seconds: float  # Drawing the rows reads each collection once, in full.
 
 
-def sample_rows(problem: Problem) -> Sample:
-    """Enough rows to fill a tile. The same problem always gives the same ones."""
+def sample_rows(problem: Problem, tile: int) -> Sample:
+    """Enough rows to fill a `tile` of the matrix. The same problem always gives the same ones."""
     began = time.perf_counter()
-    sources = _draw(problem.x, problem)
-    targets = sources if problem.y is None else _draw(problem.y, problem)
+    sources = _draw(problem.x, problem, tile)
+    targets = sources if problem.y is None else _draw(problem.y, problem, tile)
     return Sample(sources, targets, time.perf_counter() - began)
 
 
-def _draw(rows: Collection, problem: Problem) -> Rows:
-    count = min(len(rows), max(MIN_SAMPLED_ROWS, 0 if problem.pairs else problem.tiling.size))
+def _draw(rows: Collection, problem: Problem, tile: int) -> Rows:
+    count = max(MIN_SAMPLED_ROWS, 0 if problem.pairs else tile)
+    if problem.wanted:
+        count = max(count, SEARCHED_ENTRIES * len(rows) // max(rows.stats.entries * math.prod(rows.place_shape), 1))
+    count = min(count, len(rows))
     chosen = np.random.default_rng(0).choice(len(rows), count, replace=False)
     return rows_at(rows, chosen, problem.spec)[np.random.default_rng(1).permutation(count)]
 
