@@ -20,7 +20,7 @@ from dsink.problem.matrix import ENTRIES_PER_PAIR
 from dsink.samples.clouds import Rows
 from dsink.search import backend
 from dsink.search.backend import DualBounds, SearchBackend
-from dsink.search.dual_loop import dual_bounds, padded_kernel
+from dsink.search.dual_loop import dual_bounds, kernel_in_strips
 from dsink.search.low_rank import RANK, LowRankBounds
 from dsink.search.rough_solves import entropic_evaluator, exact_bounds, rough_duals
 from dsink.solvers.array.bounds import (
@@ -257,7 +257,7 @@ class Bounds:
 
     @cached_property
     def _kernel(self) -> np.ndarray:
-        return padded_kernel(self.evaluator.geometry)
+        return kernel_in_strips(self.evaluator.geometry)
 
     @cached_property
     def _entropic(self) -> Evaluator:

@@ -1,7 +1,8 @@
 """A second, tighter bound on the objective of chosen pairs: the dual at a good guess of each pair's potential.
 
 To first order the potential f is the source's plane, moved towards the target's. The best g for it takes half an
-iteration, and the dual is then short of the objective by only the square of the guess's error.
+iteration, and the dual is then short of the objective by only the square of the guess's error. More
+iterations rule out more pairs, but take longer than solving those does.
 """
 
 import hashlib
@@ -49,7 +50,7 @@ class Side(NamedTuple):
     @classmethod
     def of(cls, bounds: DenseDualBounds) -> "Side":
         rows = bounds.rows
-        indptr = rows.indptr.astype(np.int64)
+        indptr = rows.indptr.astype(np.int64, copy=False)
         return cls(
             indptr, rows.indices.astype(np.int32, copy=False), rows.data, np.require(bounds.planes, None, ["C", "W"])
         )
@@ -75,7 +76,7 @@ def dual_bounds(
     limits: np.ndarray,
 ) -> np.ndarray:
     """A bound for each pair. They are sorted by source. One that its two planes put above its limit is left at that."""
-    width = kernel.shape[1]
+    width = len(kernel) * LANES
     vectors = (aligned_zeros(shape, np.float32) for shape in ((width,), (width,), (SLOTS, width), (SLOTS, width)))
     a, f, u, b = vectors
     slots = Slots(a, f, u, b, np.zeros(SLOTS), np.zeros(SLOTS, np.int64))
@@ -85,12 +86,13 @@ def dual_bounds(
     return bounds
 
 
-def padded_kernel(geometry: Geometry) -> np.ndarray:
-    """K as `dual_bounds` takes it."""
+def kernel_in_strips(geometry: Geometry) -> np.ndarray:
+    """K as `dual_bounds` takes it: strips of LANES columns. A product then reads neighbouring memory."""
     bins = geometry.cost.bins
-    kernel = aligned_zeros((bins, padded(bins)), np.float32)
-    kernel[:, :bins] = geometry.whole_kernel
-    return kernel
+    strips = aligned_zeros((padded(bins) // LANES, bins, LANES), np.float32)
+    whole = np.pad(geometry.whole_kernel, ((0, 0), (0, padded(bins) - bins)))
+    strips[...] = whole.reshape(bins, -1, LANES).swapaxes(0, 1)
+    return strips
 
 
 def _bound_pairs(
@@ -121,10 +123,16 @@ def _bound_pairs(
 
 @inlined
 def _plane_bound(plane: np.ndarray, rows: Side, row: int) -> float:
-    bound = 0.0
-    for at in range(rows.indptr[row], rows.indptr[row + 1]):
-        bound += entry(rows.masses, at) * entry(plane, entry(rows.bins, at))
-    return bound
+    """Two partial sums let the additions overlap."""
+    first = rows.indptr[row]
+    end = rows.indptr[row + 1]
+    even = odd = 0.0
+    for at in range(first, end - 1, 2):
+        even += entry(rows.masses, at) * entry(plane, entry(rows.bins, at))
+        odd += entry(rows.masses, at + 1) * entry(plane, entry(rows.bins, at + 1))
+    if (end - first) % 2:
+        even += entry(rows.masses, end - 1) * entry(plane, entry(rows.bins, end - 1))
+    return even + odd
 
 
 @inlined
@@ -157,7 +165,7 @@ def _fill_slot(slots: Slots, slot: int, sources: Side, source: int, targets: Sid
 @inlined
 def _finish_slots(kernel: np.ndarray, support: np.ndarray, slots: Slots, filled: int, bounds: np.ndarray) -> None:
     """Take t = K'u on the bins where some slot's target has mass, raise the bounds to the duals, and clear b."""
-    width = kernel.shape[1]
+    width = len(kernel) * LANES
     zero = splat(kernel, 0.0)
     sum0 = sum1 = sum2 = sum3 = splat(bounds, 0.0)
     for j in range(0, width, LANES):
@@ -168,8 +176,9 @@ def _finish_slots(kernel: np.ndarray, support: np.ndarray, slots: Slots, filled:
         if largest(b0 + b1 + b2 + b3) == 0:
             continue
         t0 = t1 = t2 = t3 = zero + UNDERFLOW
+        strip = kernel[j // LANES]
         for i in range(len(support)):
-            row = load(kernel, entry(support, i) * width + j)
+            row = load(strip, entry(support, i) * LANES)
             t0 = fma(row, entry(slots.u, i), t0)
             t1 = fma(row, entry(slots.u, width + i), t1)
             t2 = fma(row, entry(slots.u, 2 * width + i), t2)

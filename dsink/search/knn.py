@@ -133,7 +133,7 @@ class BandSearch:
         count = k if is_rough and is_on_host else 2 * k + 2
         length = MIN_SHORTLIST
         if is_rough:
-            length = k + 1 if self._bounds.has_rough_solves else 4 * k + 8
+            length = k + 1 if self._bounds.has_rough_solves else 3 * k + 4
         shares_left = iter(MAX_SHARES_LEFT if not is_rough else (1.0, *MAX_SHARES_LEFT))
         unfinished = np.arange(self._queries.size)
         left = Shortlist(unfinished[:0], unfinished[:0], np.empty(0))
