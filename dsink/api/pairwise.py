@@ -379,7 +379,9 @@ def extend(
         )
     with running(execution) as runner, lease(files) as token:
         extended = _with_rows(Store.open(files), collection(new, "new", ids, negatives, unknown_bins))
-        return result_of(runner.finish(extended, token))
+        result = result_of(runner.finish(extended, token))
+    assert not isinstance(result, Pairs)
+    return result
 
 
 def _with_rows(store: Store, new: Collection) -> Store:

@@ -233,7 +233,10 @@ def _search_tiling(squares: Tiling, tile: int | None, spec: DistanceSpec, suppor
         height = max(squares.size**2 // columns, 1)
     else:
         height = min(max(-(-rows // MIN_SEARCH_TILES), MIN_SEARCH_TILE_ROWS), MAX_SEARCH_TILE_ROWS)
-    height = tile or min(squares.size, height)
+    height = min(squares.size, height)
+    if rows > 2 * height:  # A multiple of four bands keeps two or four workers busy to the end.
+        height = math.ceil(rows / (4 * math.ceil(rows / height / 4)))
+    height = tile or height
     if spec.has_dual_bound and spec.cost.is_separable and support**2 > ENTRIES_PER_AXIS_BIN * spec.cost.bins:
         held = min(height, rows)  # The bound of each of these well-filled rows has two float32 for every bin.
         what = f"bounding {held:,} rows on a grid of {spec.cost.bins:,} bins"

@@ -11,6 +11,7 @@ import dsink
 from dsink.api import estimate as estimation
 from dsink.cli import main
 from dsink.runtime.estimation import benchmark, clouds, quality, time_model
+from dsink.runtime.estimation import search as searching
 from dsink.tiling import Tiling
 
 
@@ -90,7 +91,7 @@ def test_the_timing_tells_a_tiles_set_up_from_its_pairs_and_from_compiling(monke
         return benchmark.Strip(height, took, 0.01 * (height + width), 0)
 
     monkeypatch.setattr(benchmark.Benchmark, "_solve_strip", strip)
-    monkeypatch.setattr(benchmark.Benchmark, "_evaluator", lambda *_: None)
+    monkeypatch.setattr(benchmark.Benchmark, "evaluator", lambda *_: None)
     monkeypatch.setattr(benchmark, "time", type("Clock", (), {"perf_counter": lambda: clock[0]}))
     rows = sparse.eye_array(128, format="csr")
     timing = benchmark.Benchmark(rows, rows, Tiling((10_000, 10_000), 128, True), "cpu", 100, 1).measure(None, 3)
@@ -105,6 +106,51 @@ def test_jobs_with_nothing_exact_to_compare(digits, rows, options, reference):
     found = dsink.estimate(digits[:rows], **options)
     assert found.reference == reference and all(choice.gap is None for choice in found.choices)
     assert f"pairs   {rows * (rows + 1) // 2} in" in str(found)
+
+
+@pytest.mark.parametrize(
+    "search", [{"k": 3}, {"radius": 0.3}, {"k": 2, "candidates": np.arange(1200).reshape(-1, 4) % 97}]
+)
+def test_a_search_is_estimated_as_neighbors_would_run_it(digits, client, store, search, monkeypatch):
+    monkeypatch.setattr(searching, "SEARCH_SECONDS", 1e6)
+    monkeypatch.setattr(searching, "ROUND_SECONDS", 1e6)
+    found = dsink.estimate(digits[:300], **search, lams=[], cluster=client)
+    real = dsink.neighbors(digits[:300], **search, out=store, cluster=client)
+    assert found.pairs == pytest.approx(real.pairs_solved, rel=0 if "candidates" in search else 0.6)
+    assert found.matrix_bytes == pytest.approx(12 * real.to_sparse(include_self=False).nnz, rel=0.5)
+    assert found.tiles == real.status().tiles_total and "the whole matrix would take" in str(found)
+    assert found.disk_bytes >= sum(path.stat().st_size for path in store.rglob("*") if path.is_file())
+
+
+def test_a_searchs_growth_is_carried_on_to_the_whole_collection(digits, monkeypatch):
+    """Four times the candidates double the solving, and the collection is four times the larger sample."""
+    samples = [searching.SearchSample(n, 10 * n**0.5 + n, n, n**0.5, 3, 0, 0, 0) for n in (25, 100)]
+    monkeypatch.setattr(searching, "sample_search", lambda *_: samples)
+    monkeypatch.setattr(time_model.Benchmark, "measure", lambda *_: benchmark.Timing(0, 1e6, 0, 0, 0))
+    found = dsink.estimate(digits[:50], digits[50:450], k=3, lams=[], workers=1)
+    assert found.pairs == 50 * 20 and found.seconds == pytest.approx(50 * (200 + 400), rel=0.01)
+
+
+def test_the_command_estimates_a_search_by_its_own_default_value(digits, tmp_path, monkeypatch, capsys):
+    values = []
+    build_problem = estimation.build_problem
+    monkeypatch.setattr(
+        estimation,
+        "build_problem",
+        lambda *x, **given: values.append(given["settings"].value) or build_problem(*x, **given),
+    )
+    np.save(tmp_path / "x.npy", digits[:20])
+    (tmp_path / "job.toml").write_text('input = "x.npy"\nk = 2\n')
+    for words in (["job.toml"], ["x.npy", "-k", "2", "--value", "sinkhorn"], ["x.npy", "--lam", "5"]):
+        assert main(["estimate", str(tmp_path / words[0]), *words[1:], "--lams", "none"]) == 0
+    assert values == ["divergence", "sinkhorn", "sinkhorn"] and capsys.readouterr().out.count("graph") == 2
+    assert main(["estimate", str(tmp_path / "x.npy"), "-k", "2", "--paired"]) == 2
+
+
+def test_a_search_among_clouds_is_estimated():
+    samples = dsink.Clouds([np.random.default_rng(at).normal(10 * at, 1, (5, 2)) for at in range(30)])
+    found = dsink.estimate(samples, k=2, lams=[], workers=1)
+    assert 30 <= found.pairs < 150 and found.seconds < found.matrix_seconds
 
 
 def test_the_command_takes_a_job_file(digits, tmp_path, capsys):

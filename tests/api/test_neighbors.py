@@ -131,6 +131,29 @@ def test_scanpy_takes_the_estimator(digits):
     np.testing.assert_allclose(cells.obsp["distances"].toarray(), expected.toarray())
 
 
+def test_the_command_takes_a_radius_and_candidates_from_any_file(digits, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    positions = (np.arange(9)[:, None] + [1, 4]) % 9
+    graph = sparse.csr_matrix((np.arange(18.0), positions.ravel(), np.arange(0, 19, 2)))  # One edge is 0.
+    np.save("x.npy", digits[:9])
+    np.save("near.npy", positions)
+    np.savetxt("near.csv", positions, "%d", ",")
+    sparse.save_npz("near.npz", graph)
+    anndata.AnnData(np.ones((9, 1)), obsp={"distances": graph}).write_h5ad("near.h5ad")
+    for name in ("near.npy", "near.csv", "near.npz", "near.h5ad:obsp/distances"):
+        assert main(["neighbors", "x.npy", "--candidates", name, "-o", "g.zarr", "--overwrite"]) == 0
+        np.testing.assert_array_equal(np.sort(dsink.open("g.zarr").indices), np.sort(positions))
+    assert main(["neighbors", "x.npy", "--radius", "0.4", "-o", "g.zarr", "--overwrite"]) == 0
+    plain = xarray.open_zarr("g.zarr", consolidated=False)
+    near = dsink.pairwise(digits[:9], value="divergence").to_numpy() <= 0.4
+    assert (
+        plain.counts.values.tolist()
+        == (near.sum(axis=1) - 1).tolist()
+        == (plain.indices >= 0).sum(axis=1).values.tolist()
+    )
+    assert main(["neighbors", "x.npy", "-o", "h.zarr"]) == 2
+
+
 def test_every_export_holds_the_graph_and_the_ids(digits, store, tmp_path):
     ids = ["007", "=1+1", *"abcd"]
     found = dsink.neighbors(digits[:6], k=2, ids=ids, out=store)

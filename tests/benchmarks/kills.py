@@ -44,9 +44,11 @@ def jobs(rows):
         "float64": [{"x": flat[::2], "cost": rng.random((64, 64)), "dtype": "float64", "tile": tile // 2}],
         "large images": [{"x": rng.random((rows // 10, 22, 22)), "tile": rows // 50}],
         "nearest": [{"x": images, "k": 5, "tile": tile // 2}],
+        "radius": [{"x": images, "radius": 0.3, "tile": tile // 2}],
         "pair list": [{"x": images, "pairs": pairs, "value": "divergence", "tile": 2 * rows}],
         "clouds": [{"x": dsink.Clouds(shapes), "value": "divergence", "tile": 4}],
         "extension": [{"x": images[: half + 1], "tile": tile}, {"new": images[half + 1 :]}],
+        "extended graph": [{"x": images[: half + 1], "k": 5, "tile": tile // 2}, {"new": images[half + 1 :]}],
         "joined tiles": [{"x": images[: rows // 5]}, {"new": images[rows // 5 :]}],
         "extended clouds": [{"x": dsink.Clouds(shapes[:few]), "tile": 4}, {"new": dsink.Clouds(shapes[few:])}],
     }

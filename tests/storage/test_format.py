@@ -78,6 +78,21 @@ def test_clouds_of_format_2_open_whole_and_grow(store, client):
     assert zarr.open_group(store, mode="r").attrs["dsink"]["format"] == 2  # dsink 0.1.0 refuses it.
 
 
+def test_a_search_within_a_radius_of_format_2_opens_whole():
+    found, true = dsink.open(STORES / "format-2-radius.zarr"), true_matrix(ROWS, COST, 0.5, "divergence")
+    assert_promise(found.to_sparse().toarray(), np.where(true <= 0.3, true, 0), COST)
+    assert found.radius == 0.3 and dsink.verify(found.path).ok
+
+
+def test_a_search_among_candidates_of_format_2_resumes_from_its_first_halves(store, client):
+    shutil.copytree(STORES / "format-2-candidates.zarr", store)
+    kept, true = records(store), true_matrix(ROWS, COST, 0.5, "divergence")
+    found = dsink.resume(store, cluster=client)
+    is_candidate = np.isin((np.arange(6) - np.arange(6)[:, None]) % 6, [1, 2, 3])
+    np.testing.assert_array_equal(found.indices, np.where(is_candidate, true, np.inf).argsort()[:, :2])
+    assert kept.items() < records(store).items() and found.pairs_solved == 15
+
+
 def test_a_half_finished_list_of_pairs_of_format_2_resumes(store, client):
     shutil.copytree(STORES / "format-2-pairs.zarr", store)
     kept = records(store)

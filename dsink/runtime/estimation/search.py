@@ -22,7 +22,7 @@ SEARCH_SECONDS = 6.0  # No larger sample is begun after about this long.
 ROUND_SECONDS = 1.0
 GROWTH = 4
 MIN_QUERIES = 4
-MUTUAL_SHARE = 0.5  # Of the few pairs that a query solves, about this share would be solved from the other side too.
+MUTUAL_SHARE = 0.5  # Even where a query solves few pairs, about this share of its work serves the other row too.
 
 
 class SearchSample(NamedTuple):
@@ -78,9 +78,9 @@ def forecast_search(problem: Problem, benchmark: Benchmark, pool: Workers, matri
     solved = carried_on(earlier.solved, last.solved)
     per_query = carried_on(earlier.seconds - earlier.bound_seconds, last.seconds - last.bound_seconds)
     if is_symmetric:
-        kept = 1 - (MUTUAL_SHARE + (1 - MUTUAL_SHARE) * solved / candidates) / 2
-        solved *= kept
-        per_query *= kept
+        share = solved / candidates
+        solved *= 1 - share / 2  # Where few are solved, the looser limits of a first half cost what mirrors save.
+        per_query *= 1 - (MUTUAL_SHARE + (1 - MUTUAL_SHARE) * share) / 2
     per_query += last.bound_seconds * factor
 
     all_pairs = as_matrix(problem).tiling.pair_count
