@@ -9,6 +9,7 @@ from dsink.api.job import Job
 from dsink.api.options import DeviceName, Execution, Place, Storing
 from dsink.api.results.matrix import Result
 from dsink.api.results.neighbors import Neighbors
+from dsink.api.results.pairs import Pairs
 from dsink.api.run import compute, launch, running
 from dsink.api.store import result_of
 from dsink.errors import InputError, warn

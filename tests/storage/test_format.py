@@ -105,12 +105,13 @@ def test_a_half_finished_list_of_pairs_of_format_2_resumes(store, client):
 def test_an_index_of_format_2_opens_whole_and_grows(store):
     """It was built of three rows and an empty one, and then one more was added."""
     shutil.copytree(STORES / "format-2-index.zarr", store)
-    dsink.Index.open(store).add(ROWS[4], ["e"])
+    dsink.Index.open(store).add(dict(zip("vwxyz", ROWS[4], strict=True)), ["e"])
     index = dsink.Index.open(store)
     assert index.ids.tolist() == ["a", "b", "c", "empty", "d", "e"]
     true = true_matrix(ROWS[5:], COST, 0.5, "divergence", ROWS[:5])
-    assert_promise(np.delete(index.distances(ROWS[5]), 3, axis=1), true, COST)
-    assert index.ids[index.query(ROWS[5], k=2).indices[0]].tolist() == ["abcde"[at] for at in true[0].argsort()[:2]]
+    row = dict(zip("vwxyz", ROWS[5], strict=True))
+    assert_promise(np.delete(index.distances(row), 3, axis=1), true, COST)
+    assert index.ids[index.query(row, k=2).indices[0]].tolist() == ["abcde"[at] for at in true[0].argsort()[:2]]
 
 
 @pytest.mark.parametrize("ids", [None, ["007", "=1+1", "é", "", "NA", "a,b"]])
