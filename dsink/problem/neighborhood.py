@@ -21,7 +21,7 @@ class Neighborhood(NamedTuple):
     def of(cls, k: Any, radius: Any) -> "Neighborhood":
         """The arguments as a user gave them, checked."""
         if k is None and radius is None:
-            raise InputError("k or radius must be given, to say which rows are neighbours; for all, use pairwise")
+            raise InputError("k must be given, or radius, to say which rows are neighbours; for all, use pairwise")
         is_number = isinstance(radius, numbers.Real) and not isinstance(radius, bool)
         if radius is not None and not (is_number and 0 <= radius < math.inf):
             raise InputError(f"radius must be a finite number, 0 or more, in the cost's units, not {radius!r}")

@@ -116,7 +116,7 @@ def test_neighbours_are_those_of_the_matrix(value, metric):
     np.testing.assert_allclose(found.distances, np.sort(matrix)[:, :2], rtol=3e-3, atol=2e-3)
     np.testing.assert_allclose(found.distances, np.take_along_axis(matrix, found.indices, 1), rtol=3e-3, atol=2e-3)
     is_pruned = (value, metric) != ("divergence", "cityblock")
-    assert found.pairs_solved < 30 * 29 / 2 if is_pruned else found.pairs_solved == 30 * 29
+    assert found.pairs_solved < 30 * 29 / 2 if is_pruned else found.pairs_solved == 30 * 29 / 2
 
 
 def test_a_tile_reads_only_its_samples_and_no_self_term_is_solved_twice(monkeypatch):

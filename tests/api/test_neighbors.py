@@ -105,7 +105,7 @@ def test_a_killed_search_resumes_and_damage_is_repaired(digits, store, tmp_path,
 def test_a_search_is_submitted_and_is_not_mistaken_for_another_job(digits, store):
     found = dsink.submit_neighbors(digits[:20], k=3, out=store, workers=1).result(240)
     assert_nearest(found, dsink.pairwise(digits[:20], value="divergence").to_numpy(), True)
-    with pytest.raises(dsink.InputError, match=r"k \(3 there, None here\)"):
+    with pytest.raises(dsink.InputError, match=r"its kind \(neighbors there, matrix here\)"):
         dsink.pairwise(digits[:20], value="divergence", out=store)
     assert dsink.pairwise(digits[:3], out=store, overwrite=True).shape == (3, 3) and not (store / "indices").exists()
 

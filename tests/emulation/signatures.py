@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import inspect
 import re
+from contextlib import suppress
 from functools import cache, reduce
 
 INSTALLED = importlib.util.find_spec("cupy") is not None
@@ -43,7 +44,8 @@ def check_call(path, positional, keywords):
 
 def check_name(path):
     if INSTALLED:
-        real(path)
+        with suppress(ImportError):  # CuPy has the name, and lacks only NVIDIA's library behind it, such as cuBLAS.
+            real(path)
 
 
 def checked(path):

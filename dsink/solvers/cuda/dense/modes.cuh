@@ -13,7 +13,8 @@ INLINE State state_of_source(int n, real* all_masses, real* all_modes, int* ever
     return State(n, nullptr, every_bin, all_masses + source * n, all_modes + source * RARE_FIELDS * n);
 }
 
-extern "C" __global__ void __launch_bounds__(DENSE_THREADS)
+// Asking for only two blocks at once lets a T4 give it over 64 registers.
+extern "C" __global__ void __launch_bounds__(DENSE_THREADS, 2)
 place_probes(int n, real* masses, real* modes, int* every_bin, const real* __restrict__ basis,
              const real* __restrict__ terms, real* __restrict__ moves, real* __restrict__ probes) {
     Block block;
