@@ -189,7 +189,10 @@ def test_a_cluster_may_mix_devices_and_its_client_needs_no_gpu(no_cards, digits,
 
         assert main(["doctor", "--cluster", cluster.scheduler_address]) == 0
         report = capsys.readouterr().out
-        assert len(re.findall("dense/balanced/float32 +ok", report)) == report.count("gpu: none") == 1 and "gpu 1" not in report
+        assert (
+            len(re.findall("dense/balanced/float32 +ok", report)) == report.count("gpu: none") == 1
+            and "gpu 1" not in report
+        )
 
         assert_promise(dsink.pairwise(digits[:24], out=store, tile=2, cluster=client).to_numpy(), on_cpu, COST)
         assert solved_by(store)[0] == {"cpu", "gpu 0: emulated card"}
