@@ -2,6 +2,8 @@
 
 from .analysis.kernels import Kernel as Kernel
 from .api.clouds import Clouds as Clouds
+from .api.continuing import extend as extend
+from .api.continuing import resume as resume
 from .api.distance import distance as distance
 from .api.distance import transport_plan as transport_plan
 from .api.estimate import estimate as estimate
@@ -13,9 +15,7 @@ from .api.neighbors import neighbors as neighbors
 from .api.neighbors import submit_neighbors as submit_neighbors
 from .api.paired import paired as paired
 from .api.paired import submit_paired as submit_paired
-from .api.pairwise import extend as extend
 from .api.pairwise import pairwise as pairwise
-from .api.pairwise import resume as resume
 from .api.pairwise import submit as submit
 from .api.results.estimate import Estimate as Estimate
 from .api.results.matrix import Result as Result

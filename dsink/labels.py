@@ -90,6 +90,11 @@ def shortened(text: str, most: int = 60) -> str:
     return text if len(text) <= most else f"{text[: most - 3]}..."
 
 
+def numbered(noun: str, position: int, names: Sequence[Any] | None) -> str:
+    """Such as `row 3`, or `row 3 ("d")` if there are names."""
+    return f"{noun} {position}" + ("" if names is None else f' ("{shortened(str(names[position]))}")')
+
+
 def counted(count: int, noun: str) -> str:
     """Such as `1 bin` or `1,024 bins`."""
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

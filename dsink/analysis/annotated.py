@@ -121,6 +121,11 @@ def _column(values: list[Any]) -> Any:
     return pandas.Categorical(texts, pandas.Index(categories, dtype=object))
 
 
+def require_key(key: str) -> None:
+    if not key or "/" in key:
+        raise InputError(f"key must be a name without a slash, not {key!r}")
+
+
 def put(file: Any, place: str, element: Any) -> None:
     """Write anything that AnnData can hold, such as a sparse matrix at obsp/distances."""
     _refuse_taken(file, place)

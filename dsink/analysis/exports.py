@@ -1,23 +1,22 @@
 """A matrix as the files that other tools read. Each is written a band of rows at a time."""
 
-import csv
-import gzip
 import io
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
-from dsink.analysis.annotated import create_dense, h5ad_file, put
+from dsink.analysis.annotated import create_dense, h5ad_file, put, require_key
+from dsink.analysis.formats import csv_writer, id_cells, open_text, separator_of, write_npy, write_parquet
 from dsink.analysis.matrices import StoredMatrix, above_diagonal, bands
 from dsink.analysis.outputs import checked_path, staged
 from dsink.errors import InputError
 from dsink.extras import optional
-from dsink.labels import as_text, to_cell
+from dsink.labels import as_text
 from dsink.storage.inputs import Inputs
 from dsink.version import __version__
 
@@ -89,30 +88,6 @@ def _write_npy(export: Export, path: Path) -> None:
     write_npy(path, shape, matrix.dtype, parts)
 
 
-def write_npy(path: Path, shape: tuple[int, ...], dtype: np.dtype, parts: Iterable[np.ndarray]) -> None:
-    """Write an array whose entries come a part at a time, in C order."""
-    with path.open("wb") as file:
-        np.lib.format.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
-        for part in parts:
-            file.write(part.data)
-
-
-def open_text(path: Path) -> IO[str]:
-    """Open a file for UTF-8 text, with the byte-order mark without which Excel garbles ids that are not ASCII."""
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    return opener(path, "wt", encoding="utf-8-sig", newline="")
-
-
-def csv_writer(file: IO[str], separator: str = ",") -> Any:
-    """A writer that quotes all text, so that an id such as 007 is marked as text."""
-    return csv.writer(file, delimiter=separator, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-
-
-def id_cells(ids: Iterable[Any]) -> list[str]:
-    """The ids as text that no spreadsheet evaluates."""
-    return [to_cell(label) for label in as_text(ids)]
-
-
 def _quoted(cell: str) -> str:
     line = io.StringIO()
     csv_writer(line).writerow([cell])
@@ -121,7 +96,7 @@ def _quoted(cell: str) -> str:
 
 def _write_text(export: Export, path: Path) -> None:
     """Only the ids go through the csv module. One `%` format for a whole row of numbers is much faster."""
-    separator = "\t" if path.name.lower().removesuffix(".gz").endswith(".tsv") else ","
+    separator = separator_of(path)
     rows = [_quoted(cell) for cell in id_cells(export.matrix.row_ids)]
     columns = [_quoted(cell) for cell in id_cells(export.matrix.column_ids)]
     header = ("row", "column", "distance") if export.form == "long" else ("id", *columns)
@@ -140,15 +115,10 @@ def _write_text(export: Export, path: Path) -> None:
 
 
 def _write_parquet(export: Export, path: Path) -> None:
-    parquet = optional("pyarrow.parquet", "formats")
-    tables = _long_tables(export) if export.form == "long" else _wide_tables(export)
-    first = next(tables)
-    repeated_columns = ["row", "column"] if export.form == "long" else False
-    # Arrow itself opens only a path that is UTF-8.
-    with path.open("wb") as file, parquet.ParquetWriter(file, first.schema, use_dictionary=repeated_columns) as writer:
-        writer.write_table(first)
-        for table in tables:
-            writer.write_table(table)
+    if export.form == "long":
+        write_parquet(path, _long_tables(export), use_dictionary=["row", "column"])
+    else:
+        write_parquet(path, _wide_tables(export), use_dictionary=False)
 
 
 def _long_tables(export: Export) -> Iterator[Any]:
@@ -186,8 +156,7 @@ def _wide_tables(export: Export) -> Iterator[Any]:
 
 def _write_h5ad(export: Export, path: Path) -> None:
     matrix = export.matrix
-    if not export.key or "/" in export.key:
-        raise InputError(f"key must be a name without a slash, not {export.key!r}")
+    require_key(export.key)
     # Scanpy's tools start from X, and a new file of clouds has nothing else to put there.
     is_also_x = export.against_itself and export.inputs.manifest.holds_clouds and export.annotate is None
     with h5ad_file(path, export.inputs, is_also_x or not export.against_itself, export.annotate) as file:

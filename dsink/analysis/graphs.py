@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from dsink.analysis.annotated import Samples, h5ad_file, put
+from dsink.analysis.annotated import Samples, h5ad_file, put, require_key
 from dsink.analysis.lists import Part, write_list
 from dsink.analysis.outputs import checked_path, staged
 from dsink.errors import InputError
@@ -112,8 +112,7 @@ def export_graph(
 
 
 def _write_h5ad(graph: Graph, path: Path, annotate: Any, key: str) -> None:
-    if not key or "/" in key:
-        raise InputError(f"key must be a name without a slash, not {key!r}")
+    require_key(key)
     prefix = "" if key == "neighbors" else f"{key}_"
     # Scanpy counts a cell among its own neighbours. Its `method` names the kind of the connectivities.
     params: dict[str, Any] = {

@@ -7,7 +7,7 @@ from typing import IO
 import numpy as np
 
 from dsink.analysis.annotated import Samples
-from dsink.analysis.exports import csv_writer, id_cells, open_text
+from dsink.analysis.formats import csv_writer, id_cells, open_text, separator_of, write_parquet
 from dsink.extras import optional
 
 LIST_ENDINGS = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet")
@@ -17,20 +17,13 @@ Part = dict[str, np.ndarray]  # Some lines, by the columns' headings. "row" and 
 
 def write_list(path: Path, parts: Iterable[Part], samples: Samples) -> None:
     """Write the format that the ending names, with ids in place of the positions. There must be at least one part."""
-    name = path.name.lower()
-    if not name.endswith(".parquet"):
+    if path.name.lower().endswith(".parquet"):
+        arrow = optional("pyarrow", "formats")
+        ids = {"row": samples.ids("x"), "column": samples.ids("y")}
+        write_parquet(path, (arrow.table(_labelled(part, ids)) for part in parts))
+    else:
         with open_text(path) as file:
-            print_list(file, parts, samples, "\t" if name.removesuffix(".gz").endswith(".tsv") else ",")
-        return
-    arrow = optional("pyarrow", "formats")
-    ids = {"row": samples.ids("x"), "column": samples.ids("y")}
-    tables = (arrow.table(_labelled(part, ids)) for part in parts)
-    first = next(tables)
-    parquet = optional("pyarrow.parquet", "formats")
-    with path.open("wb") as sink, parquet.ParquetWriter(sink, first.schema) as writer:  # Arrow needs a UTF-8 path.
-        writer.write_table(first)
-        for table in tables:
-            writer.write_table(table)
+            print_list(file, parts, samples, separator_of(path))
 
 
 def print_list(file: IO[str], parts: Iterable[Part], samples: Samples, separator: str) -> None:

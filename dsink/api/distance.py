@@ -12,7 +12,8 @@ from dsink.devices import require_memory
 from dsink.devices.cores import sharing_cores
 from dsink.errors import ConvergenceError, InputError
 from dsink.problem.flags import Flag
-from dsink.problem.matrix import BYTES_PER_PLAN_ENTRY, placed_on_cost, require_solvable
+from dsink.problem.limits import BYTES_PER_PLAN_ENTRY, require_solvable
+from dsink.problem.matrix import placed_on_cost
 from dsink.problem.settings import DEFAULT_MAX_ITER, Dtype, Negatives, Settings, UnknownBins, Value, positive_count
 from dsink.samples.base import Collection
 from dsink.samples.clouds import CloudRows, Rows

@@ -41,7 +41,7 @@ from dsink.runtime.estimation.time_model import Workers, copying_seconds, foreca
 from dsink.samples.clouds import CloudRows, Rows
 from dsink.storage.files import files_at
 from dsink.storage.manifest import Manifest
-from dsink.storage.store import disk_bytes, file_count, input_bytes
+from dsink.storage.space import disk_bytes, file_count, input_bytes
 
 DEFAULT_LAMS = (5.0, 9.0, 20.0, 50.0)
 

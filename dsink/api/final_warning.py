@@ -4,7 +4,7 @@ It is apart from `run.py` because `Job.result` gives it too, and following a job
 """
 
 from dsink.errors import warn
-from dsink.problem.flags import Flag
+from dsink.problem.flags import Flag, describe_flags
 from dsink.storage.progress import Status
 
 
@@ -12,11 +12,7 @@ def warn_of_unusual_values(status: Status) -> None:
     """Warn if the job has flagged pairs or negative values, with their counts and what to do about them."""
     notes = []
     if status.pairs_failed:
-        counts = ", ".join(
-            f"{status.failures[flag.reason]:,} {flag.reason} ({flag.advice})"
-            for flag in Flag
-            if flag.reason in status.failures
-        )
+        counts = describe_flags({flag: status.failures.get(flag.reason, 0) for flag in Flag})
         notes.append(f"{status.pairs_failed:,} of {status.pairs_total:,} pairs are flagged, with no value: {counts}")
     if status.pairs_negative:
         notes.append(

@@ -15,11 +15,13 @@ from dsink.devices import require_memory
 from dsink.devices.cores import sharing_cores
 from dsink.errors import InputError, StoreError, warn
 from dsink.labels import listed
-from dsink.problem.flags import Flag
+from dsink.problem.flags import Flag, describe_flags
 from dsink.problem.labeled_cost import COST
-from dsink.problem.matrix import placed_on_cost, require_solvable, row_sizes, tile_for
+from dsink.problem.limits import require_solvable
+from dsink.problem.matrix import placed_on_cost
 from dsink.problem.neighborhood import Neighborhood
 from dsink.problem.settings import DEFAULT_MAX_ITER, Dtype, Negatives, Settings, UnknownBins, Value, positive_count
+from dsink.problem.sizing import row_sizes, tile_for
 from dsink.samples.base import Collection
 from dsink.samples.clouds import Rows
 from dsink.samples.histograms import Histograms
@@ -471,8 +473,5 @@ def _labels(rows: LoadedRows) -> np.ndarray:
 def _warn_of_flags(flags: np.ndarray) -> None:
     """An empty row was reported when it was read."""
     counts = np.bincount(flags, minlength=len(Flag))
-    notes = [
-        f"{counts[flag]:,} {flag.reason} ({flag.advice})" for flag in Flag if counts[flag] and flag != Flag.EMPTY_ROW
-    ]
-    if notes:
-        warn(f"some pairs are flagged, with no value: {', '.join(notes)}")
+    if described := describe_flags({flag: counts[flag] for flag in Flag if flag != Flag.EMPTY_ROW}):
+        warn(f"some pairs are flagged, with no value: {described}")

@@ -39,7 +39,8 @@ from dsink.storage.files import files_at
 from dsink.storage.manifest import Manifest
 from dsink.storage.mending import mend
 from dsink.storage.progress import TileProgress
-from dsink.storage.store import Store, disk_bytes, require_room
+from dsink.storage.space import disk_bytes, require_room
+from dsink.storage.store import Store
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from cyclopts import Parameter
 import dsink
 from dsink.api.options import as_keywords
 from dsink.cli.exits import DONE, FLAGGED
-from dsink.cli.flags import OutFlag, SearchSettingFlags, SearchSettings, SourceFlags
+from dsink.cli.flags import KFlag, OutFlag, SearchSettingFlags, SearchSettings, SourceFlags
 from dsink.cli.sources import Sources
 from dsink.errors import InputError
 
@@ -60,7 +60,7 @@ def query(
     new: str,
     /,
     *,
-    k: Annotated[int | None, Parameter(name=["--k", "-k"])] = None,
+    k: KFlag = None,
     radius: float | None = None,
     out: Annotated[str | None, Parameter(name=["--out", "-o"])] = None,
     overwrite: bool = False,

@@ -12,8 +12,8 @@ from dsink.api.index import Index, contents_of
 from dsink.api.inputs import collection
 from dsink.api.options import Execution, as_keywords
 from dsink.errors import InputError
-from dsink.problem.matrix import pair_seconds
 from dsink.problem.settings import Negatives, Settings, UnknownBins
+from dsink.problem.sizing import pair_seconds
 from dsink.samples.base import Collection
 
 EXECUTION_PARAMETERS = ("max_iter", "workers", "device", "progress")

@@ -1,5 +1,6 @@
 """Why a pair has no value."""
 
+from collections.abc import Mapping
 from enum import IntEnum
 
 MAX_PLAN_ENTRIES = 2**25  # The solvers of last resort take no pair with a larger plan, and it is flagged TOO_LARGE.
@@ -21,6 +22,11 @@ class Flag(IntEnum):
     @property
     def advice(self) -> str:
         return _ADVICE[self]
+
+
+def describe_flags(counts: Mapping[Flag, int]) -> str:
+    """How many pairs have each flag, and what to do about them. It is empty if none has any."""
+    return ", ".join(f"{count:,} {flag.reason} ({flag.advice})" for flag, count in counts.items() if count)
 
 
 _ADVICE = {

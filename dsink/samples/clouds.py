@@ -12,7 +12,7 @@ from scipy import sparse
 
 from dsink.arrays import BLOCK_ENTRIES, dense_array, in_memory, real_array
 from dsink.errors import InputError, warn
-from dsink.labels import is_positional, key, listed, shortened
+from dsink.labels import is_positional, key, listed, numbered
 from dsink.samples.annotations import Annotation
 from dsink.samples.base import Block, InputStats, stats_of_blocks
 
@@ -89,13 +89,13 @@ def require_coordinates(
     bad = ~(np.abs(points) <= MAX_COORDINATE)
     if bad.any():
         point, feature = np.unravel_index(bad.argmax(), bad.shape)
-        name = "" if features is None else f' ("{shortened(features[feature])}")'
         value = points[point, feature]
         fix = "drop such points or that feature, or fill the gaps"
         if np.isfinite(value):
             fix = f"rescale the features to below {MAX_COORDINATE:g}"
         line = "" if lines is None else f" (line {lines[point]})"
-        raise InputError(f"point {point}{line} of {sample} has {value:g} in feature {feature}{name}; {fix}")
+        name = numbered("feature", int(feature), features)
+        raise InputError(f"point {point}{line} of {sample} has {value:g} in {name}; {fix}")
 
 
 def _checked_masses(given: Any, count: int, sample: str) -> np.ndarray:
@@ -113,10 +113,6 @@ def _checked_masses(given: Any, count: int, sample: str) -> np.ndarray:
         if np.isinf(masses.sum()):
             raise InputError(f"the weights of {sample} sum to more than float64 can hold; scale them down")
     return masses
-
-
-def describe_sample(position: int, ids: Sequence[Any] | None) -> str:
-    return f"sample {position}" + ("" if ids is None else f' ("{shortened(str(ids[position]))}")')
 
 
 class FeatureSet(NamedTuple):
@@ -209,7 +205,7 @@ class CloudCollection:
         return np.array([len(cloud.points if cloud.masses is None else cloud.support) for cloud in self.clouds])
 
     def describe_row(self, row: int) -> str:
-        return f"{describe_sample(row, self.ids)} of {self.name}"
+        return f"{numbered('sample', row, self.ids)} of {self.name}"
 
     def take(self, which: Sequence[int]) -> "CloudCollection":
         ids = None if self.ids is None else [self.ids[at] for at in which]

@@ -11,7 +11,7 @@ from scipy import sparse
 
 from dsink.arrays import RaggedError, real_array, row_blocks, rows_per_block
 from dsink.errors import InputError, warn
-from dsink.labels import as_text, listed, shortened
+from dsink.labels import as_text, listed, numbered
 from dsink.samples.base import Block, InputStats, checked_ids, stats_of_blocks
 
 NEGATIVE_ADVICE = (
@@ -105,12 +105,11 @@ class Histograms:
         return math.prod(self.bin_shape)
 
     def describe_row(self, row: int) -> str:
-        label = "" if self.ids is None else f' ("{shortened(self.ids[row])}")'
-        return f"row {row}{label} of {self.name}"
+        return f"{numbered('row', row, self.ids)} of {self.name}"
 
     def describe_bin(self, index: int) -> str:
         """A bin of `data`, for a message."""
-        return f"bin {index}" + ("" if self.bin_names is None else f' ("{shortened(self.bin_names[index])}")')
+        return numbered("bin", index, self.bin_names)
 
     def raw_blocks(self, step: int | None = None) -> Iterator[tuple[int, sparse.csr_array]]:
         """Yield the first row's index and the checked masses of each `step` rows, unscaled and on their own bins."""

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from dsink.labels import shortened
+from dsink.labels import numbered
 from dsink.samples.annotations import Annotation
 from dsink.samples.base import Block, Collection, InputStats, stats_of_blocks
 
@@ -48,8 +48,7 @@ class LoadedRows:
         return len(self.block.totals)
 
     def describe_row(self, row: int) -> str:
-        label = "" if self.ids is None else f' ("{shortened(self.ids[row])}")'
-        return f"row {row}{label} of {self.name}"
+        return f"{numbered('row', row, self.ids)} of {self.name}"
 
     def blocks(self) -> Iterator[Block]:
         yield self.block

@@ -16,7 +16,7 @@ from scipy.spatial.distance import cdist
 from dsink.costs import Matrix
 from dsink.devices import CPU, Array
 from dsink.problem.formulation import Exact, KLBounded
-from dsink.problem.matrix import ENTRIES_PER_PAIR
+from dsink.problem.sizing import ENTRIES_PER_PAIR
 from dsink.samples.clouds import Rows
 from dsink.search import backend
 from dsink.search.backend import DualBounds, SearchBackend

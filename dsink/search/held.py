@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from dsink.problem.matrix import MAX_SEARCH_TILE_ROWS
 from dsink.problem.neighborhood import Neighborhood
+from dsink.problem.sizing import MAX_SEARCH_TILE_ROWS
 from dsink.samples.clouds import Rows, stack_rows
 from dsink.search.bounds import Bounds, RowGroup
 from dsink.search.knn import BandSearch

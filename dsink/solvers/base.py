@@ -97,9 +97,8 @@ class Solution(NamedTuple):
     flags: np.ndarray  # OK and INFEASIBLE are final. Any other pair goes to the next solver.
     n_iter: np.ndarray
     marginal_errors: np.ndarray  # Of a pair that Newton's method did not finish. NaN for any other.
-    potentials: (
-        sparse.csr_array | None
-    )  # Row k is f on pair k's source support. It means nothing unless the flag is OK.
+    # Row k is f on pair k's source support. It means nothing unless the flag is OK.
+    potentials: sparse.csr_array | None
 
     @classmethod
     def unsolved(cls, batch: PairBatch, potentials: bool = False) -> "Solution":

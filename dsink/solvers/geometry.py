@@ -59,6 +59,10 @@ class Geometry:
         bins = np.arange(self.cost.bins)
         return np.exp(-self.block(bins, bins))
 
+    def axis_costs(self) -> list[np.ndarray]:
+        """C along each axis of a grid, if it is the sum of those."""
+        return [axis / self.reg for axis in self.cost.axis_costs() or ()]
+
     def block(self, source_bins: np.ndarray, target_bins: np.ndarray) -> np.ndarray:
         """A new float64 array on the host."""
         if self.keeps_whole:

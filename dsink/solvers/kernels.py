@@ -66,7 +66,7 @@ class SeparableKernel(NamedTuple):
 
     @classmethod
     def of(cls, geometry: Geometry, dtype: Any, device: Device) -> "SeparableKernel":
-        costs = [axis / geometry.reg for axis in geometry.cost.axis_costs() or ()]
+        costs = geometry.axis_costs()
         factors = [np.exp(-cost) for cost in costs]
         for factor in factors:
             factor[factor < Precision.of(dtype).tiny] = 0  # Denormal numbers are slow.

@@ -5,12 +5,13 @@ from contextlib import contextmanager
 
 from dsink.errors import DamagedStoreError, InputError, StoreError
 from dsink.problem.matrix import Problem
+from dsink.storage.copying import write_annotations
 from dsink.storage.files import Files
-from dsink.storage.inputs import write_annotations
 from dsink.storage.lease import lease
 from dsink.storage.manifest import ROOT, Manifest, read_manifest, unfinished_root
 from dsink.storage.restoring import may_have_begun, restore_from_run
-from dsink.storage.store import Store, create, disk_bytes, input_bytes, require_room, writing
+from dsink.storage.space import disk_bytes, input_bytes, require_room
+from dsink.storage.store import Store, create, writing
 
 
 @contextmanager

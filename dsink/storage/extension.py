@@ -5,14 +5,17 @@ import hashlib
 import numpy as np
 
 from dsink.errors import InputError
-from dsink.problem.matrix import require_tile_count, row_sizes, tile_for
+from dsink.problem.limits import require_tile_count
+from dsink.problem.sizing import row_sizes, tile_for
 from dsink.problem.spec import DistanceSpec
 from dsink.samples.base import Collection
-from dsink.storage.inputs import AXES, Inputs, append_rows
+from dsink.storage.copying import append_rows
+from dsink.storage.inputs import AXES, Inputs
 from dsink.storage.joining import stage_joined_tiles
 from dsink.storage.manifest import Manifest, ids_digest, write_manifest
 from dsink.storage.mending import mend
-from dsink.storage.store import Store, collection_bytes, disk_bytes, require_room, writing
+from dsink.storage.space import collection_bytes, disk_bytes, require_room
+from dsink.storage.store import Store, writing
 from dsink.tiling import MAX_TILES
 
 QUICKLY_COPIED_PAIRS = 2**28

@@ -19,11 +19,13 @@ from dsink.problem.settings import Negatives, UnknownBins
 from dsink.problem.spec import DistanceSpec
 from dsink.samples.loaded import LoadedRows, joined_blocks
 from dsink.storage.claiming import holding, require_same_job
+from dsink.storage.copying import CHUNK_ENTRIES, create_array
 from dsink.storage.extension import append_inputs, grown
 from dsink.storage.files import Files
-from dsink.storage.inputs import CHUNK_ENTRIES, Inputs, create_array
+from dsink.storage.inputs import Inputs
 from dsink.storage.manifest import Manifest
-from dsink.storage.store import INDEX, Store, collection_bytes, create, input_bytes, require_room, writing
+from dsink.storage.space import collection_bytes, input_bytes, require_room
+from dsink.storage.store import INDEX, Store, create, writing
 from dsink.tiling import MAX_TILE, Tiling
 
 OWNER = "the index"
@@ -108,9 +110,8 @@ def read_index(files: Files, manifest: Manifest) -> tuple[Contents, Prepared]:
     owner = COST if attributes.named_by_cost else OWNER
     labeled_cost = replace(labeled_cost, owner=owner, needs_names=attributes.needs_names)
     spec = DistanceSpec(labeled_cost.cost, manifest.median, manifest.settings)
-    return Contents(
-        rows, labeled_cost, spec, manifest.max_iter, attributes.negatives, attributes.unknown_bins
-    ), prepared
+    contents = Contents(rows, labeled_cost, spec, manifest.max_iter, attributes.negatives, attributes.unknown_bins)
+    return contents, prepared
 
 
 def _holds(files: Files, manifest: Manifest, contents: Contents) -> bool:

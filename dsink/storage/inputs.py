@@ -1,7 +1,7 @@
-"""The copy of a job's inputs that makes its store self-contained."""
+"""Reading and checking a store's copy of its job's inputs."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
@@ -10,158 +10,24 @@ import msgspec
 import numpy as np
 import zarr
 from scipy import sparse
-from zarr.codecs import Crc32cCodec, ZstdCodec
 
 from dsink.arrays import BLOCK_ENTRIES
 from dsink.costs import restore_cost
 from dsink.costs.pooled import PooledPoints
-from dsink.errors import DamagedStoreError, InputError
+from dsink.errors import DamagedStoreError
 from dsink.labels import shortened
 from dsink.problem.candidates import candidates_digest
 from dsink.problem.labeled_cost import LabeledCost
 from dsink.problem.labeled_metric import LabeledMetric
-from dsink.problem.matrix import Problem
 from dsink.problem.pairs import BLOCK_PAIRS, ListedPairs
 from dsink.problem.spec import DistanceSpec
 from dsink.samples.annotations import Annotation
-from dsink.samples.base import Block, Collection, stats_of_blocks
+from dsink.samples.base import Block, stats_of_blocks
 from dsink.storage.files import Files
 from dsink.storage.manifest import Manifest, ids_digest
 
-CHUNK_ENTRIES = 2**17
-ANNOTATIONS_PER_CHUNK = 4096
 AXES = {"x": "row", "y": "column"}
 COST_ARRAYS = {"matrix": ["values"], "grid": [], "points": ["coordinates"], "clouds": ["coordinates"]}  # By its kind.
-
-
-def write_inputs(root: zarr.Group, problem: Problem) -> None:
-    """Copy the collections, their ids, the bins and the cost into a new store."""
-    names = [*(problem.labeled_cost.names or ())]
-    bins = {"bin_shape": [*problem.labeled_cost.shape], "bin_names": ids_digest(names) if names else None}
-    inputs = root.create_group("inputs", attributes=bins)
-    if names:
-        _put(inputs, "bin_names", np.array(names, "T"))
-    for side, rows in (("x", problem.x), ("y", problem.y)):
-        if rows is not None:
-            _write_rows(inputs.create_group(side), rows)
-        labelled = problem.x if rows is None else rows
-        write_axis(root, side, len(labelled), labelled.ids)
-    if problem.labeled_cost.kept is not None:
-        _put(inputs, "kept_bins", problem.labeled_cost.kept)
-    if problem.pairs is not None:
-        _write_pairs(inputs, problem.pairs)
-    if problem.candidates is not None:
-        candidates = inputs.create_group("candidates")
-        _put(candidates, "indptr", problem.candidates.indptr.astype(np.int64))
-        _put(candidates, "indices", problem.candidates.indices.astype(np.int64))
-    cost = inputs.create_group("cost")
-    for name, array in problem.spec.cost.arrays().items():
-        _put(cost, name, array, compress=False)
-
-
-def write_axis(root: zarr.Group, side: str, length: int, ids: Sequence[str] | None) -> None:
-    """Write the ids of `x` or `y`, or else the positions."""
-    _put(root, AXES[side], np.arange(length) if ids is None else np.array(ids, "T"), dimension_names=[AXES[side]])
-
-
-def input_chunk_count(problem: Problem) -> int:
-    """About how many chunks `write_inputs` writes."""
-    lengths = [*problem.shape, len(problem.pairs or ())]  # Of the ids, and of any list of pairs.
-    for rows in (problem.x, problem.y):
-        if rows is not None:
-            places = rows.stats.entries * max(math.prod(rows.place_shape) // 8, 1)
-            lengths += [len(rows), len(rows), rows.stats.entries, places]
-    lengths += [array.size // 8 + 1 for array in problem.spec.cost.arrays().values()]
-    return sum(math.ceil(length / CHUNK_ENTRIES) for length in lengths)
-
-
-def create_array(
-    group: zarr.Group, name: str, shape: tuple[int, ...], dtype: Any, compress: bool = True, **options: Any
-) -> Any:
-    """A new array whose chunks hold whole rows and carry a checksum."""
-    chunks = CHUNK_ENTRIES
-    if len(shape) > 1:
-        chunks = min(shape[0], max(1, 8 * CHUNK_ENTRIES // int(np.prod(shape[1:]))))
-    codecs: list[Any] = [ZstdCodec(level=1), Crc32cCodec()] if compress else [Crc32cCodec()]
-    options.setdefault("chunks", (chunks, *shape[1:]))
-    return group.create_array(name, shape=shape, dtype=dtype, compressors=codecs, **options)
-
-
-def _put(group: zarr.Group, name: str, values: np.ndarray, **options: Any) -> None:
-    dtype = str if values.dtype.kind == "T" else values.dtype
-    create_array(group, name, values.shape, dtype, **options)[...] = values
-
-
-def _write_pairs(group: zarr.Group, pairs: ListedPairs) -> None:
-    chunks = min(len(pairs), CHUNK_ENTRIES), 2
-    array = create_array(group, "pairs", (len(pairs), 2), "int64", chunks=chunks, fill_value=-1)
-
-    def write_blocks() -> Iterator[np.ndarray]:
-        """Write each block and pass it on, so that what was written can be hashed."""
-        start = 0
-        for block in pairs.blocks():
-            array[start : start + len(block)] = block[: max(len(pairs) - start, 0)]
-            start += len(block)
-            yield block
-
-    if ListedPairs(write_blocks).digest != pairs.digest:
-        raise InputError("the list of pairs changed while it was being read; run again once it is stable")
-
-
-def _write_rows(group: zarr.Group, rows: Collection) -> None:
-    for name, dtype in (("indptr", "int64"), ("weights", "float64"), ("totals", "float64")):
-        create_array(group, name, (1,), dtype)
-    if rows.place_shape:
-        (features,) = rows.place_shape
-        chunks = max(1, CHUNK_ENTRIES // features), features
-        create_array(group, "points", (1, features), "float64", chunks=chunks, fill_value=np.nan)
-        create_array(group, "annotations", (1,), str, chunks=(ANNOTATIONS_PER_CHUNK,))
-    else:
-        create_array(group, "indices", (1,), "int32")
-    append_rows(group, 0, rows)
-
-
-def append_rows(group: Any, before: int, rows: Collection) -> None:
-    """Write `rows` after the first `before` rows of a collection's group.
-
-    The group holds the arrays of a CSR matrix. Clouds have their `points` in place of its `indices`.
-    """
-    indptr, weights, totals = (group[name] for name in ("indptr", "weights", "totals"))
-    places = group["points" if rows.place_shape else "indices"]
-    row_ends = [indptr[before : before + 1]]
-    row_totals = []
-    entries = int(row_ends[0][0]) + rows.stats.entries
-    indptr.resize((before + len(rows) + 1,))
-    places.resize((entries, *rows.place_shape))
-    weights.resize((entries,))
-    totals.resize((before + len(rows),))
-
-    def write_blocks() -> Iterator[Block]:
-        """Write each block and pass it on, so that what was written can be hashed."""
-        for block in rows.blocks():
-            start = int(row_ends[-1][-1])
-            stop = start + block.weights.nnz
-            if stop > entries:
-                return
-            places[start:stop] = block.places
-            weights[start:stop] = block.weights.data
-            row_ends.append(start + block.weights.indptr[1:].astype(np.int64))
-            row_totals.append(block.totals)
-            yield block
-
-    if stats_of_blocks(write_blocks()) != rows.stats:
-        raise InputError(f"{rows.name} changed while it was being read; run again once it is stable")
-    indptr[before:] = np.concatenate(row_ends)
-    totals[before:] = np.concatenate(row_totals)
-    if rows.annotations is not None:
-        write_annotations(group, before, rows.annotations)
-
-
-def write_annotations(group: Any, before: int, annotations: Sequence[Annotation]) -> None:
-    """Write each as JSON, after those of the first `before` rows of a collection's group."""
-    array = group["annotations"]
-    array.resize((before + len(annotations),))
-    array[before:] = np.array([msgspec.json.encode(annotation).decode() for annotation in annotations], "T")
 
 
 class Inputs:

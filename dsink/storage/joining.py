@@ -10,8 +10,9 @@ from dsink.problem.solver_stats import total_stats
 from dsink.storage.manifest import drop_consolidated_metadata, write_manifest
 from dsink.storage.matrix import Contents
 from dsink.storage.metadata import fit_metadata
-from dsink.storage.records import MARGINAL_ERRORS, RECORDS, STAGING, Solved, Tiles, Work
+from dsink.storage.records import MARGINAL_ERRORS, RECORDS, STAGING, Solved, Work
 from dsink.storage.store import Store
+from dsink.storage.tiles import Tiles
 from dsink.tiling import Tile, Tiling, tiles_in
 
 

@@ -14,7 +14,8 @@ from dsink.errors import DamagedStoreError
 from dsink.labels import counted, listed
 from dsink.storage.inputs import AXES, COST_ARRAYS, Inputs
 from dsink.storage.metadata import Metadata, damaged_metadata, read_metadata
-from dsink.storage.records import Tiles, TileStats
+from dsink.storage.records import TileStats
+from dsink.storage.tiles import Tiles
 from dsink.tiling import Tile
 
 

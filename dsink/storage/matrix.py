@@ -6,7 +6,8 @@ import numpy as np
 
 from dsink.problem.flags import Flag
 from dsink.storage.files import Batch
-from dsink.storage.records import PairList, Tiles, TileStats
+from dsink.storage.records import PairList, TileStats
+from dsink.storage.tiles import Tiles
 from dsink.tiling import Tile
 
 

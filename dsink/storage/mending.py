@@ -3,7 +3,8 @@
 from typing import Any
 
 from dsink.errors import warn
-from dsink.storage.inputs import AXES, write_axis
+from dsink.storage.copying import write_axis
+from dsink.storage.inputs import AXES
 from dsink.storage.joining import move_into_place
 from dsink.storage.losses import Losses
 from dsink.storage.metadata import fit_metadata, read_metadata

@@ -12,7 +12,7 @@ from zarr.storage import MemoryStore
 
 from dsink.storage.files import Files
 from dsink.storage.manifest import ROOT, drop_consolidated_metadata
-from dsink.storage.records import Tiles
+from dsink.storage.tiles import Tiles
 
 Metadata = dict[str, Any]
 

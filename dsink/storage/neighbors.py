@@ -16,7 +16,8 @@ from dsink.errors import StoreError
 from dsink.problem.flags import Flag
 from dsink.problem.neighborhood import NeighborLists, SolvedPairs
 from dsink.storage.files import Batch
-from dsink.storage.records import Layout, PairList, Record, Tiles, TileStats, error_entries
+from dsink.storage.records import PairList, Record, TileStats, error_entries
+from dsink.storage.tiles import Layout, Tiles
 from dsink.tiling import FIRST_HALF, Tile
 
 FAILURES = "work/failures"

@@ -16,7 +16,8 @@ from dsink.problem.flags import Flag
 from dsink.problem.solver_stats import SolverStats, total_stats
 from dsink.storage.lease import live_holder
 from dsink.storage.losses import Losses
-from dsink.storage.records import Record, Tiles, TileStats
+from dsink.storage.records import Record, TileStats
+from dsink.storage.tiles import Tiles
 from dsink.tiling import Tile, tiles_in
 
 SUMMARY = "work/summary"

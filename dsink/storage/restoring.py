@@ -11,7 +11,8 @@ from dsink.storage.extension import append_inputs, fingerprint, grown
 from dsink.storage.files import Files, files_at
 from dsink.storage.manifest import ROOT, Manifest, drop_consolidated_metadata, read_manifest, write_manifest
 from dsink.storage.metadata import read_metadata, with_attributes_kept
-from dsink.storage.store import INPUT_KEYS, REPLAY, Store, create, input_bytes, require_room
+from dsink.storage.space import input_bytes, require_room
+from dsink.storage.store import INPUT_KEYS, REPLAY, Store, create
 
 
 def may_have_begun(manifest: Manifest, wanted: Manifest) -> bool:

@@ -17,6 +17,7 @@ from zarr.storage import ObjectStore
 
 from dsink.errors import InputError, StoreError
 from dsink.storage.bucket import Bucket, Failure, connect
+from dsink.storage.disk import contents
 from dsink.storage.files import Batch, Files
 from dsink.storage.retries import OutageError, RetriedStore, retried, retrying_for
 
@@ -84,21 +85,21 @@ class S3Files(Files):
         """S3 cannot append, so this is a local file that is uploaded again whenever it has grown."""
         closed = threading.Event()
 
-        def upload_until_closed(descriptor: int) -> None:
+        def upload_until_closed(file: IO[bytes]) -> None:
             uploaded_bytes = 0
             is_last = False
             while not is_last:
                 is_last = closed.wait(LOG_UPLOAD_SECONDS)
-                size = os.fstat(descriptor).st_size
+                size = os.fstat(file.fileno()).st_size
                 if size > uploaded_bytes:
                     # A log is no reason to stop a job or to hold it up, and the next upload may succeed.
                     with suppress(StoreError), retrying_for(LOG_UPLOAD_SECONDS):
-                        self.write(key, os.pread(descriptor, size, 0))
+                        self.write(key, contents(file))
                         uploaded_bytes = size
 
         self.write(key, b"")
         with tempfile.TemporaryFile(buffering=0) as file:
-            uploader = threading.Thread(target=upload_until_closed, args=[file.fileno()], name="dsink-log", daemon=True)
+            uploader = threading.Thread(target=upload_until_closed, args=[file], name="dsink-log", daemon=True)
             uploader.start()
             try:
                 yield file

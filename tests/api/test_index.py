@@ -197,7 +197,7 @@ def test_mistakes_are_refused(store, tmp_path, client):
     index = built(ids=IDS[:10], out=store)
     job = dsink.pairwise(OLD, cost=COST, reg=0.5, value="divergence", out=tmp_path / "job.zarr", cluster=client).path
     for message, mistake in [
-        ("k or radius", lambda: index.query(NEW)),
+        ("k must be given, or radius", lambda: index.query(NEW)),
         ("only 10 others", lambda: index.query(NEW, k=11)),
         ("share their bins", lambda: index.distances(NEW[:, 1:])),
         ("give them ids too", lambda: index.add(NEW)),

@@ -156,7 +156,7 @@ def test_a_task_names_only_its_tiles(monkeypatch):
 
 def test_a_long_list_is_copied_in_little_memory(store, monkeypatch):
     monkeypatch.setattr("dsink.readers.pairs.BLOCK_PAIRS", 2**14)
-    monkeypatch.setattr("dsink.storage.inputs.CHUNK_ENTRIES", 2**14)
+    monkeypatch.setattr("dsink.storage.copying.CHUNK_ENTRIES", 2**14)
     pairs = np.broadcast_to([3, 5], (2**19, 2))
     tracemalloc.start()
     problem = problem_of(pairs)

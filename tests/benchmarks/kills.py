@@ -24,7 +24,7 @@ from dsink.tiling import tiles_in
 from tests.processes import DIGITS, assert_totals_match_records, records
 
 # Forking from a process that has done the imports puts the kills in dsink's own work.
-PRELOADED = [f"dsink.api.{name}" for name in ("index", "neighbors", "paired", "pairwise")]
+PRELOADED = [f"dsink.api.{name}" for name in ("continuing", "index", "neighbors", "paired", "pairwise")]
 PRELOADED += ["dsink.runtime.worker.context", "tests.processes"]
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(PRELOADED)

@@ -117,7 +117,7 @@ def test_what_a_container_cannot_hold_is_refused_before_work_starts(container, s
     monkeypatch.setattr("dsink.problem.spec.BYTES_PER_BIN", 0)  # The tests' own process may hold gigabytes.
     with pytest.raises(dsink.InputError, match="a pair on the whole grid of 134,217,728 bins needs"):
         dsink.pairwise(tiny_rows(512**3, 6000), cost=cube, out=store)
-    monkeypatch.setattr("dsink.problem.matrix.GRIDS_PER_PAIR", 0)
+    monkeypatch.setattr("dsink.problem.limits.GRIDS_PER_PAIR", 0)
     with pytest.raises(dsink.InputError, match="bounding 4 rows on a grid of 134,217,728 bins needs"):
         dsink.neighbors(tiny_rows(512**3, 130_000), k=1, cost=cube, value="divergence", tile=4, out=store)
     assert not store.exists()

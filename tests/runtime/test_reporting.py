@@ -18,7 +18,7 @@ from dsink.cli import main
 from dsink.problem.solver_stats import SolverStats
 from dsink.solvers import values
 from dsink.solvers.values import Evaluator
-from dsink.storage.records import Tiles
+from dsink.storage.tiles import Tiles
 from tests.processes import assert_totals_match_records, read_records
 
 pytestmark = [pytest.mark.usefixtures("active_client"), pytest.mark.filterwarnings("ignore::dsink.DsinkWarning")]

@@ -143,7 +143,7 @@ def test_a_large_pair_that_only_ran_out_of_iterations_can_be_retried(digits, mon
 
 
 def test_a_job_with_alpha_warns_of_pairs_that_are_too_large(digits, monkeypatch):
-    monkeypatch.setattr("dsink.problem.matrix.MAX_PLAN_ENTRIES", 10)
+    monkeypatch.setattr("dsink.problem.limits.MAX_PLAN_ENTRIES", 10)
     with pytest.warns(DsinkWarning, match="will be flagged"):
         distance(digits[0], digits[1], alpha=1.0)
 

@@ -108,7 +108,7 @@ def test_the_run_of_a_store_with_an_older_default_tile_resumes_it(store, monkeyp
     shutil.copytree(TWENTY_ROWS, store)
     (store / "work/tiles/0.1").unlink()
     kept = records(store)
-    monkeypatch.setattr("dsink.problem.matrix.default_tile", lambda *_, **__: 48)
+    monkeypatch.setattr("dsink.problem.sizing.default_tile", lambda *_, **__: 48)
     dsink.pairwise(ROWS[:20], **JOB, out=store)
     assert kept.items() < records(store).items() and manifest(store)["tile"] == 16
 

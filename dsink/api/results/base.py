@@ -111,15 +111,12 @@ class StoredResult:
     def _flagged(self, with_errors: bool) -> np.ndarray:
         store = self._store.current()
         tiles = store.tiles
-        dtype = np.dtype([*FAILED_PAIR, ("marginal_error", np.float64)] if with_errors else FAILED_PAIR)
-        parts = [np.empty(0, dtype)]
+        nothing = np.empty(0, np.int64)
+        parts = [flagged_records(nothing, nothing, nothing, np.empty(0) if with_errors else None)]
         for tile, stats in store.tile_progress().stats.items():
             if stats.flagged:
                 pairs = tiles.failed(tile)
-                fields = [pairs.rows, pairs.columns, REASONS[pairs.data]]
-                if with_errors:
-                    fields.append(tiles.marginal_errors(tile, pairs))
-                parts.append(np.rec.fromarrays(fields, dtype))
+                parts.append(flagged_records(*pairs, tiles.marginal_errors(tile, pairs) if with_errors else None))
         return np.sort(np.concatenate(parts), order=["row", "column"])
 
     def _require_complete(self) -> None:
@@ -129,6 +126,14 @@ class StoredResult:
                 f"{self.path} has {status.tiles_done:,} of {status.tiles_total:,} tiles; "
                 "finish the job with `dsink resume`, or open it with partial=True to read NaN in the rest"
             )
+
+
+def flagged_records(rows: np.ndarray, columns: np.ndarray, flags: np.ndarray, errors: np.ndarray | None) -> np.ndarray:
+    """Flagged pairs as `failed_pairs` lists them, or with their `errors` as `marginal_errors` does."""
+    if errors is None:
+        return np.asarray(np.rec.fromarrays([rows, columns, REASONS[flags]], np.dtype(FAILED_PAIR)))
+    dtype = np.dtype([*FAILED_PAIR, ("marginal_error", np.float64)])
+    return np.asarray(np.rec.fromarrays([rows, columns, REASONS[flags], errors], dtype))
 
 
 def _restore(kind: type[StoredResult], files: Any, manifest: Any, partial: bool, keep_alive: Any) -> StoredResult:

@@ -10,7 +10,7 @@ from scipy import sparse
 from dsink.analysis.annotated import Samples
 from dsink.analysis.graphs import Graph, export_graph
 from dsink.api.options import Place
-from dsink.api.results.base import FAILED_PAIR, REASONS, StoredResult
+from dsink.api.results.base import StoredResult, flagged_records
 from dsink.devices import require_memory
 from dsink.errors import IncompleteError
 from dsink.problem.neighborhood import Neighborhood, NeighborLists
@@ -254,6 +254,5 @@ class HeldNeighbors(Neighbors):
 
     def _flagged(self, with_errors: bool) -> np.ndarray:
         rows, columns, flags = self._failures.T
-        dtype = [*FAILED_PAIR, ("marginal_error", np.float64)] if with_errors else FAILED_PAIR
-        fields = [rows, columns, REASONS[flags], self._marginal_errors][: len(dtype)]
-        return np.sort(np.asarray(np.rec.fromarrays(fields, np.dtype(dtype))), order=["row", "column"])
+        records = flagged_records(rows, columns, flags, self._marginal_errors if with_errors else None)
+        return np.sort(records, order=["row", "column"])

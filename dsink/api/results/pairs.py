@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dsink.analysis.exports import write_npy
+from dsink.analysis.formats import write_npy
 from dsink.analysis.lists import LIST_ENDINGS, Part, write_list
 from dsink.analysis.outputs import checked_path, staged
 from dsink.api.options import Place

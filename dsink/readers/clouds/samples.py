@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dsink.errors import InputError, warn
-from dsink.labels import as_text, key, natural_order, shortened
+from dsink.labels import as_text, key, natural_order, numbered, shortened
 from dsink.readers.clouds.formats import SAMPLE_SUFFIXES, read_file, read_points
 from dsink.readers.clouds.frames import from_frame
 from dsink.readers.clouds.review import (
@@ -30,7 +30,6 @@ from dsink.samples.clouds import (
     Cloud,
     CloudCollection,
     FeatureSet,
-    describe_sample,
     on_common_features,
     require_coordinates,
 )
@@ -44,7 +43,7 @@ def from_samples(
     features = []
     left_out: dict[str, None] = {}
     for position, (sample, masses) in enumerate(zip(samples, weights, strict=True)):
-        name = describe_sample(position, ids)
+        name = numbered("sample", position, ids)
         names = None
         if hasattr(sample, "obs") or (isinstance(sample, tuple) and len(sample) == 2 and hasattr(sample[1], "columns")):
             raise InputError(f"{name} is not an array or a DataFrame; for groups of a table, use Clouds.from_table")
@@ -86,7 +85,7 @@ def from_table(
     clouds = []
     members = np.split(np.argsort(sample_of_row, kind="stable"), np.cumsum(np.bincount(sample_of_row))[:-1])
     for position, rows in enumerate(members):
-        sample = f"{describe_sample(position, ids)} of {table.origin}"
+        sample = f"{numbered('sample', position, ids)} of {table.origin}"
         lines = None if table.lines is None else table.lines[rows]
         cloud = Cloud.checked(table.points[rows], None if masses is None else masses[rows], sample, names, lines)
         clouds.append(_prepared(cloud, preparation))

@@ -10,6 +10,8 @@ import subprocess
 import time
 from typing import Any, NamedTuple
 
+import psutil
+
 from dsink.errors import JobError
 from dsink.problem.clusters import Slurm
 
@@ -114,7 +116,7 @@ class Allocations:
 
 def _queue(cluster: str | None) -> dict[JobId, str]:
     """The state of each of the user's jobs on a cluster, with Slurm's reason for it."""
-    query = ["squeue", "--noheader", "--all", "--format=%i|%T|%r", f"--user={os.getuid()}"]
+    query = ["squeue", "--noheader", "--all", "--format=%i|%T|%r", f"--user={psutil.Process().username()}"]
     if cluster:
         query.append(f"--clusters={cluster}")
     # A filter in a variable such as SQUEUE_STATES would hide jobs, which would then be taken for ended.

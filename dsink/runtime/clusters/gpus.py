@@ -6,17 +6,17 @@ its process sees, which is how dask-cuda and Slurm give out theirs.
 
 import math
 from collections.abc import Iterable
-from contextlib import suppress
 from weakref import WeakKeyDictionary
 
 from dask.system import CPU_COUNT
-from distributed import Worker, get_worker
+from distributed import Worker
 
 from dsink.devices import Device, cards_for
 from dsink.devices.gpu import THREADS_PER_GPU
 from dsink.errors import warn
 from dsink.problem.formulation import Exact, formulation_of
 from dsink.problem.settings import Settings
+from dsink.runtime.current import current_worker
 
 SMALL_JOB_SECONDS = 10.0  # Of one core. Compiling and testing a card's kernels may take as long.
 
@@ -56,7 +56,5 @@ def worker_device(wanted: str) -> tuple[Device, tuple[str, ...]]:
     """The device of the worker that calls this, self-tested on first use, and what the user must be told about it."""
     from dsink.solvers.selftest import trusted_device
 
-    index = 0
-    with suppress(ValueError):  # The caller is not a Dask worker.
-        index = _gpu_index.get(get_worker(), 0)
-    return trusted_device(wanted, index)
+    worker = current_worker()
+    return trusted_device(wanted, _gpu_index.get(worker, 0) if worker else 0)

@@ -10,10 +10,11 @@ from contextlib import contextmanager
 from weakref import WeakKeyDictionary
 
 import dask
-from distributed import LocalCluster, Security, Worker, get_worker
+from distributed import LocalCluster, Security, Worker
 
 from dsink.errors import warn
 from dsink.runtime.clusters.gpus import assign_gpus, local_layout
+from dsink.runtime.current import current_worker
 
 # A stopped job waits this long for its tasks. One in a long library call is left to end at its solver's next check.
 TASK_END_SECONDS = 1.0
@@ -88,11 +89,8 @@ def _security() -> Security:
 
 def worker_cores() -> int:
     """How many cores the calling worker may use: its own threads or, in dsink's own cluster, those of every worker."""
-    try:
-        worker = get_worker()
-    except ValueError:  # The task was called directly.
-        return 1
-    return _process_threads.get(worker, worker.state.nthreads)
+    worker = current_worker()
+    return _process_threads.get(worker, worker.state.nthreads) if worker else 1
 
 
 async def _close_workers(cluster: LocalCluster) -> None:

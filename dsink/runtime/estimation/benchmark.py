@@ -12,10 +12,10 @@ import psutil
 from numba.core import event
 
 from dsink.devices import CPU
+from dsink.devices.blas import one_blas_thread
 from dsink.problem.formulation import Exact
 from dsink.problem.spec import DistanceSpec
 from dsink.runtime.clusters.gpus import worker_device
-from dsink.runtime.worker.context import one_blas_thread
 from dsink.samples.clouds import Rows
 from dsink.solvers.base import never_cancelled
 from dsink.solvers.rows import renumbered

@@ -12,9 +12,8 @@ from dsink.samples.base import Collection
 from dsink.samples.clouds import Rows, stack_rows
 
 MIN_SAMPLED_ROWS = 512
-SEARCHED_ENTRIES = (
-    2**21
-)  # A search's sample has about this many numbers, since its time depends on how many rows there are.
+# A search's sample has about this many numbers, since its time depends on how many rows there are.
+SEARCHED_ENTRIES = 2**21
 
 
 class Sample(NamedTuple):

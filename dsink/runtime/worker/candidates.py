@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from distributed import get_worker
-from distributed.system import MEMORY_LIMIT
 
 from dsink.devices import Device
 from dsink.problem.solver_stats import SolverStats
-from dsink.runtime.worker.self_terms import SelfTermCache, SharedResults
+from dsink.runtime.current import worker_memory
+from dsink.runtime.worker.self_terms import SelfTermCache
+from dsink.runtime.worker.shared import SharedResults
 from dsink.samples.clouds import Rows, stack_rows
 from dsink.search.bounds import Bounds, RowGroup
 from dsink.solvers.values import Evaluator, PairValues
@@ -45,7 +45,7 @@ class Candidates:
         block_rows = 1 if manifest.holds_clouds else min(BLOCK_ROWS, self.bounds.group_size // 4)
         self._block_size = manifest.tile * max(block_rows // manifest.tile, 1)
         self.group_size = self._block_size * max(self.bounds.group_size // self._block_size, 1)
-        fitting = int(KEPT_SHARE * _worker_memory() / (self.group_size * self.bounds.row_bytes))
+        fitting = int(KEPT_SHARE * worker_memory() / (self.group_size * self.bounds.row_bytes))
         self._groups_kept = max(fitting, 1) if device.is_host else GPU_GROUPS_KEPT
         self._self_terms = SelfTermCache(evaluator)
         self._groups: dict[int, RowGroup] = {}
@@ -113,10 +113,3 @@ class Candidates:
 def _checked(job: Callable[[], None], check_cancelled: Callable[[], None]) -> None:
     check_cancelled()
     job()
-
-
-def _worker_memory() -> int:
-    try:
-        return get_worker().memory_manager.memory_limit or MEMORY_LIMIT
-    except ValueError:  # The task was called directly.
-        return MEMORY_LIMIT

@@ -8,12 +8,8 @@ so it must not change that afterwards.
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache
-from typing import Any, NamedTuple, TypeAlias, assert_never
-
-from threadpoolctl import ThreadpoolController
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias, assert_never
 
 from dsink.devices import Device
 from dsink.runtime.worker.matrix import MatrixContext
@@ -68,25 +64,3 @@ def drop_contexts(token: str) -> None:
     with _contexts_lock:
         for key in [key for key in _contexts if key.token == token]:
             del _contexts[key]
-
-
-_blas_lock = threading.Lock()
-_blas_controller = cache(ThreadpoolController)
-_blas_limits: list[Any] = []  # One for each task that is solving. The first knows the limits from before any task.
-
-
-@contextmanager
-def one_blas_thread() -> Iterator[None]:
-    """Limit BLAS to one thread: Dask runs a task on each core, and a product's bits may depend on the threads.
-
-    The limit applies to the whole process, so it is lifted only when the last task ends.
-    """
-    with _blas_lock:
-        _blas_limits.append(_blas_controller().limit(limits=1, user_api="blas"))
-    try:
-        yield
-    finally:
-        with _blas_lock:
-            limit = _blas_limits.pop()
-            if not _blas_limits:
-                limit.restore_original_limits()

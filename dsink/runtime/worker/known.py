@@ -8,7 +8,8 @@ import numpy as np
 from dsink.errors import DamagedStoreError
 from dsink.problem.flags import Flag
 from dsink.storage.matrix import Contents
-from dsink.storage.records import ERROR_ENTRY, Tiles
+from dsink.storage.records import ERROR_ENTRY
+from dsink.storage.tiles import Tiles
 from dsink.tiling import Tile
 
 

@@ -3,19 +3,17 @@
 The scheduler and the driver import this module too, so the solvers are imported only when a function is called.
 """
 
-import socket
 import time
 from collections import deque
 from contextlib import closing, suppress
 from functools import partial
 from typing import NamedTuple
 
-from distributed import get_worker
-
 from dsink.devices.cores import sharing_cores
 from dsink.errors import StoreError
 from dsink.runtime.clusters.gpus import worker_device
 from dsink.runtime.clusters.local import worker_cores
+from dsink.runtime.current import worker_name
 from dsink.runtime.worker.writer import TileWriter
 from dsink.storage.files import Files, files_at
 from dsink.storage.lease import holds
@@ -91,14 +89,15 @@ def solve_tiles(spec: TaskSpec, tiles: list[Tile], is_first: bool = False) -> Re
 
     `is_first` says that the driver does not know yet how fast this worker is.
     """
-    from dsink.runtime.worker.context import ContextKey, context_for, one_blas_thread
+    from dsink.devices.blas import one_blas_thread
+    from dsink.runtime.worker.context import ContextKey, context_for
 
     files = files_at(spec.url)
     fence = Fence(files, spec.token)
     files.retries.limit = STORE_WAIT_SECONDS
     files.retries.guard = fence.check_before_repeat
     device, warnings = worker_device(spec.device)
-    worker = _worker_name()
+    worker = worker_name()
     # A GPU is not stopped soon, because that would waste the launches that it has begun.
     seconds = FIRST_TASK_SECONDS if is_first and device.is_host else OVERRUN_SECONDS
     try:
@@ -143,14 +142,6 @@ def _write_tiles(store: Store, fence: Fence, group: list[Solved]) -> dict[Tile, 
     # If this worker was given up for lost, another may have finished its tiles.
     found = _final({solved.tile: store.tiles.record(solved.tile) for solved in group}, store)
     return found | store.tiles.write([solved for solved in group if solved.tile not in found])
-
-
-def _worker_name() -> str:
-    """This machine's name, and the address by which Dask and the driver's log know the worker."""
-    try:
-        return f"{socket.gethostname()} {get_worker().address}"
-    except ValueError:  # The task was called directly.
-        return socket.gethostname()
 
 
 def check_worker(spec: TaskSpec) -> None:

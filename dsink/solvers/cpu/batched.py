@@ -16,6 +16,7 @@ from dsink.solvers.cpu.denormals import denormals_flushed
 from dsink.solvers.cpu.update import DenseBatch, Update
 from dsink.solvers.geometry import COST_BLOCK_ENTRIES
 from dsink.solvers.kernels import DenseKernel, Kernel, SeparableKernel
+from dsink.solvers.rows import renumbered
 from dsink.solvers.stopping import READY, RUNNING, Precision, StoppingRule, tolerance, underflow_bound, value_error
 
 MIN_STOPPED_SHARE = 1 / 8  # Dropping the pairs that have stopped copies the rest, so it waits for this share of them.
@@ -197,10 +198,9 @@ def _used_rows(
     rows: sparse.csr_array, which: np.ndarray, bins: np.ndarray | None
 ) -> tuple[sparse.csr_array, np.ndarray]:
     """The rows that `which` names, each once, and where each of `which` is among them."""
-    is_used = np.bincount(which, minlength=rows.shape[0]) > 0
-    if not is_used.all():
-        rows = rows[np.flatnonzero(is_used)]
-        which = (np.cumsum(is_used) - 1)[which]
+    used, which = renumbered(which)
+    if len(used) < rows.shape[0]:
+        rows = rows[used]
     if bins is not None and len(bins) < rows.shape[1]:
         rows = rows[:, bins]
     return rows, which

@@ -36,8 +36,8 @@ class GridKernel(NamedTuple):
         lengths = np.array(geometry.cost.axis_lengths)
         log_tiny = np.log(Precision.of(dtype).tiny)
         tails = [
-            np.exp(np.where(factor > 0, -np.inf, -axis / geometry.reg - log_tiny))
-            for factor, axis in zip(kernel.factors, geometry.cost.axis_costs() or (), strict=True)
+            np.exp(np.where(factor > 0, -np.inf, -axis - log_tiny))
+            for factor, axis in zip(kernel.factors, geometry.axis_costs(), strict=True)
         ]
         room = padded(len(kernel.cost_ranges) + 4 * int(lengths.max()) + BLOCK_WIDTH)
         return cls(

@@ -63,7 +63,7 @@ class LogGridKernel(NamedTuple):
 
     @classmethod
     def of(cls, geometry: Geometry) -> "LogGridKernel":
-        costs = [axis / geometry.reg for axis in geometry.cost.axis_costs() or ()]
+        costs = geometry.axis_costs()
         lengths = np.array([len(cost) for cost in costs])
         room = padded(geometry.cost.bins) + LANES
         return cls(

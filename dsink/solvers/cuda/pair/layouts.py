@@ -128,7 +128,7 @@ def _matrix(cost: Array, device: Device) -> Layout:
 def _grid(variant: Variant, geometry: Geometry, device: Device) -> Layout:
     """As `GridLayout` in grid_kernel.cuh reads it. A place that only pads an axis never has mass."""
     pack = PACK_BYTES // variant.itemsize
-    costs = [np.pad(axis / geometry.reg, (0, -len(axis) % pack), "edge") for axis in geometry.cost.axis_costs() or ()]
+    costs = [np.pad(axis, (0, -len(axis) % pack), "edge") for axis in geometry.axis_costs()]
     parts = [reduce(np.add.outer, [cost.max(axis=0) for cost in costs])]
     for cost in costs:
         if variant.layout == "log_grid":
