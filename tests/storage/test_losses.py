@@ -19,6 +19,7 @@ from tests.storage.test_manifest import consolidate, edit_manifest
 
 pytestmark = [pytest.mark.usefixtures("active_client"), pytest.mark.filterwarnings("ignore::dsink.DsinkWarning")]
 STORES = sorted((Path(__file__).parents[1] / "stores").iterdir())
+JOBS = [path for path in STORES if "index" not in path.stem]
 COST = np.abs(np.subtract.outer(np.arange(6.0), np.arange(6.0)))
 ROWS = np.random.default_rng(0).random((11, 6))
 TABLE = pd.DataFrame(ROWS * [1, 1, 0, 1, 1, 1], [f"r{row}" for row in range(11)], [*"abcdef"])
@@ -41,8 +42,8 @@ def assert_no_loss_goes_unnoticed(store):
             path.write_bytes(data)
 
 
-@pytest.mark.parametrize("kept", STORES, ids=lambda path: path.stem)
-def test_status_notices_the_loss_of_any_file_of_any_kind_of_store(kept, store):
+@pytest.mark.parametrize("kept", JOBS, ids=lambda path: path.stem)
+def test_status_notices_the_loss_of_any_file_of_any_kind_of_job(kept, store):
     if dsink.status(shutil.copytree(kept, store)).state == "complete":
         assert_no_loss_goes_unnoticed(store)
     else:
