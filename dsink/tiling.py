@@ -19,9 +19,10 @@ MAX_TILES = 4_000_000  # Resuming lists a file for each.
 MAX_TILES_ACROSS = 350  # By default. A mirrored matrix then has 184,000 chunks and records.
 
 # The heaviest tile of clouds has at most one part in CLOUD_TILES of the matrix's work, within these limits. They are in
-# entries of plans, and are about a quarter of a second and five seconds of one core.
+# entries of plans, and are about one second and five seconds of a slow core. With less, the light tiles of samples
+# that differ in size would take longer to set up and store than to solve.
 CLOUD_TILES = 100
-MIN_CLOUD_TILE_WORK = 2e7
+MIN_CLOUD_TILE_WORK = 1e8
 MAX_CLOUD_TILE_WORK = 5e8
 
 

@@ -120,6 +120,11 @@ def test_workers_end_together_when_clouds_differ_thirtyfold(ordered):
     assert max(tasks) <= 5 and clocks.max() < 1.02 * clocks.mean()
 
 
+def test_a_small_job_on_unequal_clouds_has_many_pairs_in_a_tile():
+    sizes = np.geomspace(80, 2500, 40).astype(int)
+    assert default_cloud_tile(sizes, sizes, sizes.mean() ** 2) == 4
+
+
 def test_a_fast_worker_ends_a_job_in_a_few_tasks():
     queue = TileQueue(np.triu(np.ones((20, 20), bool)))
     tasks = [queue.take(rate=0, threads=2) for _ in range(4)]
