@@ -47,9 +47,13 @@ def sync(paths: Iterable[str], skipping: tuple[type[OSError], ...] = ()) -> None
 
 
 def _on_descriptor(flush: Callable[[int], object], path: str) -> None:
-    if sys.platform == "win32" and os.path.isdir(path):
-        return  # Windows opens no folder for this. NTFS journals the changes to folders in order.
-    descriptor = when_not_in_use(os.open, path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+    flags = os.O_RDONLY
+    if sys.platform == "win32":
+        if os.path.isdir(path):
+            return  # Windows opens no folder for this. NTFS journals the changes to folders in order.
+        # It syncs only a file that is open for writing. In text mode, opening one so removes a last byte of Ctrl-Z.
+        flags = os.O_RDWR | os.O_BINARY
+    descriptor = when_not_in_use(os.open, path, flags)
     try:
         flush(descriptor)
     except OSError as error:

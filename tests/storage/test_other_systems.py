@@ -28,6 +28,8 @@ from dsink.storage.files import PARTIAL, files_at
 
 COST = 1 - np.eye(3)
 ROWS = np.random.default_rng(0).dirichlet(np.ones(3), 9)
+O_BINARY = 1 << 30  # Linux has no such flag.
+CTRL_Z = b"\x1a"
 
 
 def failing(code):
@@ -46,14 +48,19 @@ def assert_a_job_and_its_extension_work(store, client, rows=ROWS):
 
 @pytest.fixture
 def windows(monkeypatch):
-    """No folder can be opened, only a file that is open for writing can be synced, and there is no `madvise`."""
+    """No folder can be opened, only a file that is open for writing can be synced, and there is no `madvise`.
+
+    A file that is opened for reading and writing in text mode loses a last byte of Ctrl-Z.
+    """
     open_path = os.open
     fsync = os.fsync
 
-    def open_no_folder(path, flags, *arguments, **options):
-        if os.path.isdir(path) and flags in (os.O_RDONLY, os.O_RDWR) and "dir_fd" not in options:
+    def open_as_on_windows(path, flags, *arguments, **options):
+        if os.path.isdir(path) and flags & ~O_BINARY in (os.O_RDONLY, os.O_RDWR) and "dir_fd" not in options:
             raise PermissionError(errno.EACCES, "Permission denied")
-        return open_path(path, flags, *arguments, **options)
+        if flags == os.O_RDWR:
+            Path(path).write_bytes(Path(path).read_bytes().removesuffix(CTRL_Z))
+        return open_path(path, flags & ~O_BINARY, *arguments, **options)
 
     def fsync_if_writable(descriptor):
         if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
@@ -62,7 +69,8 @@ def windows(monkeypatch):
 
     for module in (disk, arrays, detached):
         monkeypatch.setattr(module, "sys", SimpleNamespace(platform="win32"))
-    monkeypatch.setattr(os, "open", open_no_folder)
+    monkeypatch.setattr(os, "O_BINARY", O_BINARY, raising=False)
+    monkeypatch.setattr(os, "open", open_as_on_windows)
     monkeypatch.setattr(os, "fsync", fsync_if_writable)
     monkeypatch.delattr(mmap, "MADV_DONTNEED")
 
@@ -70,6 +78,11 @@ def windows(monkeypatch):
 def test_a_job_runs_on_windows_from_a_mapped_file(windows, store, client, tmp_path):
     np.save(tmp_path / "x.npy", ROWS)
     assert_a_job_and_its_extension_work(store, client, np.load(tmp_path / "x.npy", mmap_mode="r"))
+
+
+def test_on_windows_a_file_keeps_a_last_byte_of_ctrl_z(windows, store):
+    files_at(store).write("key", b"checksum" + CTRL_Z)
+    assert files_at(store).read("key") == b"checksum" + CTRL_Z
 
 
 def test_on_windows_a_job_waits_for_files_that_others_have_open(windows, store, client, monkeypatch):
