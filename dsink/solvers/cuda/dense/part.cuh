@@ -125,7 +125,8 @@ INLINE Iterate expected(const Pair& pair, Iterate found, real last_error) {
 }
 
 // Apply the stopping rule to the iteration that gave u, v and s. A pair whose transport cost is now needed is READY.
-extern "C" __global__ void __launch_bounds__(DENSE_THREADS)
+// Asking for only two blocks at once lets an H100 give it over 64 registers.
+extern "C" __global__ void __launch_bounds__(DENSE_THREADS, 2)
 check_pairs(PART_PARAMETERS, real* source_scalings, const real* __restrict__ target_scalings,
             const real* __restrict__ sums, const real* __restrict__ products) {
     Pair pair = THIS_PAIR;
