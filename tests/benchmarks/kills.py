@@ -10,6 +10,7 @@ import shutil
 import signal
 import sys
 import tempfile
+import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import wait
@@ -28,6 +29,8 @@ PRELOADED = [f"dsink.api.{name}" for name in ("continuing", "index", "neighbors"
 PRELOADED += ["dsink.runtime.worker.context", "tests.processes"]
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(PRELOADED)
+# Starting a process reads the exit codes of those that have ended. If two threads read one at once, it becomes 255.
+READING_EXIT_CODES = threading.Lock()
 DELAY_SECONDS = (1e-4, 0.3)  # From within one write to across several tiles.
 
 
@@ -79,26 +82,36 @@ def work(job, store, resuming, sync, tell):
         tell.send(next(counter))
 
 
+def start(*arguments):
+    process = PROCESSES.Process(target=work, args=arguments)
+    with READING_EXIT_CODES:
+        process.start()
+    return process
+
+
+def wait_for_exit_code(process):
+    wait([process.sentinel])
+    with READING_EXIT_CODES:
+        process.join()
+    return process.exitcode
+
+
 def attempt(job, store, resuming=False, sync=None, delay=None):
     """Whether the process was killed before it finished: at its `sync`-th sync, or `delay` seconds after that."""
     hear, tell = PROCESSES.Pipe(duplex=False)
-    process = PROCESSES.Process(target=work, args=(job, store, resuming, sync, None if delay is None else tell))
-    process.start()
+    process = start(job, store, resuming, sync, None if delay is None else tell)
     wait([hear, process.sentinel])
-    process.join(delay)
+    wait([process.sentinel], delay)
     process.kill()
-    process.join()
-    assert process.exitcode in (0, -signal.SIGKILL), f"the run failed with {process.exitcode}"
-    return process.exitcode != 0
+    exit_code = wait_for_exit_code(process)
+    assert exit_code in (0, -signal.SIGKILL), f"the run failed with {exit_code}"
+    return exit_code != 0
 
 
 def run_undisturbed(job, store):
     """Run a command to its end, and return how many times it synced."""
     hear, tell = PROCESSES.Pipe(duplex=False)
-    process = PROCESSES.Process(target=work, args=(job, store, False, None, tell))
-    process.start()
-    process.join()
-    assert process.exitcode == 0
+    assert wait_for_exit_code(start(job, store, False, None, tell)) == 0
     return hear.recv()
 
 
