@@ -3,7 +3,7 @@
 import io
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
@@ -31,20 +31,39 @@ class Samples(Protocol):
 
 
 class _DeferringFile(io.FileIO):
-    """A file whose first failed write is raised only when its block ends.
+    """A file whose first failed write is raised only on request, or when its block ends.
 
     HDF5 cannot close a file once a write to it has failed. It prints tracebacks, and may crash as the process exits.
+    It also reads back what it wrote, and may crash if that is missing. So the writes from then on are kept in memory.
     """
 
-    _error: OSError | None = None
+    def __init__(self, path: Path, mode: str) -> None:
+        super().__init__(path, mode)
+        self._error: OSError | None = None
+        self._unwritten: list[tuple[int, bytes]] = []  # Each with its position in the file.
 
     def write(self, data: Any) -> int:
-        left = memoryview(data).cast("B")
-        size = len(left)
+        position = self.tell()
+        whole = memoryview(data).cast("B")
+        left = whole
         with self._deferring():
             while left and not self._error:
                 left = left[super().write(left) :]
-        return size
+        if self._error:
+            self._unwritten.append((position, bytes(whole)))
+        return len(whole)
+
+    def readinto(self, buffer: Any) -> int:
+        start = self.tell()
+        target = memoryview(buffer).cast("B")
+        count = super().readinto(target) or 0
+        target[count:] = bytes(len(target) - count)
+        for position, data in self._unwritten:
+            first = max(start, position)
+            last = min(start + len(target), position + len(data))
+            if first < last:
+                target[first - start : last - start] = data[first - position : last - position]
+        return len(target)
 
     def truncate(self, size: int | None = None) -> int:
         with self._deferring():
@@ -58,17 +77,23 @@ class _DeferringFile(io.FileIO):
         except OSError as error:
             self._error = self._error or error
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def raise_if_failed(self) -> None:
         if self._error:
             raise self._error
 
+    def __exit__(self, *_: object) -> None:
+        self.close()
+        self.raise_if_failed()
+
 
 @contextmanager
-def h5ad_file(path: Path, inputs: Samples, has_columns: bool, base: str | os.PathLike[str] | None) -> Iterator[Any]:
+def h5ad_file(
+    path: Path, inputs: Samples, has_columns: bool, base: str | os.PathLike[str] | None
+) -> Iterator[tuple[Any, Callable[[], None]]]:
     """An open .h5ad file with an observation for each row of a job, and if it `has_columns` a variable for each column.
 
-    With `base` it begins as a copy of that file.
+    With `base` it begins as a copy of that file. It comes with a function that raises if a write has failed. Call that
+    between large writes, or they fill the memory once the disk is full.
     """
     h5py = optional("h5py", "formats")
     if base is not None:
@@ -84,7 +109,7 @@ def h5ad_file(path: Path, inputs: Samples, has_columns: bool, base: str | os.Pat
         for group in ("obsp", "uns"):
             if group not in file:
                 put(file, group, {})
-        yield file
+        yield file, raw.raise_if_failed
 
 
 def _samples(inputs: Samples, side: str) -> Any:

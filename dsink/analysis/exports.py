@@ -159,7 +159,8 @@ def _write_h5ad(export: Export, path: Path) -> None:
     require_key(export.key)
     # Scanpy's tools start from X, and a new file of clouds has nothing else to put there.
     is_also_x = export.against_itself and export.inputs.manifest.holds_clouds and export.annotate is None
-    with h5ad_file(path, export.inputs, is_also_x or not export.against_itself, export.annotate) as file:
+    has_columns = is_also_x or not export.against_itself
+    with h5ad_file(path, export.inputs, has_columns, export.annotate) as (file, raise_if_failed):
         array = create_dense(file, f"obsp/{export.key}" if export.against_itself else "X", matrix.shape, matrix.dtype)
         if is_also_x:
             file["X"] = array  # A link, which takes no space.
@@ -169,6 +170,7 @@ def _write_h5ad(export: Export, path: Path) -> None:
         put(file, f"uns/{export.key}", settings)
         for band_rows, band in export.bands():
             array[band_rows] = band
+            raise_if_failed()
 
 
 # For each ending of a file's name, its writer and the forms that it can hold.

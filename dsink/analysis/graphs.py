@@ -123,7 +123,7 @@ def _write_h5ad(graph: Graph, path: Path, annotate: Any, key: str) -> None:
     numbers = {"reg": graph.settings.reg, "radius": graph.wanted.radius}
     params |= {name: number for name, number in numbers.items() if number is not None}
     description = {"distances_key": f"{prefix}distances", "params": params}
-    with h5ad_file(path, graph.samples, not graph.against_itself, annotate) as file:
+    with h5ad_file(path, graph.samples, not graph.against_itself, annotate) as (file, _):
         put(file, f"obsp/{prefix}distances" if graph.against_itself else "X", graph.to_sparse(include_self=False))
         if graph.against_itself:
             put(file, f"obsp/{prefix}connectivities", graph.connectivities())

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import anndata
@@ -17,6 +18,7 @@ import pytest
 from PIL import Image
 
 import dsink
+from dsink.analysis.annotated import h5ad_file
 from dsink.analysis.outputs import staged
 from dsink.cli import main
 from tests.benchmarks.kills import PROCESSES
@@ -67,6 +69,22 @@ def test_a_failed_write_is_one_error_and_leaves_the_old_file(kind, ending, reque
         with pytest.raises(dsink.StoreError, match="File too large"), files_limited_to(int(share * len(before[path]))):
             write(path, overwrite=True)
         assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+def test_hdf5_reads_back_what_a_full_disk_did_not_take(tmp_path):
+    samples = SimpleNamespace(ids=lambda side: ["a", "b"], annotations=lambda side: None)
+    numbers = np.arange(1.0, 100_000)
+    with (
+        pytest.raises(OSError, match="File too large"),
+        files_limited_to(numbers.nbytes // 2),
+        h5ad_file(tmp_path / "x.h5ad", samples, False, None) as (file, raise_if_failed),
+    ):
+        file["numbers"] = numbers
+        file.flush()
+        read_back = file["numbers"][:]
+        raise_if_failed()
+        read_back = None
+    np.testing.assert_array_equal(read_back, numbers)
 
 
 def die_while_writing(path):
