@@ -29,6 +29,12 @@ from tests.services import DaskProcesses, no_driver_left, wait_until
 
 digits = np.load(DIGITS)["images"]
 
+# A worker writes every chunk and record, and skips the arithmetic, which only it would see.
+WITHOUT_ARITHMETIC = (
+    "import numpy as np; from dsink.storage.matrix import Contents; from dsink.storage.records import ERROR_ENTRY; "
+    "yield tile, Contents(np.ones((2, 2)), np.zeros((2, 2), np.uint8), np.empty(0, ERROR_ENTRY)), {}; continue"
+)
+
 
 def peak_mb(pid):
     return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024 / 1e6
@@ -133,14 +139,16 @@ def inputs(folder):
                 print(f"{kind}, {stack.nbytes / 1e6:,.0f} MB: {peak}", flush=True)
 
 
-def fill(folder, store):
-    """The peak memory of the driver and the scheduler, over a job of 101,475 tiles that is killed after 100,000."""
+def fill(folder, store, tiles=100_000):
+    """The peak memory of the driver and the scheduler, over a job of 101,475 tiles that is killed after `tiles`."""
     with no_driver_left(store), DaskProcesses(folder) as cluster:
         job = dsink.submit(digits[:900], tile=2, out=store, cluster=cluster.address)
         driver = live_holder(files_at(store)).pid
-        for _ in range(2):  # they write every chunk and record, and skip the arithmetic, which only they would see
-            cluster.worker("yield tile, self._starting_point(tile, False)[0], {}; continue")
-        while job.status().tiles_done < 100_000:
+        for _ in range(2):
+            cluster.worker(WITHOUT_ARITHMETIC)
+        while (status := job.status()).tiles_done < int(tiles):
+            if status.state == "failed":
+                raise SystemExit(str(status))
             time.sleep(0.25)
         print(f"driver {peak_mb(driver):.0f} MB, scheduler {peak_mb(cluster.scheduler.pid):.0f} MB")
 
