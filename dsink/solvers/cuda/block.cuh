@@ -42,15 +42,94 @@ template <typename T, typename Combine> INLINE T over_warp(T number, Combine com
     return number;
 }
 
-// Combine one number from each thread of the block. Every thread gets the same bits, so all may branch on them.
-// `scratch` has a place for each warp. The first barrier lets one call follow another at once.
-template <typename T, typename Combine> INLINE T over_block(T number, double* scratch, Combine combine) {
-    T* parts = reinterpret_cast<T*>(scratch);
-    number = over_warp(number, combine);
-    __syncthreads();
-    if (threadIdx.x % WARP == 0) parts[threadIdx.x / WARP] = number;
-    __syncthreads();
-    number = parts[0];
-    for (int warp = 1; warp < warp_count(); ++warp) number = combine(number, parts[warp]);
-    return number;
+// A thread's sum of any number of terms. Compensation keeps its error to that of one addition, as the stopping rule
+// assumes. A plain float32 sum of 4,096 terms drifts by three times what the rule allows.
+struct LongSum {
+    real total = 0;
+    real excess = 0;
+
+    INLINE void add(real term) {
+        const real corrected = term - excess;
+        const real next = total + corrected;
+        excess = (next - total) - corrected;
+        total = next;
+    }
+};
+
+INLINE int lane() { return threadIdx.x % WARP; }
+
+// Every thread of a warp gets the `number` of one lane.
+INLINE real from_lane(real number, int which) { return __shfl_sync(ALL_LANES, number, which); }
+
+// A lane sends half of its first 2 * KEPT numbers to its partner, and adds the partner's to the other half. That is
+// repeated until one is left, so 16 sums take 15 shuffles where one at a time would take 64.
+template <int KEPT, int COUNT> INLINE void fold(real (&sums)[COUNT]) {
+    if constexpr (KEPT > 0) {
+        const bool upper = threadIdx.x & KEPT;
+#pragma unroll
+        for (int k = 0; k < KEPT; ++k) {
+            const real low = sums[k];
+            const real high = sums[k + KEPT];
+            sums[k] = (upper ? high : low) + __shfl_xor_sync(ALL_LANES, upper ? low : high, KEPT);
+        }
+        fold<KEPT / 2>(sums);
+    }
 }
+
+// Combines numbers from all the threads of a block, with one barrier a call. Every warp gets the same bits, so all may
+// branch on them. Calls use two areas of shared memory in turn, so that none overwrites what a slow warp has yet to read.
+struct Block {
+    static constexpr int BYTES = 2 * MAX_WARPS * SUMS * sizeof(real);
+    int turn = 0;
+
+    INLINE real* next_area() {
+        turn = 1 - turn;
+        return reinterpret_cast<real*>(pool) + turn * MAX_WARPS * SUMS;
+    }
+
+    // Lane k of every warp gets the block's total of `sums[k % COUNT]`. COUNT is a power of two. It overwrites `sums`.
+    template <int COUNT> INLINE real totals(real (&sums)[COUNT]) {
+        fold<COUNT / 2>(sums);
+        real total = sums[0];
+#pragma unroll
+        for (int distance = COUNT; distance < WARP; distance *= 2) total += __shfl_xor_sync(ALL_LANES, total, distance);
+        real* parts = next_area();
+        if (lane() < COUNT) parts[threadIdx.x / WARP * COUNT + lane()] = total;
+        __syncthreads();
+        total = 0;
+#pragma unroll 1
+        for (int warp = 0; warp < warp_count(); ++warp) total += parts[warp * COUNT + lane() % COUNT];
+        return total;
+    }
+
+    INLINE real total(real number) {
+        real sums[] = {number};
+        return totals(sums);
+    }
+
+    // Combine one number from each thread.
+    template <typename T, typename Combine> INLINE T combined(T number, Combine combine) {
+        number = over_warp(number, combine);
+        T* parts = reinterpret_cast<T*>(next_area());
+        if (lane() == 0) parts[threadIdx.x / WARP] = number;
+        __syncthreads();
+        number = parts[0];
+#pragma unroll 1
+        for (int warp = 1; warp < warp_count(); ++warp) number = combine(number, parts[warp]);
+        return number;
+    }
+
+    INLINE real largest(real number) { return combined(number, Larger()); }
+
+    // Every thread gets the `number` of thread 0.
+    INLINE int from_first_thread(int number) {
+        int* place = reinterpret_cast<int*>(next_area());
+        if (threadIdx.x == 0) *place = number;
+        __syncthreads();
+        return *place;
+    }
+};
+
+// A loop in which the threads share out `count` places. A thread gets the same places in every such loop, so it needs
+// no barrier to read what it wrote in an earlier one.
+#define FOR_OWN(index, count) _Pragma("unroll 1") for (int index = threadIdx.x; index < (count); index += blockDim.x)

@@ -16,6 +16,7 @@ from dsink.solvers.stopping import (
     MAX_UNDERFLOW_MASS,
     READY,
     RUNNING,
+    StoppingRule,
 )
 
 # The names of the .cu files. `Device.kernels` and the variable DSINK_SKIP_KERNELS use them too.
@@ -28,6 +29,8 @@ INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 
 WARP = 32
 MAX_THREADS = 512  # Of any block.
+ROW_THREADS = 256  # Of a block that shares out the entries of one row.
+MIN_ENTRIES_PER_THREAD = 4  # With fewer, a thread's share of the block's sums would be most of its work.
 ROW_GROUP = 8  # A thread fetches this many rows of the cost at once.
 
 
@@ -88,6 +91,16 @@ def rule_numbers(rule: Rule, dtype: Any) -> np.ndarray:
         rule.exponent,
     )
     return np.minimum(numbers, np.finfo(dtype).max)
+
+
+def row_threads(entries: int) -> int:
+    """For a block that shares out a row of this many entries."""
+    return min(round_up(-(-entries // MIN_ENTRIES_PER_THREAD), WARP), ROW_THREADS)
+
+
+def iteration_limit(stop: StoppingRule) -> np.int32:
+    """The `max_iter` of a kernel, which may count one past it."""
+    return np.int32(min(stop.fixed_iterations or stop.max_iter, np.iinfo(np.int32).max - 1))
 
 
 def round_up(count: Any, multiple: int) -> Any:

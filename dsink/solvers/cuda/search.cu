@@ -4,74 +4,68 @@
 
 #include "block.cuh"
 
-// The constants of array/bounds.py.
-struct BoundRules {
-    double self_iterations, tiny_entry, max_potential, bound_rounding;
-};
-
 constexpr int DIGIT_BITS = 8;
 constexpr int DIGITS = 1 << DIGIT_BITS;
 
-// The shared memory of `take_smallest`.
+// The shared memory of `take_smallest`, after the block's own.
 struct Selection {
-    double scratch[WARP];
     int with_digit[DIGITS];
     int smaller[DIGITS], equal[DIGITS];  // One for each thread, of which there are at most DIGITS.
     int digit, wanted;
 };
 
-static_assert(sizeof(Selection) <= 4096, "search.py must leave room");
+static_assert(Block::BYTES + sizeof(Selection) <= SHARED_BYTES, "search.py must leave room");
 
-INLINE const BoundRules& bound_rules(const double* given) { return *reinterpret_cast<const BoundRules*>(given); }
-
-INLINE double block_total(double number) { return over_block(number, reinterpret_cast<double*>(pool), Add()); }
-
-INLINE double averaged_step(const BoundRules& rules, double f, double t) {
-    return at_most(at_least((f - log(t + rules.tiny_entry)) / 2, -rules.max_potential), rules.max_potential);
+INLINE double averaged_step(double f, double t) {
+    return at_most(at_least((f - log(t + TINY_ENTRY)) / 2, -double(MAX_POTENTIAL)), double(MAX_POTENTIAL));
 }
 
-INLINE double safe_g(const BoundRules& rules, double t, double u_total, int bins) {
-    return -log(t + rules.tiny_entry * (u_total + bins));
+INLINE double safe_g(double t, double u_total, int bins) { return -log(t + TINY_ENTRY * (u_total + bins)); }
+
+struct RowSums {
+    double a_dot_f, u_total;
+};
+
+// Over the entries from `first` up to `end`.
+INLINE RowSums row_sums(const double* a, const double* f, const double* u, index_t first, index_t end) {
+    double sums[2] = {};
+    for (index_t i = first + threadIdx.x; i < end; i += blockDim.x) {
+        sums[0] += a[i] * f[i];
+        sums[1] += u[i];
+    }
+    const double totals = Block().totals(sums);
+    return {from_lane(totals, 0), from_lane(totals, 1)};
 }
 
 // One averaged iteration of dense rows against themselves. It replaces t by the next u.
-extern "C" __global__ void dense_self_step(const double* __restrict__ given, const double* __restrict__ a, int bins,
-                                           int is_first, double* __restrict__ f, double* __restrict__ t) {
+extern "C" __global__ void dense_self_step(const double* __restrict__ a, int bins, int is_first, double* __restrict__ f,
+                                           double* __restrict__ t) {
     const index_t first = index_t(blockIdx.x) * bins;
     for (index_t i = first + threadIdx.x; i < first + bins; i += blockDim.x) {
-        f[i] = averaged_step(bound_rules(given), is_first ? 0 : f[i], t[i]);
+        f[i] = averaged_step(is_first ? 0 : f[i], t[i]);
         t[i] = a[i] * exp(f[i]);
     }
 }
 
 // Each dense row's g + a.f, lowered by what a float32 product can add, and its masses in float32.
-extern "C" __global__ void dense_planes(const double* __restrict__ given, const double* __restrict__ a,
-                                        const double* __restrict__ f, const double* __restrict__ u,
-                                        const double* __restrict__ t, int bins, double rounding,
-                                        float* __restrict__ coefficients, float* __restrict__ masses) {
+extern "C" __global__ void dense_planes(const double* __restrict__ a, const double* __restrict__ f,
+                                        const double* __restrict__ u, const double* __restrict__ t, int bins,
+                                        double rounding, float* __restrict__ coefficients, float* __restrict__ masses) {
     const index_t first = index_t(blockIdx.x) * bins;
-    double a_dot_f = 0;
-    double u_total = 0;
+    const RowSums sums = row_sums(a, f, u, first, first + bins);
     for (index_t i = first + threadIdx.x; i < first + bins; i += blockDim.x) {
-        a_dot_f += a[i] * f[i];
-        u_total += u[i];
-    }
-    a_dot_f = block_total(a_dot_f);
-    u_total = block_total(u_total);
-    for (index_t i = first + threadIdx.x; i < first + bins; i += blockDim.x) {
-        const double coefficient = a_dot_f + safe_g(bound_rules(given), t[i], u_total, bins);
+        const double coefficient = sums.a_dot_f + safe_g(t[i], sums.u_total, bins);
         coefficients[i] = float(coefficient - rounding * fabs(coefficient));
         masses[i] = float(a[i]);
     }
 }
 
 // All the iterations of sparse rows against themselves. The cost from an entry to another is at
-// `down * its place + across * the other's place`. `sums` gets each row's a.f and the total of its u.
-extern "C" __global__ void sparse_self_scaling(const double* __restrict__ given, const double* __restrict__ cost,
-                                               index_t down, index_t across, const index_t* __restrict__ indptr,
-                                               const int* __restrict__ places, const double* __restrict__ a, double* f,
-                                               double* u, double* __restrict__ sums) {
-    const BoundRules& rules = bound_rules(given);
+// `down * its place + across * the other's place`. `sums` gets each row's `RowSums`.
+extern "C" __global__ void sparse_self_scaling(const double* __restrict__ cost, index_t down, index_t across,
+                                               const index_t* __restrict__ indptr, const int* __restrict__ places,
+                                               const double* __restrict__ a, double* f, double* u,
+                                               double* __restrict__ sums) {
     const index_t first = indptr[blockIdx.x];
     const index_t end = indptr[blockIdx.x + 1];
     for (index_t i = first + threadIdx.x; i < end; i += blockDim.x) {
@@ -79,30 +73,20 @@ extern "C" __global__ void sparse_self_scaling(const double* __restrict__ given,
         u[i] = a[i];
     }
 #pragma unroll 1
-    for (int done = 0; done < rules.self_iterations; ++done) {
+    for (int done = 0; done < SELF_ITERATIONS; ++done) {
         __syncthreads();
         for (index_t j = first + threadIdx.x; j < end; j += blockDim.x) {
             const double* column = cost + across * places[j];
             double t = 0;
 #pragma unroll 1
             for (index_t i = first; i < end; ++i) t += u[i] * exp(-column[down * places[i]]);
-            f[j] = averaged_step(rules, f[j], t);
+            f[j] = averaged_step(f[j], t);
         }
         __syncthreads();
         for (index_t i = first + threadIdx.x; i < end; i += blockDim.x) u[i] = a[i] * exp(f[i]);
     }
-    double a_dot_f = 0;
-    double u_total = 0;
-    for (index_t i = first + threadIdx.x; i < end; i += blockDim.x) {
-        a_dot_f += a[i] * f[i];
-        u_total += u[i];
-    }
-    a_dot_f = block_total(a_dot_f);
-    u_total = block_total(u_total);
-    if (threadIdx.x == 0) {
-        sums[2 * blockIdx.x] = a_dot_f;
-        sums[2 * blockIdx.x + 1] = u_total;
-    }
+    const RowSums own = row_sums(a, f, u, first, end);
+    if (threadIdx.x == 0) reinterpret_cast<RowSums*>(sums)[blockIdx.x] = own;
 }
 
 // K between some places of the cost and `width` others.
@@ -110,29 +94,29 @@ extern "C" __global__ void kernel_block(const double* __restrict__ cost, index_t
                                         const int* __restrict__ own_places, const int* __restrict__ other_places,
                                         int width, double* __restrict__ kernel) {
     const double* row = cost + down * own_places[blockIdx.x];
-    for (int j = threadIdx.x; j < width; j += blockDim.x)
+    FOR_OWN(j, width)
         kernel[index_t(blockIdx.x) * width + j] = exp(-row[across * other_places[j]]);
 }
 
 // Find a sparse row's g on the `width` bins from `start` on, and add its product with each of the other rows to
 // their bounds. `kernel` holds K for those bins. Each side numbers its bins among those that it uses.
-extern "C" __global__ void add_sparse_bounds(const double* __restrict__ given, const index_t* __restrict__ indptr,
-                                             const int* __restrict__ bins, const double* __restrict__ u,
-                                             const double* __restrict__ sums, int n_bins,
+extern "C" __global__ void add_sparse_bounds(const index_t* __restrict__ indptr, const int* __restrict__ bins,
+                                             const double* __restrict__ u, const double* __restrict__ sums, int n_bins,
                                              const double* __restrict__ kernel, int start, int width,
                                              const index_t* __restrict__ other_indptr,
                                              const int* __restrict__ other_bins, const double* __restrict__ b,
                                              int n_others, double* __restrict__ bounds) {
     double* g = reinterpret_cast<double*>(pool);
     const index_t row = blockIdx.x;
-    for (int j = threadIdx.x; j < width; j += blockDim.x) {
+    const RowSums& own = reinterpret_cast<const RowSums*>(sums)[row];
+    FOR_OWN(j, width) {
         double t = 0;
 #pragma unroll 4
         for (index_t i = indptr[row]; i < indptr[row + 1]; ++i) t += u[i] * kernel[index_t(bins[i]) * width + j];
-        g[j] = safe_g(bound_rules(given), t, sums[2 * row + 1], n_bins);
+        g[j] = safe_g(t, own.u_total, n_bins);
     }
     __syncthreads();
-    for (int other = threadIdx.x; other < n_others; other += blockDim.x) {
+    FOR_OWN(other, n_others) {
         const index_t end = other_indptr[other + 1];
         index_t j = other_indptr[other];
         for (index_t high = end; j < high;) {  // A row's bins ascend, so bisection finds its first in this block.
@@ -140,7 +124,7 @@ extern "C" __global__ void add_sparse_bounds(const double* __restrict__ given, c
             if (other_bins[middle] < start) j = middle + 1;
             else high = middle;
         }
-        double bound = start ? bounds[row * n_others + other] : sums[2 * row];
+        double bound = start ? bounds[row * n_others + other] : own.a_dot_f;
 #pragma unroll 1
         for (; j < end && other_bins[j] < start + width; ++j) bound += b[j] * g[other_bins[j] - start];
         bounds[row * n_others + other] = bound;
@@ -149,25 +133,24 @@ extern "C" __global__ void add_sparse_bounds(const double* __restrict__ given, c
 
 // `numbers` holds the sources' offsets, the targets' offsets, and the target that each source skips.
 template <typename T>
-INLINE void combine(const double* given, const T* from_sources, const T* from_targets, const double* numbers, int n,
-                    int m, double* bounds) {
+INLINE void combine(const T* from_sources, const T* from_targets, const double* numbers, int n, int m, double* bounds) {
     const index_t source = blockIdx.x;
     const int skipped = int(numbers[n + m + source]);
-    for (int target = threadIdx.x; target < m; target += blockDim.x) {
+    FOR_OWN(target, m) {
         double bound = at_least(from_sources[source * m + target], from_targets[index_t(target) * n + source]);
-        bound -= bound_rules(given).bound_rounding * (fabs(bound) + 1);
+        bound -= BOUND_ROUNDING * (fabs(bound) + 1);
         bounds[source * m + target] = target == skipped ? infinity() : bound - numbers[source] - numbers[n + target];
     }
 }
 
-extern "C" __global__ void combine_float32(const double* given, const float* from_sources, const float* from_targets,
-                                           const double* numbers, int n, int m, double* bounds) {
-    combine(given, from_sources, from_targets, numbers, n, m, bounds);
+extern "C" __global__ void combine_float32(const float* from_sources, const float* from_targets, const double* numbers,
+                                           int n, int m, double* bounds) {
+    combine(from_sources, from_targets, numbers, n, m, bounds);
 }
 
-extern "C" __global__ void combine_float64(const double* given, const double* from_sources, const double* from_targets,
-                                           const double* numbers, int n, int m, double* bounds) {
-    combine(given, from_sources, from_targets, numbers, n, m, bounds);
+extern "C" __global__ void combine_float64(const double* from_sources, const double* from_targets, const double* numbers,
+                                           int n, int m, double* bounds) {
+    combine(from_sources, from_targets, numbers, n, m, bounds);
 }
 
 // An integer that is ordered as the number is. Adding 0 makes the two zeros one.
@@ -184,9 +167,9 @@ INLINE unsigned long long nth_key(const double* row, int width, double limit, in
     unsigned long long prefix = 0;
 #pragma unroll 1
     for (int shift = 64 - DIGIT_BITS; shift >= 0; shift -= DIGIT_BITS) {
-        for (int digit = threadIdx.x; digit < DIGITS; digit += blockDim.x) shared.with_digit[digit] = 0;
+        FOR_OWN(digit, DIGITS) shared.with_digit[digit] = 0;
         __syncthreads();
-        for (int j = threadIdx.x; j < width; j += blockDim.x) {
+        FOR_OWN(j, width) {
             const unsigned long long head = key_of(row[j]) >> shift;
             if (row[j] < limit && head >> DIGIT_BITS == prefix) atomicAdd(&shared.with_digit[head % DIGITS], 1);
         }
@@ -207,13 +190,13 @@ INLINE unsigned long long nth_key(const double* row, int width, double limit, in
 // `numbers` holds the rows, and then their limits. Each row's `count` places in `columns` end with -1s if it is short.
 extern "C" __global__ void take_smallest(double* matrix, int width, const double* __restrict__ numbers, int count,
                                          int* __restrict__ columns) {
-    Selection& shared = *reinterpret_cast<Selection*>(pool);
+    Selection& shared = *reinterpret_cast<Selection*>(pool + Block::BYTES);
     double* row = matrix + index_t(numbers[blockIdx.x]) * width;
     int* taken = columns + index_t(blockIdx.x) * count;
     const double limit = numbers[gridDim.x + blockIdx.x];
     int below = 0;
-    for (int j = threadIdx.x; j < width; j += blockDim.x) below += row[j] < limit;
-    below = over_block(below, shared.scratch, Add());
+    FOR_OWN(j, width) below += row[j] < limit;
+    below = Block().combined(below, Add());
     for (int place = below + threadIdx.x; place < count; place += blockDim.x) taken[place] = -1;
     if (!below) return;
 

@@ -21,15 +21,21 @@ from dsink.solvers.array.bounds import (
 )
 from dsink.solvers.base import CheckCancelled
 from dsink.solvers.cuda.costs import placed_cost
-from dsink.solvers.cuda.launch import SEARCH, WARP, kernel_on, round_up
+from dsink.solvers.cuda.launch import MIN_ENTRIES_PER_THREAD, SEARCH, kernel_on, row_threads
 from dsink.solvers.geometry import Geometry, block_entries
 from dsink.solvers.kernels import SeparableKernel
 from dsink.solvers.rows import renumbered
 
-MAX_ROW_THREADS = 256
-MIN_ENTRIES_PER_THREAD = 4
-SHARED_BYTES = 4096  # This holds a `Selection`, or the scratch of a sum.
+SHARED_BYTES = 8192  # This holds a block's sums and a `Selection`.
 MAX_PLANE_BINS = 4096  # A row's g is found on this many bins at a time, which any card's shared memory holds.
+
+CONSTANTS = {
+    "SHARED_BYTES": SHARED_BYTES,
+    "SELF_ITERATIONS": SELF_ITERATIONS,
+    "TINY_ENTRY": TINY_ENTRY,
+    "MAX_POTENTIAL": MAX_POTENTIAL,
+    "BOUND_ROUNDING": BOUND_ROUNDING,
+}
 
 
 class DenseDualBounds:
@@ -43,7 +49,6 @@ class DenseDualBounds:
             key = "kernel of the bounds", as_targets and not geometry.cost.symmetric
             kernel = device.cached(geometry, key, lambda: device.upload(whole_kernel(geometry, as_targets)))
             apply_kernel = partial(device.multiply, right=kernel)
-        rules = _rules_on(device)
         self.device = device
         self.masses = xp.empty(rows.shape, dtype="float32")
         self.coefficients = xp.empty(rows.shape, dtype="float32")
@@ -54,9 +59,9 @@ class DenseDualBounds:
             u = a
             for done in range(SELF_ITERATIONS):
                 u = apply_kernel(u)
-                launch("dense_self_step", rules, a, np.int32(bins), np.int32(done == 0), f, u)
+                launch("dense_self_step", a, np.int32(bins), np.int32(done == 0), f, u)
             sizes = np.int32(bins), np.float64(product_rounding(bins))
-            launch("dense_planes", rules, a, f, u, apply_kernel(u), *sizes, self.coefficients[part], self.masses[part])
+            launch("dense_planes", a, f, u, apply_kernel(u), *sizes, self.coefficients[part], self.masses[part])
 
     def __getitem__(self, part: slice) -> "DenseDualBounds":
         some = copy(self)
@@ -76,7 +81,6 @@ class SparseDualBounds:
         self.device = device
         self.geometry = geometry
         self.as_targets = as_targets and not geometry.cost.symmetric
-        self.rules = _rules_on(device)
         self.bins, own_bins = renumbered(rows.indices)
         self.indptr = device.upload(rows.indptr.astype(np.int64))
         self.indices = device.upload(own_bins.astype(np.int32))
@@ -94,7 +98,7 @@ class SparseDualBounds:
             own_rows = device.upload(indptr - indptr[0]), device.upload(places), self.masses[entries]
             results = xp.empty(len(places)), self.u[entries], self.sums[part]
             shape = len(which), MIN_ENTRIES_PER_THREAD * len(places) // len(which)
-            _launch(device, shape, "sparse_self_scaling", self.rules, *cost, *own_rows, *results)
+            _launch(device, shape, "sparse_self_scaling", *cost, *own_rows, *results)
 
     def __getitem__(self, part: slice) -> "SparseDualBounds":
         some = copy(self)
@@ -115,7 +119,7 @@ class SparseDualBounds:
             width = len(places[1])
             kernel = device.xp.empty((n_bins, width))
             _launch(device, kernel.shape, "kernel_block", *cost, *map(device.upload, places), np.int32(width), kernel)
-            arguments = self.rules, *own_rows, kernel, np.int32(start), np.int32(width), *other_rows, bounds
+            arguments = *own_rows, kernel, np.int32(start), np.int32(width), *other_rows, bounds
             shape = len(bounds), max(width, len(others.sums))
             _launch(device, shape, "add_sparse_bounds", *arguments, shared_bytes=8 * width)
         return bounds
@@ -135,7 +139,7 @@ def combined_bounds(
     shape = from_sources.shape
     bounds = device.xp.empty(shape)
     numbers = device.upload(np.concatenate([source_offsets, target_offsets, np.clip(skipped, -1, shape[1])]))
-    arguments = _rules_on(device), from_sources, from_targets, numbers, *map(np.int32, shape), bounds
+    arguments = from_sources, from_targets, numbers, *map(np.int32, shape), bounds
     _launch(device, shape, f"combine_{from_sources.dtype}", *arguments)
     return bounds
 
@@ -153,14 +157,10 @@ def take_smallest(
     return np.repeat(rows, np.count_nonzero(is_taken, axis=1)), columns[is_taken].astype(np.int64)
 
 
-def _rules_on(device: Device) -> Array:
-    return device.upload(np.array([SELF_ITERATIONS, TINY_ENTRY, MAX_POTENTIAL, BOUND_ROUNDING]))
-
-
 def _launch(
     device: Device, shape: tuple[int, ...], name: str, *arguments: Any, shared_bytes: int = SHARED_BYTES
 ) -> None:
     """Run a kernel with a block for each row of an array of this shape."""
     rows, width = shape
-    threads = min(round_up(-(-width // MIN_ENTRIES_PER_THREAD), WARP), MAX_ROW_THREADS)
-    kernel_on(device, SEARCH, name, np.float64)((rows,), (threads,), arguments, shared_mem=shared_bytes)
+    kernel = kernel_on(device, SEARCH, name, np.float64, **CONSTANTS)
+    kernel((rows,), (row_threads(width),), arguments, shared_mem=shared_bytes)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from dsink.costs import on_device
+from dsink.solvers.cuda import search
 from dsink.solvers.cuda.dense import launch as dense
 from dsink.solvers.cuda.launch import DENSE, PAIR, SEARCH, options_for, source_of
 from dsink.solvers.cuda.pair.variants import VARIANTS
@@ -22,7 +23,7 @@ def build(file, dtype, constants):
 
 BUILDS = {
     on_device.DISTANCES: ("distances.cu", on_device.source(), on_device.OPTIONS),
-    SEARCH: build(SEARCH, "float64", {}),
+    SEARCH: build(SEARCH, "float64", search.CONSTANTS),
     **{variant.name: build(DENSE, variant.dtype, variant.constants()) for variant in dense.BUILDS},
     **{variant.name: build(PAIR, variant.dtype, variant.constants()) for variant in VARIANTS},
 }

@@ -1,6 +1,6 @@
 // K from the cost, as `DenseKernel` describes it.
 
-#include "pair/sums.cuh"
+#include "block.cuh"
 
 // A block fills one target bin's column, which is stored as a row of `entries`, and of `weighted` if that is wanted.
 // The cost between two places is at `down * the source's + across * the target's`.
@@ -16,8 +16,9 @@ build_kernel(const double* __restrict__ cost, index_t down, index_t across, cons
         least = at_most(column[down * source_places[i]], least);
         highest = at_least(column[down * source_places[i]], highest);
     }
-    least = over_block(least, reinterpret_cast<double*>(pool), Smaller());
-    highest = over_block(highest, reinterpret_cast<double*>(pool), Larger());
+    Block block;
+    least = block.combined(least, Smaller());
+    highest = block.combined(highest, Larger());
     const double shift = is_finite(least) ? least : 0;
     FOR_OWN(i, n) {
         const double own_cost = column[down * source_places[i]];

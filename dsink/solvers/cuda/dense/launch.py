@@ -9,13 +9,10 @@ from dsink.devices import Array, Device
 from dsink.problem.settings import Dtype
 from dsink.solvers.acceleration.anderson import HISTORY
 from dsink.solvers.acceleration.preconditioner import MODES
-from dsink.solvers.cuda.launch import DENSE, WARP, kernel_on, round_up
+from dsink.solvers.cuda.launch import DENSE, ROW_THREADS, kernel_on, row_threads
 from dsink.solvers.cuda.pair.variants import Variant
 
 TENSOR = "tensor"  # In `Device.kernels`, this stands for cuBLAS's products in TF32.
-
-MAX_THREADS = 256
-MIN_BINS_PER_THREAD = 4  # With fewer, a thread's share of the block's sums would be most of its work.
 
 # A pair's status may also be one of these, beside those of stopping.py.
 PAUSED = 3  # Coarse products have taken it as far as they can.
@@ -32,7 +29,7 @@ COARSE_PATIENCE = 4  # Such an error must halve in this many iterations, or the 
 FASTEST_RATE = 0.1  # No iteration is expected to cut the error to a smaller share than this.
 
 CONSTANTS = {
-    "DENSE_THREADS": MAX_THREADS,
+    "DENSE_THREADS": ROW_THREADS,
     "PAUSED": PAUSED,
     "SOLVED": SOLVED,
     "STATE_FIELDS": STATE_FIELDS,
@@ -79,9 +76,8 @@ class Launcher:
 
     def __call__(self, name: str, blocks: int, bins: int, *arguments: Any) -> None:
         """Each block shares out this many bins. A Python integer is passed as an `int`."""
-        threads = min(round_up(-(-bins // MIN_BINS_PER_THREAD), WARP), MAX_THREADS)
         arguments = tuple(np.int32(given) if isinstance(given, int) else given for given in arguments)
-        self._function(name)((blocks,), (threads,), arguments, shared_mem=self._shared_bytes)
+        self._function(name)((blocks,), (row_threads(bins),), arguments, shared_mem=self._shared_bytes)
 
     def empty(self, *shape: int) -> Array:
         return self.device.xp.empty(shape, dtype=self.dtype)

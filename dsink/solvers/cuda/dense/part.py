@@ -16,7 +16,7 @@ from dsink.solvers.acceleration.preconditioner import MODE_TRIES
 from dsink.solvers.base import CheckCancelled
 from dsink.solvers.cuda.dense.launch import PAUSED, PROGRESS_WORDS, STATE_FIELDS
 from dsink.solvers.cuda.dense.stage import Pairs, Stage
-from dsink.solvers.cuda.launch import rule_numbers
+from dsink.solvers.cuda.launch import iteration_limit, rule_numbers
 from dsink.solvers.kernels import Kernel
 from dsink.solvers.stopping import COST_TO_DUAL_RATIO, READY, RUNNING
 
@@ -161,7 +161,6 @@ class Part:
 
     def _run(self, name: str, listed: Array, *arguments: Any) -> None:
         """Run a CUDA kernel that begins with the PART_PARAMETERS of progress.cuh."""
-        max_iter = self.stop.fixed_iterations or min(self.stop.max_iter, np.iinfo(np.int32).max)
-        sizes = self.n, self.m, int(max_iter), self.is_coarse
+        sizes = self.n, self.m, iteration_limit(self.stop), self.is_coarse
         arrays = self.states, self.progress, self.status, self.results
         self.launch(name, len(listed), self.n, self.rule, listed, *sizes, *arrays, *arguments)

@@ -7,7 +7,7 @@ import numpy as np
 from dsink.devices import Array, Gpu
 from dsink.solvers.acceleration.scaling import SCALING_PATIENCE
 from dsink.solvers.base import CheckCancelled, PairBatch, Solution
-from dsink.solvers.cuda.launch import WARP, round_up, rule_numbers
+from dsink.solvers.cuda.launch import WARP, iteration_limit, round_up, rule_numbers
 from dsink.solvers.cuda.pair.layouts import PACK_BYTES, DeviceRows, Layout, pair_size
 from dsink.solvers.cuda.pair.runs import SOURCE, Runs
 from dsink.solvers.cuda.pair.variants import CANCELLED_RUNS, MIN_BLOCKS, Variant
@@ -108,7 +108,6 @@ def queue(
         xp.empty(runs.results, dtype="int32"),
         xp.empty((runs.results, potentials.width), dtype=dtype),
     )
-    max_iter = np.int32(min(stop.fixed_iterations or stop.max_iter, np.iinfo(np.int32).max - 1))
     terms, first_target, basis = start or Start(None, 0, None)
     warm = (
         *(argument for array in (terms, basis) for argument in _optional(array, scratch)),
@@ -117,7 +116,7 @@ def queue(
     )
     for number, (part, count) in enumerate(zip(parts, blocks, strict=True)):
         arguments = (
-            rules, max_iter, layout.numbers, layout.shape, *rows,
+            rules, iteration_limit(stop), layout.numbers, layout.shape, *rows,
             table[part.start :], np.int32(len(part)), run_offsets[part.start :],
             targets, target_outputs, target_offsets,
             *warm, runs_taken[number:], np.int32(shape.shared_bytes), scratch, np.int64(needed[part.start]),

@@ -12,7 +12,7 @@ from dsink.costs import Points
 from dsink.devices import Array, Device
 from dsink.solvers.base import PairBatch
 from dsink.solvers.cuda.launch import ROW_GROUP, WARP, round_up
-from dsink.solvers.cuda.pair.variants import SOURCE_ARRAYS, Variant
+from dsink.solvers.cuda.pair.variants import LOG_OF_ZERO, SOURCE_ARRAYS, Variant
 from dsink.solvers.geometry import Geometry, block_entries
 from dsink.solvers.point_forms import form_of, term_count
 from dsink.solvers.stopping import Precision
@@ -23,7 +23,6 @@ FREQUENT_SOURCE_ARRAYS = 18  # Those that every iteration uses.
 GRID_ARRAYS = 5  # That a grid's layout works in.
 POINT_ARRAYS = 4  # That a sample needs at most, beside its points.
 MAX_POINT_SHARED_BYTES = 16 * 1024  # Larger samples are read through the cache, which has what shared memory leaves.
-LOG_OF_ZERO = -1e30
 
 
 class DeviceRows(NamedTuple):

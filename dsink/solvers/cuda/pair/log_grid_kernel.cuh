@@ -3,7 +3,6 @@
 
 #include "pair/grid_kernel.cuh"
 
-constexpr real LOG_OF_ZERO = -1e30;
 constexpr real NEGLIGIBLE = 50;  // A term whose logarithm is this far below another's does not change their sum.
 
 INLINE real log_or_floor(real number) { return number > 0 ? log(number) : LOG_OF_ZERO; }

@@ -5,7 +5,7 @@
 
 #include "pair/point_costs.cuh"
 
-constexpr real PADDING_SHIFT = real(-1e30);  // It makes an entry of K zero.
+constexpr real PADDING_SHIFT = real(LOG_OF_ZERO);  // It makes an entry of K zero.
 
 struct PointKernel : PointCosts {
     Sample source, target;

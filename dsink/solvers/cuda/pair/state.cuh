@@ -1,6 +1,6 @@
 // What a block keeps about its source and its pair. The letters are those of stopping.py.
 
-#include "pair/sums.cuh"
+#include "pair/arena.cuh"
 
 constexpr bool ABSORBS = SCALING || (POINTS && !FIXED);  // Whether a part of f is moved into the kernel.
 constexpr bool WARM = !ABSORBS && !FIXED;  // Whether a pair can start from the one before it.

@@ -14,6 +14,7 @@ from dsink.solvers.stopping import MIN_RATIO, RATIO_MARGIN
 
 MIN_BLOCKS = 2  # On a multiprocessor, so that one computes while the other waits at a barrier or for memory.
 SOURCE_ARRAYS = 11 + 2 * anderson.HISTORY + preconditioner.MODES  # Of `State` in state.cuh.
+LOG_OF_ZERO = -1e30  # It is finite, so that a difference of two is not NaN.
 CANCELLED_RUNS = 2**30  # A launch stops once this many runs seem to have been taken.
 
 LayoutName = Literal["matrix", "grid", "log_grid", "points"]
@@ -63,6 +64,7 @@ class Variant(NamedTuple):
             "FIXED_SHARED_BYTES": self.fixed_shared_bytes,
             "SOURCE_ARRAYS": SOURCE_ARRAYS,
             "CANCELLED_RUNS": CANCELLED_RUNS,
+            "LOG_OF_ZERO": LOG_OF_ZERO,
             "MODES": preconditioner.MODES,
             "DAMPING": preconditioner.DAMPING,
             "MIN_SQUARED_LENGTH": preconditioner.MIN_SQUARED_LENGTH,
