@@ -42,6 +42,12 @@ def dense_array(values: Any, name: str) -> np.ndarray:
     return np.asarray(in_memory(real_array(values, name)), np.float64, order="C")
 
 
+def kept_array(values: Any, name: str) -> np.ndarray:
+    """As `dense_array`, but no later change to `values` reaches it. An array that cannot change is not copied."""
+    is_frozen = isinstance(values, np.ndarray) and values.flags.owndata and not values.flags.writeable
+    return np.array(in_memory(real_array(values, name)), np.float64, order="C", copy=None if is_frozen else True)
+
+
 def in_memory(values: Any) -> np.ndarray:
     """A sparse, a lazy or a NumPy array as a NumPy array, with no needless copy."""
     values = computed(values)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from dsink.arrays import dense_array
+from dsink.arrays import kept_array
 from dsink.costs.base import Cost, Piece, checked_metric, places
 from dsink.costs.median import Parts, streamed_median
 from dsink.costs.on_device import Embedding
@@ -49,7 +49,7 @@ class Points(Cost):
 
     def __init__(self, coordinates: Any, metric: str = "euclidean") -> None:
         self.metric = checked_metric(metric, "Points")
-        points = dense_array(coordinates, "the points' coordinates").copy()  # What is kept about them must stay true.
+        points = kept_array(coordinates, "the points' coordinates")
         points = points[:, None] if points.ndim == 1 else points
         if points.ndim != 2 or 0 in points.shape:
             raise InputError(f"the points' coordinates have shape {points.shape}; give one row for each bin")

@@ -14,6 +14,8 @@ KINDS: dict[str, Any] = {"matrix": Matrix, "grid": Grid, "points": Points, "clou
 
 
 def restore_cost(description: dict[str, Any], arrays: dict[str, np.ndarray]) -> Cost:
-    """The cost whose `description` and `arrays` these are."""
+    """The cost whose `description` and `arrays` these are. The arrays become read-only, which saves a copy."""
+    for array in arrays.values():
+        array.flags.writeable = False
     settings = dict(description)
     return KINDS[settings.pop("kind")](**settings, **arrays)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from scipy import sparse
 
-from dsink.arrays import BLOCK_ENTRIES, dense_array, in_memory, real_array
+from dsink.arrays import BLOCK_ENTRIES, in_memory, kept_array, real_array
 from dsink.errors import InputError, warn
 from dsink.labels import is_positional, key, listed, numbered
 from dsink.samples.annotations import Annotation
@@ -99,7 +99,7 @@ def require_coordinates(
 
 
 def _checked_masses(given: Any, count: int, sample: str) -> np.ndarray:
-    masses = dense_array(given, f"the weights of {sample}").copy()
+    masses = kept_array(given, f"the weights of {sample}")
     if masses.shape != (count,):
         raise InputError(f"{sample} has {count:,} points, and weights of shape {masses.shape}; give one weight a point")
     bad = ~np.isfinite(masses) | (masses < 0)

@@ -84,6 +84,13 @@ def test_a_cost_with_no_meaning_is_refused(make, message):
         make()
 
 
+def test_points_copy_a_read_only_view_but_not_what_a_store_gave_them():
+    given = np.arange(6.0).reshape(3, 2).copy()
+    view = np.broadcast_to(given, given.shape)
+    assert not np.shares_memory(Points(view).coordinates, given)
+    assert restore_cost({"kind": "points", "metric": "euclidean"}, {"coordinates": given}).coordinates is given
+
+
 def test_points_find_their_median_once_and_ignore_later_changes_to_the_array(monkeypatch):
     coordinates = np.random.default_rng(0).random((6, 2))
     points = Points(coordinates)
