@@ -154,7 +154,8 @@ def require_key(key: str) -> None:
 def put(file: Any, place: str, element: Any) -> None:
     """Write anything that AnnData can hold, such as a sparse matrix at obsp/distances."""
     _refuse_taken(file, place)
-    optional("anndata.io", "formats").write_elem(file, place, element)
+    group, _, name = place.rpartition("/")  # AnnData takes no slash in a name.
+    optional("anndata.io", "formats").write_elem(file[group] if group else file, name, element)
 
 
 def create_dense(file: Any, place: str, shape: tuple[int, int], dtype: np.dtype) -> Any:
