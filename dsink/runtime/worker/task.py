@@ -13,6 +13,7 @@ from dsink.devices.cores import sharing_cores
 from dsink.errors import StoreError
 from dsink.runtime.clusters.gpus import worker_device
 from dsink.runtime.clusters.local import worker_cores
+from dsink.runtime.clusters.tls import clear_errors_on_close
 from dsink.runtime.current import worker_name
 from dsink.runtime.worker.writer import TileWriter
 from dsink.storage.files import Files, files_at
@@ -29,6 +30,8 @@ STORE_WAIT_SECONDS = 30.0
 
 # The tokens of the latest runs that have ended. A driver keeps its lease until its own cluster has closed.
 _ended_runs: deque[str] = deque(maxlen=64)
+
+clear_errors_on_close()  # It is here because every process of a job imports this module.
 
 
 class TaskSpec(NamedTuple):
