@@ -11,12 +11,12 @@ import numpy as np
 
 from dsink.arrays import row_blocks
 from dsink.errors import InputError
-from dsink.extras import optional
 from dsink.labels import as_text, from_cell, listed
 from dsink.problem.pairs import BLOCK_PAIRS
 from dsink.readers.dispatch import ARRAY_READERS, TEXT_SUFFIXES, is_path, split_name
 from dsink.readers.files import format_suffix, parsing, refuse_name
 from dsink.readers.hints import Hints
+from dsink.readers.parquet import dataset_at
 from dsink.readers.text.lines import SEPARATORS, opening_lines, read_lines
 
 HEADINGS = ("row", "column")  # Among more than two columns, these hold the pairs. dsink's own lists have them.
@@ -78,14 +78,14 @@ def _from_object(source: Any, origin: str) -> GivenPairs:
 
 
 def _from_parquet(path: Path) -> GivenPairs:
-    dataset = optional("pyarrow.dataset", "formats")
     with parsing(path, "Parquet"):
-        table = dataset.dataset(path, format="parquet")
+        table = dataset_at(path)
     names = [table.schema.names[at] for at in _chosen_columns(table.schema.names, str(path))]
 
     def blocks() -> Iterator[Columns]:
         with parsing(path, "Parquet"):
-            for batch in table.to_batches(columns=names, batch_size=BLOCK_PAIRS, use_threads=False):
+            options = {"columns": names, "batch_size": BLOCK_PAIRS, "use_threads": False}
+            for batch in (batch for file in table.fragments for batch in file.to_batches(table.schema, **options)):
                 if len(batch):
                     first, second = (column.to_numpy(zero_copy_only=False) for column in batch.columns)
                     yield first, second

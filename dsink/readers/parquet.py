@@ -1,5 +1,6 @@
 """Parquet files and folders of them. A large one is read a few columns at a time, which is how it is stored."""
 
+import os
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
@@ -19,13 +20,25 @@ VECTORS_PER_BATCH = 256
 
 def read_parquet(path: Path, name: str | None, hints: Hints) -> Table:
     refuse_name(path, name)
-    pandas = optional("pandas", "formats")
     with parsing(path, "Parquet", optional("pyarrow", "formats").ArrowException):
         file = _LargeParquet(path)
         if file.entries() <= source.MAX_LOADED_ENTRIES:
-            return from_frame(pandas.read_parquet(path), hints, path)
+            return from_frame(whole_frame(path), hints, path)
         index = file.dataset.read([], use_pandas_metadata=True).to_pandas().index
         return from_columns(file.empty_frame, index, file.column_at, file.values_at, hints, path)
+
+
+def whole_frame(path: Path) -> Any:
+    return optional("pandas", "formats").read_parquet(_for_arrow(path))
+
+
+def dataset_at(path: Path) -> Any:
+    return optional("pyarrow.parquet", "formats").ParquetDataset(_for_arrow(path), pre_buffer=False)
+
+
+def _for_arrow(path: Path) -> Any:
+    """A folder as it is, and a file opened, since Arrow takes a name as text only if it is UTF-8."""
+    return path if path.is_dir() else optional("pyarrow", "formats").OSFile(os.fsencode(path))
 
 
 class _LargeParquet:
@@ -34,7 +47,7 @@ class _LargeParquet:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.parquet = optional("pyarrow.parquet", "formats")
-        self.dataset = self.parquet.ParquetDataset(path, pre_buffer=False)
+        self.dataset = dataset_at(path)
         index_names = (self.dataset.schema.pandas_metadata or {}).get("index_columns", [])
         self.fields = [field for field in self.dataset.schema if field.name not in index_names]
         self.height = sum(fragment.metadata.num_rows for fragment in self.dataset.fragments)
@@ -79,7 +92,7 @@ class _LargeParquet:
         return table.replace_schema_metadata().to_pandas()  # pandas' metadata describes every column, and is slow.
 
     def _batches(self, at: int) -> Iterator[Any]:
-        for name in self.dataset.files:
+        for name in self.dataset.files if self.path.is_dir() else [_for_arrow(self.path)]:
             with self.parquet.ParquetFile(name, buffer_size=2**20, pre_buffer=False) as file:
                 for batch in file.iter_batches(VECTORS_PER_BATCH, columns=[self.fields[at].name]):
                     yield batch.replace_schema_metadata().to_pandas()

@@ -133,6 +133,22 @@ def test_a_file_s_name_that_is_not_utf_8_becomes_an_id(kind, tmp_path):
     assert [label.removesuffix(".png") for label in result.row_ids] == ["café", "caf\\xe9"]
 
 
+@pytest.mark.parametrize("loaded_entries", [0, 1000])
+def test_a_parquet_file_is_read_from_a_folder_whose_name_is_not_utf_8(loaded_entries, tmp_path, monkeypatch):
+    monkeypatch.setattr("dsink.samples.source.MAX_LOADED_ENTRIES", loaded_entries)
+    path = tmp_path / NOT_UTF_8 / "rows.parquet"
+    path.parent.mkdir()
+    path.write_bytes(pd.DataFrame({"masses": list(ROWS)}).to_parquet())
+    np.testing.assert_array_equal(dsink.read(path), ROWS)
+
+
+def test_so_is_a_list_of_pairs(tmp_path):
+    path = tmp_path / f"{NOT_UTF_8}.parquet"
+    path.write_bytes(pd.DataFrame({"row": [0, 2], "column": [1, 3]}).to_parquet())
+    found = dsink.paired(ROWS, cost=COST, pairs=path).values
+    np.testing.assert_array_equal(found, dsink.paired(ROWS, cost=COST, pairs=[(0, 1), (2, 3)]).values)
+
+
 def test_odd_ids_are_escaped_wherever_they_are_shown_and_kept_in_the_data(tmp_path):
     result = dsink.pairwise(ROWS[:4], cost=COST, ids=ODD_IDS)
     result.plot(tmp_path / "d.svg")

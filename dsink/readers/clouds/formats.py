@@ -18,6 +18,7 @@ from dsink.readers.files import format_suffix, parsing, refuse_name
 from dsink.readers.foreign import refuse_by_suffix
 from dsink.readers.frames import FRAME
 from dsink.readers.hints import Hints
+from dsink.readers.parquet import whole_frame
 from dsink.readers.text.table import reading_text, text_lines
 from dsink.readers.workbook import sheet_lines
 
@@ -57,7 +58,7 @@ def read_file(path: Path, name: str | None, keys: Sequence[str], hints: Hints) -
             return PointsInText(path, *text_lines(path, hints), hints, keys).read()
     if suffix in PARQUET_SUFFIXES:
         with parsing(path, "Parquet", optional("pyarrow", "formats").ArrowException):
-            return from_frame(optional("pandas", "formats").read_parquet(path), path, keys, hints)
+            return from_frame(whole_frame(path), path, keys, hints)
     if suffix == ".fcs":
         return read_fcs(path, keys, hints)
     for column in keys:
