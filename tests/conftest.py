@@ -1,9 +1,11 @@
 import os
+import signal
 
 import numpy as np
 import pytest
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # for subprocesses: the tests already fill the cores
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A script's background job would ignore Ctrl-C.
 
 
 @pytest.fixture(scope="session")

@@ -40,7 +40,7 @@ def read_mtx(path: Path, name: str | None, transpose: bool = False) -> Table:
     `transpose` says that the caller will transpose the table.
     """
     with parsing(path, "Matrix Market", OverflowError):
-        matrix = scipy.io.mmread(path)
+        matrix = scipy.io.mmread(path, spmatrix=False)
     barcodes = _standard_list(path, "barcodes")
     features = _standard_list(path, "features") or _standard_list(path, "genes")
     if barcodes and features:

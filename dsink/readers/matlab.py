@@ -46,7 +46,7 @@ def _load_classic(path: Path, wanted: str | None) -> dict[str, Any]:
     classes = (*NUMBER_CLASSES, "cell", "struct")
     names = [found for found, _, kind in scipy.io.whosmat(path) if kind.startswith(classes)]
     names = [wanted] if wanted in names else names
-    loaded = scipy.io.loadmat(path, variable_names=names) if names else {}
+    loaded = scipy.io.loadmat(path, variable_names=names, spmatrix=False) if names else {}
     return {name: _from_classic(loaded[name]) for name in names}
 
 

@@ -1,5 +1,6 @@
 """Job files, through the command line."""
 
+import inspect
 import json
 import shutil
 from dataclasses import fields
@@ -66,7 +67,7 @@ def test_every_flag_that_names_a_file_is_relative_to_the_job_file(job, tmp_path)
     described = [
         field.name
         for field in fields(Sources)
-        if Sources.__doc__.split(f"\n    {field.name}\n")[1].strip().startswith(("A file", "A second collection"))
+        if inspect.getdoc(Sources).split(f"\n{field.name}\n")[1].strip().startswith(("A file", "A second collection"))
     ]
     assert {"against", "cost", "points"} <= {*described}
     found = read_job(job("".join(f'{name} = "a/b"\n' for name in described)))

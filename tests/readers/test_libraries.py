@@ -25,8 +25,10 @@ VALUES = np.array([[0.25, 0, 1.5, 2], [1, 2.75, 0, 0.5], [0, 1, 3, 0.25]])
 IDS = ["p", "q", "r"]
 BINS = [400.5, 410.0, 425.0, 430.0]
 PBMC = Path(scanpy.__file__).parent / "datasets" / "10x_pbmc68k_reduced.h5ad"
+needs_old_file = pytest.mark.skipif(not PBMC.exists(), reason="only older releases of Scanpy include this file")
 
 
+@needs_old_file
 def test_a_file_from_before_anndata_0_7():
     cells = anndata.read_h5ad(PBMC)
     raw = dsink.read(f"{PBMC}:raw")
@@ -39,6 +41,7 @@ def test_a_file_from_before_anndata_0_7():
         dsink.read(f"{PBMC}:counts")
 
 
+@needs_old_file
 def test_such_a_file_can_be_annotated(client, tmp_path):
     raw = dsink.read(f"{PBMC}:raw")
     result = dsink.pairwise(raw, cost=dsink.Grid(765), value="independence", cluster=client)
