@@ -23,10 +23,12 @@ EMULATED_ROWS = 28  # These tiles take long enough for a kill to fall among them
 TILE = 4
 PATIENCE_SECONDS = 7200  # An emulated CPU takes minutes to compile a solver.
 
-# Wine 8 has no WMI, and its clock never gives two equal readings, for which Dask waits. Windows needs neither patch.
+# Wine 8 has no WMI and no CopyFile2, and its clock never gives two equal readings, for which Dask waits.
+# Windows needs none of these patches.
 WINE_PATCHES = """\
 import sys, time
 sys.modules["_wmi"] = None
+import _winapi; del _winapi.CopyFile2
 import distributed.metrics
 distributed.metrics._WindowsTime.resync = lambda self: setattr(self, "delta", self.base_timer() - time.perf_counter())
 """

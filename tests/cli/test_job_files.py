@@ -4,6 +4,7 @@ import inspect
 import json
 import shutil
 from dataclasses import fields
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -25,7 +26,7 @@ def job(tmp_path, digits, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def write(text, start='input = "x.npy"\nout = "out.zarr"\n', **options):
-        (folder / "job.toml").write_text(start + text, **options)
+        (folder / "job.toml").write_text(start + text, **{"encoding": "utf-8"} | options)
         return "my jobs/job.toml"
 
     return write
@@ -71,7 +72,7 @@ def test_every_flag_that_names_a_file_is_relative_to_the_job_file(job, tmp_path)
     ]
     assert {"against", "cost", "points"} <= {*described}
     found = read_job(job("".join(f'{name} = "a/b"\n' for name in described)))
-    assert {found[name] for name in described} == {str(tmp_path / "my jobs/a/b")}
+    assert {Path(found[name]) for name in described} == {tmp_path / "my jobs/a/b"}
 
 
 @pytest.mark.parametrize(
