@@ -3,7 +3,7 @@
 python -m tests.benchmarks.clouds [NAME ...] [--data DIR] [--no-peers]
 
 The rules are those of `peers.py`, except that a pair's cost is part of everyone's work, and that a peer gets the
-fastest of its forms for each pair. Rates are by CPU time, which a busy machine changes less than it does the clock's.
+fastest of its forms for each pair. dsink is charged for every core from the start of its job to the end.
 """
 
 import argparse
@@ -35,8 +35,8 @@ class Case:
         some = rng.choice(np.concatenate(samples), 2000)
         self.samples = samples
         self.reg = float(np.median(cdist(some, some, "sqeuclidean"))) / LAM
-        count = 8 if np.median(list(map(len, samples))) > 200 else 200
-        self.pairs = rng.choice(len(samples), (min(count, len(samples) // 2), 2), replace=False)
+        count = 32 if np.median(list(map(len, samples))) > 200 else 200
+        self.pairs = [rng.choice(len(samples), 2, replace=False) for _ in range(count)]
         self.true = np.array([converged(samples[i], samples[j], self.reg) for i, j in self.pairs])
 
     def checked_error(self, result):
@@ -127,23 +127,23 @@ def in_a_new_process(function, *arguments, cores=None):
 
 
 def timed_job(samples, reg, folder, **options):
-    """After a small job to warm up: the result, and its seconds by the clock and of CPU time."""
+    """After a small job to warm up: the result, and its seconds."""
     run = partial(dsink.pairwise, reg=reg, progress=False, out=f"{folder}/timed.zarr", overwrite=True, **options)
     run(dsink.Clouds(samples[-8:]))
-    began = np.array([time.perf_counter(), time.process_time()])
+    began = time.perf_counter()
     result = run(dsink.Clouds(samples))
-    return result, *([time.perf_counter(), time.process_time()] - began)
+    return result, time.perf_counter() - began
 
 
 def whole_matrix(name, data, with_peers):
     case = Case(cloud_samples(name, data))
     with tempfile.TemporaryDirectory() as folder:
-        result, seconds, busy = timed_job(case.samples, case.reg, folder, device="cpu")
+        result, seconds = timed_job(case.samples, case.reg, folder, device="cpu")
         error = case.checked_error(result)
         status = result.status()
-    rate = status.pairs_total / busy
+    rate = status.pairs_total / seconds / len(os.sched_getaffinity(0))
     iterations = sum(work["iterations"] for work in status.solvers.values()) / status.pairs_total
-    line = f"{name}: {rate:,.0f} pairs a CPU-second in {seconds:.1f} s, {iterations:.1f} iterations, error {error:.0e}"
+    line = f"{name}: {rate:,.0f} pairs/s/core in {seconds:.1f} s, {iterations:.1f} iterations, error {error:.0e}"
     if with_peers:
         rates = in_a_new_process(peer_rates, case, cores=1)
         others = ", ".join(f"{peer} {rate:,.1f}" for peer, rate in rates.items())
