@@ -1,6 +1,7 @@
 """Timing a GPU's solver against the one that it would replace, since which is faster depends on the card."""
 
 import logging
+import math
 import time
 
 import numpy as np
@@ -9,27 +10,33 @@ from dsink.devices import Device, Gpu
 from dsink.solvers.base import PairBatch, Solver, never_cancelled
 from dsink.solvers.stopping import StoppingRule
 
-SOURCES = 8
-PAIRS_PER_PROCESSOR = 8
+# A small sample times the launches and not the products, so it is as large as these two limits allow.
+SAMPLE_ENTRIES = 2**24  # This limits the number of its pairs times the number of bins.
+SAMPLE_SHARE = 1 / 64  # Of the pairs that the batch's rows have.
+MIN_PAIRS_PER_PROCESSOR = 8
 MAX_ITER = 100  # This keeps a race short where pairs converge slowly.
 
 logger = logging.getLogger(__name__)
 
 
 def wins_race(solver: Solver, rival: Solver, batch: PairBatch, stop: StoppingRule, device: Device) -> bool:
-    """Whether `solver` takes less time than `rival` on enough pairs of the batch's rows to fill the card."""
+    """Whether `solver` takes less time than `rival` on a sample of the pairs of the batch's rows."""
     assert isinstance(device, Gpu)
-    count = PAIRS_PER_PROCESSOR * device.card.limits.processors
-    source, target = np.divmod(np.arange(count), -(-count // SOURCES))
-    sample = batch._replace(
-        source=np.sort(source % batch.sources.shape[0]),
-        target=batch.targets.shape[0] - 1 - target % batch.targets.shape[0],
-        offset=np.zeros(count),
-    )
+    sample = _sample(batch, MIN_PAIRS_PER_PROCESSOR * device.card.limits.processors)
     stop = stop._replace(max_iter=min(stop.max_iter, MAX_ITER))
     own, other = (_seconds(entrant, sample, stop) for entrant in (solver, rival))
-    logger.debug("%d pairs took %.4f s in %s, and %.4f s in %s", count, own, solver.name, other, rival.name)
+    logger.debug("%d pairs took %.4f s in %s, and %.4f s in %s", sample.size, own, solver.name, other, rival.name)
     return own < other
+
+
+def _sample(batch: PairBatch, least: int) -> PairBatch:
+    """The first sources against the last targets. It is square, so that warm starts repay their set-up as in a job."""
+    sources = batch.sources.shape[0]
+    targets = batch.targets.shape[0]
+    count = max(min(SAMPLE_ENTRIES // batch.geometry.cost.bins, int(SAMPLE_SHARE * sources * targets)), least)
+    height = min(math.isqrt(count), sources)
+    source, target = np.divmod(np.arange(count), -(-count // height))
+    return batch._replace(source=source, target=targets - 1 - target % targets, offset=np.zeros(count))
 
 
 def _seconds(solver: Solver, batch: PairBatch, stop: StoppingRule) -> float:

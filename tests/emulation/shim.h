@@ -149,6 +149,17 @@ inline void __syncwarp() { __shfl_sync(0, 0, 0); }
 // Only one fiber runs at a time, so every operation is atomic.
 template <typename T> T atomicAdd(T* place, T number) { return std::exchange(*place, *place + number); }
 
+template <typename T> T __ldg(const T* place) { return *place; }
+
+// A card's logarithm may be off by 2^-22, or by two units in the last place. This one always is.
+inline float rough_log2(float number) {
+    const float exact = log2f(number);
+    return exact + 0x1p-22f * fmaxf(fabsf(exact), 1);
+}
+#define __log2f rough_log2
+
+inline float __fdividef(float dividend, float divisor) { return dividend * (1 / divisor); }
+
 template <typename T> T rsqrt(T number) { return 1 / sqrt(number); }
 
 inline double __longlong_as_double(long long bits) {

@@ -9,6 +9,7 @@ typedef long long index_t;
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffffu;
 constexpr int MAX_WARPS = MAX_THREADS / WARP;
+constexpr int WARP_GROUP = 8;  // The sums of this many warps are loaded at once.
 constexpr int SUMS = 16;  // A block adds up at most this many numbers at once.
 
 // All shared memory is in this one array, whose size each launch gives.
@@ -21,6 +22,13 @@ INLINE bool is_finite(double number) { return fabs(number) < infinity(); }
 // Unlike fmax and fmin, these keep a NaN in their first argument, so that a failure cannot go unseen.
 template <typename T> INLINE T at_least(T number, T bound) { return number < bound ? bound : number; }
 template <typename T> INLINE T at_most(T number, T bound) { return number > bound ? bound : number; }
+
+// In float32 each of these takes two instructions or so. The library's functions take many more, for their last bit.
+constexpr real LOG2_E = real(1.4426950408889634);
+INLINE real quick_exp(real number) { return exp2(LOG2_E * number); }
+INLINE real quick_root(real square) { return square * rsqrt(square + real(1e-36)); }
+INLINE float quick_ratio(float dividend, float divisor) { return __fdividef(dividend, divisor); }
+INLINE double quick_ratio(double dividend, double divisor) { return dividend / divisor; }
 
 struct Add {
     template <typename T> INLINE T operator()(T left, T right) const { return left + right; }
@@ -98,7 +106,11 @@ struct Block {
         __syncthreads();
         total = 0;
 #pragma unroll 1
-        for (int warp = 0; warp < warp_count(); ++warp) total += parts[warp * COUNT + lane() % COUNT];
+        for (int first = 0; first < warp_count(); first += WARP_GROUP) {
+#pragma unroll
+            for (int warp = first; warp < first + WARP_GROUP; ++warp)
+                total += warp < warp_count() ? parts[warp * COUNT + lane() % COUNT] : 0;
+        }
         return total;
     }
 

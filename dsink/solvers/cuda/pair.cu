@@ -21,7 +21,7 @@ static_assert(Block::BYTES + Modes::BYTES == FIXED_SHARED_BYTES, "the host must 
 //
 // For POINTS, `terms` has a row for each result instead, with g on the target's summary, and the summaries are the rows
 // of the targets from `first_target` on. A `width` of 0 stands for g = 0. With no terms, reg is lowered in steps.
-extern "C" __global__ void __launch_bounds__(PAIR_THREADS, MIN_BLOCKS)
+extern "C" __global__ void __launch_bounds__(PAIR_THREADS, 1)
 solve_pairs(const real* __restrict__ given_rules, int max_iter, const real* __restrict__ kernel_numbers,
             const int* __restrict__ kernel_shape, const index_t* __restrict__ source_starts,
             const int* __restrict__ source_bins, const real* __restrict__ source_masses,

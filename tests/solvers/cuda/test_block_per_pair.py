@@ -4,6 +4,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+from scipy import sparse
 
 from dsink import Grid, Points
 from dsink.devices import CPU, gpu
@@ -12,7 +13,7 @@ from dsink.solvers.array.log_domain import LogDomainSolver
 from dsink.solvers.base import never_cancelled
 from dsink.solvers.cuda.block_per_pair import BlockPerPairSolver
 from dsink.solvers.cuda.pair import layouts
-from dsink.solvers.cuda.pair.variants import CANCELLED_RUNS, VARIANTS
+from dsink.solvers.cuda.pair.variants import CANCELLED_RUNS, VARIANTS, Variant
 from dsink.solvers.geometry import Geometry
 from tests import reference, reference_variants
 from tests.device_fixtures import DEVICES, device_named
@@ -47,6 +48,35 @@ def test_odd_sizes_and_one_bin_rows_match_the_reference(card, dtype, value):
     cost, rows, others = np.random.default_rng(0).random((70, 70)), rows_with(70, 1, 9, 33), rows_with(70, 1, 2, 5, 65)
     found = kernel_values(card, dtype, cost, rows, others, reg=0.06, value=value)
     assert_promise(found, true_matrix(rows, cost, 0.06, value, others), cost)
+
+
+@pytest.mark.parametrize("value", ["sinkhorn", "objective"])
+@pytest.mark.parametrize("least", [0, 40, 45, 80])
+def test_costs_on_either_side_of_the_limit_for_an_unshifted_kernel_are_right_in_float32(one_card, least, value):
+    """Up to 48 reg, no column is shifted. At 80, an unshifted K would underflow."""
+    cost = least + 7.9 * np.random.default_rng(0).random((70, 70))
+    rows = rows_with(70, 1, 25, 65)
+    found = kernel_values(one_card, "float32", cost, rows, rows, reg=1.0, value=value, tol=1e-5)
+    np.testing.assert_allclose(found, true_matrix(rows, cost, 1.0, value), rtol=2e-5)
+
+
+@pytest.mark.parametrize("reg", [0.2, 0.8, 1.5, 1e4])
+def test_a_transport_cost_comes_from_logarithms_only_where_they_are_accurate(one_card, reg):
+    """At a large reg, K is so near 1 that its logarithm has few right digits."""
+    cost = np.random.default_rng(0).random((70, 70))
+    rows = rows_with(70, 25, 65)
+    found = kernel_values(one_card, "float32", cost, rows, rows, reg=reg, tol=3e-6)
+    np.testing.assert_allclose(found, true_matrix(rows, cost, reg), rtol=1e-5)
+
+
+def test_a_large_grid_has_a_multiprocessor_to_itself_and_is_right(one_card):
+    grid = Grid((48, 45), "sqeuclidean")
+    assert Variant("grid", "balanced", "float32").block_threads(48 * 48 // 4) == 256
+    cost = grid.block(*[np.arange(grid.bins)] * 2)
+    a, b = rows_with(grid.bins, 2000, 900)
+    solver = BlockPerPairSolver("float32", one_card, "grid")
+    found = solve_alone(solver, make_evaluator(grid, reg=300.0), a[None], b[None])
+    assert_promise(found, np.array([[plain_sinkhorn(a, b, cost, 300.0)]]), cost)
 
 
 def test_float64_reaches_a_tight_tol(card):
@@ -231,6 +261,15 @@ def test_a_grid_goes_to_whichever_solver_was_timed_the_faster(monkeypatch, secon
     for _ in range(2):
         assert pairs_by_solver(solve_pairs(evaluator, rows_with(400, 400, 399))) == {solver: 4}
     assert timed == ["cuda.grid", "cuda.dense"]
+
+
+@pytest.mark.parametrize(("rows", "sources", "pairs"), [(3, 3, 100), (512, 64, 4096), (4096, 512, 2**18)])
+def test_a_race_takes_a_square_sample_that_grows_with_the_job(rows, sources, pairs):
+    evaluator = make_evaluator(Grid(64), lam=2)
+    given = sparse.csr_array(np.ones((rows, 64)))
+    sample = race._sample(evaluator.batch(given, given, [0], [0]), least=100)
+    assert sample.size == pairs and len(set(sample.source)) == sources and (np.diff(sample.source) >= 0).all()
+    assert sample.target.min() == max(rows - pairs // sources, 0) and sample.target.max() == rows - 1
 
 
 @needs_compiler

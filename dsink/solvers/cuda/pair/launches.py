@@ -81,7 +81,7 @@ def queue(
     m = np.diff(batch.targets.indptr).astype(np.int64)[runs.targets]
     order = np.argsort(-n, kind="stable")
     typical = pair_size(variant, batch.geometry, _typical(n), _typical(m))
-    threads = min(round_up(int(typical.threads), WARP), variant.max_threads)
+    threads = variant.block_threads(int(typical.threads))
     shape = _block_shape(device, kernel.num_regs, threads, int(typical.shared_bytes))
     if variant.layout == "points":  # It has no K to fill the rest with.
         shape = shape._replace(shared_bytes=min(shape.shared_bytes, round_up(int(typical.shared_bytes), SHARED_STEP)))

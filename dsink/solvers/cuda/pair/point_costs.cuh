@@ -9,7 +9,6 @@
 
 constexpr int SHARERS = 4;
 constexpr int OTHERS = sizeof(real) == 4 ? 8 : 2;  // A lane's tile is SHARERS own points by this many other points.
-constexpr real LOG2_E = real(1.4426950408889634);
 
 static_assert(ROW_GROUP % OTHERS == 0, "u must be padded to whole tiles");
 
@@ -43,8 +42,8 @@ template <bool TIMES_COST> struct Product {
         real part = 0;
 #pragma unroll
         for (int k = 0; k < OTHERS; ++k) {
-            // The sum of the shifts comes first, so that K has the same bits from either side. exp2 is one instruction.
-            const real entry = exp2(LOG2_E * fma(-scale, costs[k], own_shift + others.shifts[k]));
+            // The sum of the shifts comes first, so that K has the same bits from either side.
+            const real entry = quick_exp(fma(-scale, costs[k], own_shift + others.shifts[k]));
             part = fma(TIMES_COST ? entry * costs[k] : entry, others.scalings[k], part);
         }
         sum.add(part);
@@ -147,12 +146,9 @@ struct PointCosts {
 #pragma unroll
         for (int at = 0; at < SHARERS * OTHERS; ++at) {
             real& cost = costs[at / OTHERS][at % OTHERS];
-            cost = root(cost);
+            cost = quick_root(cost);
         }
     }
-
-    // sqrt would call a subroutine for its last bit, which the stopping rule does not need.
-    INLINE static real root(real square) { return square * rsqrt(square + real(1e-36)); }
 
     // Call `finish(i, total)` for each own point, the padding included. `scalings` are those of the other points.
     template <typename Total, typename Finish>

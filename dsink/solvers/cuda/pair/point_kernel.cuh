@@ -93,7 +93,7 @@ struct PointKernel : PointCosts {
         }
         spread = block.total(spread);
         const bool is_squared = form == SQUARES || form == PRODUCTS;
-        return log(real(row.size)) + block.largest(rarity) + 2 * (is_squared ? spread : root(spread * features));
+        return log(real(row.size)) + block.largest(rarity) + 2 * (is_squared ? spread : quick_root(spread * features));
     }
 
     // Become the kernel of the cost `scale * C - absorbed`.

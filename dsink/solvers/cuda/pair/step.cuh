@@ -81,7 +81,7 @@ struct Stepper {
         real sums[SUMS] = {};
         FOR_OWN(i, state.n) {
             const real step = state(S, i);
-            const real residual = (step - state(F, i)) * sqrt(state(A, i));
+            const real residual = (step - state(F, i)) * quick_root(state(A, i));
             const real change = has_previous ? residual - state(RESIDUAL, i) : 0;
             if (has_previous) {
                 state(STEP_CHANGES + newest, i) = step - state(STEP, i);
@@ -113,7 +113,7 @@ struct Stepper {
             const real diagonal = from_lane(entry, pivot * GRAM_COLUMNS + pivot);
             const real in_pivot_row = from_lane(entry, pivot * GRAM_COLUMNS + column);
             const real in_pivot_column = from_lane(entry, row * GRAM_COLUMNS + pivot);
-            const real scaled = diagonal > 0 ? in_pivot_row / diagonal : 0;
+            const real scaled = diagonal > 0 ? quick_ratio(in_pivot_row, diagonal) : 0;
             entry = row == pivot ? scaled : entry - in_pivot_column * scaled;
         }
         return entry;

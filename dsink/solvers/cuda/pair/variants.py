@@ -8,7 +8,7 @@ from dsink.devices import Device
 from dsink.problem.settings import Dtype
 from dsink.solvers import point_forms
 from dsink.solvers.acceleration import anderson, preconditioner, scaling
-from dsink.solvers.cuda.launch import MAX_THREADS, PAIR, WARP, kernel_on
+from dsink.solvers.cuda.launch import MAX_THREADS, PAIR, WARP, kernel_on, round_up
 from dsink.solvers.newton.unbalanced_value import MAX_UNDERFLOW_GAP
 from dsink.solvers.stopping import MIN_RATIO, RATIO_MARGIN
 
@@ -44,8 +44,13 @@ class Variant(NamedTuple):
 
     @property
     def max_threads(self) -> int:
-        """In a block. With more, MIN_BLOCKS blocks would leave a thread too few registers."""
-        return 192 if (self.layout, self.dtype) == ("matrix", "float32") else 128
+        """On a multiprocessor. More would leave a thread too few registers."""
+        return 384 if (self.layout, self.dtype) == ("matrix", "float32") else 256
+
+    def block_threads(self, places: int) -> int:
+        """For pairs that could keep this many threads busy. A large grid or cloud has a multiprocessor to itself."""
+        is_alone = self.layout != "matrix" and places >= MIN_BLOCKS * self.max_threads
+        return min(round_up(places, WARP), self.max_threads // (1 if is_alone else MIN_BLOCKS))
 
     @property
     def fixed_shared_bytes(self) -> int:
@@ -60,7 +65,6 @@ class Variant(NamedTuple):
             "SCALING": int(self.loop == "scaling"),
             "POINTS": int(self.layout == "points"),
             "PAIR_THREADS": self.max_threads,
-            "MIN_BLOCKS": MIN_BLOCKS,
             "FIXED_SHARED_BYTES": self.fixed_shared_bytes,
             "SOURCE_ARRAYS": SOURCE_ARRAYS,
             "CANCELLED_RUNS": CANCELLED_RUNS,
