@@ -20,6 +20,7 @@ from tests.benchmarks.workloads import Workload
 
 ACCURACY = 1e-3
 SOURCES, TARGETS = 5, 128
+MIN_SHARED_FILL = 0.1
 THRESHOLDS = (1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 1e-6)
 ITERATIONS = sorted({round(2 * 1.15**step) for step in range(50)})
 
@@ -120,7 +121,12 @@ def sample(work: Workload) -> tuple[np.ndarray, np.ndarray]:
 
 
 def converged(work: Workload, a: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """Plain float64 Sinkhorn, far past the accuracy that is compared."""
+    """Plain float64 Sinkhorn, far past the accuracy that is compared.
+
+    Targets that share few bins are solved one at a time, since one slow pair would keep the whole batch going.
+    """
+    if len(targets) > 1 and np.count_nonzero(targets) < MIN_SHARED_FILL * len(targets) * targets.any(axis=0).sum():
+        return np.concatenate([converged(work, a, target[None]) for target in targets])
     if work.separable_shape:
         matrix = work.matrix
         down, across = (np.exp(-(np.subtract.outer(range(n), range(n)) ** 2) / work.reg) for n in work.separable_shape)
