@@ -28,6 +28,7 @@ from tests.benchmarks import gpu_clouds, peers, workloads
 
 JOB_SECONDS = 8  # The timed job is made larger until it takes at least half of this.
 PRODUCT_SIDE = 8192
+MAX_POT_ENTRIES = 2**32  # On CuPy, POT's test of convergence holds every plan of a batch, more than once.
 
 
 class Size(NamedTuple):
@@ -120,6 +121,7 @@ def pot_batched(case, a, targets):
 
     xp = np if case.rehearse else cards_for("gpu")[0].cupy
     a, targets, cost = peers.trimmed(a, targets, case.work.matrix)
+    targets = targets[: MAX_POT_ENTRIES // cost.size]
     given = [xp.asarray(array, order="C") for array in (a, targets.T, cost)]
 
     def run(iterations):
@@ -173,7 +175,7 @@ def peer_rate(case, form):
 def peer_row(case, rate, how):
     if not rate:
         return None, f"no number of iterations is within {peers.ACCURACY}"
-    return rate, f"solver only, in batches of {case.size.targets:,}; {how}"
+    return rate, f"solver only, in batches of up to {case.size.targets:,}; {how}"
 
 
 def pot_rate(case):

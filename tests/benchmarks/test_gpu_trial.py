@@ -21,6 +21,14 @@ def test_a_rate_is_measured_at_the_required_accuracy(name, workload):
         assert gpu_rates.MEASURES[name](gpu_rates.case_of(workload, rehearse=True))[0] > 0
 
 
+def test_pot_is_given_no_more_plans_than_a_card_holds(monkeypatch):
+    case = gpu_rates.case_of("cells", rehearse=True)
+    a = case.sources[0]
+    targets = case.targets()
+    monkeypatch.setattr(gpu_rates, "MAX_POT_ENTRIES", (a > 0).sum() * targets.any(axis=0).sum())
+    assert len(targets) == 2 and len(gpu_rates.pot_batched(case, a, targets)[0]()) == 1
+
+
 def test_each_workload_is_compared_with_its_own_fastest_peer(tmp_path):
     trial = Trial(None, False, tmp_path)
     trial.rates = {("dsink", "digits"): 8e6, ("pot", "digits"): 1e6, ("ott", "digits"): 2e6, ("pot", "text"): 4e6}
