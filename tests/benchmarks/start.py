@@ -57,7 +57,8 @@ def main():
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as os.environ["CUPY_CACHE_DIR"]:
         seconds, solvers = first_job(arguments.name, arguments.data)
-    print(f"{len(seconds)} programs in {sum(seconds):.1f} CPU-seconds, for {', '.join(solvers)}")
+    print(f"{len(seconds)} programs in {sum(seconds):.1f} CPU-seconds, for {', '.join(solvers)}", flush=True)
+    os._exit(0)  # At a normal exit, CuPy would free its memory through callbacks that Python has already destroyed.
 
 
 if __name__ == "__main__":

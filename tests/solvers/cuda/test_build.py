@@ -2,7 +2,10 @@
 
 import os
 import re
+import subprocess
+import sys
 from importlib import resources
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -70,3 +73,9 @@ def test_every_kernel_compiles_cleanly_and_stays_in_registers(nvrtc, name, archi
     local = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", log)
     assert local == [("0", "0", "0")] * source.count("__global__"), log
     assert "smem" not in log, "the launch code counts only the pool as shared memory"
+
+
+def test_a_first_job_compiles_four_programs_through_the_real_cupy(nvrtc):
+    command = [sys.executable, "-m", "tests.benchmarks.start"]
+    printed = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True, check=True).stdout
+    assert re.fullmatch(r"4 programs in .* for cuda.block_per_pair/float32\n", printed)
