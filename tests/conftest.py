@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # for subprocesses: the tests already fill the cores
+os.environ["DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED"] = "False"  # The profiler can deadlock Python 3.11.
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A script's background job would ignore Ctrl-C.
 
 

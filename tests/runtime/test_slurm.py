@@ -12,9 +12,12 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from distributed import Client
 
 import dsink
+from dsink.problem.clusters import Slurm
 from dsink.runtime.clusters import allocations
+from dsink.runtime.clusters.slurm import slurm_cluster
 from dsink.storage.files import files_at
 from dsink.storage.lease import live_holder
 from tests.processes import records, run, started
@@ -70,6 +73,17 @@ def test_jobs_of_several_processes_finish_a_matrix(digits, store, tmp_path):
     result = dsink.pairwise(digits[:60], out=store, cluster=cluster)
     np.testing.assert_array_equal(result.to_numpy(), dsink.pairwise(digits[:60], workers=1).to_numpy())
     assert not private_keys(tmp_path)
+    wait_until(lambda: not queue())
+
+
+def test_workers_run_without_the_profiler_that_can_deadlock_python(tmp_path, monkeypatch):
+    monkeypatch.setenv("DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED", "True")
+    spec = Slurm(cores=1, memory="2GB", host="127.0.0.1", logs=str(tmp_path / "logs"))
+    with slurm_cluster(spec) as jobs, Client(jobs.cluster, set_as_default=False) as client:
+        jobs.cluster.scale(jobs=1)
+        client.wait_for_workers(1, timeout=120)
+        (callbacks,) = client.run(lambda dask_worker: list(dask_worker.periodic_callbacks)).values()
+    assert "heartbeat" in callbacks and "profile" not in callbacks
     wait_until(lambda: not queue())
 
 

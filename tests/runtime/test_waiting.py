@@ -15,6 +15,7 @@ from distributed import LocalCluster, Scheduler, Status, Worker, get_worker
 
 import dsink
 from dsink.cli import main
+from dsink.runtime.clusters.local import local_cluster
 from dsink.runtime.driver import client as task_client
 from dsink.runtime.worker.matrix import MatrixContext
 from tests.processes import LOOPBACK, read_records, records, started
@@ -48,6 +49,12 @@ def job_on(cluster, rows, store):
 
 def status_once(store, waiting_for):
     return wait_until(lambda: waiting_for in ((status := dsink.status(store)).waiting_for or "") and status)
+
+
+def test_local_workers_run_without_the_profiler_that_can_deadlock_python():
+    with dask.config.set({"distributed.worker.profile.enabled": True}), local_cluster(1, "cpu") as own:
+        (worker,) = own.workers.values()
+        assert "heartbeat" in worker.periodic_callbacks and "profile" not in worker.periodic_callbacks
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGSTOP")

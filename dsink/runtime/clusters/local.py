@@ -25,7 +25,7 @@ NO_MONITORING = {
     "distributed.scheduler.active-memory-manager.start": False,
     "distributed.admin.tick.interval": "1 s",
     "distributed.admin.system-monitor.interval": "1 h",
-    "distributed.worker.profile.enabled": False,
+    "distributed.worker.profile.enabled": False,  # The profiler can also deadlock Python 3.11.
     "distributed.admin.system-monitor.gil.enabled": False,
 }
 # The whole cluster is suspended with this process. On waking it must not take the silence for death or idleness.

@@ -24,6 +24,7 @@ from dsink.problem.clusters import Slurm
 from dsink.runtime.clusters.allocations import Allocations
 
 HTTP_ADDRESS = "127.0.0.1:0"  # Dask's HTTP ports have no authentication, even beside TLS.
+NO_PROFILER = "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED=False"  # The profiler can deadlock Python 3.11.
 
 
 def _jobqueue() -> Any:
@@ -37,10 +38,15 @@ def _jobqueue() -> Any:
 
 
 def _job_class() -> type:
-    """dask-jobqueue's job, which would cancel its number on the default cluster wherever `--clusters` had sent it."""
+    """dask-jobqueue's job, with no profiler, and cancelled on whichever cluster `--clusters` has sent it to."""
 
     class Job(_jobqueue().slurm.SLURMJob):  # type: ignore[misc]
         slurm_cluster: str | None = None
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs)
+            # A line in the prologue would displace the prologue of the user's Dask configuration.
+            self._command_template: str = f"{NO_PROFILER} {self._command_template}"
 
         def _job_id_from_submit_output(self, out: str) -> str:
             if elsewhere := re.search(r"\d(?: on cluster |;)([\w.-]+)", out):  # The second form is --parsable's.
