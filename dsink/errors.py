@@ -8,6 +8,9 @@ MAX_MESSAGE_CHARACTERS = 4000
 # What a terminal would obey, or XML would refuse: control characters other than a new line, those that reorder or
 # break a line, and the surrogates that stand for the bytes of a file's name that are not UTF-8.
 UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+# A path that was made from a URL has lost one of its two slashes.
+URL_LOGIN = re.compile(r"(?<=\w\w:/)(/?)(?:[^\s/:]*:\S*|[^\s/]*)@")
+URL_QUERY = re.compile(r"(?<=\w\w:/)([^\s?]*\?)[^\s\"']*[^\s\"'.,;:)]")
 
 
 class DsinkError(Exception):
@@ -22,6 +25,9 @@ class DsinkError(Exception):
     ...     print(error)
     lam must be a positive, finite number, not -1
     """
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*(without_secrets(each) if isinstance(each, str) else each for each in arguments))
 
     def __str__(self) -> str:
         return printable(super().__str__())
@@ -64,9 +70,15 @@ class DsinkWarning(UserWarning):
 
 def printable(text: str) -> str:
     """Text that may quote a user's file, made safe to show. Escapes replace what is not, and a flood is cut short."""
+    text = without_secrets(text)
     if len(text) > MAX_MESSAGE_CHARACTERS:
         text = f"{text[: MAX_MESSAGE_CHARACTERS // 2]}...{text[-MAX_MESSAGE_CHARACTERS // 4 :]}"
     return UNPRINTABLE.sub(lambda match: escaped(match[0]), text)
+
+
+def without_secrets(text: str) -> str:
+    """The text with stars for the login and the query of any URL, which may hold a password or a signature."""
+    return URL_QUERY.sub(r"\1***", URL_LOGIN.sub(r"\1***@", text)) if ":/" in text else text
 
 
 def escaped(character: str) -> str:

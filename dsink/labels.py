@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
-from dsink.errors import escaped, printable
+from dsink.errors import escaped, printable, without_secrets
 
 # A spreadsheet evaluates a cell that begins like this, unless an apostrophe comes first.
 FORMULA = re.compile(r"'*\s*[=+\-@]")
@@ -48,8 +48,8 @@ class BinNames(list[str]):
     """Names that keep their lookup table, so that matching a few words does not read a whole vocabulary again."""
 
     @classmethod
-    def of(cls, names: Sequence[str] | None) -> "BinNames | None":
-        return names if names is None or isinstance(names, cls) else cls(names)
+    def of(cls, names: Sequence[str]) -> "BinNames":
+        return names if isinstance(names, cls) else cls(names)
 
     @cached_property
     def keys(self) -> list[str]:
@@ -73,6 +73,11 @@ def is_positional(names: Iterable[str]) -> bool:
     return all(name == str(place) for place, name in enumerate(names))
 
 
+def are_missing(names: Iterable[str] | None) -> bool:
+    """Whether an axis has no names, or only its positions."""
+    return names is None or is_positional(names)
+
+
 def are_named_alike(first: str, second: str) -> bool:
     """Whether two names begin alike or differ only at the end, as bin1 and bin2, geneA and geneB, or x and y do."""
     first, second = (re.sub(r"[\d.,]+", "", name.strip().casefold()) for name in (first, second))
@@ -86,7 +91,7 @@ def natural_order(name: str) -> tuple[list[Any], str]:
 
 def shortened(text: str, most: int = 60) -> str:
     """Text from a file as one printable line of at most `most` characters, for a message or a picture."""
-    text = printable(re.sub(r"\s*[\r\n]\s*", " ", text[: 2 * most]))
+    text = printable(re.sub(r"\s*[\r\n]\s*", " ", without_secrets(text)[: 2 * most]))
     return text if len(text) <= most else f"{text[: most - 3]}..."
 
 

@@ -17,7 +17,7 @@ from scipy import sparse
 import dsink
 from dsink import arrays
 from dsink.api.inputs import build_problem
-from dsink.readers import lazy, sampling
+from dsink.readers import lazy
 from dsink.readers.text import table as text_table
 from dsink.samples import source as row_sources
 from dsink.storage.claiming import claim
@@ -96,7 +96,7 @@ def test_a_file_is_read_here_even_if_the_active_client_has_no_workers(images, tm
 def small_blocks(monkeypatch):
     """A few megabytes count as a large file."""
     monkeypatch.setattr(row_sources, "MAX_LOADED_ENTRIES", 2**14)
-    for module in (arrays, sampling, text_table):
+    for module in (arrays, text_table):
         monkeypatch.setattr(module, "BLOCK_ENTRIES", 2**14)
     monkeypatch.setattr(text_table, "HEAD_CELLS", 0)
 
@@ -127,7 +127,7 @@ LARGE_KINDS = ["h5ad", "h5ad csc", "zarr", "h5", "parquet", "parquet transposed"
 @pytest.mark.filterwarnings("ignore:.*[Zz]arr", "error::dsink.DsinkWarning")
 @pytest.mark.parametrize("kind", ["h5ad", "h5ad csc", "h5", "parquet", "csv transposed"])
 def test_a_large_file_is_never_held_whole(kind, small_blocks, tmp_path, monkeypatch):
-    for module in (arrays, sampling, text_table):
+    for module in (arrays, text_table):
         monkeypatch.setattr(module, "BLOCK_ENTRIES", 2**15)
     values = np.random.default_rng(0).poisson(3, (1100, 1100)).astype(float)
     expected = copy_into(tmp_path / "whole.zarr", values, dsink.Grid(1100))
@@ -162,9 +162,9 @@ def test_labels_and_totals_in_a_large_parquet_folder(small_blocks, tmp_path):
     frame = pd.DataFrame(values, columns=[*"abcde"]).assign(All=values.sum(axis=1), batch=np.repeat(["u", "v"], 3000))
     frame.insert(0, "id", np.arange(6000) + 2**60)
     frame.to_parquet(tmp_path / "x.parquet", partition_cols=["batch"], index=False)
-    with pytest.warns(dsink.DsinkWarning, match='"batch"|"All"') as caught:
+    with pytest.warns(dsink.DsinkWarning, match='"All"') as caught:
         table = dsink.read(tmp_path / "x.parquet")
-    assert (len(caught), table.row_names[1], table.data.dtype) == (2, str(2**60 + 1), values.dtype)
+    assert (len(caught), table.row_names[1], table.data.dtype) == (1, str(2**60 + 1), values.dtype)
     np.testing.assert_array_equal(table, values)
 
 

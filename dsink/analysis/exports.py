@@ -58,7 +58,7 @@ class Export:
                 with open_text(stack.enter_context(staged(name))) as text:
                     text.write("id\n")
                     csv_writer(text).writerows([cell] for cell in id_cells(ids))
-            writer(self, stack.enter_context(staged(path)))
+            writer(self, stack.enter_context(staged(path, self.annotate)))
             for name in id_files:
                 name.unlink(missing_ok=True)
         return [path, *written]

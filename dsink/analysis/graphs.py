@@ -100,7 +100,7 @@ def export_graph(
         )
     if annotate is not None and (ending != ".h5ad" or not graph.against_itself):
         raise InputError("annotate adds a collection's own graph to an .h5ad file; leave it out here")
-    with staged(path) as temporary:
+    with staged(path, annotate) as temporary:
         if ending == ".h5ad":
             _write_h5ad(graph, temporary, annotate, key)
         elif ending == ".npz":

@@ -2,12 +2,14 @@
 
 import os
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from dsink.access import Access
 from dsink.errors import InputError, StoreError
 from dsink.storage.disk import sync, when_not_in_use
 from dsink.storage.files import LocalFiles
@@ -30,10 +32,11 @@ def checked_path(file: str | os.PathLike[str], overwrite: bool) -> Path:
 
 
 @contextmanager
-def staged(path: Path) -> Iterator[Path]:
+def staged(path: Path, copied: str | os.PathLike[str] | None = None) -> Iterator[Path]:
     """A temporary path to write. It is renamed to `path` if the block raises nothing, and is removed otherwise.
 
     A kill leaves its folder behind. So the folder has a lease, by which the next export beside it sees that it is dead.
+    A file that is replaced keeps its mode, and one that holds a `copied` file is no more readable than that.
     """
     try:
         for folder in path.parent.glob(f"{PARTIAL_PREFIX}*"):
@@ -42,10 +45,22 @@ def staged(path: Path) -> Iterator[Path]:
             temporary = Path(name, path.name)
             with lease(LocalFiles(temporary.parent)):
                 yield temporary
+                if path.exists():
+                    _keep_mode(path, temporary)
+                if copied is not None:
+                    Access.of(Path(copied).expanduser()).restrict(temporary)
                 sync([str(temporary)])
                 when_not_in_use(temporary.replace, path)
     except OSError as error:
         raise StoreError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def _keep_mode(old: Path, new: Path) -> None:
+    with suppress(PermissionError):  # Some file systems have no modes, and only a member can give a file to a group.
+        shutil.copymode(old, new)
+        if sys.platform != "win32":
+            os.chown(new, -1, old.stat().st_gid)
+    Access.of(old).restrict(new)
 
 
 def _remove_if_abandoned(folder: Path) -> None:

@@ -3,12 +3,14 @@
 import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
+from dsink.access import Access
 from dsink.errors import InputError
-from dsink.labels import as_text, counted, listed
+from dsink.labels import as_text, counted, listed, shortened
+from dsink.problem.preparation import require_alike
 from dsink.problem.settings import positive_count, positive_number
 from dsink.readers import Hints, is_path
 from dsink.readers.clouds.samples import from_files, from_samples, from_table
@@ -16,6 +18,18 @@ from dsink.readers.hints import Selection
 from dsink.samples.annotations import Preparation
 from dsink.samples.base import checked_ids
 from dsink.samples.clouds import CloudCollection, on_common_features
+
+
+class Reading(TypedDict, total=False):
+    """The options with which any table of points is read."""
+
+    drop_columns: Selection | None
+    rows: Selection | None
+    drop_rows: Selection | None
+    header: int | str | None
+    separator: str | None
+    decimal: str | None
+    encoding: str | None
 
 
 class Clouds:
@@ -34,6 +48,8 @@ class Clouds:
         unless the job is `unbalanced`. Without them, a sample's points share a mass of 1 evenly.
     ids
         A label for each sample.
+    columns, annotations, **reading
+        For DataFrames, as for `from_table`.
     max_points
         Keep at most this many points of each sample, drawn at random. The time of a pair grows with the product of
         its two sizes. This is an approximation, and the store records it.
@@ -43,8 +59,8 @@ class Clouds:
     Raises
     ------
     InputError
-        A sample is empty, has a coordinate that is not finite, or has other features than the rest. The message
-        names it.
+        A sample is empty, has a coordinate that is not finite, has other features than the rest, or has a column
+        that may be no feature. The message names it.
 
     Examples
     --------
@@ -64,22 +80,26 @@ class Clouds:
         *,
         weights: Any = None,
         ids: Sequence[Any] | None = None,
+        columns: Selection | None = None,
+        annotations: Selection | None = None,
         max_points: int | None = None,
         seed: int = 0,
+        **reading: Unpack[Reading],
     ) -> None:
         preparation = checked_preparation(max_points, seed)
+        hints = _hints(reading, columns=columns, annotations=annotations)
         given = _as_list(samples)
         if any(isinstance(sample, Clouds) for sample in given):
-            if weights is not None or max_points is not None:
+            if reading or any(option is not None for option in (weights, max_points, columns, annotations)):
                 raise InputError(
-                    "weights and max_points do not apply to Clouds that are joined; give them to each part"
+                    "weights, max_points and columns do not apply to Clouds that are joined; give them to each part"
                 )
             self._rows = _with_ids(_joined(given), ids)
             return
         keys = [*samples] if isinstance(samples, Mapping) else None
         ids = keys if ids is None else ids
         labels = None if ids is None else checked_ids(ids, len(given), "the Clouds")
-        self._rows = from_samples(given, _weights_of(weights, keys or labels, len(given)), labels, preparation)
+        self._rows = from_samples(given, _weights_of(weights, keys or labels, len(given)), labels, hints, preparation)
 
     @classmethod
     def from_table(
@@ -89,13 +109,14 @@ class Clouds:
         by: str,
         rep: str | None = None,
         columns: Selection | None = None,
+        annotations: Selection | None = None,
         weights: str | None = None,
+        asinh: float | None = None,
         max_points: int | None = None,
         seed: int = 0,
+        **reading: Unpack[Reading],
     ) -> "Clouds":
         """The samples in a table that has one point a row, in the order in which they first appear.
-
-        Each column that is constant within every sample, such as a diagnosis, is kept for an export to .h5ad.
 
         Parameters
         ----------
@@ -107,11 +128,20 @@ class Clouds:
             Where an AnnData has the coordinates: a key of `obsm`, such as `"X_pca"`, or a layer. Without it, `X`.
         columns
             The features: names, numbers from 1, ranges such as `"1:30"`, and patterns such as `"CD*"`. Without it,
-            every column of numbers but those that are ids, or are constant within every sample.
+            every column of numbers but those that are ids, or are constant within every sample. A column that
+            may be no feature, such as a time or a cluster, is then refused.
+        annotations
+            The columns to carry along, for an export to .h5ad. They must be constant within every sample. Without it,
+            all such columns are carried, except any that `columns` or `drop_columns` leave out.
         weights
             The column that holds each point's mass.
+        asinh
+            A cofactor: each coordinate x becomes `asinh(x / cofactor)`. It is usually 5 in mass cytometry, and 150 in
+            flow cytometry.
         max_points, seed
             As for `Clouds`.
+        **reading
+            `drop_columns`, `rows`, `drop_rows`, `header`, `separator`, `decimal` and `encoding`, as for `dsink.read`.
 
         Returns
         -------
@@ -121,12 +151,7 @@ class Clouds:
         Raises
         ------
         InputError
-            A column is missing, a row has no sample, or a sample cannot be used.
-
-        Warns
-        -----
-        DsinkWarning
-            A column of numbers is left out, or one is kept that does not look like a feature.
+            A column is missing or may be no feature, a row has no sample, or a sample cannot be used.
 
         Examples
         --------
@@ -135,8 +160,8 @@ class Clouds:
         >>> dsink.Clouds.from_table(cells, by="patient")
         <dsink.Clouds: 2 samples ("p1", "p2") of 1 to 2 points, with 2 features ("CD4", "CD8")>
         """
-        hints = Hints(role="clouds", columns=columns)
-        return wrapped(from_table(table, by, rep, weights, hints, checked_preparation(max_points, seed)))
+        hints = _hints(reading, columns=columns, annotations=annotations, by=_heading(by, "by"), weights=weights)
+        return wrapped(from_table(table, rep, hints, checked_preparation(max_points, seed, asinh, hints.weights)))
 
     @classmethod
     def from_files(
@@ -144,9 +169,13 @@ class Clouds:
         folder_or_paths: Any,
         *,
         columns: Selection | None = None,
+        annotations: Selection | None = None,
+        weights: str | None = None,
         asinh: float | None = None,
+        compensate: bool = True,
         max_points: int | None = None,
         seed: int = 0,
+        **reading: Unpack[Reading],
     ) -> "Clouds":
         """One sample for each file. Only one file at a time is held in full.
 
@@ -157,12 +186,11 @@ class Clouds:
             tables. FCS needs the `fcs` extra.
         columns
             The features, as for `from_table`. An FCS channel goes by its marker, or by its detector if it has no
-            marker or is chosen by that name. Without `columns`, every channel but the time is used.
-        asinh
-            A cofactor: each coordinate x becomes `asinh(x / cofactor)`. It is usually 5 in mass cytometry, and 150 in
-            flow cytometry.
-        max_points, seed
-            As for `Clouds`.
+            marker or is chosen by that name. Without `columns`, every channel but clocks and counters is used.
+        annotations, weights, asinh, max_points, seed, **reading
+            As for `from_table`.
+        compensate
+            Apply each FCS file's own spillover matrix.
 
         Returns
         -------
@@ -182,8 +210,8 @@ class Clouds:
         >>> dsink.Clouds.from_files(["left.npy", "right.npy"])
         <dsink.Clouds: 2 samples ("left", "right") of 2 to 3 points, with 2 features>
         """
-        hints = Hints(role="clouds", columns=columns)
-        return wrapped(from_files(folder_or_paths, None, hints, checked_preparation(max_points, seed, asinh)))
+        hints = _hints(reading, columns=columns, annotations=annotations, weights=weights, compensate=compensate)
+        return wrapped(from_files(folder_or_paths, hints, checked_preparation(max_points, seed, asinh, hints.weights)))
 
     @property
     def ids(self) -> list[str] | None:
@@ -269,10 +297,24 @@ def summary(clouds: Clouds) -> str:
     return f"{named(len(clouds), 'sample', clouds.ids)} of {points}, with {features}"
 
 
-def checked_preparation(max_points: Any, seed: Any, asinh: Any = None) -> Preparation:
+def checked_preparation(max_points: Any, seed: Any, asinh: Any = None, weights: str | None = None) -> Preparation:
     if isinstance(seed, bool) or not isinstance(seed, numbers.Integral) or not 0 <= int(seed) < 2**63:
         raise InputError(f"seed must be a whole number, 0 or more, not {seed!r}")
-    return Preparation(positive_count(max_points, "max_points"), int(seed), positive_number(asinh, "asinh"))
+    return Preparation(
+        positive_count(max_points, "max_points"), int(seed), positive_number(asinh, "asinh"), weights, None
+    )
+
+
+def _hints(reading: Reading, weights: Any = None, **options: Any) -> Hints:
+    if unknown := [*reading.keys() - Reading.__optional_keys__]:
+        raise TypeError(f"Clouds got an unexpected keyword argument {unknown[0]!r}")
+    return Hints(role="clouds", weights=None if weights is None else _heading(weights, "weights"), **reading, **options)
+
+
+def _heading(name: Any, option: str) -> str:
+    if isinstance(name, bool) or not isinstance(name, str | int):
+        raise InputError(f"{option} must be the name of one column, not {shortened(repr(name))}")
+    return as_text([name])[0]
 
 
 def _as_list(samples: Any) -> list[Any]:
@@ -318,7 +360,9 @@ def _joined(parts: Sequence[Any]) -> CloudCollection:
     )
     ids = [label for rows in collections for label in rows.ids or ()]
     annotations = [annotation for rows in collections for annotation in rows.annotations]
-    return CloudCollection(clouds, names, annotations, ids if len(ids) == len(clouds) else None)
+    require_alike((annotation.preparation for annotation in annotations), "the parts")
+    access = Access.shared(rows.access for rows in collections)
+    return CloudCollection(clouds, names, annotations, ids if len(ids) == len(clouds) else None, access=access)
 
 
 def _with_ids(rows: CloudCollection, ids: Sequence[Any] | None) -> CloudCollection:

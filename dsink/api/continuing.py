@@ -11,10 +11,11 @@ from dsink.api.results.pairs import Pairs
 from dsink.api.run import running
 from dsink.api.store import result_of
 from dsink.errors import InputError, warn
+from dsink.labels import are_missing
 from dsink.problem.limits import require_solvable
 from dsink.problem.settings import Negatives, UnknownBins
 from dsink.samples.base import Collection
-from dsink.storage.extension import add_rows, fingerprint
+from dsink.storage.extension import add_rows, rows_new_to, was_added
 from dsink.storage.files import files_at
 from dsink.storage.lease import lease
 from dsink.storage.restoring import replay_under_way, restore_from_extension
@@ -88,6 +89,9 @@ def extend(
     values of a matrix stay as they are, even if this is stopped. The same call again, or `resume`, then finishes the
     work, and adds nothing twice. In a graph, a new row may displace one of an old row's neighbours.
 
+    A row whose id and content are in the store is skipped, so `new` may be the grown collection. Samples of points
+    are subsampled and transformed as the store's were.
+
     Parameters
     ----------
     store
@@ -97,7 +101,7 @@ def extend(
     max_iter, cluster, workers, device, progress
         How the job runs, as for `pairwise`.
     ids
-        A label for each new row, if the store's rows have labels.
+        A label for each new row. Without it, the rows' own names.
     negatives, unknown_bins
         What a negative value in the new rows means, and mass in a bin that the store lacks, as for `pairwise`.
 
@@ -109,7 +113,8 @@ def extend(
     Raises
     ------
     InputError
-        The store holds neither, or is a search among given candidates, or the new rows do not fit its bins.
+        The store holds neither, or is a search among given candidates, the new rows do not fit its bins, or one
+        has the id of another row.
     StoreError
         The store cannot be written. It is a `BusyError` if another run is writing it.
     JobError
@@ -132,24 +137,30 @@ def extend(
             f"{files.url} ranks only given candidates, and new rows have none; search the larger collection instead"
         )
     with running(execution) as runner, lease(files) as token:
-        extended = _with_rows(Store.open(files), collection(new, "new", ids, negatives, unknown_bins))
+        opened = Store.open(files)
+        replay = replay_under_way(opened)
+        cost = (replay or opened).inputs.labeled_cost()
+        rows = cost.place(collection(new, "new", ids, negatives, unknown_bins, cost.names))
+        extended = restore_from_extension(opened, replay, rows) if replay else _with_rows(opened, rows)
         result = result_of(runner.finish(extended, token))
     assert not isinstance(result, Pairs)
     return result
 
 
-def _with_rows(store: Store, new: Collection) -> Store:
-    """The store with the new rows among its inputs, unless an earlier call added them. Nothing is solved yet."""
-    replay = replay_under_way(store)
-    rows = (replay or store).inputs.labeled_cost().place(new)
-    if replay:
-        return restore_from_extension(store, replay, rows)
+def _with_rows(store: Store, rows: Collection) -> Store:
+    """The store with those of `rows` that it lacks among its inputs. Nothing is solved yet."""
     spec = store.inputs.spec()
     require_solvable(spec, rows)
-    if fingerprint(rows) in store.manifest.extensions:
-        store.inputs.check()
+    store.inputs.check()
+    is_repeat = was_added(store, rows)
+    is_finished = store.tile_progress().done.sum() == store.manifest.tiling.tile_count
+    if is_repeat and is_finished and len(rows) == 1 and are_missing(rows.ids):
+        raise InputError(
+            f"this row is already in {store.files.url}, which is finished; if it is a new observation that equals an "
+            "earlier one, give it an id"
+        )
+    added = None if is_repeat else rows_new_to(store, rows)
+    if added is None:
         warn(f"these rows are already in {store.files.url}, and are not added again")
         return store
-    if rows.ids is not None and "x_ids" not in store.manifest.hashes:
-        warn(f"{store.files.url} numbers its rows, so the new ids are not kept")
-    return add_rows(store, rows, spec)
+    return add_rows(store, added, spec)

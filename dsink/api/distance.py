@@ -12,11 +12,21 @@ from dsink.devices import require_memory
 from dsink.devices.cores import sharing_cores
 from dsink.errors import ConvergenceError, InputError
 from dsink.problem.flags import Flag
+from dsink.problem.labeled_metric import LabeledMetric
 from dsink.problem.limits import BYTES_PER_PLAN_ENTRY, require_solvable
 from dsink.problem.matrix import placed_on_cost
-from dsink.problem.settings import DEFAULT_MAX_ITER, Dtype, Negatives, Settings, UnknownBins, Value, positive_count
+from dsink.problem.settings import (
+    DEFAULT_MAX_ITER,
+    Dtype,
+    Negatives,
+    Settings,
+    UnknownBins,
+    Value,
+    positive_count,
+    value_for,
+)
 from dsink.samples.base import Collection
-from dsink.samples.clouds import CloudRows, Rows
+from dsink.samples.clouds import CloudCollection, CloudRows, Rows
 from dsink.samples.loaded import LoadedRows
 from dsink.solvers.values import Evaluator
 
@@ -25,7 +35,7 @@ def distance(
     a: Any,
     b: Any,
     *,
-    value: Value = "sinkhorn",
+    value: Value | None = None,
     reg: float | None = None,
     lam: float | None = None,
     alpha: float | None = None,
@@ -51,7 +61,7 @@ def distance(
         What is computed, as for `pairwise`.
     cost
         A d x d array or its path, a `Grid` or `Points`. Two 2-D images need none. For `Clouds` it is a metric's name,
-        and the median behind `lam` is that of the points of a.
+        and the median behind `lam` is that of the points of both.
     negatives, unknown_bins
         What a negative value in a or b means, and mass in a bin that the cost lacks, as for `pairwise`.
     max_iter
@@ -82,11 +92,11 @@ def distance(
     Cuturi, M. (2013). Sinkhorn distances: Lightspeed computation of optimal transport. Advances in Neural
     Information Processing Systems 26, 2292-2300. arXiv:1306.0895.
     """
+    value = value_for(value, unbalanced)
     settings = Settings(
         value=value, reg=reg, lam=lam, alpha=alpha, unbalanced=unbalanced, tol=tol, iterations=iterations, dtype=dtype
     )
     evaluator, source, target = _prepare(a, b, cost, settings, max_iter, negatives, unknown_bins)
-    evaluator.spec.settings.warn_if_no_dissimilarity()
     first_row = np.array([0])
     with sharing_cores(NUMBA_NUM_THREADS):
         solved = evaluator.solve(source, target, first_row, first_row)
@@ -98,7 +108,7 @@ def transport_plan(
     a: Any,
     b: Any,
     *,
-    value: Value = "sinkhorn",
+    value: Value | None = None,
     reg: float | None = None,
     lam: float | None = None,
     alpha: float | None = None,
@@ -160,6 +170,7 @@ def transport_plan(
     Cuturi, M. (2013). Sinkhorn distances: Lightspeed computation of optimal transport. Advances in Neural
     Information Processing Systems 26, 2292-2300. arXiv:1306.0895.
     """
+    value = value_for(value, unbalanced)
     settings = Settings(
         value=value, reg=reg, lam=lam, alpha=alpha, unbalanced=unbalanced, tol=tol, iterations=iterations, dtype=dtype
     )
@@ -194,7 +205,9 @@ def _prepare(
         raise InputError("Features measures its cost across many rows, so it needs pairwise; give another cost")
     sources = _collection_of_one(a, "a", negatives, unknown_bins)
     targets = _collection_of_one(b, "b", negatives, unknown_bins)
-    labeled_cost, *placed = placed_on_cost(sources, targets, read_cost(cost, sources))
+    if isinstance(sources, CloudCollection):
+        cost = LabeledMetric.of_clouds(sources, targets, cost, pools_both=True)
+    labeled_cost, *placed = placed_on_cost(sources, targets, read_cost(cost, "a"))
     source, target = (LoadedRows.of(rows) for rows in placed if rows is not None)
     spec = labeled_cost.spec(settings)
     require_solvable(spec, source, target)

@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from dsink.api.clouds import Clouds
-from dsink.api.inputs import build_paired_problem, build_problem
+from dsink.api.inputs import build_paired_problem, build_problem, require_list
 from dsink.api.options import DeviceName, Execution, Place, as_keywords
 from dsink.api.pairwise import pairwise
 from dsink.api.results.estimate import Choice, Estimate
@@ -20,13 +20,14 @@ from dsink.errors import DsinkWarning, InputError
 from dsink.problem.matrix import Problem
 from dsink.problem.settings import (
     DEFAULT_MAX_ITER,
-    DEFAULT_VALUE,
     Dtype,
     Negatives,
+    PairsAre,
     Settings,
     UnknownBins,
     Value,
     positive_number,
+    value_for,
 )
 from dsink.problem.spec import DistanceSpec
 from dsink.runtime.clusters.connect import connect
@@ -56,7 +57,7 @@ def estimate(
     negatives: Negatives = "error",
     unknown_bins: UnknownBins = "error",
     out: Place | None = None,
-    value: Value = DEFAULT_VALUE,
+    value: Value | None = None,
     reg: float | None = None,
     lam: float | None = None,
     alpha: float | None = None,
@@ -73,6 +74,8 @@ def estimate(
     progress: bool | None = None,
     lams: Sequence[float] | None = None,
     pairs: Any = None,
+    pairs_are: PairsAre | None = None,
+    pairs_header: int | str | None = None,
     paired: bool = False,
     k: int | None = None,
     radius: float | None = None,
@@ -98,10 +101,10 @@ def estimate(
         How the job would run, as for `pairwise`. On a running cluster, the samples are solved on one worker.
     lams
         The values of lam to compare with the job's own: 5, 9, 20 and 50 unless given. Empty, to compare none.
-    pairs
-        A list of pairs. The estimate is then that of `dsink.paired`.
+    pairs, pairs_are, pairs_header
+        A list of pairs, and how to read it. The estimate is then that of `dsink.paired`.
     paired
-        Estimate `dsink.paired` without a list, in which row i of x meets row i of y.
+        Estimate `dsink.paired` without a list, in which x meets y row by row.
     k, radius, candidates
         With any of these, the estimate is that of `dsink.neighbors`, and `value` is `"divergence"` unless given.
 
@@ -127,10 +130,11 @@ def estimate(
     search: dict[str, Any] = {"k": k, "radius": radius, "candidates": candidates}
     is_search = any(argument is not None for argument in search.values())
     is_list = paired or pairs is not None
+    listing: dict[str, Any] = {"pairs": pairs, "pairs_are": pairs_are, "pairs_header": pairs_header}
+    require_list(**listing)
     if is_search and is_list:
         raise InputError("k, radius and candidates describe a search, and pairs or paired a list; give only one kind")
-    if value is DEFAULT_VALUE:
-        value = "divergence" if is_search else "sinkhorn"
+    value = "divergence" if value is None and is_search else value_for(value, unbalanced)
     settings = Settings(
         value=value, reg=reg, lam=lam, alpha=alpha, unbalanced=unbalanced, tol=tol, iterations=iterations, dtype=dtype
     )
@@ -142,10 +146,10 @@ def estimate(
 
     with connect(execution.cluster, execution.workers, solving_device) as connected:
         began = time.perf_counter()
+        reading: dict[str, Any] = {"ids": ids, "y_ids": y_ids, "negatives": negatives, "unknown_bins": unknown_bins}
         if is_list:
-            problem = build_paired_problem(x, y, pairs, cost, ids, y_ids, negatives, unknown_bins, settings, tile)
+            problem = build_paired_problem(x, y, cost=cost, settings=settings, tile=tile, **reading, **listing)
         else:
-            reading: dict[str, Any] = {"ids": ids, "y_ids": y_ids, "negatives": negatives, "unknown_bins": unknown_bins}
             problem = build_problem(x, y, cost=cost, settings=settings, tile=tile, **reading, **search)
         checking_seconds = time.perf_counter() - began
         solving_device = device_for(settings, solving_device, problem.pair_seconds * problem.tiling.pair_count)
@@ -236,6 +240,7 @@ def _time_one_pair(problem: Problem, settings: Settings, rows: Rows) -> float:
     cost = replace(problem.labeled_cost, shape=(problem.bins,), names=None, kept=None)
     if isinstance(rows, CloudRows):
         smallest_row = Clouds([rows.clouds[0].points[:1]])
+        cost = replace(cost, annotations=())  # type: ignore[call-arg]
     else:
         smallest_row = sparse.csr_array(([1.0], ([0], rows.indices[:1])), (1, problem.bins))
     began = time.perf_counter()

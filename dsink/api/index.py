@@ -8,28 +8,24 @@ from typing import Any
 import numpy as np
 from numba.core.config import NUMBA_NUM_THREADS
 
-from dsink.api.inputs import collection, is_one_histogram, one_histogram, read_cost
+from dsink.api.inputs import collection, is_one_histogram, one_histogram, read_inputs
 from dsink.api.options import Place
 from dsink.api.results.neighbors import HeldNeighbors, Ids, Neighbors
 from dsink.devices import require_memory
 from dsink.devices.cores import sharing_cores
-from dsink.errors import InputError, StoreError, warn
-from dsink.labels import listed
+from dsink.errors import StoreError, warn
 from dsink.problem.flags import Flag, describe_flags
-from dsink.problem.labeled_cost import COST
 from dsink.problem.limits import require_solvable
 from dsink.problem.matrix import placed_on_cost
 from dsink.problem.neighborhood import Neighborhood
 from dsink.problem.settings import DEFAULT_MAX_ITER, Dtype, Negatives, Settings, UnknownBins, Value, positive_count
 from dsink.problem.sizing import row_sizes, tile_for
-from dsink.samples.base import Collection
+from dsink.samples.additions import new_rows
 from dsink.samples.clouds import Rows
-from dsink.samples.histograms import Histograms
 from dsink.samples.loaded import LoadedRows
 from dsink.search.held import HeldSearch
 from dsink.solvers.held_matrix import solve_matrix
 from dsink.solvers.values import Evaluator
-from dsink.storage.extension import fingerprint
 from dsink.storage.files import Files, files_at
 from dsink.storage.index import OWNER, Contents, Prepared, append_to_index, read_index, write_index
 from dsink.storage.lease import lease
@@ -127,8 +123,7 @@ class Index:
             dtype=dtype,
         )
         files = None if out is None else files_at(out)
-        rows = collection(x, "x", ids, negatives, unknown_bins)
-        index = cls(contents_of(rows, cost, settings, max_iter, negatives, unknown_bins))
+        index = cls(contents_of(x, ids, cost, settings, max_iter, negatives, unknown_bins))
         if files:
             index.save(files.url, overwrite=overwrite)
         _ = index._search  # The first query is then as quick as the rest.
@@ -300,20 +295,21 @@ class Index:
     ) -> None:
         """Put new rows after the others, and in the store too if there is one. The cost and reg stay as they are.
 
-        After a kill at any moment, the store has either all of the new rows or none. The call can then be repeated:
-        a store recognises rows and ids that were added together before, and warns instead of adding them again.
+        After a kill at any moment, the store has either all of the new rows or none. With ids, the call can then be
+        repeated: a row whose id and content are there is skipped. Rows without ids are always new, unless they begin
+        with all the rows of the index. Samples of points are subsampled and transformed as the index's were.
 
         Parameters
         ----------
         rows, negatives, unknown_bins
             As for `query`.
         ids
-            A label for each new row, if the index's rows have labels. Without it, the rows' own names.
+            A label for each new row. Without it, the rows' own names.
 
         Raises
         ------
         InputError
-            The rows do not fit the index, or they need ids.
+            The rows do not fit the index, they need ids, or one has the id of another row.
         StoreError
             The store cannot be written. It is a `BusyError` if another process is writing it.
 
@@ -326,18 +322,14 @@ class Index:
         ['a', 'b', 'c']
         """
         new = self._read(rows, "rows", ids, negatives, unknown_bins)
-        if self._contents.rows.ids is not None and new.ids is None:
-            raise InputError("the rows of the index have ids, and the new rows have none; give them ids too")
         if self._saved is None:
             self._append(new)
             return
         files = self._saved[0]
         published_manifest(files)  # This refuses a store that has gone, before the lease is written in its place.
         with lease(files):
-            if fingerprint(new) in self._catch_up().extensions:
-                warn(f"these rows are already in {files.url}, and are not added again")
-            else:
-                self._append(new)
+            self._catch_up()
+            self._append(new)
 
     def save(self, out: Place, *, overwrite: bool = False) -> None:
         """Write the index to a store, which every later dsink opens. From then on, `add` writes to that store too.
@@ -402,12 +394,13 @@ class Index:
         contents = self._contents
         if not contents.spec.is_between_clouds and is_one_histogram(given, contents.labeled_cost.shape):
             given = one_histogram(given, name)
-        rows = collection(given, name, ids, negatives or contents.negatives, unknown_bins or contents.unknown_bins)
+        leniency = negatives or contents.negatives, unknown_bins or contents.unknown_bins
+        rows = collection(given, name, ids, *leniency, contents.labeled_cost.names)
         loaded = LoadedRows.of(contents.labeled_cost.place(rows))
         require_solvable(contents.spec, loaded, contents.rows)
         return loaded
 
-    def _catch_up(self) -> Manifest:
+    def _catch_up(self) -> None:
         """Load any rows that another process has added. Needs the lease."""
         assert self._saved is not None
         files, known = self._saved
@@ -417,15 +410,15 @@ class Index:
         if manifest.shape != known.shape:
             self._become(*read_index(files, manifest))
         self._saved = files, manifest
-        return manifest
 
-    def _append(self, new: LoadedRows) -> None:
+    def _append(self, given: LoadedRows) -> None:
         """Nothing in memory changes unless the store has taken the rows. Needs the lease of any store."""
         old = self._contents.rows
-        if new.ids is not None and old.ids is None:
-            warn("the index numbers its rows, so the new ids are not kept")
-        elif repeated := sorted(set(new.ids or ()).intersection(old.ids or ())):
-            warn(f"some ids now name several rows of the index: {listed(repeated)}")
+        lacking = new_rows(given, len(old), old.ids, old.blocks, OWNER)
+        if lacking is None:
+            warn("these rows are already in the index, and are not added again")
+            return
+        new = LoadedRows.of(lacking)
         added = self._prepare(self._contents.spec.rows(new.block))
         names = added.keys() & self._prepared.keys()
         prepared = {name: np.concatenate([self._prepared[name], added[name]]) for name in sorted(names)}
@@ -441,7 +434,8 @@ class Index:
 
 
 def contents_of(
-    rows: Collection,
+    x: Any,
+    ids: Sequence[Any] | None,
     cost: Any,
     settings: Settings,
     max_iter: int | None,
@@ -452,17 +446,12 @@ def contents_of(
     """Check and copy an index's rows, and fix their cost. Later messages call the rows `owner`."""
     settings = Settings.within(settings)
     max_iter = positive_count(max_iter, "max_iter") or DEFAULT_MAX_ITER
-    labeled_cost, placed, _ = placed_on_cost(rows, None, read_cost(cost, rows))
+    rows, _, cost = read_inputs(x, None, cost, ids, None, negatives, unknown_bins)
+    labeled_cost, placed, _ = placed_on_cost(rows, None, cost)
     loaded = LoadedRows.of(placed)
     spec = labeled_cost.spec(settings)
     require_solvable(spec, loaded)
-    settings.warn_if_no_dissimilarity()
-    labeled_cost = replace(
-        labeled_cost,
-        owner=COST if labeled_cost.owner == COST else owner,
-        median=spec.median,
-        needs_names=isinstance(placed, Histograms) and placed.placement is not None,
-    )
+    labeled_cost = labeled_cost.for_later_rows(owner, spec.median)
     return Contents(replace(loaded, name=owner), labeled_cost, spec, max_iter, negatives, unknown_bins)
 
 

@@ -1,8 +1,7 @@
 """From the arguments that a user gave to a checked problem."""
 
 import os
-import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,16 +11,16 @@ from scipy import sparse
 from dsink import readers
 from dsink.api.clouds import Clouds, collection_of
 from dsink.arrays import dense_array
-from dsink.costs.base import METRICS
-from dsink.errors import DsinkWarning, InputError, warn
-from dsink.labels import row_labels
+from dsink.costs.base import METRICS, Cost
+from dsink.errors import InputError
+from dsink.labels import are_missing, row_labels
+from dsink.problem.labeled_cost import LabeledCost
 from dsink.problem.matrix import Problem
 from dsink.problem.neighborhood import Neighborhood
 from dsink.problem.pairs import ListedPairs
-from dsink.problem.settings import Negatives, Settings, UnknownBins, one_of
+from dsink.problem.settings import Negatives, PairsAre, Settings, UnknownBins, one_of
 from dsink.readers import Hints, is_path
 from dsink.readers.hints import Role, Selection
-from dsink.readers.pair_positions import listed_pairs
 from dsink.readers.pairs import read_pairs
 from dsink.samples.base import Collection
 from dsink.samples.clouds import CloudCollection
@@ -42,12 +41,13 @@ def read(
     drop_columns: Selection | None = None,
     rows: Selection | None = None,
     drop_rows: Selection | None = None,
+    channel: str | None = None,
     role: Role = "histograms",
 ) -> readers.Table:
     """Read a file as a table, to give as a collection, as a cost or to `Points`.
 
-    `pairwise` takes a path too. Use this function to see what is read, or to set the option that a warning or an
-    error names: the flag `--drop-columns` is the argument `drop_columns`, and so on.
+    `pairwise` takes a path too. Use this function to see what is read, or to set the option that an error
+    names: the flag `--drop-columns` is the argument `drop_columns`, and so on.
 
     Parameters
     ----------
@@ -69,13 +69,15 @@ def read(
     columns
         The columns that hold the values, in order: names, numbers from 1, ranges that include both ends ("b:e",
         "2:5", "3:"), and patterns ("px*", or a compiled regular expression). Give a list, or one string with commas.
-        Columns that are chosen are not checked for being unlike the others.
+        Columns that are chosen are never in doubt.
     drop_columns
         The columns to leave out, given in the same way.
     rows, drop_rows
         The same for the rows of values.
+    channel
+        What is the mass in colour images: "brightness", "red", "green" or "blue".
     role
-        "points" or "cost" if that is what the file holds. It decides what counts as unusual in the file.
+        "points" or "cost" if that is what the file holds. It decides which columns are in doubt.
 
     Returns
     -------
@@ -86,12 +88,13 @@ def read(
     Raises
     ------
     InputError
-        If the file cannot be read, or can be read in two ways. The message names the option that settles it.
+        If the file cannot be read, can be read in two ways, or has a column or a row that may not be data. The
+        message names the option that settles it.
 
     Warns
     -----
     DsinkWarning
-        If a line or a column of numbers is left out, or a column or row is kept that does not look like the others.
+        If a row or a column of totals is left out, or a folder holds files that are not read.
 
     Examples
     --------
@@ -116,6 +119,7 @@ def read(
         drop_columns=drop_columns,
         rows=rows,
         drop_rows=drop_rows,
+        channel=channel,
     )
     return readers.read(path, hints)
 
@@ -141,89 +145,95 @@ def build_problem(
     if k is not None or radius is not None:
         wanted = Neighborhood.of(k, radius)
     if is_path(candidates):
-        candidates = _read_candidates(candidates)
-    sources, targets = _collections(x, y, ids, y_ids, negatives, unknown_bins)
-    problem = Problem.of(sources, targets, read_cost(cost, sources), settings, tile, wanted, candidates)
-    settings.warn_if_no_dissimilarity()
-    return problem
+        candidates = readers.read(candidates, Hints(role="cost")).data  # Positions are no more judged than costs.
+    sources, targets, cost = read_inputs(x, y, cost, ids, y_ids, negatives, unknown_bins)
+    return Problem.of(sources, targets, cost, settings, tile, wanted, candidates)
 
 
 def build_paired_problem(
     x: Any,
     y: Any,
+    *,
     pairs: Any,
-    cost: Any,
-    ids: Any,
-    y_ids: Any,
-    negatives: Negatives,
-    unknown_bins: UnknownBins,
+    pairs_are: PairsAre | None,
+    pairs_header: int | str | None,
     settings: Settings,
     tile: int | None,
+    **reading: Any,
 ) -> Problem:
-    """Read and check the inputs of `paired`."""
+    """Read and check the inputs of `paired`. `reading` has the other arguments of `read_inputs`."""
     settings = Settings.within(settings)
-    sources, targets = _collections(x, y, ids, y_ids, negatives, unknown_bins)
+    require_list(pairs, pairs_are, pairs_header)
+    sources, targets, cost = read_inputs(x, y, **reading)
     if pairs is not None:
-        listed = listed_pairs(read_pairs(pairs), sources, targets)
+        listed = read_pairs(pairs, sources, targets, pairs_are, pairs_header)
     elif targets is None:
         raise InputError("paired needs a list of pairs (--pairs), or y (--against) to meet x row by row")
-    elif len(sources) != len(targets):
-        raise InputError(
-            f"x has {len(sources):,} rows and y has {len(targets):,}, so they cannot meet row by row; give them the "
-            "same number, or list the pairs (--pairs)"
-        )
     else:
-        _warn_of_other_order(sources, targets)
-        listed = ListedPairs.row_by_row(len(sources))
-    problem = Problem.of_pairs(sources, targets, read_cost(cost, sources), settings, tile, listed)
-    settings.warn_if_no_dissimilarity()
-    return problem
+        listed = ListedPairs.row_by_row(sources, targets)
+    return Problem.of_pairs(sources, targets, cost, settings, tile, listed)
 
 
-def _collections(
-    x: Any, y: Any, ids: Any, y_ids: Any, negatives: Negatives, unknown_bins: UnknownBins
-) -> tuple[Collection, Collection | None]:
+def require_list(pairs: Any, pairs_are: PairsAre | None, pairs_header: int | str | None) -> None:
+    """Refuse the options of a list of pairs, if they are wrong or there is no list."""
+    if pairs is None and (pairs_are, pairs_header) != (None, None):
+        raise InputError(
+            "pairs_are and pairs_header apply only to a list of pairs; give one (--pairs), or leave them out"
+        )
+    if pairs_are is not None:
+        one_of(pairs_are, "pairs_are", PairsAre)
+
+
+def read_inputs(
+    x: Any, y: Any, cost: Any, ids: Any, y_ids: Any, negatives: Negatives, unknown_bins: UnknownBins
+) -> tuple[Collection, Collection | None, Any]:
+    """Both collections and their cost. The cost is read first, since whatever it names in a table is a bin."""
     if y is None and y_ids is not None:
         raise InputError("y_ids labels the rows of y, but there is no y; use ids")
-    sources = collection(x, "x", ids, negatives, unknown_bins)
-    return sources, None if y is None else collection(y, "y", y_ids, negatives, unknown_bins)
+    cost = cost if _holds_clouds(x) else read_cost(cost, "x")
+    names = bin_names_of(cost)
+    sources = collection(x, "x", ids, negatives, unknown_bins, names)
+    if are_missing(names) and isinstance(sources, Histograms):
+        names = sources.bin_names
+    return sources, None if y is None else collection(y, "y", y_ids, negatives, unknown_bins, names), cost
 
 
-def _warn_of_other_order(x: Collection, y: Collection) -> None:
-    if x.ids and y.ids and x.ids != y.ids and {*x.ids} == {*y.ids}:
-        warn(
-            "x and y have the same ids in different orders, and meet by position; to match the ids, list them as pairs"
-        )
+def _holds_clouds(source: Any) -> bool:
+    first = source[0] if isinstance(source, list | tuple) and source else source
+    return isinstance(first, Clouds) or (isinstance(first, CloudCollection | LoadedRows) and bool(first.place_shape))
 
 
-def _read_candidates(path: Any) -> Any:
-    """The positions or the graph in a file. No review applies, since they are not masses."""
-    with warnings.catch_warnings(action="ignore", category=DsinkWarning):
-        return readers.read(path, Hints(role="cost")).data
-
-
-def read_cost(given: Any, x: Collection) -> Any:
-    """A path, a DataFrame or a DataArray as a table with its names. Any other cost, and that of clouds, as it is."""
-    if not isinstance(x, Histograms):
-        return given
+def read_cost(given: Any, rows: str) -> Any:
+    """The cost of the histograms `rows`: a path, a DataFrame or a DataArray as a table, and any other as it is."""
     if isinstance(given, str) and given in METRICS and not os.path.exists(given):
         raise InputError(
-            f"only clouds take a metric's name as their cost, and {x.name} was read as histograms; for those, give the "
+            f"only clouds take a metric's name as their cost, and {rows} was read as histograms; for those, give the "
             f"metric to Grid, Points or Features. {CLOUDS_ADVICE}"
         )
     has_names = is_path(given) or hasattr(given, "columns") or hasattr(given, "indexes")
     return readers.read(given, Hints(role="cost")) if has_names else given
 
 
+def bin_names_of(cost: Any) -> Sequence[str] | None:
+    if isinstance(cost, readers.Table):
+        return cost.column_names if are_missing(cost.row_names) else cost.row_names
+    return cost.names if isinstance(cost, Cost | LabeledCost) else None
+
+
 def collection(
-    source: Any, name: str, ids: Any = None, negatives: Negatives = "error", unknown_bins: UnknownBins = "error"
+    source: Any,
+    name: str,
+    ids: Any = None,
+    negatives: Negatives = "error",
+    unknown_bins: UnknownBins = "error",
+    bin_names: Sequence[str] | None = None,
 ) -> Collection:
-    """Anything that `pairwise` takes as `x`, as a collection that messages call `name`."""
+    """Anything that `pairwise` takes as `x`, as a collection that messages call `name`. The job has `bin_names`."""
     clips_negatives = one_of(negatives, "negatives", Negatives) == "clip"
     ignores_unknown = one_of(unknown_bins, "unknown_bins", UnknownBins) == "ignore"
     if isinstance(source, Histograms | CloudCollection | LoadedRows):  # An estimator has read it already.
         return source
-    if isinstance(source, list | tuple) and any(isinstance(part, Clouds) for part in source[:1]):
+    if isinstance(source, list | tuple) and _holds_clouds(source):
         source = Clouds(source)
     if isinstance(source, Clouds):
         if clips_negatives:
@@ -231,10 +241,10 @@ def collection(
         if ignores_unknown:
             raise InputError("unknown_bins applies only to histograms, since clouds have no bins; leave it out")
         return collection_of(source, name, ids)
-    table = readers.read(source)
+    table = readers.read(source, Hints(bin_names=bin_names))
     ids = table.row_names if ids is None else ids
     return Histograms.of(
-        table.source, name, ids, table.column_names, table.if_negative, clips_negatives, ignores_unknown
+        table.source, name, ids, table.column_names, table.if_negative, clips_negatives, ignores_unknown, table.origin
     )
 
 

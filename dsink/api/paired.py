@@ -9,7 +9,7 @@ from dsink.api.job import Job
 from dsink.api.options import DeviceName, Execution, Place, Storing
 from dsink.api.results.pairs import Pairs
 from dsink.api.run import compute, launch
-from dsink.problem.settings import Dtype, Negatives, Settings, UnknownBins, Value
+from dsink.problem.settings import Dtype, Negatives, PairsAre, Settings, UnknownBins, Value, value_for
 
 
 def paired(
@@ -17,13 +17,15 @@ def paired(
     y: Any = None,
     *,
     pairs: Any = None,
+    pairs_are: PairsAre | None = None,
+    pairs_header: int | str | None = None,
     cost: Any = None,
     ids: Sequence[Any] | None = None,
     y_ids: Sequence[Any] | None = None,
     negatives: Negatives = "error",
     unknown_bins: UnknownBins = "error",
     out: Place | None = None,
-    value: Value = "sinkhorn",
+    value: Value | None = None,
     reg: float | None = None,
     lam: float | None = None,
     alpha: float | None = None,
@@ -50,8 +52,12 @@ def paired(
         The inputs, as for `pairwise`.
     pairs
         M x 2 positions or ids, in any order: a row of x, and a row of y or else of x. Give an array, a sequence of
-        pairs, a DataFrame, or the path of a .csv, .tsv, .txt, .parquet or .npy file. Without it, row i of x meets
-        row i of y.
+        pairs, a DataFrame, or the path of a table or an array. Without it, each row of x meets the row of y that has
+        its id, or if they share no id, the row in its position.
+    pairs_are
+        `"ids"` or `"positions"`, for a list of numbers that could be either.
+    pairs_header
+        The number, from 1, of the line that heads a list in a text file, or `"none"`, where that is in doubt.
     out, overwrite
         The store, as for `pairwise`.
     value, reg, lam, alpha, unbalanced, tol, iterations, dtype
@@ -89,11 +95,14 @@ def paired(
     >>> dsink.paired(before, after, cost=dsink.Grid(3)).values.round(2)
     array([2., 1.], dtype=float32)
     """
+    value = value_for(value, unbalanced)
     settings = Settings(
         value=value, reg=reg, lam=lam, alpha=alpha, unbalanced=unbalanced, tol=tol, iterations=iterations, dtype=dtype
     )
     execution = Execution(max_iter=max_iter, cluster=cluster, workers=workers, device=device, progress=progress)
-    read_problem = partial(build_paired_problem, x, y, pairs, cost, ids, y_ids, negatives, unknown_bins, settings, tile)
+    listing = {"pairs": pairs, "pairs_are": pairs_are, "pairs_header": pairs_header}
+    reading = {"cost": cost, "ids": ids, "y_ids": y_ids, "negatives": negatives, "unknown_bins": unknown_bins}
+    read_problem = partial(build_paired_problem, x, y, settings=settings, tile=tile, **listing, **reading)
     return compute(Pairs, read_problem, out, Storing(overwrite=overwrite, tile=tile), execution)
 
 
@@ -102,13 +111,15 @@ def submit_paired(
     y: Any = None,
     *,
     pairs: Any = None,
+    pairs_are: PairsAre | None = None,
+    pairs_header: int | str | None = None,
     cost: Any = None,
     ids: Sequence[Any] | None = None,
     y_ids: Sequence[Any] | None = None,
     negatives: Negatives = "error",
     unknown_bins: UnknownBins = "error",
     out: Place | None = None,
-    value: Value = "sinkhorn",
+    value: Value | None = None,
     reg: float | None = None,
     lam: float | None = None,
     alpha: float | None = None,
@@ -128,7 +139,7 @@ def submit_paired(
 
     Parameters
     ----------
-    x, y, pairs, cost, ids, y_ids, negatives, unknown_bins
+    x, y, pairs, pairs_are, pairs_header, cost, ids, y_ids, negatives, unknown_bins
         The inputs and the list of pairs, as for `paired`.
     out
         The store's path or URL. It must be given.
@@ -158,9 +169,12 @@ def submit_paired(
     >>> job.result().values.round(2)
     array([2.], dtype=float32)
     """
+    value = value_for(value, unbalanced)
     settings = Settings(
         value=value, reg=reg, lam=lam, alpha=alpha, unbalanced=unbalanced, tol=tol, iterations=iterations, dtype=dtype
     )
     execution = Execution(max_iter=max_iter, cluster=cluster, workers=workers, device=device, progress=progress)
-    read_problem = partial(build_paired_problem, x, y, pairs, cost, ids, y_ids, negatives, unknown_bins, settings, tile)
+    listing = {"pairs": pairs, "pairs_are": pairs_are, "pairs_header": pairs_header}
+    reading = {"cost": cost, "ids": ids, "y_ids": y_ids, "negatives": negatives, "unknown_bins": unknown_bins}
+    read_problem = partial(build_paired_problem, x, y, settings=settings, tile=tile, **listing, **reading)
     return Job(launch(read_problem, out, Storing(overwrite=overwrite, tile=tile), execution))

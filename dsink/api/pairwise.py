@@ -9,7 +9,7 @@ from dsink.api.job import Job
 from dsink.api.options import DeviceName, Execution, Place, Storing
 from dsink.api.results.matrix import Result
 from dsink.api.run import compute, launch
-from dsink.problem.settings import Dtype, Negatives, Settings, UnknownBins, Value
+from dsink.problem.settings import Dtype, Negatives, Settings, UnknownBins, Value, value_for
 
 
 def pairwise(
@@ -22,7 +22,7 @@ def pairwise(
     negatives: Negatives = "error",
     unknown_bins: UnknownBins = "error",
     out: Place | None = None,
-    value: Value = "sinkhorn",
+    value: Value | None = None,
     reg: float | None = None,
     lam: float | None = None,
     alpha: float | None = None,
@@ -53,8 +53,8 @@ def pairwise(
         One histogram a row: a NumPy, SciPy sparse, pandas, Dask or Zarr array, an AnnData, a DataArray or a path.
         Or `Clouds`, whose samples are then the rows. Rows are scaled to sum 1, unless `unbalanced` is given.
     y
-        A second collection on the same bins. Bins with names are matched by name. Without it, x is compared
-        with itself.
+        A second collection on the same bins. Bins are matched by name, or by position if neither has names.
+        Without it, x is compared with itself.
     cost
         The cost of moving a unit of mass from each of the d bins to each other: a d x d array or its path, a
         `Grid`, `Points` or `Features`. A stack of 2-D images needs none, and gets the Euclidean distance between
@@ -75,6 +75,7 @@ def pairwise(
         `"sinkhorn"` is `<P, M>`, and `"objective"` adds `reg * KL(P | a x b)`. `"divergence"` is the objective
         less the mean of each row's objective against itself, so it is 0 between equal rows. `"emd"` is the exact
         distance, and `"independence"` is the cost of the plan `a x b`; these two have no regularisation.
+        Without it, `"sinkhorn"`, or with `unbalanced` `"divergence"`.
     reg
         The entropic regularisation, in the cost's units. Give at most one of `reg`, `lam` and `alpha`.
     lam
@@ -85,8 +86,8 @@ def pairwise(
         `"independence"`, and a large bound gives `"emd"`. For `"sinkhorn"` only.
     unbalanced
         Keep the rows' masses, and let the plan's marginals differ from the rows, at this price, in the cost's
-        units, times the KL divergence between each marginal and its row. Use it with `"divergence"`, since the
-        transport cost alone is then no dissimilarity.
+        units, times the KL divergence between each marginal and its row. The transport cost alone is then no
+        dissimilarity. Unless `reg` or `lam` is given, reg is at most a third of this.
     tol
         A bound on each plan's L1 marginal error, on top of the accuracy that is always kept.
     iterations
@@ -154,6 +155,7 @@ def pairwise(
     Chizat, L., Peyré, G., Schmitzer, B. and Vialard, F.-X. (2016). Scaling algorithms for unbalanced transport
     problems. arXiv:1607.05816.
     """
+    value = value_for(value, unbalanced)
     settings = Settings(
         value=value, reg=reg, lam=lam, alpha=alpha, unbalanced=unbalanced, tol=tol, iterations=iterations, dtype=dtype
     )
@@ -183,7 +185,7 @@ def submit(
     negatives: Negatives = "error",
     unknown_bins: UnknownBins = "error",
     out: Place | None = None,
-    value: Value = "sinkhorn",
+    value: Value | None = None,
     reg: float | None = None,
     lam: float | None = None,
     alpha: float | None = None,
@@ -238,6 +240,7 @@ def submit(
     >>> print(job.result()[0, 1].round(2))
     2.0
     """
+    value = value_for(value, unbalanced)
     settings = Settings(
         value=value, reg=reg, lam=lam, alpha=alpha, unbalanced=unbalanced, tol=tol, iterations=iterations, dtype=dtype
     )

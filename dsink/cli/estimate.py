@@ -10,16 +10,17 @@ from cyclopts import Parameter
 from dsink.api.options import Execution, Storing, as_keywords
 from dsink.cli.exits import DONE
 from dsink.cli.flags import (
-    EstimateSettingFlags,
-    EstimateSettings,
     ExecutionFlags,
+    JobSettings,
     KFlag,
     OutFlag,
+    SettingFlags,
     SourceFlags,
     StoringFlags,
 )
 from dsink.cli.sources import Sources
 from dsink.errors import InputError
+from dsink.problem.settings import PairsAre
 
 
 def estimate(
@@ -29,13 +30,15 @@ def estimate(
     out: OutFlag | None = None,
     lams: Annotated[list[str] | None, Parameter(consume_multiple=True)] = None,
     pairs: str | None = None,
+    pairs_are: PairsAre | None = None,
+    pairs_header: int | str | None = None,
     paired: bool = False,
     k: KFlag = None,
     radius: float | None = None,
     candidates: str | None = None,
     json: bool = False,
     sources: SourceFlags = Sources(),
-    settings: EstimateSettingFlags = EstimateSettings(),
+    settings: SettingFlags = JobSettings(),
     storing: StoringFlags = Storing(),
     execution: ExecutionFlags = Execution(),
 ) -> int:
@@ -51,6 +54,10 @@ def estimate(
         The values of lam to compare, such as 5 20 50, or `none`.
     pairs
         A list of pairs. The estimate is then that of `dsink paired`.
+    pairs_are
+        What the list holds, if its numbers could be either.
+    pairs_header
+        The number of the line that heads the list, or `none`. Needed only if dsink asks.
     paired
         Estimate `dsink paired` without a list, in which the input meets --against row by row.
     k
@@ -68,7 +75,8 @@ def estimate(
     from dsink.api.estimate import estimate as estimate_job
 
     inputs = sources.load(input)
-    inputs.update(pairs=sources.pairs(pairs), paired=paired, k=k, radius=radius, candidates=candidates)
+    inputs.update(pairs=sources.pairs(pairs), pairs_are=pairs_are, pairs_header=pairs_header)
+    inputs.update(paired=paired, k=k, radius=radius, candidates=candidates)
     loading_seconds = time.perf_counter() - began
     found = estimate_job(**inputs, out=out, lams=chosen_lams, **as_keywords(settings, storing, execution))
     found = found._later_by(loading_seconds)

@@ -7,7 +7,7 @@ from cyclopts import Parameter
 
 from dsink.api.options import Execution, Storing
 from dsink.cli.sources import Sources
-from dsink.problem.settings import DEFAULT_VALUE, Settings, Value
+from dsink.problem.settings import Settings, Value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,16 +18,15 @@ class SearchSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EstimateSettings(Settings):
-    """The settings with a default value that follows the kind of job."""
+class JobSettings(Settings):
+    """The settings with no value, whose default then follows from the others and from the kind of job."""
 
-    value: Value = DEFAULT_VALUE
+    value: Value | None = None  # type: ignore[assignment]
 
 
 SourceFlags = Annotated[Sources, Parameter(name="*", group="Inputs and cost")]
-SettingFlags = Annotated[Settings, Parameter(name="*", group="Values")]
+SettingFlags = Annotated[JobSettings, Parameter(name="*", group="Values")]
 SearchSettingFlags = Annotated[SearchSettings, Parameter(name="*", group="Values")]
-EstimateSettingFlags = Annotated[EstimateSettings, Parameter(name="*", group="Values")]
 StoringFlags = Annotated[Storing, Parameter(name="*", group="Store")]
 ExecutionFlags = Annotated[Execution, Parameter(name="*", group="Execution", negative=None)]  # Adds --no-progress.
 KFlag = Annotated[int | None, Parameter(name=["--k", "-k"])]

@@ -44,7 +44,7 @@ def index(
             raise InputError("--add keeps the index and its settings; leave out --overwrite and the flags for values")
         sources.require_no_cost()
         built = dsink.Index.open(out)
-        built.add(sources.collection(input), **_given_leniency(sources))
+        built.add(_rows_for(built, sources, input), **_given_leniency(sources))
     elif sources.against:
         raise InputError("an index has one collection; leave out --against, and give the other to `dsink query`")
     else:
@@ -89,12 +89,18 @@ def query(
     sources.require_no_cost()
     if out is not None:
         checked_path(out, overwrite)
-    found = dsink.Index.open(store).query(sources.collection(new), k, radius, **_given_leniency(sources))
+    opened = dsink.Index.open(store)
+    found = opened.query(_rows_for(opened, sources, new), k, radius, **_given_leniency(sources))
     if out is None:
         print_list(sys.stdout, [found._graph.edges()], found._graph.samples, "\t")
     else:
         print(f"wrote {found.export(out, overwrite=overwrite)[0]}")
     return FLAGGED if found.status().pairs_failed else DONE
+
+
+def _rows_for(index: "dsink.Index", sources: Sources, path: str) -> Any:
+    contents = index._contents
+    return sources.collection(path, contents.labeled_cost.names, contents.rows.annotations)
 
 
 def _given_leniency(sources: Sources) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from cyclopts import App, ArgumentCollection, Token
 from dsink.api.options import Execution, Storing
 from dsink.cli.sources import Sources
 from dsink.errors import InputError
-from dsink.problem.settings import Settings
+from dsink.problem.settings import PairsAre, Settings
 from dsink.problem.tables import FileName, checked_table
 
 OPTION_GROUPS = (Sources, Settings, Storing, Execution)
@@ -19,6 +19,8 @@ KEYS: dict[str, Any] = {  # The type of each key.
     "out": FileName,
     "k": int,
     "pairs": FileName,
+    "pairs_are": PairsAre,
+    "pairs_header": int | str,
     "radius": float,
     "candidates": FileName,
     **{field.name: field.type for group in OPTION_GROUPS for field in fields(group)},

@@ -1,12 +1,14 @@
 """The commands that solve."""
 
 from dataclasses import replace
+from typing import Any
 
 import dsink
 from dsink.api.options import Execution, Storing, as_keywords
 from dsink.cli.exits import DONE, FLAGGED
 from dsink.cli.flags import (
     ExecutionFlags,
+    JobSettings,
     KFlag,
     OutFlag,
     SearchSettingFlags,
@@ -16,8 +18,8 @@ from dsink.cli.flags import (
     StoringFlags,
 )
 from dsink.cli.sources import Sources
-from dsink.errors import InputError
-from dsink.problem.settings import Settings
+from dsink.errors import DamagedStoreError, InputError
+from dsink.problem.settings import PairsAre
 
 
 def run(
@@ -26,7 +28,7 @@ def run(
     *,
     out: OutFlag,
     sources: SourceFlags = Sources(),
-    settings: SettingFlags = Settings(),
+    settings: SettingFlags = JobSettings(),
     storing: StoringFlags = Storing(),
     execution: ExecutionFlags = Execution(),
 ) -> int:
@@ -51,7 +53,7 @@ def submit(
     *,
     out: OutFlag,
     sources: SourceFlags = Sources(),
-    settings: SettingFlags = Settings(),
+    settings: SettingFlags = JobSettings(),
     storing: StoringFlags = Storing(),
     execution: ExecutionFlags = Execution(),
 ) -> int:
@@ -115,9 +117,11 @@ def paired(
     *,
     out: OutFlag,
     pairs: str | None = None,
+    pairs_are: PairsAre | None = None,
+    pairs_header: int | str | None = None,
     detach: bool = False,
     sources: SourceFlags = Sources(),
-    settings: SettingFlags = Settings(),
+    settings: SettingFlags = JobSettings(),
     storing: StoringFlags = Storing(),
     execution: ExecutionFlags = Execution(),
 ) -> int:
@@ -130,12 +134,17 @@ def paired(
     out
         The store to write.
     pairs
-        A .csv, .tsv, .txt, .parquet or .npy file with two columns of ids, or of positions from 0. The second is
-        for --against, if that is given. Without a list, the input meets --against row by row.
+        A table or an array with two columns of ids, or of positions from 0. The second is
+        for --against, if that is given. Without a list, the input meets --against by id, or else row by row.
+    pairs_are
+        What the list holds, if its numbers could be either.
+    pairs_header
+        The number of the line that heads the list, or `none`. Needed only if dsink asks.
     detach
         Run in the background, as `submit` does.
     """
-    options = {"pairs": sources.pairs(pairs), **sources.load(input), "out": out, **as_keywords(settings, storing)}
+    listing = {"pairs": sources.pairs(pairs), "pairs_are": pairs_are, "pairs_header": pairs_header}
+    options = {**listing, **sources.load(input), "out": out, **as_keywords(settings, storing)}
     if detach:
         return _report_started(dsink.submit_paired(**options, **as_keywords(execution)))
     return _report_finished(dsink.paired(**options, **as_keywords(_with_progress(execution))))
@@ -160,7 +169,8 @@ def extend(
     """
     sources.require_no_cost()
     options = as_keywords(_with_progress(execution))
-    return _report_finished(dsink.extend(store, sources.collection(new), **sources.leniency, **options))
+    rows = sources.collection(new, *_kept_by(store))
+    return _report_finished(dsink.extend(store, rows, **sources.leniency, **options))
 
 
 def resume(store: str, /, *, detach: bool = False, execution: ExecutionFlags = Execution()) -> int:
@@ -176,6 +186,18 @@ def resume(store: str, /, *, detach: bool = False, execution: ExecutionFlags = E
     if detach:
         return _report_started(dsink.Job(store).resume(**as_keywords(execution)))
     return _report_finished(dsink.resume(store, **as_keywords(_with_progress(execution))))
+
+
+def _kept_by(store: str) -> tuple[Any, Any]:
+    """A store's names for its bins, and its samples' annotations. A damaged one is left for `extend` to restore."""
+    from dsink.storage.files import files_at
+    from dsink.storage.store import Store
+
+    inputs = Store.open(files_at(store)).inputs
+    try:
+        return inputs.bin_names(), inputs.annotations("x")
+    except DamagedStoreError:
+        return None, None
 
 
 def _with_progress(execution: Execution) -> Execution:

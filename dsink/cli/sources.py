@@ -3,24 +3,26 @@
 import math
 import re
 import sys
-from dataclasses import dataclass, fields
-from itertools import product
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from cyclopts import Parameter
 
 from dsink.errors import InputError
-from dsink.labels import as_text, counted, listed
+from dsink.labels import are_missing, as_text, counted, listed
 from dsink.problem.settings import Negatives, UnknownBins
 from dsink.problem.tables import FileName
 
 if TYPE_CHECKING:
-    from dsink.api.clouds import Clouds
-    from dsink.readers import Table
+    from dsink.readers import Hints, Table
+    from dsink.samples.annotations import Annotation
 
 # These options describe the collections. With `cost_` or `points_` before them, they describe that file.
 LAYOUT_OPTIONS = ("transpose", "header", "id_column", "separator", "columns", "drop_columns", "rows", "drop_rows")
 # The first of these apply only to clouds, and the second to both clouds and histograms. No other applies to clouds.
-CLOUD_OPTIONS = ("by", "clouds", "weights", "asinh", "max_points", "seed")
-SHARED_OPTIONS = ("against", "metric", "header", "separator", "decimal", "encoding", "columns", "drop_columns")
+CLOUD_OPTIONS = ("by", "clouds", "weights", "asinh", "max_points", "seed", "annotations", "compensate")
+SHARED_OPTIONS = ("header", "separator", "decimal", "encoding", "columns", "drop_columns", "rows", "drop_rows")
 # These choose a matrix's columns and its cost, which a command that adds to a store or queries it takes from there.
 COST_OPTIONS = ("against", "cost", "grid", "spacing", "points", "features", "features_from", "metric")
 
@@ -46,6 +48,10 @@ class Sources:
         With --by or --clouds, keep at most this many random points of each sample. This is an approximation.
     seed
         Fixes the points that --max-points draws.
+    annotations
+        With --by or --clouds, the columns that describe each sample, to carry along for an export to .h5ad.
+    compensate
+        With --clouds, apply each FCS file's own spillover matrix.
     cost
         A file that holds the d x d ground cost.
     grid
@@ -57,7 +63,7 @@ class Sources:
     features
         Measure the cost between the input's own columns.
     features_from
-        Which collection --features measures. For test rows against training rows, give `against`.
+        Which of two collections --features measures. For test rows against training rows, give `against`.
     metric
         For a grid or points, euclidean unless given; for features, cosine; with --by or --clouds, sqeuclidean.
         One of euclidean, sqeuclidean, cityblock, cosine and correlation.
@@ -82,6 +88,8 @@ class Sources:
         The rows to keep, given in the same way.
     drop_rows
         The rows to leave out, given in the same way.
+    channel
+        What is the mass in colour images.
     negatives
         `clip` takes a negative value as 0, which suits spectra with a noisy baseline.
     unknown_bins
@@ -127,6 +135,8 @@ class Sources:
     asinh: float | None = None
     max_points: int | None = None
     seed: int = 0
+    annotations: list[str] | None = None
+    compensate: Annotated[bool, Parameter(negative="--no-compensate")] = True
     cost: FileName | None = None
     grid: str | None = None
     spacing: str | None = None
@@ -144,6 +154,7 @@ class Sources:
     drop_columns: list[str] | None = None
     rows: list[str] | None = None
     drop_rows: list[str] | None = None
+    channel: Literal["brightness", "red", "green", "blue"] | None = None
     negatives: Negatives = "error"
     unknown_bins: UnknownBins = "error"
     cost_transpose: bool = False
@@ -168,10 +179,10 @@ class Sources:
         given = [f"--{name}" for name in ("cost", "grid", "points", "features") if getattr(self, name)]
         if len(given) > 1:
             raise InputError(f"{' and '.join(given)} each give the cost; keep one")
-        x = self.collection(input)
-        y = None if self.against is None else self.collection(self.against)
-        cost = self.metric if self._reads_clouds else self._cost(x)
-        return {"x": x, "y": y, "cost": cost, **self.leniency}
+        self._check_flags()
+        paths = [input] if self.against is None else [input, self.against]
+        collections, cost = self._clouds_and_metric(paths) if self._reads_clouds else self._histograms_and_cost(paths)
+        return {"x": collections[0], "y": collections[1] if collections[1:] else None, "cost": cost, **self.leniency}
 
     @property
     def leniency(self) -> dict[str, Any]:
@@ -180,63 +191,93 @@ class Sources:
 
     def pairs(self, path: str | None) -> Any:
         """The list of pairs in a file, if one is named."""
-        from dsink.readers.pairs import read_pairs
+        from dsink.readers.pairs import PairSource
 
-        return None if path is None else read_pairs(path, self.encoding)
+        return None if path is None else PairSource(path, self.encoding)
 
     def require_no_cost(self) -> None:
         for name in COST_OPTIONS:
             if getattr(self, name):
                 raise InputError(f"the store's cost and columns stay as they are; leave out --{name.replace('_', '-')}")
 
-    def collection(self, path: str) -> Any:
-        """Read a collection, and say what it holds."""
-        given = [field.name for field in fields(self) if getattr(self, field.name) != field.default]
-        for option in given:
+    def collection(self, path: str, bin_names: Sequence[str] | None, kept: "Sequence[Annotation] | None") -> Any:
+        """Read rows for a store that has these bins and samples, and say what they are."""
+        from dsink.problem.preparation import shared_preparation
+        from dsink.readers import read
+
+        self._check_flags()
+        if not self._reads_clouds:
+            return _reported(path, read(path, self._hints("", channel=self.channel, bin_names=bin_names)))
+        sources = self
+        if kept:  # These steps cannot be taken once the files are read, or save memory if they are taken at once.
+            wanted = shared_preparation(kept)
+            sources = replace(sources, weights=self.weights or wanted.weights)
+            sources = replace(sources, compensate=self.compensate and wanted.compensated is not False)
+            if self.max_points is None:
+                sources = replace(sources, max_points=wanted.max_points, seed=self.seed or wanted.seed)
+        return sources._clouds_and_metric([path])[0][0]
+
+    def _check_flags(self) -> None:
+        for option in (field.name for field in fields(self) if getattr(self, field.name) != field.default):
             flag = f"--{option.replace('_', '-')}"
-            if self._reads_clouds and option not in CLOUD_OPTIONS + SHARED_OPTIONS:
+            role, _, layout = option.partition("_")
+            if self._reads_clouds and option not in ("against", "metric", *CLOUD_OPTIONS, *SHARED_OPTIONS):
                 raise InputError(f"{flag} applies only to histograms, and not with --by or --clouds; leave it out")
             if not self._reads_clouds and option in CLOUD_OPTIONS:
                 raise InputError(f"{flag} applies only to samples of points; give --by or --clouds too")
-        return self._clouds(path) if self._reads_clouds else self._histograms(path)
+            if role in ("cost", "points") and layout and not getattr(self, role):
+                raise InputError(f"{flag} applies only to --{role}; give both or neither")
+        if self.clouds and self.by is not None:
+            raise InputError("--clouds takes each file for one sample, and --by splits one table; keep one")
 
     @property
     def _reads_clouds(self) -> bool:
         return self.clouds or self.by is not None
 
-    def _clouds(self, path: str) -> "Clouds":
-        from dsink.api.clouds import checked_preparation, summary, wrapped
+    def _hints(self, prefix: str, **hints: Any) -> "Hints":
         from dsink.readers import Hints
-        from dsink.readers.clouds.samples import from_files, from_table
-
-        layout = {option: getattr(self, option) for option in SHARED_OPTIONS if option not in ("against", "metric")}
-        hints = Hints(role="clouds", **layout)
-        preparation = checked_preparation(self.max_points, self.seed, self.asinh)
-        if self.by is None:
-            clouds = wrapped(from_files(path, self.weights, hints, preparation))
-        elif self.clouds:
-            raise InputError("--clouds takes each file for one sample, and --by splits one table; keep one")
-        else:
-            clouds = wrapped(from_table(path, self.by, None, self.weights, hints, preparation))
-        print(f"{path}: {summary(clouds)}", file=sys.stderr, flush=True)
-        return clouds
-
-    def _histograms(self, path: str) -> "Table":
-        for role, option in product(("cost", "points"), LAYOUT_OPTIONS):
-            if getattr(self, f"{role}_{option}") and not getattr(self, role):
-                raise InputError(f"--{role}-{option.replace('_', '-')} applies only to --{role}; give both or neither")
-        table = self._read(path, "", is_shared=self.against is not None)
-        _report(path, table, "histogram", "bin")
-        return table
-
-    def _read(self, path: str, prefix: str, **hints: Any) -> "Table":
-        from dsink.readers import Hints, read
 
         layout = {option: getattr(self, prefix + option) for option in LAYOUT_OPTIONS}
-        return read(path, Hints(decimal=self.decimal, encoding=self.encoding, **layout, **hints))
+        return Hints(decimal=self.decimal, encoding=self.encoding, **layout, **hints)
 
-    def _cost(self, x: "Table") -> Any:
+    def _clouds_and_metric(self, paths: Sequence[str]) -> tuple[list[Any], str | None]:
+        from dsink.api.clouds import checked_preparation, summary, wrapped
+        from dsink.readers.clouds.samples import from_files, from_table
+
+        keys = {"by": self.by, "weights": self.weights, "annotations": self.annotations}
+        hints = self._hints("", role="clouds", compensate=self.compensate, **keys)
+        preparation = checked_preparation(self.max_points, self.seed, self.asinh, self.weights)
+        collections = []
+        with hints.for_several_files() as hints:
+            for path in paths:
+                rows = (
+                    from_files(path, hints, preparation) if self.clouds else from_table(path, None, hints, preparation)
+                )
+                collections.append(wrapped(rows))
+                print(f"{path}: {summary(collections[-1])}", file=sys.stderr, flush=True)
+        return collections, self.metric
+
+    def _histograms_and_cost(self, paths: Sequence[str]) -> tuple[list[Any], Any]:
+        from dsink.api.inputs import bin_names_of
+        from dsink.readers import Draft
+
+        with self._hints("", channel=self.channel).for_several_files() as hints:
+            drafts = [Draft(path, hints) for path in paths]
+            cost, report = self._cost(drafts[0].table)
+            names = bin_names_of(cost)
+            tables = []
+            for path, draft in zip(paths, drafts, strict=True):
+                tables.append(_reported(path, draft.settled(names)))
+                names = tables[0].column_names if are_missing(names) else names
+        if report:
+            _reported(*report)
+        return tables, cost
+
+    def _cost(self, x: "Table") -> tuple[Any, "tuple[str, Table, str, str] | None"]:
+        """The cost, and what to report of its file."""
         from dsink.costs import Features, Grid, Points
+        from dsink.problem.labeled_cost import image_shape
+        from dsink.readers import read
 
         bin_shape = x.shape[1:]
         metric: dict[str, Any] = {} if self.metric is None else {"metric": self.metric}
@@ -247,33 +288,34 @@ class Sources:
         if self.cost:
             if metric:
                 raise InputError("--metric does not apply to --cost, which is used as given; leave it out")
-            cost = self._read(self.cost, "cost_", role="cost")
-            _report(self.cost, cost, "row", "cost")
-            return cost
+            cost = read(self.cost, self._hints("cost_", role="cost"))
+            return cost, (self.cost, cost, "row", "cost")
         if self.points:
-            points = self._read(
-                self.points, "points_", role="points", bins=math.prod(bin_shape), bin_names=x.column_names
+            points = read(
+                self.points, self._hints("points_", role="points", bins=math.prod(bin_shape), bin_names=x.column_names)
             )
-            _report(self.points, points, "point", "coordinate")
-            return Points(points, **metric)
+            return Points(points, **metric), (self.points, points, "point", "coordinate")
         if self.features:
-            return Features(source={"input": "x", "against": "y"}.get(self.features_from or ""), **metric)
+            return Features(source={"input": "x", "against": "y"}.get(self.features_from or ""), **metric), None
         if self.grid is None and (len(bin_shape) != 2 or not (metric or self.spacing)):
-            return None
-        shape = bin_shape if self.grid is None else _axes(self.grid, int, "--grid")
-        return Grid(shape, spacing=1 if self.spacing is None else _axes(self.spacing, float, "--spacing"), **metric)
+            return None, None
+        shape = image_shape(bin_shape, x.origin, "the input") if self.grid is None else _axes(self.grid, int, "--grid")
+        return Grid(
+            shape, spacing=1 if self.spacing is None else _axes(self.spacing, float, "--spacing"), **metric
+        ), None
 
 
-def _report(path: str, table: "Table", row_noun: str, column_noun: str) -> None:
-    """Print a line such as `x.csv: 3 histograms ["a", "b", ...] of 12 bins`."""
+def _reported(path: str, table: "Table", row_noun: str = "histogram", column_noun: str = "bin") -> "Table":
+    """Print a line such as `x.csv: 3 histograms ["a", "b", ...] of 12 bins`, and return the table."""
     if not table.shape:
-        return
+        return table
     height, *row_shape = table.shape
     size = counted(math.prod(row_shape), column_noun)
     if len(row_shape) > 1:
         size += f" ({' x '.join(map(str, row_shape))})"
     rows = counted(height, row_noun) + _first_names(table.row_names)
     print(f"{path}: {rows} of {size}{_first_names(table.column_names)}", file=sys.stderr, flush=True)
+    return table
 
 
 def _first_names(names: Any) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from dsink.access import PUBLIC, Access
 from dsink.costs.on_device import Embedding
 from dsink.errors import InputError
 
@@ -29,6 +30,7 @@ class Cost(ABC):
     is_separable: bool = False  # Whether M is such a sum on a grid so large that a whole plan is not held in memory.
     shares_bins: bool = True  # Whether many rows use the same bins, so that computing all of M once can pay.
     names: list[str] | None = None  # The bins' names, if the cost was given with any.
+    access: Access = PUBLIC  # Who may read the file that the cost came from.
 
     @abstractmethod
     def block(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:

@@ -36,8 +36,8 @@ class Features:
     metric
         `cosine`, `correlation`, `euclidean`, `sqeuclidean` or `cityblock`, as in SciPy.
     source
-        `y` measures the second collection instead. Test rows against training rows then have the cost and the
-        median that the training rows have against themselves.
+        Which of two collections to measure, `x` or `y`. It must be given if there are two. With `y`, test rows
+        against training rows have the cost and the median that the training rows have against themselves.
 
     Examples
     --------

@@ -12,6 +12,9 @@ from dsink.costs.median import streamed_median
 from dsink.devices import require_memory
 from dsink.errors import InputError
 
+FORBIDDING_RATIO = 100
+ROUNDING_SHARE = 1e-5  # This share of the median is a tenth of what the promise allows, and above float32's rounding.
+
 
 class Matrix(Cost):
     """A d x d array. An infinite entry forbids that move.
@@ -37,20 +40,27 @@ class Matrix(Cost):
         if not (isinstance(values, np.ndarray) and values.dtype == np.float64 and values.flags.c_contiguous):
             require_memory(8 * self.bins**2, f"a {self.bins:,} x {self.bins:,} cost", "use Grid or Points")
         self.values = dense_array(values, "cost")
+        if not self.values.min() >= 0:
+            self._round_up_to_zero()
         self._ceiling = 0.0
         for band in self._bands():
             part = self.values[band]
-            if not (part >= 0).all():
-                row, column = np.argwhere(~(part >= 0))[0]
-                raise InputError(
-                    f"cost[{band.start + row}, {column}] is {part[row, column]:g}; "
-                    "every cost must be 0 or more, or inf to forbid the move"
-                )
             finite = np.isfinite(part)
             self.has_infinite = self.has_infinite or not finite.all()
             self._ceiling = max(self._ceiling, float(part.max(where=finite, initial=0)))
             # Distances that come from a matrix product differ from their mirror images by rounding.
             self.symmetric = self.symmetric and np.allclose(part, self.values[:, band].T, rtol=1e-6, atol=0)
+
+    def _round_up_to_zero(self) -> None:
+        """Take negative entries as 0 if they are as small as rounding, as those of 1 - V @ V.T are, or refuse them."""
+        row, column = np.unravel_index(self.values.argmin(), self.values.shape)
+        least = self.values[row, column]
+        if not least >= -ROUNDING_SHARE * self.median():
+            raise InputError(
+                f"cost[{row}, {column}] is {least:g}; every cost must be 0 or more, or inf to forbid the move"
+            )
+        require_memory(8 * self.bins**2, f"a copy of the {self.bins:,} x {self.bins:,} cost", "set its negatives to 0")
+        self.values = np.maximum(self.values, 0)
 
     def _bands(self) -> Iterator[slice]:
         step = max(1, 2**20 // self.bins)
@@ -62,6 +72,15 @@ class Matrix(Cost):
     def median(self) -> float:
         picks = np.random.default_rng(0).integers(self.values.size, size=min(self.values.size // 16, 2**18))
         return streamed_median(lambda: ((self.values[band], 1) for band in self._bands()), self.values.flat[picks])
+
+    def entry_far_below(self, median: float) -> float:
+        """The largest entry below the median, if it is so far below that the median may stand for "forbidden", or 0."""
+        largest = 0.0
+        for band in self._bands():
+            largest = max(largest, float(self.values[band].max(where=self.values[band] < median, initial=0)))
+            if FORBIDDING_RATIO * largest > median:
+                return 0.0
+        return largest
 
     def ceiling(self) -> float:
         return self._ceiling

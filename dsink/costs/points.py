@@ -12,12 +12,11 @@ from dsink.arrays import kept_array
 from dsink.costs.base import Cost, Piece, checked_metric, places
 from dsink.costs.median import Parts, streamed_median
 from dsink.costs.on_device import Embedding
-from dsink.errors import InputError, warn
-from dsink.labels import BinNames, as_text, row_labels, shortened
-from dsink.outliers import Sample, find_outliers, series_of
+from dsink.doubts import OUTER, doubtful_features
+from dsink.errors import InputError
+from dsink.labels import BinNames, are_missing, as_text, row_labels, shortened
 
 EXACT_MEDIAN_POINTS = 16_384  # The median of more points is taken over this many of them.
-MAX_JUDGED_POINTS = 2000  # This many points show whether a column holds ids.
 MEDIAN_COORDINATES = 2**22  # The median prepares points with this many coordinates in all at one time.
 PRODUCT_DIMENSIONS = 16  # From this many coordinates on, a matrix product is faster than taking differences.
 CANCELLATION_SHARE = 1e-6  # A squared distance under this share of a squared length has lost its digits in a product.
@@ -37,7 +36,8 @@ class Points(Cost):
     Raises
     ------
     InputError
-        If a coordinate is not finite, or the metric is unknown or is undefined at some point.
+        If a coordinate is not finite, a table has a column such as ids that may be no coordinate, or the metric is
+        unknown or is undefined at some point.
 
     Examples
     --------
@@ -56,10 +56,12 @@ class Points(Cost):
         if undefined := undefined_points(points, metric):
             point, fault = undefined
             raise InputError(f"point {point} {fault}; correct it, or drop that bin")
-        if hasattr(coordinates, "iloc") and points.shape[1] > 1:
-            _warn_of_other_columns(points, as_text(coordinates.columns))
+        _refuse_other_columns(points, coordinates)
         self.coordinates = points
-        self.names = BinNames.of(row_labels(coordinates))
+        names = row_labels(coordinates)
+        self.names = None if names is None else BinNames(names)
+        if hasattr(coordinates, "column_names"):
+            self.access = coordinates.origin.access
         self.is_metric = metric in ("euclidean", "cityblock")
         self.bins = len(points)
 
@@ -188,13 +190,20 @@ def _squared_distances(
     return part
 
 
-def _warn_of_other_columns(points: np.ndarray, names: list[str]) -> None:
-    """Warn of a DataFrame's columns that look like ids or labels. A file's columns are judged when it is read."""
-    in_series, suspect = series_of(names, len(names))
-    for at, sign in find_outliers(Sample(points[:MAX_JUDGED_POINTS], "coordinates", suspect, in_series)).items():
-        warn(
-            f'column "{shortened(names[at])}" of the points {sign.value}, but is used as a coordinate; if it is not '
-            "one, drop it or make it the index. Giving dsink.read(frame, columns=':') to Points silences this"
+def _refuse_other_columns(points: np.ndarray, given: Any) -> None:
+    """Refuse a table's columns that may not be coordinates. A plain array is not judged, and nor is a user's choice."""
+    names = as_text(given.columns) if hasattr(given, "columns") else getattr(given, "column_names", None)
+    if are_missing(names) or (hasattr(given, "column_names") and given.origin.are_bins_chosen):
+        return
+    assert names is not None
+    if found := doubtful_features(names, [points]):
+        findings = "; ".join(
+            f'column "{shortened(names[at])}" {reason}' for at, reason in sorted(found.items())[:OUTER]
+        )
+        kept = [name for at, name in enumerate(names) if at not in found]
+        raise InputError(
+            f"of the points, {findings}. Choose the coordinates, as in Points(dsink.read(table, role='points', "
+            f"columns={kept!r})), or columns=':' for all"
         )
 
 

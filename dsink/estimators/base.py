@@ -38,10 +38,9 @@ class TrainingRowsTransformer(TransformerMixin, BaseEstimator):
             self.index_ = x._snapshot()
         else:
             self._settings = Settings.within(self)
-            rows = self._collection(x)
             leniency = self.negatives, self.unknown_bins
             owner = "the training rows"
-            self.index_ = Index(contents_of(rows, self.cost, self._settings, self.max_iter, *leniency, owner))
+            self.index_ = Index(contents_of(x, None, self.cost, self._settings, self.max_iter, *leniency, owner))
         contents = self.index_._contents
         self.reg_ = self.index_.reg
         self.n_samples_fit_ = len(self.index_)
@@ -56,12 +55,9 @@ class TrainingRowsTransformer(TransformerMixin, BaseEstimator):
                 raise InputError(f"{name} is {getattr(self, name)!r} here, and {setting!r} in the index; leave it out")
         return replace(resolved, reg=None) if resolved.lam else resolved
 
-    def _collection(self, x: Any) -> Collection:
-        return collection(x, "x", None, self.negatives, self.unknown_bins)
-
     def _new_rows(self, x: Any) -> Collection:
         check_is_fitted(self)
-        return self._collection(x)
+        return collection(x, "x", None, self.negatives, self.unknown_bins, self.index_._contents.labeled_cost.names)
 
     def _suits_index(self, rows: Collection) -> bool:
         """Whether these rows are so few that the index, in this process, is done with them sooner than a job."""

@@ -85,7 +85,7 @@ class SinkhornTransformer(TrainingRowsTransformer):
         self,
         cost: Any = None,
         *,
-        value: Value = "sinkhorn",
+        value: Value | None = None,
         reg: float | None = None,
         lam: float | None = None,
         alpha: float | None = None,

@@ -1,27 +1,24 @@
 """A cost together with the shape and the names of its bins, so that later rows can be placed on the same bins."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from dsink.costs import Cost, Features, Grid, Matrix
-from dsink.errors import InputError, warn
-from dsink.labels import BinNames, is_positional, listed
+from dsink.errors import InputError
+from dsink.labels import BinNames, are_missing, listed
 from dsink.problem.alignment import align, match
 from dsink.problem.settings import Settings
 from dsink.problem.spec import DistanceSpec
 from dsink.samples.base import Collection
-from dsink.samples.histograms import CLOUDS_ADVICE, Histograms
+from dsink.samples.histograms import CLOUDS_ADVICE, Histograms, Origin
 from dsink.samples.loaded import LoadedRows
 
 COST = "the cost"
-# A cost may stand for "forbidden" if it is at least this large, and this many times the usual costs.
-MIN_FORBIDDING_COST = 9999
-MIN_FORBIDDING_RATIO = 1000
 MIN_POINTS_PER_FEATURE = 5  # An image that is this many times as tall as it is wide may be a cloud of points.
 
 
@@ -41,8 +38,6 @@ class LabeledCost:
         What messages call the source of the bins, such as "the cost" or "the store".
     median
         The cost's median, if a store has fixed it.
-    needs_names
-        Whether earlier rows named the bins in another order than the cost's, so that unnamed ones could follow either.
     """
 
     cost: Cost
@@ -51,11 +46,10 @@ class LabeledCost:
     kept: np.ndarray | None = None
     owner: str = COST
     median: float | None = None
-    needs_names: bool = False
     _specs: dict[Settings, DistanceSpec] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "names", BinNames.of(self.names))
+        object.__setattr__(self, "names", None if self.names is None else BinNames.of(self.names))
 
     @classmethod
     def of(cls, x: Histograms, y: Collection | None, given: Any) -> "LabeledCost":
@@ -66,8 +60,8 @@ class LabeledCost:
         if isinstance(given, Features):
             return cls._from_features(x, None if y is None else _as_histograms(y, x.name), given)
         cost, names = _fixed_cost(given, x)
-        if isinstance(cost, Matrix):
-            _warn_of_huge_costs(cost)
+        if isinstance(cost, Grid):
+            _require_order(x)
         if (
             names is not None
             and x.bin_names is not None
@@ -75,7 +69,7 @@ class LabeledCost:
         ):
             return cls(cost, (cost.bins,), names)
         _require_fit(cost, x)
-        if names is not None and not is_positional(names):
+        if not are_missing(names):
             return cls(cost, x.bin_shape, names)
         return cls(cost, x.bin_shape, x.bin_names, owner=x.name)
 
@@ -85,17 +79,19 @@ class LabeledCost:
         if rows is None:
             raise InputError("Features is to be measured on y (--against), but there is none")
         if y is not None and features.source is None:
-            warn(
-                "Features is measured on the first collection. To match a matrix of the second against itself, "
-                "give Features(source='y') (--features-from against); give 'x' (input) to silence this"
+            raise InputError(
+                "Features can measure either collection, and the values differ; for test rows against training rows "
+                "give Features(source='y') (--features-from against), and for the first give 'x' (input)"
             )
         cost, kept = features.measure(rows)
-        if len(kept) < rows.bins:
-            warn(f"{rows.bins - len(kept):,} of {rows.bins:,} bins are empty in every row and are left out")
         return cls(cost, rows.bin_shape, rows.bin_names, kept if len(kept) < rows.bins else None, rows.name)
 
+    def for_later_rows(self, owner: str, median: float) -> "LabeledCost":
+        """The cost as an index keeps it. Messages say that the bins are `owner`'s, unless the cost named them."""
+        return replace(self, owner=COST if self.owner == COST else owner, median=median)
+
     def place(self, given: Collection) -> Collection:
-        """The rows on these bins: by name where both have names, and otherwise by position."""
+        """The rows on these bins: by name, or by position if neither side has names."""
         if isinstance(given, LoadedRows):
             return given
         rows = align(_as_histograms(given, self.owner), self.names, self.owner)
@@ -104,22 +100,6 @@ class LabeledCost:
                 f"the rows of {rows.name} have shape {rows.bin_shape}, and the bins of {self.owner} {self.shape}; "
                 "they must share their bins"
             )
-        if self.needs_names and rows.placement is None and is_positional(rows.bin_names or ()):
-            raise InputError(
-                f"the earlier rows and the cost name their bins in different orders, and {rows.name} has no names, so "
-                f"it could follow either; name the bins of {rows.name} too"
-            )
-        if _has_unused_names(self.names, rows):
-            otherwise = ", or if it is the same, give the cost without names" if self.owner == COST else ""
-            warn(
-                f"the bins of {self.owner} have names ({listed(self.names or ())}), but those of {rows.name} have "
-                f"none, so they are matched by position; name them if their order may differ{otherwise}"
-            )
-        if rows.placement is not None and self.owner != COST:
-            absent = np.setdiff1d(np.arange(rows.bins), rows.placement.places)
-            if len(absent):
-                names = listed([rows.placement.names[at] for at in absent])
-                warn(f"{rows.name} lacks bins of {self.owner}, which are taken as empty: {names}")
         return rows if self.kept is None else replace(rows, kept=self.kept)
 
     def spec(self, settings: Settings) -> DistanceSpec:
@@ -140,13 +120,7 @@ def _as_histograms(rows: Collection, owner: str) -> Histograms:
 def _fixed_cost(given: Any, x: Histograms) -> tuple[Cost, Sequence[str] | None]:
     """A cost that does not depend on the values in `x`, and the names of its bins."""
     if given is None and len(x.bin_shape) == 2:
-        height, width = x.bin_shape
-        if height >= MIN_POINTS_PER_FEATURE * max(width, 2):
-            warn(
-                f"{x.name} is read as {len(x):,} images of {height:,} x {width:,} pixels. {CLOUDS_ADVICE}. If they are "
-                f"images, cost=dsink.Grid(({height}, {width})) (--grid {height}x{width}) silences this"
-            )
-        return Grid(x.bin_shape), None
+        return Grid(image_shape(x.bin_shape, x.origin, x.name)), None
     if given is None or isinstance(given, str | type):
         raise InputError(
             f"{x.name} has shape {(len(x), *x.bin_shape)}, and only a stack of 2-D images needs no cost; give a "
@@ -158,35 +132,58 @@ def _fixed_cost(given: Any, x: Histograms) -> tuple[Cost, Sequence[str] | None]:
     if not hasattr(given, "column_names"):
         return Matrix(given), None
     cost = Matrix(given.data)
+    cost.access = given.origin.access
     rows = given.row_names
     columns = given.column_names
     places = match(rows, columns, "the cost's rows", "its columns") if rows and columns else None
     if places is None:
-        return cost, columns if not rows or is_positional(rows) else rows
+        return cost, columns if are_missing(rows) else rows
     if places.min() < 0:
         name = listed([rows[places.argmin()]])
         raise InputError(f"the cost has a row {name} but no such column; name both axes alike")
-    return Matrix(cost.values[:, places]), rows
+    cost = Matrix(cost.values[:, places])
+    cost.access = given.origin.access
+    return cost, rows
 
 
-def _warn_of_huge_costs(cost: Matrix) -> None:
-    """Warn if the largest finite costs lie so far above all the others that they probably stand for "forbidden"."""
-    largest = cost.ceiling()
-    if largest < MIN_FORBIDDING_COST:
+def image_shape(shape: tuple[int, ...], origin: Origin, name: str) -> tuple[int, ...]:
+    """The shape of each row in a stack that is given no grid, unless it may be something other than images."""
+    height, width = shape
+    grid = f"cost=dsink.Grid(({height}, {width})) (--grid {height}x{width})"
+    if origin.coordinates:
+        raise InputError(
+            f"{name} has the coordinates {listed(origin.coordinates)}, so its cells may not lie 1 apart on a plane; "
+            f"give their places as Points (--points), or {grid} to ignore the coordinates"
+        )
+    is_tall = height >= MIN_POINTS_PER_FEATURE * max(width, 2) or (width in (2, 3) and height > width + 1)
+    is_wide = height in (2, 3) and width >= 2 * MIN_POINTS_PER_FEATURE * height
+    if (is_tall or is_wide) and not origin.are_images:
+        raise InputError(
+            f"each row of {name} is {height:,} x {width:,}, and could be an image or a cloud of points. "
+            f"{CLOUDS_ADVICE}. If they are images, give {grid}"
+        )
+    return shape
+
+
+def _require_order(x: Histograms) -> None:
+    """Refuse bins that would lie on a grid out of order: numbers that are shuffled, or names sorted as text."""
+    names = [*(x.bin_names or ())]
+    if x.origin.are_bins_chosen or len(names) < 3 or not all(re.search(r"\d", name) for name in names[:3]):
         return
-    usual = max(row.max(where=row < largest / 10, initial=0) for row in cost.values)
-    if 0 < usual * MIN_FORBIDDING_RATIO <= largest:
-        warn(
-            f"the cost jumps from {usual:g} to entries of up to {largest:g}. If those forbid a move, write inf "
-            "instead: a finite cost can inflate the median and reg, and can keep pairs from converging"
+    try:
+        ordered = sorted(names, key=float)
+    except ValueError:
+        is_series = len({re.sub(r"[\d\W]", "", name) for name in names}) == 1 and names == sorted(names)
+        ordered = sorted(names, key=_numbers_in) if is_series else names
+    if names not in (ordered, ordered[::-1]):
+        raise InputError(
+            f"the bins of {x.name} are in the order {listed(names, 6)}, and would lie on the grid so; sort them by "
+            "their numbers, or choose the order with --columns (columns= in dsink.read), where ':' keeps this one"
         )
 
 
-def _has_unused_names(names: Sequence[str] | None, rows: Histograms) -> bool:
-    """Whether the job's bins have names, but `rows` goes by position. Numbers in order from 0 or 1 are not names."""
-    if names is None or rows.placement is not None or is_positional(names) or is_positional(chain("0", names)):
-        return False
-    return is_positional(rows.bin_names or ())
+def _numbers_in(name: str) -> list[float]:
+    return [*map(float, re.findall(r"(?:^-)?\d+(?:\.\d+)?", name))]
 
 
 def _require_fit(cost: Cost, x: Histograms) -> None:

@@ -1,6 +1,7 @@
 """The metric of a job on clouds, with the number and the names of its features."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -8,11 +9,13 @@ import numpy as np
 from dsink.costs.base import METRICS
 from dsink.costs.points import undefined_points
 from dsink.costs.pooled import PooledPoints, pooled_positions
-from dsink.errors import InputError, warn
+from dsink.errors import InputError
 from dsink.labels import shortened
 from dsink.problem.labeled_cost import LabeledCost
+from dsink.problem.preparation import prepared_like, require_alike
+from dsink.samples.annotations import Annotation
 from dsink.samples.base import Collection
-from dsink.samples.clouds import CloudCollection, FeatureSet
+from dsink.samples.clouds import Cloud, CloudCollection, FeatureSet
 from dsink.samples.loaded import LoadedRows
 
 DEFAULT_METRIC = "sqeuclidean"
@@ -23,27 +26,36 @@ class LabeledMetric(LabeledCost):
     """What a `LabeledCost` is to histograms. Its `shape` and its `names` are those of one point's features."""
 
     cost: PooledPoints
-    asinh: float | None = None  # The cofactor with which the owner's first sample was read.
+    annotations: Sequence[Annotation] = ()  # Those of the owner's samples.
+    prepares: bool = False  # Whether the owner is a store or an index, which prepares later samples like its own.
 
     @classmethod
-    def of_clouds(cls, x: CloudCollection, y: Collection | None, given: Any) -> "LabeledMetric":
-        """The metric that the user named, with its median fixed by the points of `x`."""
+    def of_clouds(
+        cls, x: CloudCollection, y: Collection | None, given: Any, pools_both: bool = False
+    ) -> "LabeledMetric":
+        """The metric that the user named, with its median fixed by the points of `x`, or of both in either order."""
         metric = DEFAULT_METRIC if given is None else given
         if not isinstance(metric, str) or metric not in METRICS:
             what = shortened(repr(given)) if isinstance(given, str) else f"a {type(given).__name__}"
             raise InputError(f"the cost between clouds is the name of a metric ({', '.join(METRICS)}), not {what}")
         _require_defined(x, metric)
-        asinh = x.annotations[0].preparation.asinh
-        labeled = cls(PooledPoints(_pooled(x), metric), x.place_shape, x.feature_names, owner=x.name, asinh=asinh)
-        if _is_one_place(labeled.cost) and y is not None:
-            both = np.concatenate([labeled.cost.coordinates[:1], _pooled(labeled._on_features(y))])
-            labeled = cls(PooledPoints(both, metric), x.place_shape, x.feature_names, owner=x.name, asinh=asinh)
-        if _is_one_place(labeled.cost):
-            raise InputError(f"the {metric} distance between any two of the points is 0, so no move can be priced")
-        return labeled
+        labeled = cls(
+            PooledPoints(_pooled(x), metric), x.place_shape, x.feature_names, owner=x.name, annotations=x.annotations
+        )
+        if y is not None and pools_both:
+            both = sorted([*x.clouds, *labeled._on_features(y).clouds], key=_rank)
+            labeled = replace(labeled, cost=PooledPoints(_pooled(replace(x, clouds=both)), metric))
+        elif y is not None and _is_one_place(labeled.cost):
+            points = np.concatenate([labeled.cost.coordinates[:1], _pooled(labeled._on_features(y))])
+            labeled = replace(labeled, cost=PooledPoints(points, metric))
+        # Where every point is in one place, no move costs anything, and any unit serves.
+        return replace(labeled, median=1.0) if _is_one_place(labeled.cost) else labeled
+
+    def for_later_rows(self, owner: str, median: float) -> "LabeledMetric":
+        return replace(self, owner=owner, median=median, prepares=True)
 
     def place(self, rows: Collection) -> Collection:
-        """`rows` on these features: by name where both have names, and otherwise by position."""
+        """`rows` on these features: by name, or by position if neither side has names."""
         return rows if isinstance(rows, LoadedRows) else self._on_features(rows)
 
     def _on_features(self, rows: Collection) -> CloudCollection:
@@ -53,13 +65,23 @@ class LabeledMetric(LabeledCost):
                 "dsink.Clouds too (--by or --clouds)"
             )
         placed = rows.on(FeatureSet(self.shape[0], self.names, self.owner))
-        _require_defined(placed, self.cost.metric)
-        for asinh in {annotation.preparation.asinh for annotation in rows.annotations} - {self.asinh}:
-            warn(
-                f"samples of {rows.name} were read with asinh={asinh}, and the first of {self.owner} with "
-                f"asinh={self.asinh}, so their scales may differ; give the same asinh (--asinh) for all"
+        if not self.prepares:
+            require_alike(
+                (each.preparation for each in [*self.annotations, *rows.annotations]), f"{self.owner} and {rows.name}"
             )
+        else:
+            placed = prepared_like(placed, self.annotations, self.owner)
+            if _is_one_place(self.cost) and (_pooled(placed) != self.cost.coordinates[0]).any():
+                raise InputError(
+                    f"the points of {self.owner} all coincide, so it has no scale for others; begin with more"
+                )
+        _require_defined(placed, self.cost.metric)
         return placed
+
+
+def _rank(cloud: Cloud) -> tuple[bytes, bytes]:
+    """A key that puts two samples in the same order, whichever is given first and however its features are ordered."""
+    return np.sort(cloud.points, axis=1).astype(np.float64).tobytes(), cloud.weights.tobytes()
 
 
 def _pooled(rows: CloudCollection) -> np.ndarray:

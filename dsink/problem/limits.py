@@ -4,7 +4,7 @@ import numpy as np
 
 from dsink.costs import Cost, Grid, Matrix
 from dsink.devices import require_memory
-from dsink.errors import InputError, warn
+from dsink.errors import InputError
 from dsink.problem.flags import MAX_PLAN_ENTRIES
 from dsink.problem.formulation import KLBounded
 from dsink.problem.spec import DistanceSpec
@@ -50,8 +50,8 @@ def _require_pair_memory(spec: DistanceSpec, x: Collection, y: Collection) -> No
     what = f"a pair of rows with {n:,} and {m:,} {places}"
     require_memory(BYTES_PER_PLAN_ENTRY * n * m, what, fix, on_worker=True)
     if isinstance(spec.formulation, KLBounded) and n * m > MAX_PLAN_ENTRIES:
-        warn(
-            f"with alpha, a pair will be flagged if the product of its rows' {places} exceeds {MAX_PLAN_ENTRIES:,}, "
+        raise InputError(
+            f"with alpha, the product of two rows' {places} may be at most {MAX_PLAN_ENTRIES:,}, "
             f"and these rows have up to {n:,} and {m:,}; {shrink}, or give lam instead"
         )
 

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from dsink.errors import InputError
-from dsink.labels import is_positional
+from dsink.access import Access
 from dsink.problem.candidates import checked_candidates
 from dsink.problem.labeled_cost import LabeledCost
 from dsink.problem.labeled_metric import LabeledMetric
@@ -98,6 +97,12 @@ class Problem:
         return self.x.place_shape[0] if self.spec.is_between_clouds else self.spec.cost.bins
 
     @property
+    def access(self) -> Access:
+        """Who may read all the files that the job's store copies."""
+        parts = (self.x, self.y, self.spec.cost, self.pairs)
+        return Access.shared(part.access for part in parts if part is not None)
+
+    @property
     def pair_seconds(self) -> float:
         return pair_seconds(self.spec, self.x, self.x if self.y is None else self.y)
 
@@ -105,11 +110,7 @@ class Problem:
 def placed_on_cost(x: Collection, y: Collection | None, cost: Any) -> tuple[LabeledCost, Collection, Collection | None]:
     """The cost that the user gave, and both collections on its bins."""
     labeled_cost = _labeled(cost, x, y)
-    x = labeled_cost.place(x)
-    y = None if y is None else labeled_cost.place(y)
-    if isinstance(x, Histograms) and isinstance(y, Histograms):
-        _refuse_unknown_order(x, y)
-    return labeled_cost, x, y
+    return labeled_cost, labeled_cost.place(x), None if y is None else labeled_cost.place(y)
 
 
 def _labeled(cost: Any, x: Collection, y: Collection | None) -> LabeledCost:
@@ -119,12 +120,3 @@ def _labeled(cost: Any, x: Collection, y: Collection | None) -> LabeledCost:
         return LabeledMetric.of_clouds(x, y, cost)
     assert isinstance(x, Histograms)
     return LabeledCost.of(x, y, cost)
-
-
-def _refuse_unknown_order(x: Histograms, y: Histograms) -> None:
-    for named, other in ((x, y), (y, x)):
-        if named.placement and not other.placement and is_positional(other.bin_names or ()):
-            raise InputError(
-                f"{named.name} and the cost name their bins in different orders, and {other.name} has no names, so it "
-                f"could follow either; name the bins of {other.name} too"
-            )

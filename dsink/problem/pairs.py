@@ -7,6 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
+from dsink.access import PUBLIC, Access
+from dsink.errors import InputError
+from dsink.labels import BinNames, listed
+from dsink.samples.base import Collection
+
 BLOCK_PAIRS = 2**19
 KEPT_LIST_ENTRIES = 2**25  # A worker keeps rows with this many entries, since any tile of a list may use any row.
 
@@ -16,14 +21,14 @@ class ListedPairs:
     """Each of the `blocks` has a line for each of some pairs, with its positions in x and in y, as int64."""
 
     blocks: Callable[[], Iterator[np.ndarray]]
+    access: Access = PUBLIC
 
     @classmethod
-    def row_by_row(cls, count: int) -> "ListedPairs":
-        def blocks() -> Iterator[np.ndarray]:
-            for start in range(0, count, BLOCK_PAIRS):
-                yield np.arange(start, min(start + BLOCK_PAIRS, count)).repeat(2).reshape(-1, 2)
-
-        return cls(blocks)
+    def row_by_row(cls, x: Collection, y: Collection) -> "ListedPairs":
+        """Each row of x with the row of y that has its id. If they share no id, rows meet by position."""
+        partners = _partners(x, y)
+        bands = [slice(start, start + BLOCK_PAIRS) for start in range(0, len(x), BLOCK_PAIRS)]
+        return cls(lambda: (np.column_stack([np.arange(len(x))[band], partners[band]]) for band in bands))
 
     def __len__(self) -> int:
         return self._count_and_digest[0]
@@ -52,3 +57,35 @@ class ListedPairs:
             digest.update(np.ascontiguousarray(block, "<i8").data)
             count += len(block)
         return count, digest.hexdigest()
+
+
+def _partners(x: Collection, y: Collection) -> np.ndarray:
+    """For each row of x, the position of the row of y that it meets. A side without ids is numbered from 0."""
+    ours, theirs = (BinNames(rows.ids or map(str, range(len(rows)))) for rows in (x, y))
+    shared = ours.places.keys() & theirs.places.keys()
+    is_reordered = ours.keys != theirs.keys and ours.places.keys() == theirs.places.keys()
+    if not (x.ids and y.ids):
+        if is_reordered:
+            raise InputError(
+                "only one of x and y has ids, and they are the other's positions in another order, so the rows could "
+                "meet by id or by position; give both ids, or list the pairs (--pairs)"
+            )
+    elif shared and ours.keys != theirs.keys:
+        unmatched = [label for label in [*ours.places, *theirs.places] if label not in shared]
+        if unmatched or ours.repeated or theirs.repeated:
+            fault = (
+                f"only one has {listed(unmatched)}"
+                if unmatched
+                else f"{listed(ours.repeated + theirs.repeated)} repeat"
+            )
+            raise InputError(
+                f"x and y meet by their ids, but {fault}; keep the rows whose ids both have once, or list the pairs "
+                "(--pairs)"
+            )
+        return np.array([theirs.places[label] for label in ours.keys])
+    if len(x) != len(y):
+        raise InputError(
+            f"x has {len(x):,} rows and y has {len(y):,}, so they cannot meet row by row; give them the same number, "
+            "or list the pairs (--pairs)"
+        )
+    return np.arange(len(x))

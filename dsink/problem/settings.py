@@ -3,28 +3,22 @@
 import math
 import numbers
 from dataclasses import dataclass, fields
-from typing import Any, Literal, cast, get_args
+from typing import Any, Literal, get_args
 
-from dsink.errors import InputError, warn
+from dsink.errors import InputError
 
 Value = Literal["sinkhorn", "objective", "divergence", "independence", "emd"]
 Dtype = Literal["float32", "float64"]
 # These two change the rows before they are stored, so they are not among the Settings.
 Negatives = Literal["error", "clip"]
 UnknownBins = Literal["error", "ignore"]
+PairsAre = Literal["ids", "positions"]
 
 UNREGULARISED = ("independence", "emd")
 
 DEFAULT_LAM = 9.0
 DEFAULT_MAX_ITER = 10_000
 MIN_TOL = 1e-13
-
-
-class _Default(str):
-    """A default that can be told from the same word, if a user gives it."""
-
-
-DEFAULT_VALUE = cast(Value, _Default("sinkhorn"))  # For a call that serves searches too, whose default is another.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +29,8 @@ class Settings:
     value
         `sinkhorn` is the transport cost of the entropic plan, `objective` adds reg times its KL term, and
         `divergence` is the objective less half of each row's against itself. `emd` is the exact distance, and
-        `independence` the cost of the plan a x b; these two have no regularisation.
+        `independence` the cost of the plan a x b; these two have no regularisation. Without it,
+        `sinkhorn`, or `divergence` for a search, an index or an unbalanced job.
     reg
         The entropic regularisation, in the cost's units.
     lam
@@ -46,7 +41,7 @@ class Settings:
         large one `emd`. For `sinkhorn` only.
     unbalanced
         Keep the rows' masses, and charge this, in the cost's units, times the KL between each of the plan's
-        marginals and its row. Use it with `divergence`: the transport cost alone is then no dissimilarity.
+        marginals and its row. Unless reg or lam is given, reg is then at most a third of this.
     tol
         A bound on each plan's L1 marginal error, on top of the accuracy that is always kept.
     iterations
@@ -74,7 +69,7 @@ class Settings:
         """The checked settings among the attributes of `source`, as plain Python values."""
         given = Settings(**{field.name: getattr(source, field.name) for field in fields(Settings)})
         settings = Settings(
-            value=one_of(given.value, "value", Value),
+            value=one_of(value_for(given.value, given.unbalanced), "value", Value),
             reg=positive_number(given.reg, "reg"),
             lam=positive_number(given.lam, "lam"),
             alpha=_checked_alpha(given.alpha),
@@ -88,13 +83,6 @@ class Settings:
             raise InputError(f"tol is {settings.tol:g}, which is below float64's rounding; use {MIN_TOL:g} or more")
         return settings
 
-    def warn_if_no_dissimilarity(self) -> None:
-        if self.unbalanced is not None and self.value == "sinkhorn":
-            warn(
-                "with unbalanced, value 'sinkhorn' is no dissimilarity: it counts only the mass that is moved, so rows "
-                "that are far apart can get a small value; use value 'divergence' to compare rows"
-            )
-
     def _refuse_clashes(self) -> None:
         def given(*names: str) -> list[str]:
             return [name for name in names if getattr(self, name) is not None]
@@ -106,15 +94,22 @@ class Settings:
         rivals = given("reg", "lam", "alpha")
         if len(rivals) > 1:
             raise InputError(f"{rivals[0]} and {rivals[1]} both set the regularisation; give only one")
-        if self.alpha is not None and self.value != "sinkhorn":
-            raise InputError(f"alpha applies only to value 'sinkhorn'; give reg or lam for {self.value!r}")
         if self.alpha is not None and self.unbalanced is not None:
             raise InputError("alpha applies only to balanced transport; give reg or lam with unbalanced")
+        if self.alpha is not None and self.value != "sinkhorn":
+            raise InputError(f"alpha applies only to value 'sinkhorn'; give reg or lam for {self.value!r}")
         extra = given("tol", "alpha", "unbalanced")
         if self.iterations is not None and extra:
             raise InputError(
                 f"iterations fixes the number of plain iterations, so {extra[0]} cannot apply; give only one"
             )
+
+
+def value_for(value: Value | None, unbalanced: float | None) -> Value:
+    """The value that is given, or else the default. Unbalanced, the transport cost puts the farthest rows nearest."""
+    if value is not None:
+        return value
+    return "sinkhorn" if unbalanced is None else "divergence"
 
 
 def _checked_alpha(given: Any) -> float | None:

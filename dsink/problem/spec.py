@@ -8,7 +8,7 @@ from typing import assert_never
 
 import numpy as np
 
-from dsink.costs import Cost
+from dsink.costs import Cost, Matrix
 from dsink.costs.line import Line, line_of
 from dsink.costs.pooled import PooledPoints
 from dsink.devices import require_memory
@@ -20,6 +20,7 @@ from dsink.samples.clouds import CloudRows, Rows
 
 # How many orders of magnitude these settings may lie from the cost's median.
 MAX_ORDERS_FROM_MEDIAN = {"reg": 12, "unbalanced": 9}
+RHO_PER_REG = 3  # Under a reg much above `unbalanced`, mass moves as far as reg says, whatever the price.
 BYTES_PER_BIN = 20  # However sparse the rows are, a solver has some arrays with an entry for every bin.
 
 
@@ -35,12 +36,23 @@ class DistanceSpec:
     def of(cls, cost: Cost, settings: Settings, median: float | None = None) -> "DistanceSpec":
         """Resolve `lam` into reg, and refuse a cost and settings whose values could not be found or stored."""
         require_memory(BYTES_PER_BIN * cost.bins, f"a cost on {cost.bins:,} bins", "use coarser bins", on_worker=True)
+        is_fixed = median is not None
         median = median or cost.median()
         if median == 0:
             raise InputError("the cost has no entry that is positive and finite, so no move can be priced")
+        if isinstance(cost, Matrix) and not is_fixed and (usual := cost.entry_far_below(median)):
+            if settings.has_reg and settings.reg is None:
+                raise InputError(
+                    f"the cost's median is {median:g}, and its next entry is {usual:g}, so lam would blur every plan; "
+                    "write inf for a move that is forbidden, or give reg (--reg) if these costs are real"
+                )
+            median = usual  # The accuracy is measured by the median, and would otherwise be as loose as it is large.
         if settings.has_reg and settings.reg is None:
             lam = settings.lam or DEFAULT_LAM
-            settings = replace(settings, reg=median / lam, lam=lam)
+            if settings.lam is None and settings.unbalanced and settings.unbalanced / RHO_PER_REG < median / lam:
+                settings = replace(settings, reg=settings.unbalanced / RHO_PER_REG)
+            else:
+                settings = replace(settings, reg=median / lam, lam=lam)
         for name, orders in MAX_ORDERS_FROM_MEDIAN.items():
             number = getattr(settings, name)
             if number is not None and not 10.0**-orders <= median / number <= 10.0**orders:

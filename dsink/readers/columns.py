@@ -1,132 +1,109 @@
-"""Which columns of a table hold its ids, and which its values. Text, workbooks, Parquet and DataFrames share this."""
+"""Which column of a raw table holds its ids, which hold its values, and which hold other labels."""
 
-import re
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Collection
+from dataclasses import replace
 
-from dsink.errors import InputError, warn
-from dsink.labels import listed, shortened
-from dsink.readers.files import note_left_out
-from dsink.readers.hints import NONE
+from dsink.errors import InputError
+from dsink.headings import UNNAMED, is_id_heading, is_numbered_thing
+from dsink.labels import key, listed, shortened
+from dsink.readers.hints import NONE, Hints
+from dsink.readers.raw import ColumnKind, RawTable
 from dsink.readers.selection import Axis
+from dsink.readers.text.notation import CellKind, count, is_amount, is_padded
 
-# Files have always been read as having labels in an outer column with one of these headings, and must stay so.
-# A word such as "name" can as well head a bin, so only an ID_HEADING can spare the warning. Add nothing here:
-# `review` judges every other column by its values.
-ID_HEADING = re.compile(r"(?i:(.*[ _.-])?ids?|(row|col)[ _.]?names?|index|unnamed: 0)|.*[a-z]I[dD]")
-LABEL_WORD = re.compile(
-    r"(.*[ _.-])?names?|sample|barcode|cell|gene|word|token|doc(ument)?|file(name)?|patient|subject|label|class|target",
-    re.IGNORECASE,
-)
 MIN_SHUFFLED_IDS = 12  # Fewer counts than this often differ from each other by chance.
 
 
-class Columns(NamedTuple):
-    """The parts that the columns of a table play, by position."""
+class Columns:
+    """The parts that the columns play, by position. `first` is the first that is not empty."""
 
-    axis: Axis
-    ids: int | None
-    values: list[int]
-    text: Collection[int]
+    def __init__(self, raw: RawTable, hints: Hints) -> None:
+        if raw.index and hints.id_column not in (*(raw.headings or ()), NONE):
+            hints = replace(hints, id_column=None)  # It means the index, which is a column once the frame is text.
+        self.raw = raw
+        self.axis = Axis(raw.origin, "column", raw.headings, len(raw.kinds), hints)
+        self.first = next((at for at, kind in enumerate(raw.kinds) if kind is not ColumnKind.BLANK), 0)
+        chosen = self.axis.chosen() or range(self.axis.count)
+        self.ids = self._found_ids(chosen) if hints.id_column is None else self._given_ids(hints.id_column)
+        self.values = [at for at in chosen if at != self.ids and raw.is_read_as_numbers(at, hints)]
+        self.others = sorted({*chosen} - {*self.values, self.ids})
+        if not self.values:
+            self.refuse_others(())
+            raise InputError(f"{raw.origin} has no column of numbers")
 
+    @property
+    def has_ids(self) -> bool:
+        return self.ids is not None or bool(self.raw.index)
 
-def is_label_heading(heading: str) -> bool:
-    return bool(ID_HEADING.fullmatch(heading) or LABEL_WORD.fullmatch(heading))
+    def _given_ids(self, given: int | str) -> int | None:
+        axis = self.axis
+        if given == NONE:
+            return None
+        if axis.names and str(given) in axis.names and not isinstance(given, int):
+            return axis.names.index(str(given))
+        if str(given).isdecimal() and 1 <= int(given) <= axis.count:
+            return int(given) - 1
+        names = f", or one of {listed(axis.names)}" if axis.names else ""
+        raise InputError(
+            f"{axis.origin} has no column {shortened(repr(given))}; give {axis.hints.flag('id-column')} a number from "
+            f"1 to {axis.count}, none{names}"
+        )
 
+    def _found_ids(self, chosen: Collection[int]) -> int | None:
+        """The best of the columns that hold labels: one that never repeats, is headed like ids, and comes early."""
 
-def headed_as_labels(axis: Axis) -> list[int]:
-    """The first and the last column, if they are headed like labels."""
-    ends = (0, axis.count - 1) if axis.count > 1 else ()
-    return [at for at in ends if is_label_heading(axis.name(at))]
+        def rank(at: int) -> tuple[bool, bool, int]:
+            cells = self.raw.first_cells(at)
+            return len({*cells}) < len(cells), not self._is_headed_as_ids(at), at
 
+        is_explicit = self.axis.wanted is not None and not self.axis.hints.keeps_every_column
+        passed_over = self.axis.dropped() | ({*chosen} - {self.first} if is_explicit else set())
+        places = () if self.raw.index else range(self.axis.count)
+        labels = [at for at in places if at not in passed_over and self._holds_labels(at, chosen)]
+        return min(labels, key=rank, default=None)
 
-def _are_plainly_ids(heading: str, cells: Sequence[str]) -> bool:
-    """Whether a first column of numbers could hardly be a bin, so that it can be taken for the ids with no warning."""
-    if not ID_HEADING.fullmatch(heading) or len(set(cells)) < len(cells):
-        return not heading
-    if heading.casefold() not in ("id", "ids", "index"):  # Only these can be words that are counted.
-        return True
-    are_whole = all(cell.strip().isdecimal() for cell in cells)
-    return are_whole and (len(cells) >= MIN_SHUFFLED_IDS or sorted(cells, key=float) == [*cells])
+    def _is_headed_as_ids(self, at: int) -> bool:
+        return bool(self.axis.names) and (is_id_heading(self.axis.name(at)) or is_numbered_thing(self.axis.name(at)))
 
+    def _holds_labels(self, at: int, chosen: Collection[int]) -> bool:
+        kind = self.raw.kinds[at]
+        if kind in (ColumnKind.TEXT, ColumnKind.BLANK):
+            return kind is ColumnKind.TEXT
+        if at == self.first and self.axis.names and UNNAMED.fullmatch(self.axis.name(at)):
+            return True
+        if kind is ColumnKind.NUMBERS:  # Unless columns are chosen, this is left until the cost's names are known.
+            may_be_ids = at not in chosen or is_id_heading(self.axis.name(at))
+            is_decided = at == self.first and self.axis.wanted is not None
+            return is_decided and may_be_ids and self.numbers_rows(at, self.raw.first_cells(at))
+        cells = self.raw.first_cells(at)
+        words = len(cells) - count(CellKind.NUMBER, cells) - sum(map(is_amount, cells))
+        if self._is_headed_as_ids(at) or (at == self.first and 2 * words > len(cells)):
+            return True
+        return is_padded(cells) and at in (self.first, self.axis.count - 1)
 
-def given_id_column(axis: Axis) -> int | None:
-    """The position of the column that the user named as the ids."""
-    given = axis.hints.id_column
-    if given is None or given == NONE:
-        return None
-    if axis.names and str(given) in axis.names and not isinstance(given, int):
-        return axis.names.index(str(given))
-    if str(given).isdecimal() and 1 <= int(given) <= axis.count:
-        return int(given) - 1
-    names = f", or one of {listed(axis.names)}" if axis.names else ""
-    raise InputError(
-        f"{axis.origin} has no column {shortened(repr(given))}; give {axis.hints.flag('id-column')} a number from 1 to "
-        f"{axis.count}, none{names}"
-    )
+    def numbers_rows(self, at: int, cells: list[str]) -> bool:
+        """Whether the heading of a column of numbers says that they are ids, and its cells agree."""
+        heading = self.axis.name(at)
+        if not self._is_headed_as_ids(at) or len({*cells}) < len(cells):
+            return False
+        if is_id_heading(heading) and heading.casefold() not in ("id", "ids", "index"):
+            return True
+        # A heading such as "index" or "plot" could be a word that is counted.
+        are_whole = all(cell.strip().isdecimal() for cell in cells)
+        return are_whole and (len(cells) >= MIN_SHUFFLED_IDS or sorted(cells, key=float) == cells)
 
+    def refuse_others(self, bins: Collection[str]) -> None:
+        """Refuse a column that holds neither numbers nor labels. One that is named among the `bins` is no label."""
+        faults = {}
+        for at in self.others:
+            is_bin = key(self.axis.name(at)) in bins
+            if fault := self.raw.fault(at, self.axis.hints.role == "points", may_be_labels=not is_bin):
+                faults[at] = fault
+        if faults:
+            raise self.axis.refusal(faults, self.values, self.advice_on_ids(min(faults)))
 
-def assign_columns(
-    axis: Axis,
-    labels: Sequence[int],
-    text: Collection[int],
-    *,
-    first_cells: Sequence[str],
-    empty: Collection[int] = (),
-    has_index: bool = False,
-) -> Columns:
-    """Apply the user's options to what a reader found, and warn of each column that is left out unasked.
-
-    Parameters
-    ----------
-    labels
-        The columns that seem to hold labels, with the best to take for ids first.
-    text
-        Those of them that cannot be values, because they do not hold plain numbers.
-    first_cells
-        Some cells of the first column that is not empty, as they are written.
-    empty
-        The columns that hold nothing.
-    has_index
-        The ids are already known, from a DataFrame's index.
-    """
-    hints = axis.hints
-    chosen = axis.chosen() or range(axis.count)
-    is_explicit = hints.columns is not None
-    first = min({*range(axis.count)} - {*empty}, default=0)
-    plain_ids = {first} if _are_plainly_ids(axis.name(first), first_cells) else set()
-    not_labels = axis.dropped() | ({*chosen} - {*text} - plain_ids if is_explicit else set())
-    labels = [at for at in labels if at not in not_labels]
-    ids = given_id_column(axis)
-    if hints.id_column is not None:
-        labels = [at for at in labels if at in text]
-    elif labels and not has_index:
-        ids = labels[0]
-    left_out = {ids, *labels, *empty}
-    values = [at for at in chosen if at not in left_out]
-    if not values:
-        raise InputError(f"{axis.origin} has no column of numbers")
-
-    for at in labels:
-        if at not in text and at in chosen and not (at == ids and at in plain_ids):
-            _warn_of_numeric_labels(axis, at, ids)
-    unused = {at for at in labels if at in text} | {at for at in empty if axis.name(at) or first < at < values[-1]}
-    unused = unused.intersection(chosen) - {ids}
-    headings = [axis.name(at) or f"column {at + 1}" for at in sorted(unused)]
-    note_left_out(axis.origin, "columns that hold labels or nothing", headings)
-    return Columns(axis, ids, values, text)
-
-
-def _warn_of_numeric_labels(axis: Axis, at: int, ids: int | None) -> None:
-    flag = axis.hints.flag
-    if at == ids:
-        outcome = "is taken for the ids"
-        confirmation = flag("id-column", axis.name(at) or at + 1)
-    else:
-        outcome = "is left out as labels"
-        confirmation = flag("drop-columns", axis.term(at))
-    correction = flag("id-column", NONE if ids in (None, at) else axis.name(ids) or ids + 1)
-    warn(
-        f"{axis.origin}: {axis.describe(at)} holds numbers, but {outcome} because of its heading. If it holds values, "
-        f"give {correction} or choose {flag('columns')}; if not, {confirmation} silences this"
-    )
+    def advice_on_ids(self, at: int) -> str:
+        """The advice to take a column for the ids, where that could be right."""
+        if self.has_ids and not self._is_headed_as_ids(at):
+            return ""
+        return f", or {self.axis.hints.flag('id-column', self.axis.term(at).lstrip('#'))} if it holds the ids"

@@ -1,95 +1,98 @@
-"""pandas' DataFrames."""
+"""DataFrames of pandas, Polars, Arrow and Dask."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from dsink.errors import InputError, warn
 from dsink.extras import optional
-from dsink.labels import as_text, is_positional, listed, shortened
-from dsink.readers.columns import assign_columns, headed_as_labels, is_label_heading
-from dsink.readers.hints import NONE, Hints
-from dsink.readers.review import review
-from dsink.readers.selection import Axis, select
-from dsink.readers.table import Table
-from dsink.readers.text.notation import CellKind, count, is_padded
+from dsink.headings import is_annotation
+from dsink.labels import as_text, is_positional
+from dsink.readers.files import parsing
+from dsink.readers.raw import Column, ColumnKind, Contents, RawTable
 
-NUMERIC = ("integer", "floating", "mixed-integer-float", "decimal", "boolean")  # As pandas infers types.
-FRAME = "the DataFrame"
-JUDGED_CELLS = 400
+NUMERIC = ("integer", "floating", "mixed-integer-float", "decimal")  # As pandas infers types.
+FIRST_CELLS = 400
 
 
-def from_frame(frame: Any, hints: Hints, origin: object = FRAME) -> Table:
-    """Columns of numbers are bins. The ids are the index, or if that only counts, the first column of labels."""
+class FrameTable(RawTable):
+    """`keys` names any columns that may be levels of the index."""
 
-    def values_at(places: list[int]) -> Any:
-        return values_of(frame if places == [*range(frame.shape[1])] else frame.iloc[:, places])
+    def __init__(self, frame: Any, origin: object, keys: Sequence[str] = ()) -> None:
+        frame = frame if hasattr(frame, "iloc") else frame.to_pandas()
+        frame = frame.compute() if hasattr(type(frame), "compute") else frame
+        if levels := [name for name in keys if name in frame.index.names and name not in frame.columns]:
+            frame = frame.reset_index(levels)
+        self.frame = frame
+        self.origin = origin
+        self.headings = as_text(frame.columns)
 
-    return from_columns(frame, frame.index, lambda at: frame.iloc[:, at], values_at, hints, origin)
+    @cached_property
+    def kinds(self) -> list[ColumnKind]:  # type: ignore[override]
+        types = [dtype.kind for dtype in self.frame.dtypes]
+        are_all_truths = {*types}.isdisjoint("iuf")  # Presence and absence are masses too, but not beside counts.
+        kinds = [
+            ColumnKind.NUMBERS if kind in "iuf" or (kind == "b" and are_all_truths) else _kind_of(self.column(at))
+            for at, kind in enumerate(types)
+        ]
+        for at in {0, len(types) - 1} if types else ():  # pandas reads a spare separator as a column of NaN.
+            if types[at] == "f" and is_annotation(str(self.frame.columns[at])) and self.column(at).isna().all():
+                kinds[at] = ColumnKind.BLANK
+        return kinds
+
+    @cached_property
+    def index(self) -> list[str] | None:
+        index = self._index()
+        is_range = hasattr(index, "step") and (index.start, index.step) == (0, 1)
+        return None if is_range or is_positional(map(str, index)) else as_text(index)
+
+    def _index(self) -> Any:
+        return self.frame.index
+
+    def column(self, at: int) -> Any:
+        return self.frame.iloc[:, at]
+
+    def values(self, places: Sequence[int]) -> Any:
+        return values_of(self.frame if [*places] == [*range(self.frame.shape[1])] else self.frame.iloc[:, places])
+
+    def first_cells(self, at: int) -> list[str]:
+        return as_text(self.column(at).iloc[:FIRST_CELLS])
+
+    def read(self, numbers: Sequence[int], labels: Sequence[int]) -> Contents:
+        try:
+            values = self.values(numbers)
+        except (TypeError, ValueError):
+            for at in numbers:  # This finds the column to name.
+                with parsing(f'column "{self.frame.columns[at]}" of {self.origin}', "numbers", TypeError):
+                    values_of(self.column(at).to_frame())
+            raise
+        return Contents(values, {at: labels_of(self.column(at)) for at in labels})
+
+    def cell_blocks(self, places: Sequence[int], rows: int) -> Iterator[list[np.ndarray]]:
+        columns = [np.asarray(self.column(at)) for at in places]
+        return ([cells[start : start + rows] for cells in columns] for start in range(0, len(self.frame), rows))
 
 
-def from_columns(
-    frame: Any,
-    index: Any,
-    column_at: Callable[[int], Any],
-    values_at: Callable[[list[int]], Any],
-    hints: Hints,
-    origin: object,
-) -> Table:
-    """As `from_frame`, for columns that may be on disk.
+def _kind_of(column: Any) -> ColumnKind:
+    """What a column holds whose type is not one of numbers. Numbers as text are refused, unless they are categories."""
+    if not len(column) or isinstance(column.iloc[0], np.ndarray | list):
+        return ColumnKind.NUMBERS
+    if column.dtype == object and optional("pandas", "formats").api.types.infer_dtype(column) in NUMERIC:
+        return ColumnKind.NUMBERS
+    kind = ColumnKind.TEXT if column.dtype.kind in "mM" else ColumnKind.of(as_text(labels_of(column).values))
+    if column.dtype.name == "category" and kind in (ColumnKind.NUMBERS, ColumnKind.PADDED):
+        return ColumnKind.TEXT
+    return ColumnKind.MIXED if kind is ColumnKind.NUMBERS else kind
 
-    `frame` gives the headings and the types. `column_at` gives one column as a Series, and `values_at`
-    gives several as a matrix.
-    """
-    ids = None if is_positional(map(str, index)) else as_text(index)
-    headings = as_text(frame.columns)
-    if ids and hints.id_column not in (*headings, NONE):
-        hints = replace(hints, id_column=None)  # It means the index, which is a column once the frame is saved as text.
-    axis = Axis(origin, "column", headings, len(headings), hints)
-    chosen = set(axis.chosen() or range(axis.count))
-    kinds = [dtype.kind for dtype in frame.dtypes]
-    others = [at for at, kind in enumerate(kinds) if kind not in "biuf"]
-    text = {at for at in others if _holds_labels(column_at(at), axis, at, is_wanted=at in chosen)}
-    # A frame's owner can move labels to its index, but a file is taken as it comes.
-    labels = sorted(text if origin is FRAME else text.union(headed_as_labels(axis)))
-    first_cells = as_text(column_at(0).iloc[:JUDGED_CELLS]) if 0 in labels else []
-    columns = assign_columns(axis, labels, text, first_cells=first_cells, has_index=ids is not None)
-    if columns.ids is not None:
-        ids = as_text(column_at(columns.ids))
+
+def labels_of(column: Any) -> Column:
     try:
-        data = values_at(columns.values)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{origin} is not a table of numbers: {shortened(str(error), 200)}") from None
-    if data.shape[1] != len(columns.values):  # The one column of values holds a vector in each row.
-        return select(Table(data, ids), origin, replace(hints, columns=None, drop_columns=None))
-    booleans = [axis.name(at) for at in columns.values if kinds[at] == "b"]
-    if 0 < 2 * len(booleans) < len(columns.values) and hints.columns is None:
-        warn(
-            f"{origin}: True counts as 1 in {listed(booleans)}; if those are labels, give {hints.flag('drop-columns')}"
-        )
-    table = Table(data, ids, [axis.name(at) for at in columns.values])
-    return review(table, columns, first_cells=lambda: as_text(column_at(0)), is_file=origin is not FRAME)
-
-
-def _holds_labels(column: Any, axis: Axis, at: int, is_wanted: bool) -> bool:
-    """Whether a column of objects holds labels. One that is wanted, and holds numbers as text, is refused."""
-    if optional("pandas", "formats").api.types.infer_dtype(column) in NUMERIC or not len(column):
-        return False
-    if np.ndim(column.iloc[0]):
-        return False
-    cells = as_text(column.iloc[:JUDGED_CELLS])
-    if 2 * count(CellKind.NUMBER, cells) <= len(cells) or is_padded(cells) or is_label_heading(axis.name(at)):
-        return True
-    if not is_wanted or str(axis.hints.id_column) in (axis.name(at), str(at + 1)):
-        return True
-    raise InputError(
-        f'column "{shortened(axis.name(at))}" of {axis.origin} holds numbers as text, such as "{shortened(cells[0])}"; '
-        f"convert it to numbers, or if they are labels, make it the index or give "
-        f"{axis.hints.flag('id-column', at + 1)} or {axis.hints.flag('drop-columns', axis.term(at))}"
-    )
+        codes, values = column.factorize()
+    except TypeError:  # Lists and dicts cannot be hashed.
+        codes, values = column.map(str).factorize()
+    return Column(codes, values.to_numpy(object if values.dtype.kind in "mM" else None))
 
 
 def values_of(frame: Any) -> Any:

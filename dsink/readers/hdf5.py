@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from dsink.errors import InputError
 from dsink.extras import optional
 from dsink.readers.annotated import from_stored_anndata, is_stored_anndata
 from dsink.readers.files import parsing, pick
-from dsink.readers.foreign import refuse_foreign_hdf5
+from dsink.readers.foreign import BIOM, LOOM
 from dsink.readers.labeled import from_stored, from_xarray, main_array
 from dsink.readers.market import from_10x_groups, is_10x_group
 from dsink.readers.table import Table
@@ -26,8 +27,10 @@ def read_hdf5(path: Path, name: str | None) -> Table:
         matrices = {key: group for key, group in root.items() if is_10x_group(group)}
         if matrices and name not in arrays:
             return from_10x_groups(path, name, matrices)
-        if name is None:
-            refuse_foreign_hdf5(path, root, [*arrays])
+        if name is None and "observation/matrix" in root and "sample/matrix" in root:
+            raise InputError(f"{path} is {BIOM}")
+        if name is None and all(member in root for member in ("matrix", "row_attrs", "col_attrs")):
+            raise InputError(f"{path} is {LOOM}")
         array = arrays[pick(path, name or main_array(arrays), [*arrays])]
         return from_stored(path, array, array.parent)
 

@@ -6,11 +6,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from dsink.errors import InputError
 from dsink.extras import optional
 from dsink.labels import coordinate_labels, listed
 from dsink.readers.lazy import lazy_file
 from dsink.readers.table import Table
+from dsink.samples.histograms import Origin
 
 PACKING = ("scale_factor", "add_offset")  # The attributes with which stored integers stand for other numbers.
 MISSING = ("_FillValue", "missing_value")
@@ -23,7 +26,17 @@ def from_xarray(array: Any, data: Any = None) -> Table:
             raise InputError(f"the Dataset holds {listed([*array.data_vars])}; give one of them, as dataset[NAME]")
         (array,) = array.data_vars.values()
     columns = coordinate_labels(array, 1) if array.ndim == 2 else None
-    return Table(array.data if data is None else data, coordinate_labels(array, 0), columns)
+    origin = Origin(coordinates=[str(name) for name in array.coords if array.ndim > 2 and _places_cells(array, name)])
+    return Table(array.data if data is None else data, coordinate_labels(array, 0), columns, origin=origin)
+
+
+def _places_cells(array: Any, name: Any) -> bool:
+    """Whether a coordinate puts the cells of each image anywhere but 1 apart on a plane."""
+    values = array.coords[name]
+    if not values.dims or array.dims[0] in values.dims or values.dtype.kind not in "iuf":
+        return False
+    is_angle = str(name).lower().startswith(("lat", "lon")) or "degree" in str(values.attrs.get("units", ""))
+    return is_angle or values.ndim > 1 or {*np.diff(values).tolist()} - {1} not in (set(), {-1})
 
 
 def main_array(arrays: Mapping[str, Any]) -> str | None:

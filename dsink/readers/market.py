@@ -11,22 +11,24 @@ import numpy as np
 import scipy
 from scipy import sparse
 
-from dsink.errors import InputError, warn
+from dsink.errors import InputError
 from dsink.labels import as_text, listed
 from dsink.readers.files import (
     checked_source,
     format_suffix,
-    note_left_out,
     open_bytes,
     open_text,
     parsing,
     pick,
     refuse_name,
 )
+from dsink.readers.hints import Hints
 from dsink.readers.table import Table, take
 from dsink.samples.source import from_compressed
 
 GENES = "Gene Expression"
+CELL_LIST = "barcode|cell"
+FEATURE_LIST = "feature|gene|peak"
 LIST_SUFFIXES = (".tsv", ".txt", ".csv", ".bed", ".mtx_rows", ".mtx_cols", "")
 
 
@@ -34,11 +36,8 @@ def matrices_in(folder: Path) -> list[Path]:
     return sorted(path for path in folder.iterdir() if format_suffix(path) == ".mtx" and path.name[0] != ".")
 
 
-def read_mtx(path: Path, name: str | None, transpose: bool = False) -> Table:
-    """A matrix as it stands, unless the files beside it show that Cell Ranger wrote it.
-
-    `transpose` says that the caller will transpose the table.
-    """
+def read_mtx(path: Path, name: str | None, hints: Hints) -> Table:
+    """A matrix as it stands, unless the files beside it show that Cell Ranger wrote it."""
     with parsing(path, "Matrix Market", OverflowError):
         matrix = scipy.io.mmread(path, spmatrix=False)
     barcodes = _standard_list(path, "barcodes")
@@ -47,28 +46,42 @@ def read_mtx(path: Path, name: str | None, transpose: bool = False) -> Table:
         return _from_lists(path, name, matrix, barcodes, features)
 
     lengths = _list_lengths(path, max(matrix.shape) + 2)
-    cells = barcodes or _renamed_list(path, "barcode|cell", lengths, matrix.shape[1])
-    genes = features or _renamed_list(path, "feature|gene|peak", lengths, matrix.shape[0])
+    cells = barcodes or _renamed_list(path, CELL_LIST, lengths, matrix.shape[1])
+    genes = features or _renamed_list(path, FEATURE_LIST, lengths, matrix.shape[0])
     if cells and genes and cells != genes:
-        warn(f"{path} is read as 10x output, with its cells in {cells.name} and its features in {genes.name}")
         table = _from_lists(path, name, matrix, cells, genes)
-        return table.transposed() if transpose else table  # The columns that the user asks for are already the rows.
+        return table.transposed() if hints.transpose else table  # The columns that are asked for are the rows already.
     if standard := barcodes or features:
         raise InputError(
             f"{path} has {standard.name} beside it, but no {'features' if barcodes else 'barcodes'}.tsv.gz; "
             "a 10x folder needs both"
         )
     refuse_name(path, name)
-    # A list may have a header, and so one line more.
-    fitting = [[file.name for file, lines in lengths.items() if lines - size in (0, 1)] for size in matrix.shape]
-    if fitting[1] and (fitting[0] or any("barcode" in file.lower() for file in fitting[1])):
-        files = listed([*dict.fromkeys(fitting[0] + fitting[1])])
-        advice = "" if transpose else " Its rows are the histograms; if its cells are columns, give --transpose."
-        warn(
-            f"{path}: the names in {files} are not used.{advice} To have it read as 10x output, with cells as columns, "
-            "name the files matrix.mtx, barcodes.tsv and features.tsv"
-        )
+    if hints.role == "histograms" and not hints.transpose and hints.rows is None:
+        _refuse_lists_of_other_axis(path, matrix.shape, lengths)
     return Table(matrix)
+
+
+def _refuse_lists_of_other_axis(path: Path, shape: tuple[int, int], lengths: dict[Path, int]) -> None:
+    """Refuse a matrix whose histograms may be its columns, going by the lists beside it. A list may have a header."""
+    entries = {file.name: lines - (lines not in shape) for file, lines in lengths.items()}
+    of_rows, of_columns = ([name for name, count in entries.items() if count == size] for size in shape)
+
+    def has(word: str, files: list[str]) -> bool:
+        return any(
+            re.search(word, file.lower().removeprefix(f"{path.name.lower().partition('.mtx')[0]}.")) for file in files
+        )
+
+    samples = f"{CELL_LIST}|sample|doc"
+    bins = f"{FEATURE_LIST}|term|word|vocab"
+    are_rows = has(samples, of_rows) or has(bins, of_columns)
+    are_columns = has(samples, of_columns) or has(bins, of_rows)
+    if are_columns or (of_rows and of_columns and not are_rows):
+        raise InputError(
+            f"{path} is {shape[0]:,} x {shape[1]:,}, and {listed([*dict.fromkeys(of_rows + of_columns)])} beside it "
+            "may list its rows or columns; give --transpose if the histograms are its columns, or --rows : if they are "
+            "its rows. To keep the names, call the files matrix.mtx, barcodes.tsv and features.tsv"
+        )
 
 
 def _standard_list(matrix: Path, what: str) -> Path | None:
@@ -143,6 +156,4 @@ def _one_feature_type(path: Path, name: str | None, table: Table, kinds: list[st
         )
     types = [*dict.fromkeys(kinds)]
     chosen = pick(path, GENES if name is None and GENES in types else name, types)
-    if name is None:
-        note_left_out(path, "other types of feature", (kind for kind in types if kind != chosen))
     return table if len(types) == 1 else take(table, columns=np.flatnonzero(np.array(kinds) == chosen).tolist())

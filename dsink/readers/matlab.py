@@ -11,7 +11,7 @@ from scipy import sparse
 from dsink.arrays import in_memory
 from dsink.errors import InputError
 from dsink.extras import optional
-from dsink.readers.files import note_left_out, parsing, pick
+from dsink.readers.files import parsing, pick
 from dsink.readers.lazy import lazy_file
 from dsink.readers.table import Table
 
@@ -26,15 +26,12 @@ def read_mat(path: Path, name: str | None) -> Table:
             variables = _load_classic(path, wanted)
         else:
             root = optional("h5py", "formats").File(path, "r")
-            variables = {key: _from_hdf5(member) for key, member in root.items() if not key.startswith("#")}
+            keys = [wanted] if wanted and wanted in root else [key for key in root if not key.startswith("#")]
+            variables = {key: _from_hdf5(root[key]) for key in keys}
         arrays = dict(pair for key, value in variables.items() for pair in _arrays_in(key, value))
         tables = [key for key, value in arrays.items() if _is_more_than_a_number(value)]
-        plain = [key for key in tables if key in variables and not isinstance(arrays[key], list)]
-        if name is None and len(plain) == 1:
-            name = plain[0]
-            others = [key for key in tables if key != name]
-            note_left_out(f"{path} is read as {path.name}:{name}", "cell arrays and fields of structs", others)
-        chosen = pick(path, name, [*arrays])
+        noun = "array or cell array" if any(isinstance(value, list) for value in arrays.values()) else "array"
+        chosen = pick(path, name, [*arrays] if name else tables, noun)
         array = arrays[chosen]
         if hasattr(array, "check_format"):
             array.check_format()
@@ -42,17 +39,18 @@ def read_mat(path: Path, name: str | None) -> Table:
 
 
 def _load_classic(path: Path, wanted: str | None) -> dict[str, Any]:
-    """The variable `wanted`, or every one that can hold numbers. Structs become dicts, and cell arrays lists."""
-    classes = (*NUMBER_CLASSES, "cell", "struct")
-    names = [found for found, _, kind in scipy.io.whosmat(path) if kind.startswith(classes)]
-    names = [wanted] if wanted in names else names
-    loaded = scipy.io.loadmat(path, variable_names=names, spmatrix=False) if names else {}
-    return {name: _from_classic(loaded[name]) for name in names}
+    """The variable `wanted`, or else all of them. Structs become dicts, and cell arrays lists."""
+    loaded = scipy.io.loadmat(path, variable_names=wanted and [wanted], spmatrix=False)
+    if wanted and wanted not in loaded:
+        return _load_classic(path, None)
+    return {name: _from_classic(value) for name, value in loaded.items() if not name.startswith("__")}
 
 
 def _from_classic(value: Any) -> Any:
-    if value is None or sparse.issparse(value):
+    if sparse.issparse(value):
         return value
+    if type(value) is not np.ndarray:  # It is a string, a table, a function or another of MATLAB's objects.
+        return None
     if value.dtype.names:
         # In an array of structs, a field has one value for each struct, as a cell array has.
         fields = {field: _from_classic(value[field]) for field in value.dtype.names}
@@ -65,7 +63,10 @@ def _from_classic(value: Any) -> Any:
 def _from_hdf5(member: Any) -> Any:
     kind = member.attrs.get("MATLAB_class", b"").decode()
     if "MATLAB_sparse" in member.attrs:
-        values, rows, ends = (member[part][...] for part in ("data", "ir", "jc"))
+        # A matrix of zeros has neither values nor rows.
+        values, rows, ends = (
+            member[part][...] if part in member else np.zeros(0, int) for part in ("data", "ir", "jc")
+        )
         return sparse.csc_array((values, rows, ends), (int(member.attrs["MATLAB_sparse"]), len(ends) - 1))
     if kind == "struct" and hasattr(member, "items"):
         return {field: _from_hdf5(value) for field, value in member.items()}

@@ -3,16 +3,21 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
+from itertools import chain, groupby
 from typing import Any, Literal
 
-from dsink.errors import InputError, warn
+from dsink.doubts import OUTER, Doubts
+from dsink.errors import InputError
 from dsink.labels import as_text, key, listed, shortened
-from dsink.readers.hints import Hints, Selection
+from dsink.readers.hints import Hints, Selection, SharedDrops
 from dsink.readers.table import Table, take
 from dsink.readers.text.notation import number
+
+LONG_RUN = 6
+MOST_ADVISED = 30  # A message advises dropping at most this many at a time.
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,7 @@ class Axis:
     names: Sequence[str] | None
     count: int
     hints: Hints
+    aliases: Sequence[str] | None = None  # A second name for each, by which it can be chosen too.
 
     @classmethod
     def of(cls, table: Table, origin: object, noun: Literal["column", "row"], hints: Hints) -> "Axis":
@@ -54,7 +60,13 @@ class Axis:
             return name
         return self._position(at)
 
-    def span(self, first: int, last: int) -> str:
+    def terms(self, places: Sequence[int]) -> list[str]:
+        """What a user would type to choose these, with a range for each long run."""
+        runs = [[at for _, at in run] for _, run in groupby(enumerate(places), lambda pair: pair[1] - pair[0])]
+        terms = ([self._span(run[0], run[-1])] if len(run) > LONG_RUN else map(self.term, run) for run in runs)
+        return [*chain.from_iterable(terms)]
+
+    def _span(self, first: int, last: int) -> str:
         """What a user would type to choose every column or row from `first` to `last`."""
         ends = [self.term(first), self.term(last)]
         if ends != [self.name(first), self.name(last)] or ":" in "".join(ends):
@@ -66,14 +78,14 @@ class Axis:
 
     def dropped(self) -> set[int]:
         """The positions that the user drops."""
-        return set() if self.unwanted is None else set(self._find(self.unwanted, may_lack=self.hints.is_shared))
+        return set() if self.unwanted is None else set(self.find(self.unwanted, self.hints.shared_drops))
 
     def chosen(self) -> list[int] | None:
         """The positions that the user's options leave, in the order given, or None if no option is given."""
         if self.wanted is None and self.unwanted is None:
             return None
         dropped = self.dropped()
-        wanted = range(self.count) if self.wanted is None else dict.fromkeys(self._find(self.wanted))
+        wanted = range(self.count) if self.wanted is None else dict.fromkeys(self.find(self.wanted))
         chosen = [at for at in wanted if at not in dropped]
         if not chosen:
             raise InputError(f"no {self.noun} of {self.origin} is left; choose at least one")
@@ -86,21 +98,57 @@ class Axis:
             places[key(name)].append(at)
         return dict(places)
 
-    def _find(self, selection: Any, may_lack: bool = False) -> Iterator[int]:
+    def find(self, selection: Any, shared: SharedDrops | None = None) -> Iterator[int]:
+        """The positions that a selection names. A term that names none is refused, or is noted in `shared`."""
         is_single = isinstance(selection, str) or not hasattr(selection, "__iter__")
         for item in [selection] if is_single else selection:
             is_list = isinstance(item, str) and key(item) not in self._places
             for term in item.split(",") if is_list else [item]:
                 found = self._matching(term)
-                if not found and may_lack:
-                    warn(f'{self.origin} has no {self.noun} "{shortened(str(term))}" to drop')
-                elif not found:
-                    names = f"a name such as {listed(self.names)}, " if self.names else ""
-                    raise InputError(
-                        f'{self.origin} has no {self.noun} "{shortened(str(term))}"; give {names}a number from 1 to '
-                        f"{self.count:,}, a range such as 2:5, or a pattern such as 'px*'"
-                    )
+                if self.aliases:
+                    found = sorted({*found, *replace(self, names=self.aliases)._matching(term)})
+                if not found and not shared:
+                    raise self._lacks(term)
+                if shared and found:
+                    shared.found.add((self.noun, term))
+                elif shared:
+                    shared.missing[self.noun, term] = self._lacks(term)
                 yield from found
+
+    def _lacks(self, term: Any) -> InputError:
+        names = f"a name such as {listed(self.names)}, " if self.names else ""
+        return InputError(
+            f'{self.origin} has no {self.noun} "{shortened(str(term))}"; give {names}a number from 1 to '
+            f"{self.count:,}, a range such as 2:5, or a pattern such as 'px*'"
+        )
+
+    def named(self, name: str) -> int:
+        """The position of the one column that `by` or `weights` names."""
+        found = self._places.get(key(name), [])
+        if len(found) > 1:
+            raise InputError(f'{self.origin} has {len(found)} columns named "{shortened(name)}"; rename all but one')
+        if not found:
+            alike_first = sorted(self.names or (), key=lambda heading: key(name).casefold() not in heading.casefold())
+            choices = f"give one of {listed(alike_first, 8)}" if self.names else "its columns have no names"
+            raise InputError(f'{self.origin} has no column "{shortened(name)}"; {choices}')
+        return found[0]
+
+    def refusal(self, doubts: Doubts, kept: Sequence[int], other_fix: str = "") -> InputError:
+        """The error for columns or rows that may not be data. `kept` has all that would be read, the doubted too."""
+        flag = self.hints.flag
+        places = sorted(doubts)
+        findings = [f"{self.describe(at)} {doubts[at]}" for at in places[:OUTER]]
+        findings += [f"and {len(places) - OUTER:,} more are in doubt"] * (len(places) > OUTER)
+        them = "them" if len(places) > 1 else "it"
+        dropped = ",".join(self.terms(places[:MOST_ADVISED]))
+        everything = ":" if self.noun == "row" else ",".join(self.terms(kept))
+        fix = f"To leave {them} out, give {flag(f'drop-{self.noun}s', dropped)}{other_fix}"
+        if self.noun == "column" and self.hints.role in ("points", "clouds"):
+            fix += f", or columns={self.terms([at for at in kept if at not in doubts])!r}"
+        if {*places} <= {*kept}:
+            fix += f"; to keep {them}, give {flag(f'{self.noun}s', everything)}"
+        reader = "dsink.Clouds" if self.hints.role == "clouds" else "dsink.read"
+        return InputError(f"{self.origin}: {'; '.join(findings)}. {fix}. In Python, these are arguments of {reader}")
 
     def _matching(self, term: Any) -> Sequence[int]:
         """A term is tried as a name, a number, a range and a pattern, in that order."""

@@ -9,6 +9,7 @@ from scipy import sparse
 
 from dsink.arrays import in_memory
 from dsink.errors import InputError
+from dsink.samples.histograms import Origin
 from dsink.samples.source import RowSource
 
 
@@ -41,12 +42,15 @@ class Table:
         The names, or None if the file has none.
     if_negative
         What the error for a negative mass advises, such as another layer of the same file.
+    origin
+        What else dsink knows of the file, for its own use.
     """
 
     data: Any = _LoadedOnUse()
     row_names: Sequence[Any] | None = None
     column_names: Sequence[Any] | None = None
     if_negative: str | None = field(default=None, kw_only=True)
+    origin: Origin = field(default=Origin(), kw_only=True)
 
     @property
     def source(self) -> Any:
@@ -65,6 +69,10 @@ class Table:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(in_memory(self.data), dtype, copy=copy)
+
+    def relabeled(self, **changes: Any) -> "Table":
+        """A copy with other names or another origin. `dataclasses.replace` would load the values."""
+        return replace(self, data=self.source, **changes)
 
     def transposed(self) -> "Table":
         """The table with its last axis first, which also suits a stack of images as MATLAB keeps it."""

@@ -1,7 +1,7 @@
 """Excel workbooks. A sheet is laid out like a table of text, so the same rules read it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Iterator
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,35 +9,42 @@ from typing import Any
 from dsink.extras import optional
 from dsink.readers.files import parsing, pick
 from dsink.readers.hints import Hints
-from dsink.readers.table import Table
 from dsink.readers.text.lines import Line, as_lines
 from dsink.readers.text.notation import CellKind, count
 from dsink.readers.text.table import TextTable
 
-
-def read_workbook(path: Path, name: str | None, hints: Hints) -> Table:
-    with sheet_lines(path, name) as lines:
-        return TextTable(path, lines, None, hints).read()
+UNSAVED = "<a formula with no saved value>"
 
 
-@contextmanager
-def sheet_lines(path: Path, name: str | None) -> Iterator[Callable[[], Iterator[Line]]]:
-    """What reads the sheet `name`, or the only one that holds numbers. A formula gives its last saved value."""
-    openpyxl = optional("openpyxl", "formats")
-    with (
-        parsing(path, "a workbook", KeyError, SyntaxError),
-        closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as workbook,
-    ):
-        filled = [sheet.title for sheet in workbook.worksheets if _holds_numbers(sheet)]
-        sheet = workbook[pick(path, name, filled, "sheet")]
-        yield partial(_lines, sheet)
+def open_workbook(path: Path, name: str | None, hints: Hints) -> TextTable:
+    """The sheet `name`, or the only one that holds numbers. A list of pairs need hold none."""
+    with parsing(path, "a workbook", KeyError, SyntaxError), _opened(path) as workbook:
+        titles = [sheet.title for sheet in workbook.worksheets]
+    filled = [
+        title
+        for title in titles
+        if name in (None, title)
+        and any(hints.role == "pairs" or count(CellKind.NUMBER, line.cells) for line in _lines(path, title))
+    ]
+    title = pick(path, name, filled if name is None or name in titles else titles, "sheet")
+    return TextTable(path, partial(_lines, path, title), None, hints)
 
 
-def _holds_numbers(sheet: Any) -> bool:
-    return any(count(CellKind.NUMBER, line.cells) for line in _lines(sheet))
+def _opened(path: Path, data_only: bool = False) -> Any:
+    return closing(optional("openpyxl", "formats").load_workbook(path, read_only=True, data_only=data_only))
 
 
-def _lines(sheet: Any) -> Iterator[Line]:
-    sheet.reset_dimensions()  # Some programs record a wrong size, which would cut the table short.
-    rows = (["" if value is None else str(value) for value in row] for row in sheet.iter_rows(values_only=True))
-    return as_lines(enumerate(rows, 1))
+def _lines(path: Path, title: str) -> Iterator[Line]:
+    """openpyxl gives either the formulas or their saved values, and only both together show a value to be missing."""
+    with parsing(path, "a workbook", KeyError, SyntaxError), _opened(path) as formulas, _opened(path, True) as values:
+        sheets = formulas[title], values[title]
+        for sheet in sheets:
+            sheet.reset_dimensions()  # Some programs record a wrong size, which would cut the table short.
+        rows = ([*map(_text, *row)] for row in zip(*sheets, strict=True))
+        yield from as_lines(enumerate(rows, 1))
+
+
+def _text(written: Any, saved: Any) -> str:
+    if saved.value is not None:
+        return str(saved.value)
+    return UNSAVED if written.data_type == "f" and saved.data_type == "n" else ""

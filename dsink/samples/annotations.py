@@ -6,11 +6,21 @@ import msgspec
 
 
 class Preparation(msgspec.Struct, frozen=True):
-    """What the user asked to be done to a sample's points."""
+    """What was done to a sample's points as they were read.
+
+    Attributes
+    ----------
+    weights
+        The column that gave each point's mass, if one did.
+    compensated
+        True if a spillover matrix was applied, False if any that there was would not have been, and otherwise None.
+    """
 
     max_points: int | None = None
     seed: int = 0
     asinh: float | None = None
+    weights: str | None = None
+    compensated: bool | None = False
 
 
 class Annotation(msgspec.Struct, frozen=True):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from scipy import sparse
 
+from dsink.access import Access
 from dsink.errors import InputError, warn
 from dsink.labels import as_text, listed
 from dsink.samples.annotations import Annotation
@@ -29,6 +30,12 @@ class Block(NamedTuple):
         """Cloud i has the points and the weights from `ends[i]` to `ends[i + 1]`."""
         rows = sparse.csr_array((weights, np.arange(len(weights)), ends), (len(ends) - 1, len(points)))
         return cls(rows, totals, points)
+
+    def take(self, rows: np.ndarray) -> "Block":
+        weights = self.weights[rows]
+        if self.points is None:
+            return Block(weights, self.totals[rows])
+        return Block.of_clouds(self.points[weights.indices], weights.data, weights.indptr, self.totals[rows])
 
     @property
     def places(self) -> np.ndarray:
@@ -54,6 +61,10 @@ class Collection(Protocol):
 
     @property
     def ids(self) -> Sequence[str] | None: ...
+
+    @property
+    def access(self) -> Access:
+        """Who may read the files that the rows came from."""
 
     @property
     def stats(self) -> InputStats:

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from scipy import sparse
 
-from dsink.arrays import BLOCK_ENTRIES, in_memory, kept_array, real_array
-from dsink.errors import InputError, warn
+from dsink.access import PUBLIC, Access
+from dsink.arrays import BLOCK_ENTRIES, kept_array
+from dsink.errors import InputError
 from dsink.labels import is_positional, key, listed, numbered
 from dsink.samples.annotations import Annotation
 from dsink.samples.base import Block, InputStats, stats_of_blocks
@@ -26,26 +27,11 @@ class Cloud(NamedTuple):
     masses: np.ndarray | None = None
 
     @classmethod
-    def checked(
-        cls,
-        points: Any,
-        masses: Any,
-        sample: str,
-        features: Sequence[str] | None = None,
-        lines: np.ndarray | None = None,
-    ) -> "Cloud":
-        """A copy of what the user gave. Messages call it `sample`, and give a point's line if it is from a text."""
-        points = in_memory(real_array(points, sample))
-        dtype = np.float32 if points.dtype == np.float32 else np.float64
-        points = np.array(points, dtype, order="C")
-        points = points[:, None] if points.ndim == 1 else points
-        if points.ndim != 2:
-            raise InputError(f"{sample} has shape {points.shape}; give it one point a row, and one feature a column")
-        if not len(points):
-            raise InputError(f"{sample} has no points; drop it")
+    def of(cls, points: np.ndarray, masses: Any, sample: str) -> "Cloud":
+        """These points as floats, with a checked copy of the masses that the user gave. Messages call it `sample`."""
         if not points.shape[1]:
             raise InputError(f"{sample} has no features; give it at least one column of numbers")
-        require_coordinates(points, sample, features, lines)
+        points = np.ascontiguousarray(points, np.float32 if points.dtype == np.float32 else np.float64)
         return cls(points, None if masses is None else _checked_masses(masses, len(points), sample))
 
     @property
@@ -80,6 +66,9 @@ class Cloud(NamedTuple):
             return Cloud(self.points[kept])
         masses = np.maximum(shares[kept], priorities[order[max_points]])
         return Cloud(self.points[kept], masses / masses.sum() * self.total)
+
+    def under_asinh(self, cofactor: float | None) -> "Cloud":
+        return self if cofactor is None else self._replace(points=np.arcsinh(self.points.astype(np.float64) / cofactor))
 
 
 def require_coordinates(
@@ -135,6 +124,13 @@ class FeatureSet(NamedTuple):
                     f"{self.owner} has {self.size:,} features, and {wanted.owner} has {wanted.size:,}; "
                     "give every sample the same features, with one point a row"
                 )
+            if self.size > 1 and (self.names or wanted.names):
+                named, unnamed = (self, wanted) if self.names else (wanted, self)
+                raise InputError(
+                    f"the features of {named.owner} have names ({listed(named.names or ())}), but those of "
+                    f"{unnamed.owner} have none, so their order is unknown; name them too, or to match them by "
+                    "position, give plain arrays for all"
+                )
             return None
         keys = [key(name) for name in self.names]
         targets = [key(name) for name in wanted.names]
@@ -155,14 +151,6 @@ class FeatureSet(NamedTuple):
             )
         return [keys.index(name) for name in targets]
 
-    def warn_if_matched_by_position(self, other: "FeatureSet") -> None:
-        named, unnamed = (self, other) if self.names else (other, self)
-        if named.names and not unnamed.names:
-            warn(
-                f"the features of {named.owner} have names ({listed(named.names)}), but those of {unnamed.owner} have "
-                "none, so they are matched by position; name them if their order may differ"
-            )
-
 
 def on_common_features(
     clouds: Sequence[Cloud], features: Sequence[FeatureSet]
@@ -170,7 +158,6 @@ def on_common_features(
     """The clouds with their features in one order, which is that of the first to name them, and those names."""
     common = next((each for each in features if each.names), features[0])
     orders = [each.order_for(common) for each in features]
-    common.warn_if_matched_by_position(next((each for each in features if not each.names), common))
     return [_reordered(cloud, order) for cloud, order in zip(clouds, orders, strict=True)], common.names
 
 
@@ -187,6 +174,7 @@ class CloudCollection:
     annotations: Sequence[Annotation]
     ids: Sequence[str] | None = None
     name: str = "x"
+    access: Access = PUBLIC
 
     def __len__(self) -> int:
         return len(self.clouds)
@@ -215,7 +203,6 @@ class CloudCollection:
     def on(self, features: FeatureSet) -> "CloudCollection":
         """These clouds with their features in the order of `features`."""
         order = self.features.order_for(features)
-        self.features.warn_if_matched_by_position(features)
         if order is None:
             return self
         return replace(self, clouds=[_reordered(cloud, order) for cloud in self.clouds], feature_names=features.names)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
+from dsink.access import PUBLIC, Access
 from dsink.arrays import RaggedError, real_array, row_blocks, rows_per_block
 from dsink.errors import InputError, warn
 from dsink.labels import as_text, listed, numbered
@@ -23,6 +24,15 @@ CLOUDS_ADVICE = (
     "If each sample is a set of points, with one point a row, give dsink.Clouds(samples) or dsink.Clouds.from_table "
     "(--clouds or --by)"
 )
+
+
+class Origin(NamedTuple):
+    """What is known of the source of some histograms, besides their values and their names."""
+
+    access: Access = PUBLIC
+    are_bins_chosen: bool = False  # Whether the user chose the bins and their order, so that neither is in doubt.
+    are_images: bool = False  # Whether the rows were decoded from pictures.
+    coordinates: Sequence[str] = ()  # The names of any that put the bins elsewhere than on a plain grid.
 
 
 class Placement(NamedTuple):
@@ -53,6 +63,7 @@ class Histograms:
     if_negative: str | None = None  # The end of the error for a negative mass.
     clips_negatives: bool = False  # Whether a negative mass is taken as 0, and not refused.
     ignores_unknown: bool = False  # Whether mass in a bin that the job lacks is dropped, and not refused.
+    origin: Origin = Origin()
     placement: Placement | None = field(default=None, repr=False)
     kept: np.ndarray | None = field(default=None, repr=False)  # The bins that have a cost, or None if all have.
     _warnings: set[str] = field(default_factory=set, init=False, repr=False)  # Those that have been given.
@@ -70,6 +81,7 @@ class Histograms:
         if_negative: str | None = None,
         clips_negatives: bool = False,
         ignores_unknown: bool = False,
+        origin: Origin = Origin(),
     ) -> "Histograms":
         """Check all that can be checked without reading the rows."""
         try:
@@ -90,10 +102,14 @@ class Histograms:
             data = sparse.csr_array(data.astype(np.float64) if data.format != "csr" else data)
         names = None if bin_names is None else as_text(bin_names)
         ids = None if ids is None else checked_ids(ids, data.shape[0], name)
-        return cls(data, name, ids, names, if_negative, clips_negatives, ignores_unknown)
+        return cls(data, name, ids, names, if_negative, clips_negatives, ignores_unknown, origin)
 
     def __len__(self) -> int:
         return int(self.data.shape[0])
+
+    @property
+    def access(self) -> Access:
+        return self.origin.access
 
     @property
     def bin_shape(self) -> tuple[int, ...]:

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
+from dsink.access import PUBLIC, Access
 from dsink.labels import numbered
 from dsink.samples.annotations import Annotation
 from dsink.samples.base import Block, Collection, InputStats, stats_of_blocks
@@ -20,16 +21,18 @@ class LoadedRows:
     name: str
     ids: Sequence[str] | None = None
     annotations: Sequence[Annotation] | None = None
+    access: Access = PUBLIC
 
     @classmethod
     def of(cls, rows: Collection) -> "LoadedRows":
-        return cls(joined_blocks([*rows.blocks()]), rows.name, rows.ids, rows.annotations)
+        return cls(joined_blocks([*rows.blocks()]), rows.name, rows.ids, rows.annotations, rows.access)
 
     def followed_by(self, rows: "LoadedRows") -> "LoadedRows":
-        """These rows and then those, which must have ids if these do."""
-        ids = self.ids and [*self.ids, *(rows.ids or ())]
+        """These rows and then those, which must have ids if these do. If only those do, these get their positions."""
+        ids = rows.ids and [*(self.ids or map(str, range(len(self)))), *rows.ids]
         annotations = self.annotations and [*self.annotations, *(rows.annotations or ())]
-        return LoadedRows(joined_blocks([self.block, rows.block]), self.name, ids, annotations)
+        access = Access.shared([self.access, rows.access])
+        return LoadedRows(joined_blocks([self.block, rows.block]), self.name, ids, annotations, access)
 
     @property
     def place_shape(self) -> tuple[int, ...]:

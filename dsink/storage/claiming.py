@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from dsink.access import Access
 from dsink.errors import DamagedStoreError, InputError, StoreError
 from dsink.problem.matrix import Problem
 from dsink.storage.copying import write_annotations
@@ -18,7 +19,7 @@ from dsink.storage.store import Store, create, writing
 def claim(files: Files, problem: Problem, wanted: Manifest, overwrite: bool) -> Iterator[tuple[Store, str]]:
     """Hold a store for `problem`: a new one, or the one that the same job began. Yields it and the lease's token."""
     needed = disk_bytes(wanted) + input_bytes(problem)
-    with holding(files, wanted, needed, overwrite) as (manifest, token):
+    with holding(files, wanted, needed, overwrite, problem.access) as (manifest, token):
         if manifest is None:
             require_room(files, wanted, needed, replacing=True)
             store = create(files, problem, wanted)
@@ -29,8 +30,13 @@ def claim(files: Files, problem: Problem, wanted: Manifest, overwrite: bool) -> 
 
 
 @contextmanager
-def holding(files: Files, wanted: Manifest, needed: int, overwrite: bool) -> Iterator[tuple[Manifest | None, str]]:
-    """Hold the lease of a store that may be new. Yields the manifest of what is to be kept in it, and the token."""
+def holding(
+    files: Files, wanted: Manifest, needed: int, overwrite: bool, access: Access
+) -> Iterator[tuple[Manifest | None, str]]:
+    """Hold the lease of a store that may be new. Yields the manifest of what is to be kept in it, and the token.
+
+    The store is first closed to all who may not read the files that it is to copy.
+    """
     if files.is_blank():
         require_room(files, wanted, needed)
         try:
@@ -39,6 +45,7 @@ def holding(files: Files, wanted: Manifest, needed: int, overwrite: bool) -> Ite
             raise InputError(f"{error}; choose a place that you can write to") from None
     _existing(files, overwrite)  # Refuses a folder that is not ours before even a lease is written to it.
     with lease(files) as token:
+        files.restrict(access)
         yield _existing(files, overwrite), token
 
 

@@ -5,11 +5,13 @@ import hashlib
 import numpy as np
 
 from dsink.errors import InputError
+from dsink.labels import are_missing
 from dsink.problem.limits import require_tile_count
 from dsink.problem.sizing import row_sizes, tile_for
 from dsink.problem.spec import DistanceSpec
+from dsink.samples.additions import SomeRows, new_rows
 from dsink.samples.base import Collection
-from dsink.storage.copying import append_rows
+from dsink.storage.copying import append_rows, write_axis
 from dsink.storage.inputs import AXES, Inputs
 from dsink.storage.joining import stage_joined_tiles
 from dsink.storage.manifest import Manifest, ids_digest, write_manifest
@@ -27,16 +29,33 @@ def fingerprint(rows: Collection) -> str:
     return hashlib.sha256(f"{rows.stats.digest} {ids}".encode()).hexdigest()
 
 
+def was_added(store: Store, rows: Collection) -> bool:
+    """Whether an earlier extension added exactly these rows. It may have numbered them on from the old ones."""
+    extensions = store.manifest.extensions
+    count = store.manifest.shape[0]
+    if are_missing(rows.ids) and store.inputs.has_ids("x") and len(rows) < count:
+        numbered = SomeRows(rows, np.ones(len(rows), bool), [*map(str, range(count - len(rows), count))])
+        return fingerprint(numbered) in extensions
+    return fingerprint(rows) in extensions
+
+
+def rows_new_to(store: Store, rows: Collection) -> Collection | None:
+    """Those of `rows` that the store lacks, or None if it has them all."""
+    inputs = store.inputs
+    ids = inputs.ids("x").tolist() if inputs.has_ids("x") else None
+    return new_rows(rows, store.manifest.shape[0], ids, lambda: inputs.blocks("x"), store.files.url)
+
+
 def add_rows(store: Store, rows: Collection, spec: DistanceSpec) -> Store:
-    """The store with `rows` after those of x, and the tiles that they touch unfinished. Needs the lease."""
-    store.inputs.check()
+    """The store with `rows` after those of x, and the tiles that they touch unfinished. Needs the lease.
+
+    The store's inputs must have been checked.
+    """
     store = mend(store)
     old = store.manifest
     files = store.files
     if store.tile_progress().done.sum() < old.tiling.tile_count:
         raise InputError(f"{files.url} is not finished; run `dsink resume` on it before adding other rows")
-    if "x_ids" in old.hashes and rows.ids is None:
-        raise InputError(f"the rows of {files.url} have ids, and the new rows have none; give them ids too")
     manifest = grown(old, rows)
     tile = old.tile
     if old.kind == "neighbors":
@@ -68,22 +87,28 @@ def grown(old: Manifest, rows: Collection) -> Manifest:
     )
 
 
-def append_inputs(store: Store, rows: Collection, manifest: Manifest) -> Store:
-    """Write `rows` and their ids after those of x, and then publish the `grown` manifest with its new hashes."""
+def append_inputs(store: Store, rows: Collection, manifest: Manifest, keeps_ids: bool = True) -> Store:
+    """Write `rows` and their ids after those of x, and then publish the `grown` manifest with its new hashes.
+
+    If only the new rows have ids, the old ones get their positions as ids.
+    """
     old = store.manifest
     files = store.files
     count = manifest.shape[0]
     hashes = dict(old.hashes)
-    labels = np.arange(count)
-    if "x_ids" in hashes:
-        ids = [*store.inputs.ids("x"), *(rows.ids or ())]
-        labels = np.array(ids, "T")
+    ids = [*map(str, store.inputs.ids("x")), *rows.ids] if rows.ids and keeps_ids else None
+    if ids:
         hashes["x_ids"] = ids_digest(ids)
+    files.restrict(rows.access)
     with writing(files, in_place=True) as root:
         append_rows(root["inputs/x"], old.shape[0], rows)
         for side in ("x", "y") if old.against_itself else ("x",):
-            root[AXES[side]].resize((count,))
-            root[AXES[side]][old.shape[0] :] = labels[old.shape[0] :]
+            if ids and store.inputs.has_ids("x"):
+                root[AXES[side]].resize((count,))
+                root[AXES[side]][old.shape[0] :] = np.array(ids[old.shape[0] :], "T")
+            else:  # Positions follow from the manifest, so a kill here loses nothing.
+                files.delete_folder(AXES[side])
+                write_axis(root, side, count, ids)
     hashes["x"] = Inputs(files, manifest).digest("x")
     manifest = manifest.replace(hashes=hashes)
     write_manifest(files, manifest)

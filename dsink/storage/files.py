@@ -19,6 +19,7 @@ from typing import IO, Any
 
 from zarr.storage import LocalStore
 
+from dsink.access import PUBLIC, Access
 from dsink.errors import InputError, StoreError
 from dsink.storage.disk import sync, when_not_in_use
 from dsink.storage.retries import OutageError, RetriedStore, Retries, retried
@@ -110,6 +111,13 @@ class Files(ABC):
     def room(self, replacing: bool) -> float:
         """The bytes that can still be written, counting those of the present files if `replacing` them."""
 
+    def access(self) -> Access:
+        """Who may read the files, as far as their modes say. A bucket has a policy of its own."""
+        return PUBLIC
+
+    def restrict(self, access: Access) -> None:  # noqa: B027
+        """Keep the files from all but these readers, where files have modes."""
+
     @contextmanager
     def reporting(self, action: str) -> Iterator[None]:
         """Turn the system's errors, such as a full disk, into ones that name the store."""
@@ -200,6 +208,14 @@ class LocalFiles(Files):
                 with suppress(FileNotFoundError):  # It has just been deleted, or is a link to nothing.
                     entries[entry.name] = None if entry.is_dir() else entry.stat().st_size
         return entries
+
+    def access(self) -> Access:
+        with self.reporting("read"):
+            return Access.of(self.root)
+
+    def restrict(self, access: Access) -> None:
+        with self.reporting("write to"):
+            access.restrict(self.root)
 
     def is_blank(self) -> bool:
         return not self.root.is_file() and self.names("") in ([], ["work"]) and self.names("work") in ([], ["partial"])

@@ -50,7 +50,7 @@ class _Attributes(msgspec.Struct):
     negatives: Negatives
     unknown_bins: UnknownBins
     named_by_cost: bool
-    needs_names: bool
+    needs_names: bool = False  # This is no longer used, but dsink 0.2.0 opens no index without it.
 
 
 def write_index(files: Files, contents: Contents, prepare: Callable[[], Prepared], overwrite: bool) -> Manifest:
@@ -59,7 +59,7 @@ def write_index(files: Files, contents: Contents, prepare: Callable[[], Prepared
     tiling = Tiling((len(rows), len(rows)), MAX_TILE, mirrored=False)
     problem = Problem(rows, None, contents.spec, tiling, contents.labeled_cost)
     wanted = Manifest.of(problem, contents.max_iter).replace(kind="index")
-    with holding(files, wanted, input_bytes(problem), overwrite) as (existing, _):
+    with holding(files, wanted, input_bytes(problem), overwrite, problem.access) as (existing, _):
         if existing:
             require_same_job(files, existing, wanted)
             if _holds(files, existing, contents):
@@ -98,7 +98,7 @@ def read_index(files: Files, manifest: Manifest) -> tuple[Contents, Prepared]:
     inputs = Inputs(files, manifest)
     labeled_cost = inputs.labeled_cost()
     ids = inputs.ids("x").tolist() if inputs.has_ids("x") else None
-    rows = LoadedRows(joined_blocks([*inputs.blocks("x")]), OWNER, ids, inputs.annotations("x"))
+    rows = LoadedRows(joined_blocks([*inputs.blocks("x")]), OWNER, ids, inputs.annotations("x"), files.access())
     with inputs.checking("the rows"):
         if rows.stats.digest != manifest.hashes["x"]:
             raise ValueError("its hash differs")
@@ -108,7 +108,7 @@ def read_index(files: Files, manifest: Manifest) -> tuple[Contents, Prepared]:
         if not _hashes(prepared).items() <= manifest.hashes.items():
             raise ValueError("what was prepared for them has another hash")
     owner = COST if attributes.named_by_cost else OWNER
-    labeled_cost = replace(labeled_cost, owner=owner, needs_names=attributes.needs_names)
+    labeled_cost = replace(labeled_cost, owner=owner)
     spec = DistanceSpec(labeled_cost.cost, manifest.median, manifest.settings)
     contents = Contents(rows, labeled_cost, spec, manifest.max_iter, attributes.negatives, attributes.unknown_bins)
     return contents, prepared
@@ -126,7 +126,7 @@ def _holds(files: Files, manifest: Manifest, contents: Contents) -> bool:
 
 def _attributes(contents: Contents) -> _Attributes:
     cost = contents.labeled_cost
-    return _Attributes(contents.negatives, contents.unknown_bins, cost.owner == COST, cost.needs_names)
+    return _Attributes(contents.negatives, contents.unknown_bins, cost.owner == COST)
 
 
 def _key(name: str) -> str:

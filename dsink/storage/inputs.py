@@ -133,15 +133,22 @@ class Inputs:
             _require_hash(cost.digest(), self.manifest.hashes["cost"])
         return DistanceSpec(cost, self.manifest.median, self.manifest.settings)
 
+    def bin_names(self) -> list[str] | None:
+        """The names of the job's bins, or of the features of its clouds."""
+        with self.checking("the bins"):
+            group = self._root["inputs"]
+            if not (digest := group.attrs.get("bin_names")):
+                return None
+            names: list[str] = group["bin_names"][...].tolist()
+            _require_hash(ids_digest(names), digest)
+        return names
+
     def labeled_cost(self) -> LabeledCost:
         """The job's cost and bins, on which to place new rows."""
         cost = self.spec().cost
+        names = self.bin_names()
         with self.checking("the bins"):
             group = self._root["inputs"]
-            names = None
-            if digest := group.attrs.get("bin_names"):
-                names = group["bin_names"][...].tolist()
-                _require_hash(ids_digest(names), digest)
             kept = group["kept_bins"][...] if "kept_bins" in group else None
             if kept is not None and (np.diff(kept) <= 0).any():
                 raise ValueError("a chunk is missing")
@@ -151,7 +158,7 @@ class Inputs:
         median = self.manifest.median
         if isinstance(cost, PooledPoints) and (annotations := self.annotations("x")):
             return LabeledMetric(
-                cost, tuple(shape), names, owner="the store", median=median, asinh=annotations[0].preparation.asinh
+                cost, tuple(shape), names, None, "the store", median, annotations=annotations, prepares=True
             )
         return LabeledCost(cost, tuple(shape), names, kept, "the store", median)
 

@@ -7,7 +7,7 @@ only once they have the recorded hashes, so a wrong file changes nothing.
 from dsink.errors import DamagedStoreError, InputError, warn
 from dsink.problem.matrix import Problem
 from dsink.samples.base import Collection
-from dsink.storage.extension import append_inputs, fingerprint, grown
+from dsink.storage.extension import append_inputs, fingerprint, grown, rows_new_to
 from dsink.storage.files import Files, files_at
 from dsink.storage.manifest import ROOT, Manifest, drop_consolidated_metadata, read_manifest, write_manifest
 from dsink.storage.metadata import read_metadata, with_attributes_kept
@@ -19,7 +19,8 @@ def may_have_begun(manifest: Manifest, wanted: Manifest) -> bool:
     """Whether `wanted` could be the job that was extended into that of `manifest`. Only the rows can still differ."""
     if not manifest.extensions or wanted.shape[0] >= manifest.shape[0]:
         return False
-    hashes = manifest.hashes | {key: wanted.hashes.get(key, "") for key in ("x", "x_ids") if key in manifest.hashes}
+    hashes = {key: digest for key, digest in manifest.hashes.items() if key != "x_ids"}
+    hashes |= {key: digest for key, digest in wanted.hashes.items() if key in ("x", "x_ids") and key in manifest.hashes}
     return not manifest.replace(shape=wanted.shape, tile=wanted.tile, hashes=hashes, extensions=[]).differences(wanted)
 
 
@@ -54,8 +55,11 @@ def restore_from_extension(store: Store, replay: Store, rows: Collection) -> Sto
     """The store with sound inputs. It raises if later extensions are needed too. Needs the lease."""
     extensions = store.manifest.extensions
     repeated = len(replay.manifest.extensions)
-    if extensions[repeated : repeated + 1] == [fingerprint(rows)]:
-        replay = append_inputs(replay, rows, grown(replay.manifest, rows))
+    expected = extensions[repeated : repeated + 1]
+    added = rows if fingerprint(rows) in extensions else rows_new_to(replay, rows)
+    if added is not None and expected == [fingerprint(added)]:
+        rows = added
+        replay = append_inputs(replay, rows, grown(replay.manifest, rows), keeps_ids=store.inputs.has_ids("x"))
     if replay.manifest.extensions != extensions:
         raise _more_to_repeat(store, replay)
     # Where the user had consolidated the metadata, dsink 0.1.0 recorded the hash from before the last extension.

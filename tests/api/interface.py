@@ -139,8 +139,9 @@ def describe_command(command):
             continue
         default = "" if field.required else f" = {field.default!r}"
         lines += [f"{path}: flag {name}{default}" for name in argument.names]
-        if typing.get_origin(argument.hint) is typing.Literal:
-            lines += [f"{path}: flag {argument.name} takes {choice}" for choice in typing.get_args(argument.hint)]
+        for hint in (argument.hint, *typing.get_args(argument.hint)):
+            if typing.get_origin(hint) is typing.Literal:
+                lines += [f"{path}: flag {argument.name} takes {choice}" for choice in typing.get_args(hint)]
     return [*lines, f"{path}: needs only ({', '.join(required)})"]
 
 

@@ -148,7 +148,9 @@ def cells(diagnoses):
     sample = np.repeat(range(3), [len(points) for points in POINTS[2:]])
     facts = {"patient": ["007", "=1+1", "é"], "diagnosis": diagnoses, "CD4/CD8": [0.5, None, 2], "ill": [True] * 3}
     frame = frame.join(pd.DataFrame(facts).iloc[sample].reset_index(drop=True))
-    return Clouds.from_table(frame.assign(kind=[*"BT"] * 12), by="patient", columns="u:w", max_points=10)
+    return Clouds.from_table(
+        frame.assign(kind=[*"BT"] * 12), by="patient", columns="u:w", annotations=[*facts], max_points=10
+    )
 
 
 def test_an_export_has_each_samples_latest_columns(store, tmp_path):
@@ -195,7 +197,7 @@ def test_a_lost_chunk_of_the_samples_is_found_and_restored(store, chunk):
         (lambda: dsink.pairwise([[1, 2]], CLOUDS, cost=dsink.Grid(2)), "y holds clouds"),
         (lambda: dsink.distance(CLOUDS, CLOUDS[0]), "a has 5 samples"),
         (lambda: dsink.pairwise(POINTS), "rectangular.*dsink.Clouds"),
-        (lambda: dsink.pairwise([POINTS[0], POINTS[0]]), "cannot be negative.*dsink.Clouds"),
+        (lambda: dsink.pairwise([POINTS[0], POINTS[0]]), "cloud of points.*dsink.Clouds"),
         (lambda: dsink.pairwise(np.ones((2, 4, 3)), cost="sqeuclidean"), "only clouds take.*dsink.Clouds"),
     ],
 )
@@ -204,6 +206,23 @@ def test_bad_input_is_refused_by_name(call, message):
         call()
 
 
-def test_a_stack_that_looks_like_clouds_warns():
-    with pytest.warns(dsink.DsinkWarning, match="2 images of 83 x 3 pixels.*dsink.Clouds"):
-        SinkhornTransformer().fit(np.ones((2, 83, 3)))
+@pytest.mark.parametrize("shape", [(83, 3), (8, 2), (3, 100), (200, 10)])
+def test_a_stack_that_may_be_clouds_is_refused_until_it_has_a_grid(shape):
+    with pytest.raises(dsink.InputError, match=r"dsink.Clouds.*Grid"):
+        SinkhornTransformer().fit(np.ones((2, *shape)))
+    assert SinkhornTransformer(dsink.Grid(shape)).fit(np.ones((2, *shape))).n_features_in_ == np.prod(shape)
+
+
+@pytest.mark.parametrize("size", [30, 5000])
+def test_a_distance_is_the_same_in_both_directions(size):
+    rng = np.random.default_rng(size)
+    a = Clouds([rng.normal(0, 1, (20, 2))])
+    b = Clouds([rng.normal(3, 9, (size, 2))])
+    assert dsink.distance(a, b) == pytest.approx(dsink.distance(b, a), rel=2e-3)
+
+
+def test_points_in_one_place_are_0_apart_and_give_no_scale_to_others():
+    point = Clouds([[[3.0, 7.0]]])
+    assert [dsink.distance(point, point, value=value) for value in ("emd", "sinkhorn", "divergence")] == [0, 0, 0]
+    with pytest.raises(dsink.InputError, match="no scale"):
+        dsink.Index.build(point).query(Clouds([[[4.0, 7.0]]]), k=1)

@@ -100,9 +100,9 @@ def test_one_row_in_any_form(store, digits):
     assert dsink.Index.build(digits[:5]).query(digits[3], k=1).indices.tolist() == [[3]]
 
 
-def test_rows_without_names_are_refused_if_they_could_follow_two_orders(store):
+def test_rows_without_names_are_refused_by_an_index_with_names(store):
     dsink.Index.build(pd.DataFrame(OLD, columns=WORDS.index[::-1]), cost=dsink.Points(WORDS), out=store)
-    with pytest.raises(dsink.InputError, match="could follow either"):
+    with pytest.raises(dsink.InputError, match="their order is unknown"):
         dsink.Index.open(store).query(NEW, k=1)
 
 

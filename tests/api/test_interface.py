@@ -29,7 +29,7 @@ FUNCTIONS = [*COMMANDS, "distance", "transport_plan"]
 # The table under "Flags and arguments" in docs/usage.md says what stands for each of these on the other side.
 ONLY_IN_PYTHON = {"x", "y", "ids", "y_ids"}
 COST_FLAGS = {"against", "cost", "grid", "spacing", "points", "features", "features_from", "metric"}
-CLOUD_FLAGS = {"by", "clouds", "weights", "asinh", "max_points", "seed"}  # In Python these make the Clouds.
+CLOUD_FLAGS = {"by", "clouds", "weights", "asinh", "max_points", "seed", "annotations", "compensate"}
 READING_FLAGS = set(inspect.signature(dsink.read).parameters) - {"path", "role"}
 READING_FLAGS |= {f"{role}_{option}" for role in ("cost", "points") for option in LAYOUT_OPTIONS}
 NOT_IN_JOB_FILES = {"detach", "json", "lams", "paired", "store", "new"}
@@ -63,7 +63,7 @@ def test_the_arguments_the_flags_and_the_keys_agree(function, command):
         assert flags[name].required or flags[name].default == arguments[name].default, name
     assert flags.keys() - NOT_IN_JOB_FILES <= KEYS.keys()
     if command == "neighbors":
-        assert flags.keys() - NOT_IN_JOB_FILES == KEYS.keys() - {"pairs"}
+        assert flags.keys() - NOT_IN_JOB_FILES == KEYS.keys() - {"pairs", "pairs_are", "pairs_header"}
 
 
 @pytest.mark.parametrize("function", FUNCTIONS)

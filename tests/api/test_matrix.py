@@ -106,11 +106,10 @@ def test_features_leaves_out_empty_bins_and_refuses_later_mass_in_them(rows):
     used = rows.any(axis=0)
     cost = cdist(rows.T[used], rows.T[used], "cosine").clip(0)
     cost /= cost.max()
-    with pytest.warns(dsink.DsinkWarning, match=f"{(~used).sum()} of 64 bins"):
-        result = dsink.pairwise(rows, rows[:2], cost=dsink.Features(source="x"), reg=0.1)
+    result = dsink.pairwise(rows, rows[:2], cost=dsink.Features(source="x"), reg=0.1)
     assert_promise(result.to_numpy(), true_matrix(rows[:, used], cost, 0.1, others=rows[:2, used]), cost)
-    with pytest.warns(dsink.DsinkWarning), pytest.raises(dsink.InputError, match="row 0 of y has 1 in bin 0"):
-        dsink.pairwise(rows, np.ones((1, 64)), cost=dsink.Features())
+    with pytest.raises(dsink.InputError, match="row 0 of y has 1 in bin 0"):
+        dsink.pairwise(rows, np.ones((1, 64)), cost=dsink.Features(source="x"))
 
 
 def with_entry(rows, number):
@@ -136,7 +135,7 @@ REFUSALS = [
     (lambda rows: {"cost": None}, "Features()"),
     (lambda rows: {"cost": COST[:60, :60]}, "the cost is for 60 bins"),
     (lambda rows: {"cost": COST[:60]}, "must be square"),
-    (lambda rows: {"cost": -COST}, "cost[0, 1] is -1"),
+    (lambda rows: {"cost": -COST}, "cost[0, 63] is -9.89"),
     (lambda rows: {"cost": COST * np.nan}, "cost[0, 0] is nan"),
     (lambda rows: {"cost": COST * 0}, "no entry that is positive"),
     (lambda rows: {"cost": COST * 1e40}, "float32 cannot hold"),

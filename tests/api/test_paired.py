@@ -38,12 +38,15 @@ def paired(*collections, **options):
     return dsink.paired(*collections or [ROWS], **{"pairs": PAIRS, "cost": COST, "reg": 0.5} | options)
 
 
-def problem_of(pairs, ids=IDS, rows=ROWS):
-    return build_paired_problem(rows, None, pairs, COST, ids, None, "error", "error", Settings(), None)
+def problem_of(pairs, ids=IDS, y=None, y_ids=None, **options):
+    options = {"pairs_are": None, "pairs_header": None, "negatives": "error", "unknown_bins": "error"} | options
+    return build_paired_problem(
+        ROWS, y, pairs=pairs, cost=COST, ids=ids, y_ids=y_ids, settings=Settings(), tile=None, **options
+    )
 
 
-def positions(pairs, ids=IDS):
-    return np.concatenate([*problem_of(pairs, ids).pairs.blocks()]).tolist()
+def positions(*arguments, **options):
+    return np.concatenate([*problem_of(*arguments, **options).pairs.blocks()]).tolist()
 
 
 @pytest.mark.parametrize("value", ["sinkhorn", "divergence"])
@@ -188,7 +191,10 @@ def test_lists_as_users_save_them(tmp_path):
     by_position = pd.DataFrame(PAIRS, columns=["first", "second"])
     savers = {
         "pandas.csv": by_id.to_csv,
-        "no-index.csv": lambda path: by_id.to_csv(path, index=False),
+        "no-index.csv": lambda path: by_id.set_axis(["sample_1", "sample_2"], axis=1).to_csv(path, index=False),
+        "title.csv": lambda path: path.write_text("Pairs to compare\n\n" + by_position.to_csv(index=False)),
+        "sheet.xlsx": lambda path: by_position.to_excel(path, index=False),
+        "from-r.txt": lambda path: by_position.to_csv(path, sep=" ", index_label=False),
         "bare.tsv.gz": lambda path: by_id.to_csv(path, sep="\t", index=False, header=False),
         "excel.csv": lambda path: by_position.to_csv(path, sep=";", index=False, encoding="utf-8-sig"),
         "savetxt.txt": lambda path: np.savetxt(path, PAIRS, header="first second"),
@@ -205,10 +211,26 @@ def test_lists_as_users_save_them(tmp_path):
 def test_numbers_that_may_be_ids(tmp_path):
     assert positions([(101, 107)], range(101, 108)) == [[0, 6]]
     (tmp_path / "pairs.csv").write_text("1,2\n3,1\n")
-    with pytest.warns(dsink.DsinkWarning, match="read as positions"):
-        assert positions([(1, 2)], range(1, 8)) == [[1, 2]]
-    with pytest.warns(dsink.DsinkWarning, match="read as ids"):
-        assert positions(tmp_path / "pairs.csv", range(1, 8)) == [[0, 1], [2, 0]]
+    for pairs in [(1, 2), (3, 1)], tmp_path / "pairs.csv":
+        with pytest.raises(dsink.InputError, match="--pairs-are"):
+            positions(pairs, range(1, 8))
+        assert positions(pairs, range(1, 8), pairs_are="positions") == [[1, 2], [3, 1]]
+        assert positions(pairs, range(1, 8), pairs_are="ids") == [[0, 1], [2, 0]]
+    assert positions([(1, 2)] * 3000 + [(7, 1)], range(1, 8))[0] == [0, 1]
+
+
+def test_a_first_line_that_may_be_a_header(tmp_path):
+    pd.DataFrame([(2, 3), (4, 5)]).to_csv(tmp_path / "pairs.csv", index=False)
+    with pytest.raises(dsink.InputError, match="--pairs-header"):
+        positions(tmp_path / "pairs.csv")
+    assert positions(tmp_path / "pairs.csv", pairs_header=1) == [[2, 3], [4, 5]]
+    assert positions(tmp_path / "pairs.csv", pairs_header="none") == [[0, 1], [2, 3], [4, 5]]
+
+
+def test_without_a_list_rows_meet_by_id_unless_they_share_none():
+    assert positions(None, y=ROWS, y_ids=IDS[::-1]) == [[at, 6 - at] for at in range(7)]
+    for y_ids in None, IDS, [*"abcdefg"]:
+        assert positions(None, y=ROWS, y_ids=y_ids) == [[at, at] for at in range(7)]
 
 
 @pytest.mark.filterwarnings("ignore:some ids name several")
@@ -227,8 +249,13 @@ def test_numbers_that_may_be_ids(tmp_path):
         ({"pairs": [("z", "q")], "ids": IDS}, '"q", which is not the id of a row'),
         ({"pairs": [("a", "b")], "ids": [*"abbcdef"]}, "the id of several rows"),
         ({"pairs": pd.DataFrame({"a": [0], "b": [1], "label": [1]})}, "must have two columns"),
-        ({"pairs": "doc9,doc8\ndoc1,doc2\n", "ids": [f"doc{at}" for at in range(7)]}, 'pair 0 of .* "doc9"'),
-        ({"pairs": "0,1\n2,3\n4\n1,1\n1,1\n"}, "line 3 of"),
+        ({"pairs": "doc9,doc8\ndoc1,doc2\n", "ids": [f"doc{at}" for at in range(7)]}, '"doc9".*--pairs-header'),
+        ({"pairs": "doc9,doc1\ndoc1,doc2\n", "ids": [f"doc{at}" for at in range(7)]}, 'pair 0 of .* "doc9"'),
+        ({"pairs": "1\n2,3\n4,5\n"}, "--pairs-header"),
+        ({"pairs": None, "y": ROWS, "ids": IDS, "y_ids": [*IDS[:6], "other"]}, 'only one has "z", "other"'),
+        ({"pairs": None, "y": ROWS, "ids": [*"aabcdef"], "y_ids": [*"abcdeff"]}, "repeat"),
+        ({"pairs": None, "y": ROWS, "y_ids": range(6, -1, -1)}, "by id or by position"),
+        ({"pairs": "0,2\n2,3\n4\n1,1\n1,1\n"}, 'pair 2 of .* has ""'),
     ],
 )
 def test_a_bad_list_is_refused_before_a_store_is_made(store, tmp_path, options, message):

@@ -62,8 +62,7 @@ def test_fit_freezes_the_cost_the_bins_and_reg():
     draw = np.random.default_rng(0)
     train = pd.DataFrame(draw.integers(1, 9, (8, 5)), [f"cell{at}" for at in range(8)], [*"abcde"]).assign(c=0)
     transformer = SinkhornTransformer(dsink.Features(), value="divergence").set_output(transform="pandas")
-    with pytest.warns(dsink.DsinkWarning, match="1 of 5 bins are empty"):
-        own = transformer.fit_transform(train)
+    own = transformer.fit_transform(train)
     pd.testing.assert_frame_equal(transformer.transform(train[[*"edcba"]][5:]), own[5:], rtol=2e-3, atol=1e-4)
     assert [*own.columns] == [*train.index]
     with pytest.raises(dsink.InputError, match=r'"f".*the training rows has no bin'):

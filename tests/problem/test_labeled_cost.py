@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import xarray
 from scipy.spatial.distance import cdist
 
 import dsink
@@ -41,13 +42,12 @@ def test_the_order_of_named_bins_never_matters(seed):
 
 def test_pandas_default_names_are_positions():
     matrix = COST.loc[NAMES, NAMES].to_numpy()
-    for x, cost in ((TRAIN, pd.DataFrame(matrix)), (pd.DataFrame(TRAIN.to_numpy()), COST.loc[NAMES, NAMES])):
+    for x, cost in ((TRAIN, pd.DataFrame(matrix)), (pd.DataFrame(TRAIN.to_numpy()), matrix)):
         np.testing.assert_allclose(independence(x, None, cost), expected(TRAIN, TRAIN, matrix))
 
 
 def test_a_missing_bin_is_empty_and_an_empty_unknown_one_is_dropped():
-    with pytest.warns(dsink.DsinkWarning, match='y lacks bins of x, .*"b"'):
-        found = independence(TRAIN, TEST.drop(columns="b").assign(new=0), 1 - np.eye(5))
+    found = independence(TRAIN, TEST.drop(columns="b").assign(new=0), 1 - np.eye(5))
     np.testing.assert_allclose(found, expected(TRAIN, TEST.assign(b=0), 1 - np.eye(5)))
 
 
@@ -60,7 +60,7 @@ def test_a_missing_bin_is_empty_and_an_empty_unknown_one_is_dropped():
         (TRAIN.T.add_prefix("cell"), None, COST, "--transpose"),
         (TRAIN.rename(columns={"a": "b"}), None, COST, 'more than one bin named "b"'),
         (TRAIN, None, COST.rename(columns={"a": "z"}), 'row "a" but no such column'),
-        (TRAIN[NAMES[::-1]], TEST.to_numpy(), COST.loc[NAMES, NAMES], "y has no names"),
+        (TRAIN[NAMES[::-1]], TEST.to_numpy(), COST.loc[NAMES, NAMES], "those of y have none"),
         (TRAIN, None, dsink.Features(source="y"), "there is none"),
     ],
 )
@@ -86,15 +86,15 @@ def test_test_by_train_agrees_with_train_by_train(client, cost):
 
 
 def test_features_says_which_collection_it_measured(client, store):
-    with pytest.warns(dsink.DsinkWarning, match="--features-from against"):
+    with pytest.raises(dsink.InputError, match="--features-from against"):
         dsink.pairwise(TEST, TRAIN, cost=dsink.Features(), out=store, cluster=client)
+    dsink.pairwise(TEST, TRAIN, cost=dsink.Features(source="x"), out=store, cluster=client)
     with pytest.raises(dsink.InputError, match="source=y"):
         dsink.pairwise(TEST, TRAIN, cost=dsink.Features(source="y"), out=store, cluster=client)
 
 
 def test_a_store_places_new_rows_on_its_bins(client, store):
-    with pytest.warns(dsink.DsinkWarning, match="1 of 5 bins are empty"):
-        dsink.pairwise(TRAIN.assign(b=0), cost=dsink.Features(), out=store, cluster=client)
+    dsink.pairwise(TRAIN.assign(b=0), cost=dsink.Features(), out=store, cluster=client)
     labeled_cost = Store.open(files_at(store)).inputs.labeled_cost()
     block = next(labeled_cost.place(collection(TEST.assign(b=0)[NAMES[::-1]], "new")).blocks())
     np.testing.assert_allclose(block.weights.toarray() * block.totals[:, None], TEST.drop(columns="b"))
@@ -113,10 +113,11 @@ def test_a_single_pair_is_matched_too():
         (TRAIN.to_numpy(), None, dsink.Points(POINTS[:5]), "the cost"),
         (pd.DataFrame(TRAIN.to_numpy()), None, COST.loc[NAMES, NAMES], "the cost"),
         (TRAIN, TEST.to_numpy(), 1 - np.eye(5), "x"),
+        (TRAIN.to_numpy(), TEST, 1 - np.eye(5), "y"),
     ],
 )
-def test_names_that_cannot_be_used_are_reported(x, y, cost, owner):
-    with pytest.warns(dsink.DsinkWarning, match=f'the bins of {owner} have names \\("a", .* matched by position'):
+def test_names_that_cannot_be_used_are_refused(x, y, cost, owner):
+    with pytest.raises(dsink.InputError, match=f'the bins of {owner} have names \\("a", .* by position'):
         independence(x, y, cost)
 
 
@@ -125,3 +126,56 @@ def test_names_that_only_count_or_are_not_needed_are_not_reported():
     counted = pd.DataFrame(1 - np.eye(5), range(1, 6), range(1, 6))
     for x, cost in (TRAIN.to_numpy(), counted), (TRAIN, counted.to_numpy()):
         np.testing.assert_allclose(independence(x, None, cost), expected(TRAIN, TRAIN, 1 - np.eye(5)))
+
+
+def numbered(frame, names):
+    return frame.set_axis(names, axis=1)
+
+
+@pytest.mark.parametrize(
+    "x, y, cost",
+    [
+        (numbered(TRAIN, range(5)), numbered(TEST, range(1, 6)), dsink.Grid(5)),
+        (numbered(TRAIN, range(1, 6)), numbered(TEST, range(5)), dsink.Grid(5)),
+        (numbered(TRAIN, range(5)), None, dsink.Points(pd.Series(range(5), range(1, 6)))),
+        (numbered(TRAIN, range(1, 6)), None, pd.DataFrame(1 - np.eye(5))),
+    ],
+)
+def test_numbers_that_are_shifted_are_refused(x, y, cost):
+    with pytest.raises(dsink.InputError, match="by name or by position"):
+        independence(x, y, cost)
+
+
+def test_numbers_among_the_others_are_matched_by_name():
+    found = independence(numbered(TRAIN, range(5)), numbered(TEST, range(5)).drop(columns=1), 1 - np.eye(5))
+    np.testing.assert_allclose(found, expected(TRAIN, TEST.assign(b=0), 1 - np.eye(5)))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        [1, 10, 11, 2, 3],
+        [3, 1, 2, 5, 4],
+        ["t1", "t10", "t2", "t3", "t4"],
+        ["0-9", "10-19", "100-109", "20-29", "30-39"],
+    ],
+)
+def test_bins_out_of_order_do_not_go_on_a_grid_unless_they_are_chosen(names):
+    with pytest.raises(dsink.InputError, match="--columns"):
+        independence(numbered(TRAIN, names), None, dsink.Grid(5))
+    found = independence(dsink.read(numbered(TRAIN, names), columns=":"), None, dsink.Grid(5))
+    np.testing.assert_allclose(found, expected(TRAIN, TRAIN, abs(np.arange(5)[:, None] - np.arange(5))))
+
+
+@pytest.mark.parametrize("names", [[4, 2, 1, 0.5, 0.25], [-2, -1, 0, 1, 2], ["t8", "t9", "t10", "t11", "t12"], NAMES])
+def test_bins_in_order_go_on_a_grid(names):
+    assert independence(numbered(TRAIN, names), None, dsink.Grid(5)).shape == (6, 6)
+
+
+@pytest.mark.parametrize("coordinates", [{"lat": [0, 1, 2], "lon": [0, 1, 2, 3]}, {"y": [0, 1, 5], "x": [0, 1, 2, 3]}])
+def test_a_data_arrays_coordinates_are_not_ignored_unasked(coordinates):
+    maps = xarray.DataArray(np.ones((2, 3, 4)), {"month": ["May", "June"], **coordinates})
+    with pytest.raises(dsink.InputError, match="has the coordinates"):
+        independence(maps, None, None)
+    plain = maps.drop_vars(coordinates)
+    np.testing.assert_array_equal(independence(maps, None, dsink.Grid((3, 4))), independence(plain, None, None))

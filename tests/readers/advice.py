@@ -20,5 +20,5 @@ def read_and_listen(source, **options):
 
 def advised(said, flag):
     """The argument of `dsink.read` that stands for the first advice to give `--flag` or `--points-flag`."""
-    value = re.search(rf"--(?:points-|cost-)?{flag} ('[^']*'|[^\s;]+)", said)[1]
+    value = re.search(rf"--(?:points-|cost-)?{flag} ('[^']*'|[^\s;]*[^\s;,.])", said)[1]
     return {flag.replace("-", "_"): shlex.split(value)[0]}

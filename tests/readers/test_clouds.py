@@ -7,6 +7,7 @@ import flowio
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import sparse
 
 import dsink
 from dsink import Clouds
@@ -81,12 +82,28 @@ def test_an_anndata_in_memory(rep):
     assert_patients(Clouds.from_table(annotated(), by="patient", rep=rep))
 
 
+def test_a_view_of_a_backed_sparse_anndata():
+    cells = annotated()
+    cells.X = sparse.csr_matrix(CELLS[MARKERS].to_numpy())
+    cells.write_h5ad("cells.h5ad")
+    backed = anndata.read_h5ad("cells.h5ad", backed="r")
+    assert_patients(Clouds.from_table(backed, by="patient"))
+    assert_patients(Clouds.from_table(backed[np.ones(30, bool)], by="patient"))
+
+
+def test_a_wide_x_beside_embeddings_must_be_asked_for():
+    cells = anndata.AnnData(np.ones((30, 201)), annotated().obs, obsm=annotated().obsm)
+    with pytest.raises(dsink.InputError, match=r"rep=.*X_pca"):
+        Clouds.from_table(cells, by="patient")
+    assert Clouds.from_table(cells, by="patient", rep="X").points[0].shape == (10, 201)
+
+
 def test_fcs_files_are_matched_by_marker_without_their_clock():
     clouds = Clouds.from_files(fcs_folder(), asinh=5)
     assert clouds.features == MARKERS
     assert_patients(clouds, lambda points: np.arcsinh(points / 5))
     assert Clouds.from_files("fcs", columns=["FL2-A", "CD4"]).features == ["FL2-A", "CD4"]
-    with pytest.warns(dsink.DsinkWarning, match="asinh=None, and the first of a with asinh=5"):
+    with pytest.raises(dsink.InputError, match=r"asinh=5.0 and asinh=None"):
         dsink.distance(clouds[0], Clouds.from_files("fcs")[0], value="independence")
 
 
@@ -103,8 +120,7 @@ def test_a_folder_of_tables_leaves_out_what_describes_a_sample():
     Path("tables").mkdir()
     for age, (label, cells) in enumerate(PATIENTS.items()):
         cells.drop(columns="mass").assign(age=40.5 + age).to_csv(f"tables/{label}.csv", index=False)
-    with pytest.warns(dsink.DsinkWarning, match='left out "age", constant within every sample'):
-        assert_patients(Clouds.from_files("tables"))
+    assert_patients(Clouds.from_files("tables"))
 
 
 @pytest.mark.parametrize(
@@ -113,9 +129,9 @@ def test_a_folder_of_tables_leaves_out_what_describes_a_sample():
         (lambda text: text.replace("\n007,", "\n,", 1), 'line 3 of cells.csv has no "patient"'),
         (lambda text: text.replace("patient", "donor"), 'no column "patient"; give one of "donor"'),
         (lambda text: text + "p10,1,,3,1\n", r'point 10 \(line 32\) of sample 0 \("p10"\).* nan in .*"CD8"'),
-        (lambda text: text + "p10,1,high,3,1\n", 'line 32, column 3 .* holds "high"'),
-        (lambda text: text + "P10,1,2,3,1\n", '"p10", "P10" are taken for two samples'),
-        (lambda text: text + f"Total,{','.join(map(str, CELLS.iloc[:, 1:].sum()))}\n", "line 32 .* is the sum"),
+        (lambda text: text + "p10,1,high,3,1\n", 'column 3 .* holds "high" on line 32'),
+        (lambda text: text + "P10,1,2,3,1\n", '"p10", "P10" could be one sample or two'),
+        (lambda text: text + f"Total,{','.join(map(str, CELLS.iloc[:, 1:].sum()))}\n", "row 31 .* is the sum"),
     ],
 )
 def test_a_faulty_table_is_refused_or_warned_of(change, message):
@@ -151,9 +167,11 @@ def test_the_command_line_and_a_job_file(active_client, capsys):
 
     Path("job.toml").write_text(f'input = "{fcs_folder()}"\nclouds = true\nasinh = 5\nout = "files.zarr"\n')
     assert main(["run", "job.toml"]) == 0
-    write_fcs("new.fcs", CELLS[MARKERS])
-    assert main(["extend", "files.zarr", "new.fcs", "--clouds", "--asinh", "5"]) == 0
-    assert [*dsink.open("files.zarr").row_ids] == ["007", "Zoë", "p10", "new"]
+    write_fcs("fcs/new.fcs", PATIENTS["007"][MARKERS])
+    assert main(["extend", "files.zarr", "fcs", "--clouds"]) == 0
+    extended = dsink.open("files.zarr")
+    assert [*extended.row_ids] == ["007", "Zoë", "p10", "new"]
+    np.testing.assert_allclose(extended[3, :3], extended[0, :3], rtol=2e-3)
 
 
 @pytest.mark.parametrize(

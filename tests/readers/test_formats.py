@@ -1,4 +1,6 @@
 import gzip
+import struct
+import zlib
 
 import anndata
 import h5py
@@ -38,11 +40,10 @@ def test_frames(tmp_path):
         form.to_parquet(tmp_path / "t.parquet")
         assert_counts(read(tmp_path / "t.parquet"))
     frame.assign(id=[5, 6, 7]).to_parquet(tmp_path / "t.parquet", index=False)
-    with pytest.warns(dsink.DsinkWarning, match="taken for the ids"):
-        assert_counts(read(tmp_path / "t.parquet"), cells=["5", "6", "7"])
+    assert_counts(read(tmp_path / "t.parquet"), cells=["5", "6", "7"])
     pd.DataFrame({"word": CELLS, "vector": COUNTS.tolist()}).to_parquet(tmp_path / "t.parquet")
     assert_counts(read(tmp_path / "t.parquet"), genes=None)
-    with pytest.raises(dsink.InputError, match=r'"g2" .* holds numbers as text'):
+    with pytest.raises(dsink.InputError, match=r'"g2"\) holds numbers as text'):
         read(frame.assign(g2=["0,5", "1", "2"]))
 
 
@@ -96,8 +97,7 @@ def cell_ranger(folder, prefix="", genes="features", ending=".gz"):
 def test_10x_folder(tmp_path, layout):
     cell_ranger(tmp_path, *layout)
     for source in (tmp_path, next(tmp_path.glob("*.mtx*"))):
-        with pytest.warns(dsink.DsinkWarning, match="Antibody Capture"):
-            assert_counts(read(source), is_sparse=True)
+        assert_counts(read(source), is_sparse=True)
     assert np.asarray(read(f"{tmp_path}:Antibody Capture")).tolist() == [[9], [8], [7]]
     next(tmp_path.glob("*barcodes*")).unlink()
     with pytest.raises(dsink.InputError, match="no barcodes"):
@@ -138,10 +138,67 @@ def test_matlab_73(tmp_path):
         )
         file["dense"].attrs["MATLAB_class"] = file["thin"].attrs["MATLAB_class"] = np.bytes_("double")
         file["thin"].attrs["MATLAB_sparse"] = 3
+        file["zeros/jc"] = np.zeros(5, np.uint64)
+        file["zeros"].attrs.update(file["thin"].attrs)
     with open(tmp_path / "m.mat", "r+b") as file:
         file.write(b"MATLAB 7.3 MAT-file".ljust(124) + b"\x00\x02IM")
     assert_counts(read(f"{tmp_path}/m.mat:dense"), None, None)
     assert_counts(read(f"{tmp_path}/m.mat:thin"), None, None, is_sparse=True)
+    assert not read(f"{tmp_path}/m.mat:zeros").data.nnz
+
+
+def test_matlab_variables_that_are_no_arrays_of_numbers_do_not_block_the_file(tmp_path):
+    def element(kind, data):
+        return struct.pack("<II", kind, len(data)) + data + b"\0" * (-len(data) % 8)
+
+    scipy.io.savemat(tmp_path / "m.mat", {"X": COUNTS})
+    handle = element(6, struct.pack("<II", 13, 0)) + element(5, struct.pack("<ii", 6, 1)) + element(1, b"")
+    handle += element(6, struct.pack("<6I", 0xDD000000, 2, 1, 1, 1, 1))
+    names = b"".join(element(1, text) for text in (b"labels", b"MCOS", b"string"))
+    with open(tmp_path / "m.mat", "ab") as file:  # Class 17 is an object, here an array of strings.
+        file.write(element(14, element(6, struct.pack("<II", 17, 0)) + names + element(14, handle)))
+    for name in "m.mat", "m.mat:X":
+        assert_counts(read(f"{tmp_path}/{name}"), None, None)
+
+
+@pytest.mark.parametrize("folder", ["x.parquet", "x"])
+def test_the_parts_of_a_parquet_folder_come_in_the_order_of_their_numbers(tmp_path, folder):
+    frame = pd.DataFrame(np.random.default_rng(0).random((24, 4)), columns=GENES)
+    (tmp_path / folder).mkdir()
+    for part in range(12):
+        frame[2 * part : 2 * part + 2].to_parquet(tmp_path / folder / f"part.{part}.parquet", index=False)
+    np.testing.assert_array_equal(read(tmp_path / folder), frame)
+
+
+def test_colour_is_refused_in_any_image_until_a_channel_is_chosen(tmp_path):
+    pixels = (COUNTS * 30).astype(np.uint8)
+    Image.fromarray(pixels).save(tmp_path / "1.png")
+    Image.fromarray(np.dstack([0 * pixels, pixels, 0 * pixels])).save(tmp_path / "2.png")
+    with pytest.raises(dsink.InputError, match=r"2.png is in colour.*--channel"):
+        dsink.pairwise(tmp_path)
+    np.testing.assert_array_equal(dsink.read(tmp_path, channel="green"), [pixels, pixels])
+    np.testing.assert_allclose(dsink.read(tmp_path, channel="brightness"), [pixels, 0.587 * pixels], rtol=1e-5)
+
+
+def deep_png(channels):
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    rows = np.dstack([COUNTS * 30] * channels).astype(">u2")
+    header = struct.pack(">IIBBBBB", 4, 3, 16, {2: 4, 3: 2, 4: 6}[channels], 0, 0, 0)
+    pixels = zlib.compress(b"".join(b"\0" + row.tobytes() for row in rows))
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", pixels) + chunk(b"IEND", b"")
+
+
+@pytest.mark.parametrize(
+    "name, contents",
+    [*(("a.png", deep_png(channels)) for channels in (2, 3, 4)), ("a.ppm", b"P6 1 1 65535 " + b"\0\1" * 3)],
+    ids=["grey and alpha", "RGB", "RGBA", "PPM"],
+)
+def test_bits_that_would_be_lost_are_refused(tmp_path, name, contents):
+    (tmp_path / name).write_bytes(contents)
+    with pytest.raises(dsink.InputError, match="more than 8 bits"):
+        dsink.read(tmp_path, channel="brightness")
 
 
 def test_folder_of_images(tmp_path):

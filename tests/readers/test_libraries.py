@@ -179,7 +179,8 @@ def test_words_are_kept_as_they_are_written(saved, words):
 
 
 def test_word_vectors_that_were_cut_short(saved):
-    assert "announcing 9 words" in read_and_listen(saved("9 2\na 1 2\nb 2 1\n", "a.vec"))[1]
+    with pytest.raises(dsink.InputError, match="announcing 9 words"):
+        dsink.read(saved("9 2\na 1 2\nb 2 1\n", "a.vec"))
 
 
 def test_10x_lists_under_other_names(saved, tmp_path):
@@ -187,7 +188,8 @@ def test_10x_lists_under_other_names(saved, tmp_path):
     saved("p\nq\nr\n", "columns.txt")
     saved("g1\ng2\ng3\ng4\n", "rows")
     table, said = read_and_listen(tmp_path)
-    assert table.shape == (4, 3) and "columns.txt" in said and "--transpose" in said
+    assert table is None and "columns.txt" in said and "--transpose" in said
+    assert (dsink.read(tmp_path, transpose=True).shape, dsink.read(tmp_path, rows=":").shape) == ((3, 4), (4, 3))
     saved("p\nq\nr\n", "S1.Barcodes.txt.gz")
     saved("g1,A\ng2,B\ng3,C\ng4,D\n", "S1.genes.csv")
     table, _ = read_and_listen(tmp_path)
@@ -206,7 +208,7 @@ def test_cells_become_rows_whichever_way_they_are_stored(saved, tmp_path, matrix
     saved("p\nq\nr\n", cells)
     saved("g1\ng2\ng3\ng4\n", genes)
     table, said = read_and_listen(tmp_path)
-    assert cells in said
+    assert not said
     np.testing.assert_array_equal(table, VALUES)
 
 
@@ -214,7 +216,7 @@ def test_the_lists_of_an_expression_atlas_are_named(saved, tmp_path):
     scipy.io.mmwrite(tmp_path / "E.mtx", sparse.coo_array(VALUES.T))
     saved("p\nq\nr\n", "E.mtx_cols")
     saved("g1\ng2\ng3\ng4\n", "E.mtx_rows")
-    assert "if its cells are columns, give --transpose" in read_and_listen(tmp_path)[1]
+    assert "--transpose if the histograms are its columns" in read_and_listen(tmp_path)[1]
 
 
 def test_10x_genomes_must_be_picked():
@@ -237,6 +239,9 @@ def test_foreign_formats_are_named(saved, tmp_path):
         (saved("pos 1:0.5 3:2\nneg 2:1\n", "named.txt"), "load_svmlight_file"),
         (saved(series + "!series_matrix_table_end\n", "GSE1_series_matrix.txt.gz"), "GEO"),
         (saved("", "a.loom"), "read_loom"),
+        (saved("ply", "a.ply"), "trimesh"),
+        (saved("", "a.swc"), "loadtxt"),
+        (saved("", "a.mzML"), "pyteomics"),
         (tmp_path / "loom.h5", "read_loom"),
         (tmp_path / "biom.h5", "biom convert"),
         (

@@ -92,7 +92,8 @@ def test_every_file_of_a_job_has_its_flags(saved, store, active_client, capsys):
     ]:
         assert main([*job, *map(str, flags)]) == 0
         assert dsink.open(store)[0, 0] == pytest.approx(distance)
-    assert 'y.csv has no column "age" to drop' in capsys.readouterr().err
+    assert main([*job, "--grid", "2", "--drop-columns", "Age"]) == 2
+    assert 'has no column "Age"' in capsys.readouterr().err
     assert main([*job, "--grid", "2", "--points-header", "1"]) == 2
 
 

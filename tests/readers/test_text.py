@@ -44,6 +44,7 @@ SAME = {
     "last separator": CLEAN.replace("\n", ",\n"),
     "empty first column": "," + CLEAN.strip().replace("\n", "\n,"),
     "empty corner": CLEAN.removeprefix("sample"),
+    "notes": CLEAN.replace("plum", "plum,notes,remarks").replace("0.5", "0.5,bruised"),
     "no corner, as R writes": CLEAN.removeprefix("sample,"),
     "ids last": "apple,pear,plum,\n1.5,0,1234.25,first\n2.25,3,0.5,second\n0.125,12,4,third\n",
 }
@@ -109,15 +110,20 @@ def test_what_pandas_and_numpy_write_reads_back_bit_for_bit(tmp_path, seed):
             "--header 1 or --header none",
             [({"header": 1}, [[5, 0, 1], [2, 2, 9]]), ({"header": "none"}, [[0, 1, 2], [5, 0, 1], [2, 2, 9]])],
         ),
-        ("nm,400,410,425\ns1,1,0,2\ns2,3,1,1\n", "--header 1", [({"header": "1"}, [[1, 0, 2], [3, 1, 1]])]),
+        ("sieve,400,410,425\ns1,1,0,2\ns2,3,1,1\n", "--header 1", [({"header": "1"}, [[1, 0, 2], [3, 1, 1]])]),
+        ("sample,5,1,7\ncontrol,0,3,1\n", "--header none", [({"header": "none"}, [[5, 1, 7], [0, 3, 1]])]),
+        ("63,125,250,500\n4,1,3,2\n1,5,0,2\n", "--header 1", [({"header": 1}, [[4, 1, 3, 2], [1, 5, 0, 2]])]),
+        ("s1,,,\ns2,8,1,4\ns3,1,7,3\n", "line 1", [({"header": "none"}, [[8, 1, 4], [1, 7, 3]])]),
+        ("s1,1,2,,,,\ns2,8,1,4,1,7,9\ns3,1,7,3,9,5,5\n", "line 1", []),
+        ("s1,low,low,low,4\ns2,8,1,4,2\ns3,1,7,3,0\n", "line 1", []),
         (
-            "mouse,liver,heart\n101,0.5,2\n102,3,0.25\n",
-            "--id-column 1 or --id-column none",
-            [({"id_column": "mouse"}, [[0.5, 2], [3, 0.25]]), ({"id_column": "none"}, [[101, 0.5, 2], [102, 3, 0.25]])],
+            "mouse,liver\n101,0.5\n102,3\n103,2\n",
+            "--id-column mouse",
+            [({"id_column": "mouse"}, [[0.5], [3], [2]]), ({"id_column": "none"}, [[101, 0.5], [102, 3], [103, 2]])],
         ),
         ("1,5,0\n2,1,4\n3,2,2\n", "--id-column", [({"id_column": 1}, [[5, 0], [1, 4], [2, 2]])]),
         ("id,a,b\n,-,-\np,1,2\nq,4,3\n", "--header LINE", [({"header": 1}, [[1, 2], [4, 3]])]),
-        ("id,a,b\nname,1,2\nq,4,3\n", "--header 1 or --header 2", [({"header": 1}, [[1, 2], [4, 3]])]),
+        ("id,a,b\nid,1,2\nq,4,3\n", "--header 1 or --header 2", [({"header": 1}, [[1, 2], [4, 3]])]),
         ("id,a,b\n,mg,mg\np,1,2\nq,4,3\n", "--header 1 or --header 2", [({"header": 1}, [[1, 2], [4, 3]])]),
     ],
 )
@@ -178,21 +184,16 @@ def test_a_cut_gzip_file_is_refused(saved):
         dsink.read(path)
 
 
-@pytest.mark.parametrize(
-    "text, notice",
-    [
-        (CLEAN + "Total,3.875,15,1238.75\n", "row of totals"),
-        (
-            "id,apple,pear,plum,Sum\nfirst,1.5,0,1234.25,1235.75\nsecond,2.25,3,0.5,5.75\nthird,0.125,12,4,16.125\n",
-            "column of totals",
-        ),
-        (CLEAN.replace("plum", "plum,notes").replace("0.5", "0.5,bruised"), '"notes"'),
-        (CLEAN.replace("\n", ",7\n").replace("plum,7", "plum,label"), '"label"'),
-    ],
-)
-def test_what_is_left_out_is_announced(saved, text, notice):
-    with pytest.warns(dsink.DsinkWarning, match=notice):
-        assert contents(dsink.read(saved(text))) == (IDS, BINS, VALUES)
+@pytest.mark.parametrize("header", ["nm,400,410,425", "group,0,1,2", "sample_id,7,3,12", ",7,3,12"])
+def test_a_header_of_numbers_that_is_plainly_one(saved, header):
+    for margin in "", ",,":
+        table = dsink.read(saved(f"{margin}{header}\n{margin}wood,1,0,2\n{margin}field,3,1,2\n"))
+        assert contents(table) == (["wood", "field"], header.split(",")[1:], [[1, 0, 2], [3, 1, 2]])
+
+
+@pytest.mark.parametrize("text", ["from,10,20,30\n10,0,1,9\n20,1,0,4\n30,9,4,0\n", "7,3,12\n0,1,9\n1,0,4\n9,4,0\n"])
+def test_a_cost_whose_bins_are_named_by_numbers(saved, text):
+    assert dsink.read(saved(text), role="cost").data.tolist() == [[0, 1, 9], [1, 0, 4], [9, 4, 0]]
 
 
 @pytest.mark.parametrize("head, first", [("", ""), ("0,1,2\n", ""), ("", "{},"), (",0,1,2\n", "{},")])
@@ -209,7 +210,7 @@ def test_points_have_a_row_for_each_bin(saved):
 
 
 def test_a_first_word_unlike_the_next_is_no_heading(saved):
-    assert dsink.read(saved("the -0.41 0.25 0.9\n, 0.1 1 0\n. 2 0 1\n", "glove.txt")).row_names == ["the", ",", "."]
+    assert dsink.read(saved("the -0.41 0.9 0.25\n, 0.1 1 0\n. 2 0 1\n", "glove.txt")).row_names == ["the", ",", "."]
 
 
 def test_word_vectors(saved):

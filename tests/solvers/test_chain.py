@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from dsink import DsinkWarning, Grid, distance
+from dsink import Grid, InputError, distance
 from dsink.problem.flags import Flag
 from dsink.solvers import base
 from dsink.solvers.base import Solution, never_cancelled
@@ -142,9 +142,9 @@ def test_a_large_pair_that_only_ran_out_of_iterations_can_be_retried(digits, mon
     assert solve_pairs(make_evaluator(Grid((8, 8)), alpha=1.0), digits[:1], digits[1:2]).flags == Flag.TOO_LARGE
 
 
-def test_a_job_with_alpha_warns_of_pairs_that_are_too_large(digits, monkeypatch):
+def test_a_job_with_alpha_refuses_pairs_that_are_too_large(digits, monkeypatch):
     monkeypatch.setattr("dsink.problem.limits.MAX_PLAN_ENTRIES", 10)
-    with pytest.warns(DsinkWarning, match="will be flagged"):
+    with pytest.raises(InputError, match="with alpha"):
         distance(digits[0], digits[1], alpha=1.0)
 
 

@@ -1,158 +1,103 @@
 """From arrays, a long table or some files to a checked collection of clouds."""
 
 import os
+import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from dsink.errors import InputError, warn
-from dsink.labels import as_text, key, natural_order, numbered, shortened
-from dsink.readers.clouds.formats import SAMPLE_SUFFIXES, read_file, read_points
-from dsink.readers.clouds.frames import from_frame
-from dsink.readers.clouds.review import (
-    MIN_REPEATS,
-    describing_samples,
-    warn_of_labels,
-    warn_of_near_misses,
-    warn_of_totals,
-    without_ids,
-)
-from dsink.readers.clouds.table import Column, PointTable, find_column
-from dsink.readers.dispatch import is_path
+from dsink.access import PUBLIC, Access
+from dsink.errors import InputError
+from dsink.labels import listed, natural_order, numbered, shortened
+from dsink.readers.arrays import is_zarr
+from dsink.readers.clouds.annotated import from_anndata, read_anndata
+from dsink.readers.clouds.fcs import FCS_SUFFIXES, is_fcs, read_fcs
+from dsink.readers.clouds.features import Samples, collection_of
+from dsink.readers.clouds.table import PointTable, from_array, from_raw
+from dsink.readers.dispatch import TABLE_READERS, access_of, is_path, open_source, origin_of, split_name
 from dsink.readers.files import files_below, format_suffix, note_left_out
+from dsink.readers.foreign import BY_SUFFIX
 from dsink.readers.hints import Hints
-from dsink.readers.text.notation import number
-from dsink.samples.annotations import Annotation, Preparation
+from dsink.readers.raw import RawTable
+from dsink.samples.annotations import Preparation
 from dsink.samples.base import checked_ids
-from dsink.samples.clouds import (
-    Cloud,
-    CloudCollection,
-    FeatureSet,
-    on_common_features,
-    require_coordinates,
-)
+from dsink.samples.clouds import CloudCollection
+
+SAMPLE_SUFFIXES = (*FCS_SUFFIXES, ".npy", *TABLE_READERS)  # A file in a folder is a sample if it has one of these.
 
 
 def from_samples(
-    samples: Sequence[Any], weights: Sequence[Any], ids: Sequence[str] | None, preparation: Preparation
+    samples: Sequence[Any], weights: Sequence[Any], ids: Sequence[str] | None, hints: Hints, preparation: Preparation
 ) -> CloudCollection:
     """One sample for each array or DataFrame."""
-    clouds = []
-    features = []
-    left_out: dict[str, None] = {}
-    for position, (sample, masses) in enumerate(zip(samples, weights, strict=True)):
-        name = numbered("sample", position, ids)
-        names = None
-        if hasattr(sample, "obs") or (isinstance(sample, tuple) and len(sample) == 2 and hasattr(sample[1], "columns")):
-            raise InputError(f"{name} is not an array or a DataFrame; for groups of a table, use Clouds.from_table")
-        if hasattr(sample, "columns"):
-            table = from_frame(sample, name, (), Hints(role="clouds"))
-            sample = table.points
-            names = table.names
-            left_out |= dict.fromkeys(table.others)
-        cloud = Cloud.checked(sample, masses, name, names)
-        clouds.append(_prepared(cloud, preparation))
-        features.append(FeatureSet.of(cloud.points.shape[1], names, name))
-    note_left_out("Clouds", "columns that do not hold numbers", left_out)
-    return CloudCollection(*on_common_features(clouds, features), [Annotation(preparation)] * len(clouds), ids)
+    parts = []
+    with hints.for_several_files() as hints:
+        for position, (sample, masses) in enumerate(zip(samples, weights, strict=True)):
+            name = numbered("sample", position, ids)
+            if hasattr(sample, "obs") or (
+                isinstance(sample, tuple) and len(sample) == 2 and hasattr(sample[1], "columns")
+            ):
+                raise InputError(f"{name} is not an array or a DataFrame; for groups of a table, use Clouds.from_table")
+            parts.append(_one_sample(_point_table(sample, name, hints), masses, preparation))
+    return collection_of(parts, ids, preparation, Access.shared(map(access_of, samples)))
 
 
-def from_table(
-    source: Any, by: Any, rep: str | None, weights: Any, hints: Hints, preparation: Preparation
-) -> CloudCollection:
-    """One sample for each value of the column `by`."""
-    keys = _column_names(by=by) + ([] if weights is None else _column_names(weights=weights))
-    table = read_points(source, rep, keys, hints)
+def from_table(source: Any, rep: str | None, hints: Hints, preparation: Preparation) -> CloudCollection:
+    """One sample for each value of the column `hints.by`."""
+    if not (is_path(source) or hasattr(source, "obs") or hasattr(source, "columns")):
+        raise InputError(f"the table must be an AnnData, a DataFrame or a path, not a {type(source).__name__}")
+    table = _point_table(source, origin_of(source), hints, rep)
     if not len(table.points):
-        raise InputError(f"{table.origin} has no rows")
-    sample_of_row, first_rows, ids = _groups(table, keys[0])
-    masses = _masses(table, keys[1:])
-    first_of_row = first_rows[sample_of_row]
-
-    table = without_ids(table)
-    if table.may_hold_labels and table.names:
-        constant = [
-            name for name, values in zip(table.names, table.points.T, strict=True) if _is_constant(values, first_of_row)
-        ]
-        unwanted = describing_samples(table.origin, constant, table.names, len(sample_of_row) - len(ids))
-        table = table.without([at for at, name in enumerate(table.names) if name in unwanted])
-        warn_of_labels(table, skipped=constant)
-
-    warn_of_totals(table)
-    names = FeatureSet.of(table.points.shape[1], table.names, "").names
-    clouds = []
-    members = np.split(np.argsort(sample_of_row, kind="stable"), np.cumsum(np.bincount(sample_of_row))[:-1])
-    for position, rows in enumerate(members):
-        sample = f"{numbered('sample', position, ids)} of {table.origin}"
-        lines = None if table.lines is None else table.lines[rows]
-        cloud = Cloud.checked(table.points[rows], None if masses is None else masses[rows], sample, names, lines)
-        clouds.append(_prepared(cloud, preparation))
-    columns = _constant_columns(table, first_rows, first_of_row, keys[1:])
-    return CloudCollection(clouds, names, _annotations(columns, len(ids), preparation), ids)
+        raise InputError(f"{table.axis.origin} has no rows")
+    members, ids = _groups(table, str(hints.by))
+    masses = _masses(table, hints)
+    descriptions = [f"{numbered('sample', position, ids)} of {table.axis.origin}" for position in range(len(ids))]
+    weights = [None if masses is None else masses[rows] for rows in members]
+    return collection_of(
+        [Samples.of(table, members, weights, descriptions, preparation)], ids, preparation, access_of(source)
+    )
 
 
-class _File(NamedTuple):
-    """What is kept of one file."""
-
-    cloud: Cloud
-    names: Sequence[str] | None
-    repeats: int  # How many points it has after its first.
-    constant_features: dict[str, Any]
-    constant_columns: dict[str, Any]
-    other_columns: Sequence[str]
-
-
-def from_files(given: Any, weights: Any, hints: Hints, preparation: Preparation) -> CloudCollection:
-    """One sample for each file."""
+def from_files(given: Any, hints: Hints, preparation: Preparation) -> CloudCollection:
+    """One sample for each file. Only one file at a time is held in full."""
     paths, ids = _sample_files(given)
-    keys = [] if weights is None else _column_names(weights=weights)
-    files = [_read_sample(path, keys, hints, preparation, reports=path is paths[0]) for path in paths]
-
-    constant = [name for name in files[0].constant_features if all(name in file.constant_features for file in files)]
-    unwanted = describing_samples("the files", constant, files[0].names or (), sum(file.repeats for file in files))
-    clouds = []
-    features = []
-    for path, file in zip(paths, files, strict=True):
-        names = file.names and [name for name in file.names if name not in unwanted]
-        points = (
-            file.cloud.points[:, [name not in unwanted for name in file.names]] if file.names else file.cloud.points
-        )
-        clouds.append(_prepared(Cloud.checked(points, file.cloud.masses, str(path), names), preparation))
-        features.append(FeatureSet.of(points.shape[1], names, str(path)))
-
-    varying = {name for file in files for name in file.other_columns if name not in file.constant_columns}
-    described = dict.fromkeys(name for file in files for name in file.constant_columns if name not in varying)
-    columns = {name: [file.constant_columns.get(name) for file in files] for name in described}
-    columns |= {name: [file.constant_features[name] for file in files] for name in unwanted}
-    return CloudCollection(*on_common_features(clouds, features), _annotations(columns, len(ids), preparation), ids)
+    with hints.for_several_files() as hints:
+        tables = (_point_table(path, path, hints) for path in paths)
+        parts = [_one_sample(table, _masses(table, hints), preparation) for table in tables]
+    folder = access_of(given) if is_path(given) else PUBLIC
+    return collection_of(parts, ids, preparation, Access.shared([folder, *map(access_of, paths)]))
 
 
-def _read_sample(path: Path, keys: Sequence[str], hints: Hints, preparation: Preparation, reports: bool) -> _File:
-    """Read, check and subsample one file. Only the first `reports` on its columns, since all have the same."""
-    table = without_ids(read_file(path, None, keys, hints), reports)
-    points = table.points
-    if points.ndim != 2 or not len(points):
-        Cloud.checked(points, None, str(path))  # It raises the error that names the fault.
-    first_row = np.zeros(1, int)
-    first_of_row = np.zeros(len(points), int)
-    constant = {}
-    if table.may_hold_labels and table.names:
-        for name, values in zip(table.names, points.T, strict=True):
-            if _is_constant(values, first_of_row):
-                (constant[name],) = Column.of_numbers(values[:1]).at(first_row)
-        if reports:
-            warn_of_labels(table, skipped=[*constant])
-    # A gap in a constant column is refused later, if that column turns out to be a feature.
-    is_constant = [name in constant for name in table.names] if table.names else False
-    require_coordinates(np.where(is_constant, 0, points), str(path), table.names, table.lines)
-    warn_of_totals(table)
-    masses = Cloud.checked(first_of_row, _masses(table, keys), str(path)).masses
-    cloud = Cloud(points, masses).subsample(preparation.max_points, preparation.seed)
-    cloud = cloud._replace(points=cloud.points.copy())  # A mapped file would stay open.
-    columns = {name: values[0] for name, values in _constant_columns(table, first_row, first_of_row, keys).items()}
-    return _File(cloud, table.names, len(points) - 1, constant, columns, [*table.others])
+def _point_table(source: Any, origin: object, hints: Hints, rep: str | None = None) -> PointTable:
+    if hasattr(source, "obs") and hasattr(source, "obsm"):
+        return from_anndata(source, rep, hints)
+    if is_path(source):
+        path, name = split_name(source)
+        if rep is not None and name is not None:
+            raise InputError(f"rep and :{name} both choose the coordinates; give only one")
+        if format_suffix(path) == ".h5ad" or (is_zarr(path) and hints.by):
+            return read_anndata(path, name or rep, hints)
+        if path.is_dir() and format_suffix(path) not in TABLE_READERS:
+            raise InputError(f"{path} is a folder; give --clouds (Clouds.from_files) for one sample a file")
+        if format_suffix(path) not in TABLE_READERS and is_fcs(path):
+            return read_fcs(path, hints)
+    if rep is not None:
+        raise InputError("rep applies only to an AnnData; choose a table's features with columns=")
+    opened = open_source(source, hints, origin)
+    table = from_raw(opened, hints) if isinstance(opened, RawTable) else from_array(opened, origin, hints)
+    for name in {*hints.keys} - table.keys.keys():
+        raise InputError(f'{origin} has no column "{shortened(name)}"; its columns have no names')
+    return table
+
+
+def _one_sample(table: PointTable, masses: Any, preparation: Preparation) -> Samples:
+    sample = str(table.axis.origin)
+    if not len(table.points):
+        raise InputError(f"{sample} has no points; drop it")
+    return Samples.of(table, [np.arange(len(table.points))], [masses], [sample], preparation)
 
 
 def _sample_files(given: Any) -> tuple[list[Path], list[str]]:
@@ -174,34 +119,29 @@ def _sample_files(given: Any) -> tuple[list[Path], list[str]]:
 
 
 def _without_ending(path: Path) -> str:
+    """An ending that dsink does not know, as in 0877408774.B08, is what tells one sample from another."""
+    if format_suffix(path) not in (*SAMPLE_SUFFIXES, ".npz"):
+        return path.as_posix()
     return (path.with_suffix("") if path.suffix.lower() == ".gz" else path).with_suffix("").as_posix()
 
 
 def _files_in(folder: Path) -> list[Path]:
     """The samples in a folder. Beside FCS files, a table is a list of the samples or of the panel, and not a sample."""
-    files = sorted(files_below(folder), key=natural_order)
-    suffixes = (".fcs",) if any(format_suffix(Path(file)) == ".fcs" for file in files) else SAMPLE_SUFFIXES
-    samples = [file for file in files if format_suffix(Path(file)) in suffixes]
+    files = [folder / file for file in sorted(files_below(folder), key=natural_order)]
+    samples = [*filter(is_fcs, files)] or [file for file in files if format_suffix(file) in SAMPLE_SUFFIXES]
+    others = sorted({*files} - {*samples})
+    if foreign := [file for file in others if format_suffix(file) in BY_SUFFIX and not samples]:
+        raise InputError(f"{foreign[0]} is {BY_SUFFIX[format_suffix(foreign[0])]}")
     if not samples:
         raise InputError(f"{folder} holds no {', '.join(SAMPLE_SUFFIXES)} file")
-    note_left_out(folder, "files of other kinds", [file for file in files if format_suffix(Path(file)) not in suffixes])
-    return [folder / file for file in samples]
+    note_left_out(folder, "files of other kinds", [file.relative_to(folder) for file in others])
+    return samples
 
 
-def _column_names(**given: Any) -> list[str]:
-    for option, name in given.items():
-        if isinstance(name, bool) or not isinstance(name, str | int):
-            raise InputError(f"{option} must be the name of one column, not {shortened(repr(name))}")
-    return as_text(given.values())
-
-
-def _other_column(table: PointTable, name: str) -> Column:
-    return [*table.others.values()][find_column(name, [*table.others], table.origin)]
-
-
-def _groups(table: PointTable, by: str) -> tuple[np.ndarray, np.ndarray, list[str]]:
-    """The sample of each row, and the first row and the id of each sample, in the order in which they appear."""
-    column = _other_column(table, by)
+def _groups(table: PointTable, by: str) -> tuple[list[np.ndarray], list[str]]:
+    """The rows and the id of each sample, in the order in which the samples appear."""
+    origin = table.axis.origin
+    column = table.keys[by]
     _, first_rows, group_of_row = np.unique(column.codes, return_index=True, return_inverse=True)
     labels = column.at(first_rows)
     is_missing = np.array([label is None or not str(label).strip() for label in labels])[group_of_row]
@@ -211,48 +151,39 @@ def _groups(table: PointTable, by: str) -> tuple[np.ndarray, np.ndarray, list[st
             f'{table.describe_row(int(is_missing.argmax()))} has no "{shortened(by)}"{others}; '
             "name the sample in every row, or drop the rows that have none"
         )
-    if len(labels) == len(group_of_row) > MIN_REPEATS:
-        warn(f'every row of {table.origin} has its own "{shortened(by)}", so each sample is a single point')
+    if len(labels) == len(group_of_row) > 1:
+        raise InputError(
+            f'every row of {origin} has its own "{shortened(by)}", so each sample would be a single point; give by= '
+            "(--by) the column that names each point's sample"
+        )
+    members = np.split(np.argsort(group_of_row, kind="stable"), np.cumsum(np.bincount(group_of_row))[:-1])
     order = np.argsort(first_rows)
-    ids = checked_ids([labels[at] for at in order], len(order), str(table.origin))
-    warn_of_near_misses(ids, table.origin)
-    return np.argsort(order)[group_of_row], first_rows[order], ids
+    ids = [str(labels[at]) for at in order]
+    _refuse_two_spellings(ids, origin)
+    return [members[at] for at in order], checked_ids(ids, len(ids), str(origin))
 
 
-def _masses(table: PointTable, names: Sequence[str]) -> np.ndarray | None:
-    """The column of weights, if `names` has one. A gap is NaN, which is refused with its sample."""
-    if not names:
+def _refuse_two_spellings(ids: Sequence[str], origin: object) -> None:
+    """Refuse names that differ only in case, in spaces, in a last full stop or in characters that cannot be seen."""
+    first_spelling: dict[str, int] = {}
+    for at, label in enumerate(ids):
+        visible = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", label).casefold()))
+        loose = re.sub(r"(?<!\d)[ _]+|[ _]+(?!\d)|\.0?$", "", visible.strip())
+        if first_spelling.setdefault(loose, at) != at:
+            raise InputError(
+                f"{origin}: {listed([ids[first_spelling[loose]], label])} could be one sample or two; write its name "
+                "in one way, or give the two more distinct names"
+            )
+
+
+def _masses(table: PointTable, hints: Hints) -> np.ndarray | None:
+    """The column of weights, if there is one. A gap is NaN, which is refused with its sample."""
+    if hints.weights is None:
         return None
-    column = _other_column(table, names[0])
-    values = column.values
-    if values.dtype.kind not in "biuf":
-        cells = as_text(values)
-        mark = "," if any("," in cell for cell in cells) and not any("." in cell for cell in cells) else "."
-        values = np.array([number(cell, mark) for cell in cells], float)
-    return np.append(values.astype(np.float64), np.nan)[column.codes]
-
-
-def _prepared(cloud: Cloud, preparation: Preparation) -> Cloud:
-    cloud = cloud.subsample(preparation.max_points, preparation.seed)
-    if preparation.asinh is None:
-        return cloud
-    return cloud._replace(points=np.arcsinh(cloud.points.astype(np.float64) / preparation.asinh))
-
-
-def _annotations(columns: dict[str, list[Any]], count: int, preparation: Preparation) -> list[Annotation]:
-    return [Annotation(preparation, {name: values[at] for name, values in columns.items()}) for at in range(count)]
-
-
-def _is_constant(values: np.ndarray, first_of_row: np.ndarray) -> bool:
-    """Whether each row has the value of the first row of its sample."""
-    return np.array_equal(values, values[first_of_row], equal_nan=True)
-
-
-def _constant_columns(
-    table: PointTable, first_rows: np.ndarray, first_of_row: np.ndarray, skipped: Sequence[str]
-) -> dict[str, list[Any]]:
-    return {
-        name: column.at(first_rows)
-        for name, column in table.others.items()
-        if key(name) not in map(key, skipped) and _is_constant(column.codes, first_of_row)
-    }
+    column = table.keys[hints.weights]
+    try:
+        return np.append(column.values.astype(np.float64), np.nan)[column.codes]
+    except (TypeError, ValueError):
+        raise InputError(
+            f'the weights in "{shortened(hints.weights)}" of {table.axis.origin} are not all numbers'
+        ) from None

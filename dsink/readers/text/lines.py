@@ -3,12 +3,13 @@
 import csv
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from dsink.errors import InputError
-from dsink.readers.files import open_text
+from dsink.readers.files import open_text, parsing
 from dsink.readers.hints import Hints
 from dsink.readers.text.notation import CellKind, count
 
@@ -26,14 +27,27 @@ class Line(NamedTuple):
     is_comment: bool
 
 
+@contextmanager
+def reading(path: Path, hints: Hints) -> Iterator[IO[str]]:
+    """An open text file. Any fault in decoding or splitting it becomes a short message."""
+    with parsing(path, "a table", csv.Error, LookupError), open_text(path, hints.encoding) as file:
+        try:
+            yield file
+        except UnicodeError as error:
+            raise InputError(
+                f"{path} is not {hints.encoding or 'UTF-8'} text ({error}); "
+                "save it as CSV UTF-8, or give --encoding, such as cp1252 or utf-16"
+            ) from None
+
+
 def opening_lines(path: Path, hints: Hints) -> list[str]:
     """The first few lines that are not blank, from which the kind of file and its separator are judged."""
-    with open_text(path, hints.encoding) as file:
+    with reading(path, hints) as file:
         return [*islice(filter(str.strip, file), 40)]
 
 
 def find_separator(opening: list[str], hints: Hints) -> str:
-    """The separator that is given or declared, or else the one that yields the most numbers."""
+    """The separator that is given or declared, or else the one that yields the most numbers, or pairs."""
     if hints.separator:
         separator = SEPARATOR_NAMES.get(hints.separator, hints.separator)
         if len(separator) != 1:
@@ -45,7 +59,7 @@ def find_separator(opening: list[str], hints: Hints) -> str:
     def numbers(separator: str, may_hold_tabs: bool = True) -> int:
         rows = (next(csv.reader([line[:2000]], delimiter=separator, skipinitialspace=True)) for line in opening)
         rows = (cells for cells in rows if may_hold_tabs or not any("\t" in cell.strip() for cell in cells))
-        return sum(count(CellKind.NUMBER, cells) for cells in rows if len(cells) > 1)
+        return sum(1 if hints.role == "pairs" else count(CellKind.NUMBER, cells) for cells in rows if len(cells) > 1)
 
     # Where tabs part numbers, a cell with a tab in it shows that the line was cut at a list such as 17;317.
     has_tabs = numbers("\t") > 0
@@ -59,7 +73,7 @@ def split_at_spaces(text: str) -> list[str]:
 
 
 def read_lines(path: Path, separator: str, hints: Hints) -> Iterator[Line]:
-    with open_text(path, hints.encoding) as file:
+    with reading(path, hints) as file:
         if separator == " ":
             yield from as_lines(enumerate(map(split_at_spaces, file), 1), is_spaced=True)
         else:

@@ -19,8 +19,10 @@ def _notation(mark: str, group: str) -> re.Pattern[str]:
 NOTATIONS = {".": _notation(".", ","), ",": _notation(",", ".")}  # The keys are the decimal marks.
 TO_PYTHON = {".": str.maketrans(MINUS, "-", "," + SPACES), ",": str.maketrans("," + MINUS, ".-", "." + SPACES)}
 
-GAP = re.compile(r"|n/?a|<na>|null|none|[-?.]|#(n/a|nv|name\?|[a-z/0]+!)", re.I)
+MISSING = re.compile(r"|n/?a|nan|<na>|null|#n/a", re.I)
+GAP = re.compile(rf"{MISSING.pattern}|none|[-?.]|#(nv|name\?|[a-z/0]+!)|n\.?d\.?|bdl|<\s*[a-z].*", re.I)
 AMOUNT = re.compile(r"[-+$€£<>~]+ ?\d[\d.,]*|\d[\d.,]* ?[-%€]|\(\d[\d.,]*\)")
+MEASURE = re.compile(r"(?i:true|false)|-?\d[\d.,]* [a-zµμ°][a-zA-Z/²³]{0,5}")
 PADDED = re.compile(r"0\d+")
 
 
@@ -36,6 +38,11 @@ def kind_of(cell: str) -> CellKind:
     if any(notation.fullmatch(cell) for notation in NOTATIONS.values()):
         return CellKind.NUMBER
     return CellKind.GAP if GAP.fullmatch(cell) or AMOUNT.fullmatch(cell) else CellKind.TEXT
+
+
+def is_amount(cell: str) -> bool:
+    """Whether a cell that is no number stands for one, as ND, 12%, 5 mg and True do."""
+    return kind_of(cell) is CellKind.GAP or bool(MEASURE.fullmatch(cell.strip()))
 
 
 def count(kind: CellKind, cells: Iterable[str]) -> int:

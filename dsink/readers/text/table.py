@@ -1,11 +1,8 @@
 """CSV, TSV and other tables of text, as spreadsheets and scripts in any country save them."""
 
-import csv
-from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from itertools import islice
 from operator import itemgetter
@@ -14,18 +11,17 @@ from pathlib import Path
 import numpy as np
 
 from dsink.arrays import BLOCK_ENTRIES
-from dsink.errors import InputError, warn
-from dsink.labels import from_cell, listed, shortened
-from dsink.readers.columns import assign_columns, headed_as_labels
-from dsink.readers.files import parsing, refuse_name
-from dsink.readers.foreign import refuse_foreign_text, refuse_geo
+from dsink.errors import InputError
+from dsink.labels import from_cell, key, shortened
+from dsink.readers.files import refuse_name
+from dsink.readers.foreign import refuse_foreign_text
 from dsink.readers.hints import Hints
-from dsink.readers.review import review, with_first_column_as_ids
-from dsink.readers.selection import Axis, select
+from dsink.readers.raw import Column, ColumnKind, Contents, RawTable
+from dsink.readers.selection import Axis
 from dsink.readers.table import Table
-from dsink.readers.text.layout import Layout, is_doubtful_header, is_mostly_numbers
+from dsink.readers.text.layout import find_layout, holds_data
 from dsink.readers.text.lines import Line, find_separator, opening_lines, read_lines
-from dsink.readers.text.notation import NOTATIONS, TO_PYTHON, CellKind, count, is_padded, is_text, marks_of, number
+from dsink.readers.text.notation import MISSING, NOTATIONS, TO_PYTHON, is_padded, marks_of, number
 from dsink.readers.text.vectors import read_vectors, vector_format
 from dsink.samples.source import stack
 
@@ -33,65 +29,35 @@ HEAD_LINES = range(40, 400)  # The layout is judged from this many lines: the fe
 HEAD_CELLS = 100_000
 
 
-def read_text(path: Path, name: str | None, hints: Hints) -> Table:
+def open_text_table(path: Path, name: str | None, hints: Hints) -> "TextTable | Table":
     """A table or word vectors, in a text file that may be gzipped."""
     refuse_name(path, name)
-    with reading_text(path, hints):
-        opening = opening_lines(path, hints)
-        refuse_foreign_text(path, opening)
-        if sizes := vector_format(path, opening, hints):
-            return select(read_vectors(path, sizes, hints), path, hints)
-        lines, separator = text_lines(path, hints)
-        try:
-            return TextTable(path, lines, separator, hints).read()
-        except InputError:
-            refuse_geo(path, opening)
-            raise
-
-
-@contextmanager
-def reading_text(path: Path, hints: Hints) -> Iterator[None]:
-    """Turn any fault in decoding or splitting a text file into a short message."""
     if hints.decimal not in (None, *NOTATIONS):
         raise InputError(f"--decimal must be . or , and not {hints.decimal!r}")
-    with parsing(path, "a table", csv.Error, LookupError):
-        try:
-            yield
-        except UnicodeError as error:
-            raise InputError(
-                f"{path} is not {hints.encoding or 'UTF-8'} text ({error}); "
-                "save it as CSV UTF-8, or give --encoding, such as cp1252 or utf-16"
-            ) from None
+    opening = opening_lines(path, hints)
+    if hints.role not in ("clouds", "pairs"):
+        refuse_foreign_text(path, opening, hints)
+        if sizes := vector_format(path, opening, hints):
+            return read_vectors(path, sizes, hints)
+    separator = find_separator(opening, hints)
+    return TextTable(path, partial(read_lines, path, separator, hints), separator, hints)
 
 
-def text_lines(path: Path, hints: Hints) -> tuple[Callable[[], Iterator[Line]], str]:
-    """What starts a new reading of a text table, and the separator of its cells."""
-    separator = find_separator(opening_lines(path, hints), hints)
-    return partial(read_lines, path, separator, hints), separator
-
-
-class TextCells(ABC):
-    """Turns lines of cells into numbers. A subclass finds the `layout`, and chooses the columns that hold values.
-
-    `lines` starts a new reading of the file. `separator` is None for a workbook, whose numbers have decimal points.
-    """
-
-    layout: Layout
+class TextTable(RawTable):
+    """`lines` starts a new reading of the file. `separator` is None for a sheet, whose numbers have decimal points."""
 
     def __init__(self, path: Path, lines: Callable[[], Iterator[Line]], separator: str | None, hints: Hints) -> None:
         self.path = path
+        self.origin = path
         self.lines = lines
         self.separator = separator
         self.hints = hints
-        self.head = self._head()
-
-    @cached_property
-    def width(self) -> int:
-        return len(self.layout.columns)
-
-    def choose_values(self, places: list[int]) -> None:
-        self.value_places = places
-        self._pick_values = itemgetter(*places, 0)  # The extra cell makes even one value a tuple.
+        self.layout = find_layout(path, self._head(), hints, self._count_lines)
+        self.headings = self.layout.headings
+        self.width = self.layout.width
+        self.kinds = [ColumnKind.of(self.first_cells(at)) for at in range(self.width)]
+        if 2 * self.kinds.count(ColumnKind.PADDED) > self.width:  # The numbers are written in a fixed width.
+            self.kinds = [ColumnKind.NUMBERS if kind is ColumnKind.PADDED else kind for kind in self.kinds]
 
     def _head(self) -> list[Line]:
         head = []
@@ -103,53 +69,122 @@ class TextCells(ABC):
                 break
         return head
 
-    def _data_lines(self) -> Iterator[Line]:
-        for line in self.lines():
-            is_prose = line.is_comment and not is_mostly_numbers(line, self.width)
-            if line.number >= self.layout.start and not is_prose:
-                yield line
+    def _count_lines(self, first: int) -> int:
+        return sum(line.number >= first and not line.is_comment for line in self.lines())
 
-    def body(self) -> Iterator[Line]:
+    def first_cells(self, at: int) -> list[str]:
+        return [line.cells[at] if at < len(line.cells) else "" for line in self.layout.body]
+
+    def place_of(self, row: int) -> str:
+        advice = "" if row else f" (if that line holds units or headings, give {self.hints.flag('header', 'LINE')})"
+        return f"on line {self.layout.body[row].number}{advice}"
+
+    def _body(self) -> Iterator[Line]:
         """The lines of data, each as wide as the table."""
         header = self.layout.header
-        for line in self._data_lines():
+        start = self.layout.body[0].number
+        for line in self.lines():
+            if line.number < start or not holds_data(line, self.width, self.hints):
+                continue
             if header and line.cells == header.cells and not marks_of(line.cells[0]):
-                raise InputError(f"line {line.number} of {self.path} repeats the header; delete that line")
+                raise InputError(f"line {line.number} of {self.origin} repeats the header; delete that line")
             if len(line.cells) > self.width:
                 fix = f"put quotes around any cell that contains {self.separator!r}" if self.separator else "clear them"
                 raise InputError(
-                    f"line {line.number} of {self.path} has {len(line.cells)} cells, and the table has {self.width} "
+                    f"line {line.number} of {self.origin} has {len(line.cells)} cells, and the table has {self.width} "
                     f"columns; {fix}"
                 )
             line.cells.extend([""] * (self.width - len(line.cells)))
             yield line
 
-    def numbers(self, line: Line) -> list[float]:
+    def cell_blocks(self, places: Sequence[int], rows: int) -> Iterator[list[np.ndarray]]:
+        cells = ([from_cell(line.cells[at]) for at in places] for line in self._body())
+        while block := [*islice(cells, rows)]:
+            yield [*np.array(block, object).T]
+
+    def read(self, numbers: Sequence[int], labels: Sequence[int]) -> Contents:
+        self._value_places = numbers
+        self._pick_values = itemgetter(*numbers, 0)  # The extra cell makes even one value a tuple.
+        distinct: dict[int, dict[str, int]] = {at: {} for at in labels}
+        codes = {at: array("i") for at in labels}
+        lines = array("q")
+        body = self._body()
+
+        def blocks() -> Iterator[np.ndarray]:
+            while True:
+                values = array("d")
+                wordy = [at for at, kind in enumerate(self.kinds) if kind in (ColumnKind.TEXT, ColumnKind.BLANK)]
+                for line in islice(body, max(1, BLOCK_ENTRIES // len(numbers))):
+                    values.extend(self._numbers(line))
+                    lines.append(line.number)
+                    for at, known in distinct.items():
+                        codes[at].append(known.setdefault(line.cells[at], len(known)))
+                    for at in wordy:
+                        if not line.cells[at][:1].isalpha() and marks_of(line.cells[at]):
+                            self.kinds[at] = ColumnKind.MIXED
+                if not values:
+                    return
+                yield np.frombuffer(values).reshape(-1, len(numbers))
+
+        values = np.concatenate([*blocks()]) if self.hints.role == "clouds" else stack(blocks())
+        columns = {at: Column(np.array(codes[at]), np.array([*map(from_cell, distinct[at])], object)) for at in labels}
+        return Contents(values, columns, np.array(lines))
+
+    def typed(self, column: Column, as_written: bool = False) -> Column:
+        merged: dict[str, int] = {}  # Cells that differ only in spaces or in how accents are stored are one label.
+        places = [
+            -1 if MISSING.fullmatch(cell) else merged.setdefault(key(cell), len(merged)) for cell in column.values
+        ]
+        column = Column(np.array(places, np.int32)[column.codes], np.array([*merged], object))
+        if as_written or is_padded(merged):
+            return column
+        if all(label.lower() in ("true", "false") for label in merged):
+            return column._replace(values=np.array([label.lower() == "true" for label in merged]))
+        if not all(map(marks_of, merged)):
+            return column
+        marks = {*NOTATIONS}.intersection(*map(marks_of, merged))
+        mark = marks.pop() if len(marks) == 1 else self._decimal_mark
+        return column._replace(values=np.array([number(label, mark) for label in merged], float))
+
+    def _numbers(self, line: Line) -> list[float]:
         cells = self._pick_values(line.cells)[:-1]
         text = "".join(cells)
-        mark = self.decimal_mark if "." in text or "," in text else "."
+        mark = self._decimal_mark if "." in text or "," in text else "."
         # Python's own parser is many times faster, but takes 1_000 for a number.
         if "_" not in text and ("," if mark == "." else ".") not in text:
             with suppress(ValueError):
                 return [*map(float, cells if mark == "." else (cell.replace(",", ".") for cell in cells))]
         values = [number(cell, mark) for cell in cells]
         return [
-            self.other_number(line, column, mark) if value is None else value
-            for column, value in zip(self.value_places, values, strict=True)
+            self._gap(line, column, mark) if value is None else value
+            for column, value in zip(self._value_places, values, strict=True)
         ]
 
-    @abstractmethod
-    def other_number(self, line: Line, column: int, mark: str) -> float:
-        """What a cell that is no number stands for. It raises if the table cannot have such a cell."""
+    def _gap(self, line: Line, column: int, mark: str) -> float:
+        """A cell that is no number is refused. Among clouds a gap is NaN, since its column may describe samples."""
+        cell = shortened(line.cells[column].strip())
+        if self.hints.role == "clouds" and MISSING.fullmatch(cell):
+            return np.nan
+        axis = Axis(self.origin, "column", self.headings, self.width, self.hints)
+        flag = self.hints.flag
+        if marks_of(cell):
+            fault = f'holds "{cell}", but the decimal mark elsewhere is "{mark}"; use one notation throughout'
+        else:
+            fault = f'holds "{cell}", which is not a number; correct it' if cell else "is empty; write 0 for no mass"
+            fault += ", or delete the line if it is a note. To leave out that column, give "
+            fault += flag("drop-columns", axis.term(column))
+            if column == 0 and self.hints.role != "clouds":
+                fault += f", or {flag('id-column', 1)} if it holds the ids"
+        raise InputError(f"line {line.number}, {axis.describe(column)} of {self.origin} {fault}")
 
     @cached_property
-    def decimal_mark(self) -> str:
+    def _decimal_mark(self) -> str:
         """The mark in the first number that can be read in only one way. 1.234 and 1,234 can be read in two."""
         if self.separator is None:
             return "."
         doubtful: dict[str, tuple[int, str]] = {}
         has_whole = False
-        for line in self.body():
+        for line in self._body():
             for cell in self._pick_values(line.cells)[:-1]:
                 marks = marks_of(cell)
                 if len(marks) == 1:
@@ -168,132 +203,6 @@ class TextCells(ABC):
         place, cell = doubtful.get(",") or doubtful["."]
         point, comma = (f"{float(cell.translate(TO_PYTHON[mark])):g}" for mark in NOTATIONS)
         raise InputError(
-            f'line {place} of {self.path} holds "{cell}", and no other number shows the decimal mark; '
+            f'line {place} of {self.origin} holds "{cell}", and no other number shows the decimal mark; '
             f"give --decimal . to read it as {point}, or --decimal , to read it as {comma}"
         )
-
-
-class TextTable(TextCells):
-    """A table of histograms, a cost or points. It is read a block at a time, so that it need not fit in memory."""
-
-    def __init__(self, path: Path, lines: Callable[[], Iterator[Line]], separator: str | None, hints: Hints) -> None:
-        super().__init__(path, lines, separator, hints)
-        head = self.head
-        self.layout = Layout.of(path, head, hints)
-        self.width = len(self.layout.columns)
-        if self._has_spare_row():
-            hints = replace(hints, header=self.layout.start)
-            self.layout = Layout.of(path, head, hints)
-        self.layout.report_skipped(path, head, hints)
-        self.axis = Axis(path, "column", self.layout.names, self.width, hints)
-        # These columns are blank in the head. They are left out, but only if they stay blank.
-        blank = {at for at, cells in enumerate(self.layout.columns) if not any(map(str.strip, cells))}
-        self.blank = sorted(blank.intersection(self.axis.chosen() or blank))
-        text = self._text_columns()
-        first = min({*range(self.width)} - blank, default=0)
-        labels = self._labels(text, blank, first)
-        self.columns = assign_columns(self.axis, labels, text, first_cells=self.layout.columns[first], empty=blank)
-        self.choose_values(self.columns.values)
-
-    def read(self) -> Table:
-        columns = self.columns
-        leading: list[str] = []  # The ids, or else the first column, which may yet turn out to hold them.
-        data = stack(self._blocks(leading))
-        names = self.layout.names and [self.layout.names[at] for at in columns.values]
-        table = Table(data, None if columns.ids is None else leading, names)
-        self._warn_of_marked_rows(leading)
-        if self._begins_with_padded_ids(leading):
-            table, columns = with_first_column_as_ids(table, columns, leading)
-        return review(table, columns, first_cells=lambda: leading, first_line=self.layout.start)
-
-    def _has_spare_row(self) -> bool:
-        """Whether the shape of a cost or of points shows that a first row of numbers is a header."""
-        if self.hints.role == "histograms" or self.hints.header is not None or self.layout.names:
-            return False
-        body = self.layout.body
-        columns = self.layout.columns
-        has_corner = is_text(columns[0][:1]) and not count(CellKind.TEXT, columns[0][1:])
-        # A cost's diagonal is zero, so it shows on which line the costs begin.
-        diagonal = [cells[at + 1] for at, cells in enumerate(columns[: len(body) - 1])]
-        starts_lower = self.hints.role == "cost" and {number(cell, ".") for cell in diagonal} == {0}
-        if not (has_corner or starts_lower or is_doubtful_header(body)):
-            return False
-        rows = sum(1 for _ in self._data_lines()) - 1
-        if self.hints.role == "points":
-            return rows == self.hints.bins
-        width = sum(not is_text(cells) and not is_padded(cells) and any(cells) for cells in columns)
-        return rows == width or (has_corner and rows == width - 1)  # Below a corner, the first column may hold ids.
-
-    def _text_columns(self) -> set[int]:
-        """The columns that hold text, numbers with leading zeros, or under a label's heading mostly marks like NA."""
-        cells = self.layout.columns
-        text = {at for at in range(self.width) if is_text(cells[at])}
-        if self.hints.id_column is not None:
-            return text
-        text |= {at for at in headed_as_labels(self.axis) if 2 * count(CellKind.NUMBER, cells[at]) < len(cells[at])}
-        padded = {at for at in range(self.width) if is_padded(cells[at])}
-        return text | padded if 2 * len(padded) <= self.width else text
-
-    def _labels(self, text: set[int], blank: set[int], first: int) -> list[int]:
-        """The columns that seem to hold labels, with the best to take for ids first. `first` is the first not blank."""
-        unique = {at for at, cells in enumerate(self.layout.columns) if len(set(cells)) == len(cells)}
-        headed = set(headed_as_labels(self.axis))
-        if self.layout.names and not self.layout.names[first]:
-            headed.add(first)
-        return sorted((text | headed) - blank, key=lambda at: (at not in unique, at not in headed, at))
-
-    def _warn_of_marked_rows(self, ids: list[str]) -> None:
-        """Warn of the few rows that begin with #, which their author may have meant to leave out."""
-        marked = [name for name in ids if name.startswith("#")]
-        is_settled = self.hints.rows is not None or self.hints.drop_rows is not None
-        if 0 < 2 * len(marked) < len(ids) and not self.columns.ids and not is_settled:
-            warn(
-                f"{self.path}: rows that begin with # are kept as data: {listed(marked)}. If they are comments, give "
-                f"{self.hints.flag('drop-rows', '#*')}; if not, {self.hints.flag('rows', ':')} silences this"
-            )
-
-    def _begins_with_padded_ids(self, first_cells: list[str]) -> bool:
-        """Whether a number such as 007, further down than the head, shows that the first column holds ids."""
-        values = self.columns.values
-        if self.columns.ids is not None or self.hints.id_column is not None or self.hints.columns is not None:
-            return False
-        return values[0] == 0 and len(values) > 1 and is_padded(first_cells) and not is_padded(self.layout.columns[1])
-
-    def body(self) -> Iterator[Line]:
-        for line in super().body():
-            if filled := [at for at in self.blank if line.cells[at].strip() and marks_of(line.cells[at])]:
-                raise InputError(
-                    f"{self.axis.describe(filled[0])} of {self.path} is empty until line {line.number}; "
-                    "write 0 where there is no mass"
-                )
-            yield line
-
-    def _blocks(self, leading: list[str]) -> Iterator[np.ndarray]:
-        """Yield the values, and add each line's id or first cell to `leading`."""
-        width = len(self.columns.values)
-        body = self.body()
-        while True:
-            values = array("d")
-            for line in islice(body, max(1, BLOCK_ENTRIES // width)):
-                values.extend(self.numbers(line))
-                leading.append(from_cell(line.cells[self.columns.ids or 0]))
-            if not values:
-                return
-            yield np.frombuffer(values).reshape(-1, width)
-
-    def other_number(self, line: Line, column: int, mark: str) -> float:
-        cell = shortened(line.cells[column].strip())
-        flag = self.hints.flag
-        if marks_of(cell):
-            fault = f'holds "{cell}", but the decimal mark elsewhere is "{mark}"; use one notation throughout'
-        elif not cell:
-            fault = "is empty; write 0 where there is no mass, or delete the line if it is a note"
-        else:
-            fault = f'holds "{cell}", which is not a number; correct it, or delete the line if it is a note'
-            if column == 0:
-                fault += f". If that column holds ids, give {flag('id-column', 1)}"
-            elif line.number == self.layout.start:
-                fault += f". If the line holds units or headings, give {flag('header', 'LINE')}"
-            else:
-                fault += f". To leave out that column, give {flag('drop-columns', self.axis.term(column))}"
-        raise InputError(f"line {line.number}, {self.axis.describe(column)} of {self.path} {fault}")

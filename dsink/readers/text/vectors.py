@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dsink.errors import InputError, warn
-from dsink.readers.files import format_suffix, open_text
+from dsink.errors import InputError
+from dsink.readers.files import format_suffix
 from dsink.readers.hints import Hints
 from dsink.readers.table import Table
-from dsink.readers.text.lines import split_at_spaces
+from dsink.readers.text.lines import reading, split_at_spaces
 from dsink.readers.text.notation import MINUS, is_text
 
 COORDINATE = re.compile(rf"[-+{MINUS}]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
@@ -65,7 +65,7 @@ def read_vectors(path: Path, sizes: VectorSizes, hints: Hints) -> Table:
     """The vectors, with their words as the names of the rows."""
     words: list[str] = []
     values = array("d")
-    with open_text(path, hints.encoding) as file:
+    with reading(path, hints) as file:
         lines = ((number, text) for number, text in enumerate(file, 1) if text.strip())
         if sizes.words is not None:
             next(lines)
@@ -86,5 +86,8 @@ def read_vectors(path: Path, sizes: VectorSizes, hints: Hints) -> Table:
                 ) from None
             words.append(" ".join(word))
     if sizes.words not in (None, len(words)):
-        warn(f"{path} begins by announcing {sizes.words:,} words, but holds {len(words):,}; it may have been cut short")
+        raise InputError(
+            f"{path} begins by announcing {sizes.words:,} words, but holds {len(words):,}; fetch it again if it was "
+            "cut short by accident, or else correct its first line"
+        )
     return Table(np.frombuffer(values).reshape(-1, sizes.dimensions), words)

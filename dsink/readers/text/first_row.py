@@ -1,0 +1,80 @@
+"""Whether a table's first row of numbers names its columns, as wavelengths do. The answer is None if it is in doubt."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from dsink.headings import is_annotation, is_id_heading, is_summary
+from dsink.labels import are_named_alike, is_positional
+from dsink.readers.hints import Hints
+from dsink.readers.text.notation import CellKind, count, is_padded, is_text, kind_of, marks_of, number
+
+UNLIKELY_RUN = 6  # This many numbers are hardly ever in order by chance.
+
+
+def can_be_ids(cells: list[str], width: int = 3) -> bool:
+    # Two columns of digits under one heading may be one column with decimal commas.
+    numbered = width > 2 and len(set(cells)) == len(cells) and all(cell.strip().isdecimal() for cell in cells)
+    return numbered or is_text(cells)
+
+
+def is_header_of_numbers(rows: list[list[str]], hints: Hints, count_rows: Callable[[], int] | None) -> bool | None:
+    """`count_rows` gives how many rows follow in the whole file. It is None if there is another header above."""
+    margin = min(next(at for at, cell in enumerate(row) if cell.strip()) for row in rows)
+    top, *body = ([cell.strip() for cell in row[margin:]] for row in rows)
+    corner, *cells = top
+    below = [row[0] for row in body]
+    if not body or 2 * count(CellKind.NUMBER, top) < len(cells):
+        return False
+    if corner in ("", "#"):
+        return all(below) and can_be_ids(below)
+    if len(top) + 1 == len(body[0]) and marks_of(corner) and count(CellKind.TEXT, below) == len(below):
+        return True  # R leaves out the heading of the ids.
+    if is_padded(cells[:1]) and not any(is_padded(row[1:]) for row in body):
+        return True
+
+    first, *others = map(_numbers, [top, *body])
+    has_corner = kind_of(corner) is CellKind.TEXT
+    heads_numbers = has_corner and not count(CellKind.TEXT, below)
+    is_in_order = len(first) > 2 and _is_ordered(first, np.less)
+    is_counting = is_positional(cells if has_corner else top)
+    if count_rows and hints.role == "cost":
+        # The costs are square, and the zeros of their diagonal show on which line they begin.
+        starts_lower = not any(row[at] for at, row in enumerate(others) if at < len(row))
+        could_be = is_in_order or is_counting or starts_lower or has_corner
+        return heads_numbers or (could_be and count_rows() == len(others[0]))
+    if count_rows and hints.bins and (heads_numbers or is_counting):
+        return count_rows() == hints.bins
+    if has_corner and (verdict := _by_corner(corner, cells, below, is_in_order, hints)) is not False:
+        return verdict
+    if is_counting and len(first) > 1 and not has_corner:
+        # pandas heads columns so, and writes a decimal point in every float.
+        return (hints.role != "histograms" and all("." in cell for row in body for cell in row)) or None
+    ordered = sum(_is_ordered(row, np.less_equal) for row in others)
+    is_alone = not ordered or (len(first) >= UNLIKELY_RUN and 4 * ordered < len(others))
+    return None if is_in_order and is_alone and hints.role == "histograms" else False
+
+
+def _by_corner(corner: str, cells: list[str], below: list[str], is_in_order: bool, hints: Hints) -> bool | None:
+    """What is shown by a word at the start of the row, which could head the ids or be one of them."""
+    bins = {*(hints.bin_names or ())}
+    if not cells or (hints.role == "points" and corner in bins):
+        return False
+    is_counting = len(cells) > 1 and is_positional(cells)
+    if is_annotation(corner) and not is_summary(corner):
+        is_sorted_as_text = len(cells) > 9 and cells == sorted({*cells})
+        return is_id_heading(corner) or is_counting or is_in_order or is_sorted_as_text or {*cells} <= bins or None
+    if are_named_alike(corner, below[0]):
+        return False
+    if (is_counting and len(cells) > 3) or (is_positional(["0", *cells]) and len(cells) > 4):
+        return True
+    stands_out = len(below) > 1 and all(are_named_alike(below[0], other) for other in below)
+    return None if (stands_out or not count(CellKind.TEXT, below)) and len({*cells}) == len(cells) else False
+
+
+def _numbers(cells: list[str]) -> list[float]:
+    return [number(cell, marks[0]) or 0 for cell in cells if (marks := marks_of(cell))]
+
+
+def _is_ordered(numbers: list[float], precedes: np.ufunc) -> bool:
+    return bool(precedes(numbers[:-1], numbers[1:]).all() or precedes(numbers[1:], numbers[:-1]).all())
