@@ -64,7 +64,7 @@ def outside_series(names: Sequence[str], among_features: bool = False) -> Doubts
     """
     if len(names) > 2 * OUTER and _stem(names[OUTER]) is None:
         return {}
-    stems = [_stem(name) for name in names]
+    stems = [*map(_stem, names)]
     sizes = Counter(stems)
     members = [at for at, stem in enumerate(stems) if stem is not None and sizes[stem] > 1]
     if len(members) < 3:
@@ -85,8 +85,8 @@ def outside_series(names: Sequence[str], among_features: bool = False) -> Doubts
 def _stem(name: str) -> str | None:
     if extension := re.search(r"\.[a-z]{2,5}$", name):
         return extension[0]
-    if digit := re.search(r"\d", name):
-        return "".join(filter(str.isalpha, name[: digit.start()])) + "0"
+    if digit := re.search(r"\d", name):  # Three letters make ENSGR0000169093 one of the ENSG genes.
+        return "".join(filter(str.isalpha, name[: digit.start()]))[:3] + "0"
     return None
 
 

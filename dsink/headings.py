@@ -34,6 +34,7 @@ SERIES_ENDS = _words(
     "other others unclassified unassigned unknown unk rest none zero pan overflow underflow under over below above "
     "less more baseline control ctrl blank fsc ssc"
 )
+AXES = _words("x y z along across east north easting northing")
 PAIR_WORDS = _words(
     "row col column source src target dst from to first second left right before after pre post query reference ref "
     "pair var sentence text image a b i j u v x y 0 1 2"
@@ -85,8 +86,8 @@ def is_summary(name: str) -> bool:
 
 
 def is_axis(heading: str, beside: Sequence[str] | None = None) -> bool:
-    """Whether a heading names x, y or z. R heads row numbers X, so any other headings must name another axis too."""
-    axes = {"x", "y", "z"}.intersection(words_in(heading))
+    """Whether a heading names an axis of space. R heads row numbers X, so any others must name another axis too."""
+    axes = AXES.intersection(words_in(heading))
     if not axes or beside is None:
         return bool(axes)
     return not (heading == "X" and "x" in beside) and any(other != heading and is_axis(other) for other in beside)

@@ -83,6 +83,10 @@ class Hints:
         return [name for name in (self.by, self.weights) if name is not None]
 
     @property
+    def chooses_nothing(self) -> bool:
+        return all(option is None for option in (self.rows, self.drop_rows, self.columns, self.drop_columns))
+
+    @property
     def keeps_every_column(self) -> bool:
         return isinstance(self.columns, str | list) and self.columns in (":", [":"])
 

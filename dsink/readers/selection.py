@@ -199,7 +199,7 @@ class Axis:
 
 def select(table: Table, origin: object, hints: Hints) -> Table:
     """The rows and columns that the user chose, of an array whose every column holds values."""
-    if all(option is None for option in (hints.rows, hints.drop_rows, hints.columns, hints.drop_columns)):
+    if hints.chooses_nothing:
         return table
     if len(table.shape) != 2:
         raise InputError(f"{origin} has shape {table.shape}; rows and columns can be chosen only from a table")

@@ -29,6 +29,8 @@ class Cloud(NamedTuple):
     @classmethod
     def of(cls, points: np.ndarray, masses: Any, sample: str) -> "Cloud":
         """These points as floats, with a checked copy of the masses that the user gave. Messages call it `sample`."""
+        if not len(points):
+            raise InputError(f"{sample} has no points; drop it")
         if not points.shape[1]:
             raise InputError(f"{sample} has no features; give it at least one column of numbers")
         points = np.ascontiguousarray(points, np.float32 if points.dtype == np.float32 else np.float64)

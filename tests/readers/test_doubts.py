@@ -176,6 +176,7 @@ def test_ordinary_data_is_read_in_silence(save, transpose, digits):
         ["CD4", "CD8", "CD19", "NK", "Mono", "DC"],
         ["baseline", "day 1", "day 2", "day 3", "day 4", "day 5"],
         ["under 5", "5-14 years", "15-29 years", "30-49 years", "50-69 years", "70+"],
+        [*(f"ENSG{at:011}" for at in range(5)), "ENSGR0000169093"],
         [f"cluster {at}" for at in range(6)],
         [f"{word} total" for word in WORDS],
     ],

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from dsink.access import PUBLIC, Access
+from dsink.arrays import real_array
 from dsink.errors import InputError
 from dsink.labels import listed, natural_order, numbered, shortened
 from dsink.readers.arrays import is_zarr
@@ -22,9 +23,9 @@ from dsink.readers.files import files_below, format_suffix, note_left_out
 from dsink.readers.foreign import BY_SUFFIX
 from dsink.readers.hints import Hints
 from dsink.readers.raw import RawTable
-from dsink.samples.annotations import Preparation
+from dsink.samples.annotations import Annotation, Preparation
 from dsink.samples.base import checked_ids
-from dsink.samples.clouds import CloudCollection
+from dsink.samples.clouds import Cloud, CloudCollection, FeatureSet, on_common_features, require_coordinates
 
 SAMPLE_SUFFIXES = (*FCS_SUFFIXES, ".npy", *TABLE_READERS)  # A file in a folder is a sample if it has one of these.
 
@@ -33,6 +34,8 @@ def from_samples(
     samples: Sequence[Any], weights: Sequence[Any], ids: Sequence[str] | None, hints: Hints, preparation: Preparation
 ) -> CloudCollection:
     """One sample for each array or DataFrame."""
+    if hints.chooses_nothing and all(type(sample) is np.ndarray and sample.ndim == 2 for sample in samples):
+        return _from_plain_arrays(samples, weights, ids, preparation)
     parts = []
     with hints.for_several_files() as hints:
         for position, (sample, masses) in enumerate(zip(samples, weights, strict=True)):
@@ -43,6 +46,21 @@ def from_samples(
                 raise InputError(f"{name} is not an array or a DataFrame; for groups of a table, use Clouds.from_table")
             parts.append(_one_sample(_point_table(sample, name, hints), masses, preparation))
     return collection_of(parts, ids, preparation, Access.shared(map(access_of, samples)))
+
+
+def _from_plain_arrays(
+    samples: Sequence[np.ndarray], weights: Sequence[Any], ids: Sequence[str] | None, preparation: Preparation
+) -> CloudCollection:
+    """There is nothing to choose or to judge here, and leaving that out makes many small samples ten times as quick."""
+    clouds = []
+    features = []
+    for position, (points, masses) in enumerate(zip(samples, weights, strict=True)):
+        name = numbered("sample", position, ids)
+        cloud = Cloud.of(real_array(points, name).copy(), masses, name)
+        require_coordinates(cloud.points, name, None, None)
+        clouds.append(cloud.subsample(preparation.max_points, preparation.seed))
+        features.append(FeatureSet(points.shape[1], None, name))
+    return CloudCollection(*on_common_features(clouds, features), [Annotation(preparation)] * len(clouds), ids)
 
 
 def from_table(source: Any, rep: str | None, hints: Hints, preparation: Preparation) -> CloudCollection:

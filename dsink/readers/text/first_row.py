@@ -33,16 +33,16 @@ def is_header_of_numbers(rows: list[list[str]], hints: Hints, count_rows: Callab
     if is_padded(cells[:1]) and not any(is_padded(row[1:]) for row in body):
         return True
 
-    first, *others = map(_numbers, [top, *body])
+    first = _numbers(top)
     has_corner = kind_of(corner) is CellKind.TEXT
     heads_numbers = has_corner and not count(CellKind.TEXT, below)
     is_in_order = len(first) > 2 and _is_ordered(first, np.less)
     is_counting = is_positional(cells if has_corner else top)
     if count_rows and hints.role == "cost":
         # The costs are square, and the zeros of their diagonal show on which line they begin.
-        starts_lower = not any(row[at] for at, row in enumerate(others) if at < len(row))
+        starts_lower = not any(row[at] for at, row in enumerate(map(_numbers, body)) if at < len(row))
         could_be = is_in_order or is_counting or starts_lower or has_corner
-        return heads_numbers or (could_be and count_rows() == len(others[0]))
+        return heads_numbers or (could_be and count_rows() == len(_numbers(body[0])))
     if count_rows and hints.bins and (heads_numbers or is_counting):
         return count_rows() == hints.bins
     if has_corner and (verdict := _by_corner(corner, cells, below, is_in_order, hints)) is not False:
@@ -50,9 +50,10 @@ def is_header_of_numbers(rows: list[list[str]], hints: Hints, count_rows: Callab
     if is_counting and len(first) > 1 and not has_corner:
         # pandas heads columns so, and writes a decimal point in every float.
         return (hints.role != "histograms" and all("." in cell for row in body for cell in row)) or None
-    ordered = sum(_is_ordered(row, np.less_equal) for row in others)
-    is_alone = not ordered or (len(first) >= UNLIKELY_RUN and 4 * ordered < len(others))
-    return None if is_in_order and is_alone and hints.role == "histograms" else False
+    if not is_in_order or hints.role != "histograms":
+        return False
+    ordered = sum(_is_ordered(_numbers(row), np.less_equal) for row in body)
+    return None if not ordered or (len(first) >= UNLIKELY_RUN and 4 * ordered < len(body)) else False
 
 
 def _by_corner(corner: str, cells: list[str], below: list[str], is_in_order: bool, hints: Hints) -> bool | None:
