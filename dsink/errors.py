@@ -2,7 +2,11 @@
 
 import inspect
 import re
+import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 MAX_MESSAGE_CHARACTERS = 4000
 # What a terminal would obey, or XML would refuse: control characters other than a new line, those that reorder or
@@ -11,6 +15,9 @@ UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069
 # A path that was made from a URL has lost one of its two slashes.
 URL_LOGIN = re.compile(r"(?<=\w\w:/)(/?)(?:[^\s/:]*:\S*|[^\s/]*)@")
 URL_QUERY = re.compile(r"(?<=\w\w:/)([^\s?]*\?)[^\s\"']*[^\s\"'.,;:)]")
+
+_is_quiet = ContextVar("is_quiet", default=False)
+_filters_lock = threading.RLock()
 
 
 class DsinkError(Exception):
@@ -86,8 +93,27 @@ def escaped(character: str) -> str:
     return f"\\x{ord(character) - 0xDC00:02x}" if "\udc80" <= character <= "\udcff" else ascii(character)[1:-1]
 
 
+@contextmanager
+def without_warnings() -> Iterator[None]:
+    """Within the block, and on this thread alone, dsink gives no warning."""
+    token = _is_quiet.set(True)
+    try:
+        yield
+    finally:
+        _is_quiet.reset(token)
+
+
+@contextmanager
+def ignoring(category: type[Warning]) -> Iterator[None]:
+    """Ignore a library's warnings. Two threads that changed Python's filters at once would leave them changed."""
+    with _filters_lock, warnings.catch_warnings(action="ignore", category=category):
+        yield
+
+
 def warn(message: str) -> None:
     """Give a DsinkWarning that points at the line which called dsink, however deep in dsink it arises."""
+    if _is_quiet.get():
+        return
     frame = inspect.currentframe()
     stacklevel = 1
     while frame is not None:

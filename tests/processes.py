@@ -23,6 +23,13 @@ def run(*arguments, **options):
     return subprocess.run(command(*arguments), capture_output=True, text=True, timeout=300, **options)
 
 
+def python(program):
+    """What a program prints in a new process, in which it must succeed."""
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=300)
+    assert ended.returncode == 0, ended.stderr
+    return ended.stdout
+
+
 @contextmanager
 def started(*arguments, **options):
     """A dsink process that does not outlive the block."""

@@ -3,7 +3,6 @@
 import math
 import tempfile
 import time
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,7 +15,7 @@ from dsink.api.inputs import build_paired_problem, build_problem, require_list
 from dsink.api.options import DeviceName, Execution, Place, as_keywords
 from dsink.api.pairwise import pairwise
 from dsink.api.results.estimate import Choice, Estimate
-from dsink.errors import DsinkWarning, InputError
+from dsink.errors import InputError, without_warnings
 from dsink.problem.matrix import Problem
 from dsink.problem.settings import (
     DEFAULT_MAX_ITER,
@@ -244,6 +243,6 @@ def _time_one_pair(problem: Problem, settings: Settings, rows: Rows) -> float:
     else:
         smallest_row = sparse.csr_array(([1.0], ([0], rows.indices[:1])), (1, problem.bins))
     began = time.perf_counter()
-    with warnings.catch_warnings(action="ignore", category=DsinkWarning):
+    with without_warnings():
         pairwise(smallest_row, cost=cost, **as_keywords(settings), workers=1, device="cpu", progress=False)
     return time.perf_counter() - began

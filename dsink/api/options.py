@@ -8,6 +8,8 @@ import os
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
+from dsink.errors import InputError
+from dsink.problem.clusters import MAX_WORKERS
 from dsink.problem.settings import one_of, positive_count
 
 DeviceName = Literal["auto", "cpu", "gpu"]
@@ -41,10 +43,15 @@ class Execution:
 
     def checked(self) -> "Execution":
         """These options as plain Python values. Raises `InputError` for one that cannot be used."""
+        workers = positive_count(self.workers, "workers")
+        if workers and workers > MAX_WORKERS:
+            raise InputError(
+                f"workers is {workers:,}, and the limit is {MAX_WORKERS:,}; more than one a core gain nothing"
+            )
         return replace(
             self,
             max_iter=positive_count(self.max_iter, "max_iter"),
-            workers=positive_count(self.workers, "workers"),
+            workers=workers,
             device=one_of(self.device, "device", DeviceName),
         )
 

@@ -7,9 +7,6 @@ token identifies the run to its workers. Nothing here depends on the kind of job
 
 import logging
 import math
-import shutil
-import tempfile
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -25,6 +22,7 @@ from dsink.problem.matrix import Problem
 from dsink.problem.settings import DEFAULT_MAX_ITER
 from dsink.runtime.clusters.connect import (
     ClusterChoice,
+    can_write,
     connect,
     ends_with_this_process,
     is_on_this_machine,
@@ -41,6 +39,7 @@ from dsink.storage.mending import mend
 from dsink.storage.progress import TileProgress
 from dsink.storage.space import disk_bytes, require_room
 from dsink.storage.store import Store
+from dsink.storage.temporary import TemporaryFolder
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +47,10 @@ ResultType = TypeVar("ResultType", bound=StoredResult)
 
 # Reading the inputs can take minutes, so it is put off until the cluster and the form of `out` have been checked.
 ProblemReader = Callable[[], Problem]
+
+
+class UnsharedFolderError(InputError):
+    """The cluster's workers cannot write to this machine's temporary folder."""
 
 
 def compute(
@@ -61,10 +64,10 @@ def compute(
     with running(execution) as runner:
         folder = None
         if out is None:
-            if not is_on_this_machine(runner.cluster):
-                raise InputError("a job on a cluster needs out=, a place that every worker can reach")
             folder = TemporaryFolder()
             out = folder.path
+            if not can_write(runner.cluster, out):
+                raise UnsharedFolderError("a job on this cluster needs out=, a place that every worker can reach")
         with runner.claim_store(read_problem, out, storing) as (store, token):
             try:
                 return result_type(runner.finish(store, token), keep_alive=folder)
@@ -121,8 +124,8 @@ class Runner:
         """Solve the unfinished tiles, with the driver in this process."""
         store, progress, task = self._prepare(store, token)
         if task is not None:
-            with open_cluster(self.cluster, task.device) as handle, showing_progress(self.execution.progress) as show:
-                Driver(progress, task, handle, show).run()
+            with open_cluster(self.cluster, task.device) as tasks, showing_progress(self.execution.progress) as show:
+                Driver(progress, task, tasks, show).run()
         warn_of_unusual_values(progress.status(running=False))
         return store
 
@@ -149,11 +152,3 @@ class Runner:
         core_seconds = (manifest.pair_seconds or math.inf) * manifest.tiling.count_pairs(pending)
         device = device_for(manifest.settings, self.execution.device, core_seconds)
         return store, progress, TaskSpec(store.files.url, manifest.job_id, token, device)
-
-
-class TemporaryFolder:
-    """A folder that is removed when nothing refers to it. A pickled copy does not remove it."""
-
-    def __init__(self) -> None:
-        self.path = tempfile.mkdtemp(prefix="dsink-")
-        weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)

@@ -8,14 +8,25 @@ from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
+from dsink.devices.forks import after_fork
+
 _blas_lock = threading.Lock()
 _blas_controller = cache(ThreadpoolController)
 _blas_limits: list[Any] = []  # One for each task that is solving. The first knows the limits from before any task.
 
 
+@after_fork
+def _lift_limits() -> None:
+    global _blas_lock
+    _blas_lock = threading.Lock()
+    if _blas_limits:
+        _blas_limits[0].restore_original_limits()
+        _blas_limits.clear()
+
+
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """Limit BLAS to one thread: Dask runs a task on each core, and a product's bits may depend on the threads.
+    """Limit BLAS to one thread: a task runs on each core, and a product's bits may depend on the threads.
 
     The limit applies to the whole process, so it is lifted only when the last task ends.
     """

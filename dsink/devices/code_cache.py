@@ -19,10 +19,15 @@ import numba
 from numba.core import config, serialize
 from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
+from numba.core.compiler_lock import global_compiler_lock
 from numba.misc.appdirs import user_cache_dir
+
+from dsink.devices.forks import hold_over_forks
 
 _SUFFIX = ".nbc"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+hold_over_forks(global_compiler_lock._lock)  # Another thread may be compiling.
 
 
 def cached(dispatcher: Any) -> Any:

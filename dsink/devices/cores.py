@@ -7,9 +7,18 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from queue import Empty, SimpleQueue
 
+from dsink.devices.forks import after_fork
+
 _cores: ContextVar[int] = ContextVar("cores", default=1)
 _lock = threading.Lock()
 _busy_threads = 0  # In this process: those inside `sharing_cores`, and those that are helping them.
+
+
+@after_fork
+def _forget_threads() -> None:
+    global _lock, _busy_threads
+    _lock = threading.Lock()
+    _busy_threads = 0
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """An NVIDIA card through CuPy: its limits, its memory and its compiled kernels."""
 
 import ctypes
+import os
 import threading
 import weakref
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
@@ -60,9 +61,17 @@ def load_cupy() -> Any:
     return cupy
 
 
-@cache
 def visible_cards() -> tuple["CudaDevice", ...]:
     """This process's cards, of which there is at least one. None is given a CUDA context yet."""
+    cards, found_by = _find_cards()
+    if found_by != os.getpid():
+        raise NoGpuError('CUDA cannot be used after a fork; start this process by "spawn", or before the first job')
+    return cards
+
+
+@cache
+def _find_cards() -> tuple[tuple["CudaDevice", ...], int]:
+    """The cards, and the process that started CUDA."""
     cupy = load_cupy()
     try:
         cards = tuple(CudaDevice(cupy, index) for index in range(cupy.cuda.runtime.getDeviceCount()))
@@ -70,7 +79,7 @@ def visible_cards() -> tuple["CudaDevice", ...]:
         cause = str(error)
     else:
         if cards:
-            return cards
+            return cards, os.getpid()
         cause = "the count is 0"
     raise NoGpuError(
         f"CUDA sees no card ({cause}); check CUDA_VISIBLE_DEVICES, and install the extra, cuda12 or cuda13, "

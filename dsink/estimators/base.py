@@ -1,8 +1,9 @@
 """What every estimator's `fit` keeps, so that later rows are measured exactly as the training rows were."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from sklearn.base import BaseEstimator, TransformerMixin
@@ -11,10 +12,14 @@ from sklearn.utils.validation import check_is_fitted
 from dsink.api.index import Index, contents_of
 from dsink.api.inputs import collection
 from dsink.api.options import Execution, as_keywords
-from dsink.errors import InputError
+from dsink.api.run import UnsharedFolderError
+from dsink.errors import InputError, warn
+from dsink.problem.clusters import Local
 from dsink.problem.settings import Negatives, Settings, UnknownBins
 from dsink.problem.sizing import pair_seconds
 from dsink.samples.base import Collection
+
+T = TypeVar("T")
 
 EXECUTION_PARAMETERS = ("max_iter", "workers", "device", "progress")
 MAX_INDEX_SECONDS = 1.0  # More of one core's work than this repays the start of a job.
@@ -78,6 +83,17 @@ class TrainingRowsTransformer(TransformerMixin, BaseEstimator):
         execution = {name: getattr(self, name) for name in EXECUTION_PARAMETERS}
         execution["max_iter"] = self.max_iter or contents.max_iter
         return {**collections, "cost": contents.labeled_cost, **as_keywords(self._settings), **execution}
+
+    def _run(self, job: Callable[..., T], **arguments: Any) -> T:
+        """Run a job that keeps no store: on the active Dask client if its workers can take one, or else here."""
+        try:
+            return job(**arguments)
+        except UnsharedFolderError:
+            warn(
+                "the workers of the Dask client cannot write to this machine's temporary folder, so the estimator "
+                "solves here; to use them, set TMPDIR to a folder that they share"
+            )
+        return job(**arguments, cluster=Local())
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """The name of each output column.

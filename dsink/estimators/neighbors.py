@@ -127,7 +127,7 @@ class SinkhornNeighbors(TrainingRowsTransformer):
             A square graph. Each row holds itself at distance 0, and then its `n_neighbors` nearest.
         """
         self.fit(X)
-        return neighbors(**self._job_arguments(), k=self.n_neighbors).to_sparse()
+        return self._run(neighbors, **self._job_arguments(), k=self.n_neighbors).to_sparse()
 
     def transform(self, X: Any) -> sparse.csr_matrix:
         """Find the training rows that are nearest to each new row.
@@ -145,4 +145,4 @@ class SinkhornNeighbors(TrainingRowsTransformer):
         rows = self._new_rows(X)
         if self._suits_index(rows):
             return self.index_.query(rows, self.n_neighbors + 1).to_sparse()
-        return neighbors(**self._job_arguments(rows), k=self.n_neighbors + 1).to_sparse()
+        return self._run(neighbors, **self._job_arguments(rows), k=self.n_neighbors + 1).to_sparse()

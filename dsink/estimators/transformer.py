@@ -1,6 +1,5 @@
 """Histograms in, and their distances to the training rows out, or a kernel of those distances."""
 
-import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -11,7 +10,7 @@ import numpy as np
 from dsink.analysis.kernels import Kernel
 from dsink.api.options import DeviceName, Place
 from dsink.api.pairwise import pairwise
-from dsink.errors import BusyError, DsinkWarning
+from dsink.errors import BusyError, without_warnings
 from dsink.estimators.base import TrainingRowsTransformer
 from dsink.problem.settings import Dtype, Negatives, UnknownBins, Value, one_of
 from dsink.samples.base import Collection
@@ -203,11 +202,11 @@ class SinkhornTransformer(TrainingRowsTransformer):
             # If a parallel search is writing the same store, this one solves the matrix without the cache.
             with suppress(BusyError):
                 return pairwise(**job, out=Path(self.cache, f"{self._cache_key(job)}.zarr")).to_numpy()
-        return pairwise(**job).to_numpy()
+        return self._run(pairwise, **job).to_numpy()
 
     def _cache_key(self, job: dict[str, Any]) -> str:
         """The name of a job's store. Any change to it, or to `repr(Settings)`, orphans every user's cache."""
-        with warnings.catch_warnings(action="ignore", category=DsinkWarning):  # The job will give them.
+        with without_warnings():  # The job will give them.
             sides = [job["cost"].place(job[side]) for side in ("x", "y") if side in job]
             contents = [(rows.stats.digest, rows.ids) for rows in sides]
         return joblib.hash((contents, job["cost"].cost.digest(), repr(self._settings)))

@@ -8,6 +8,8 @@ import msgspec
 from dsink.errors import InputError
 from dsink.problem.tables import FileName, checked_table
 
+MAX_WORKERS = 1024  # On one machine.
+
 Count = Annotated[int, msgspec.Meta(ge=1)]
 
 
@@ -18,7 +20,7 @@ class Table(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
 class Local(Table, tag="local", frozen=True):
     """Workers that dsink starts as threads of the calling process."""
 
-    workers: Count | None = None
+    workers: Annotated[int, msgspec.Meta(ge=1, le=MAX_WORKERS)] | None = None
 
 
 class Address(Table, tag="address", frozen=True, kw_only=True):

@@ -4,11 +4,10 @@ A file is read one element at a time, because `anndata.read_h5ad` loads every la
 AnnData 0.7, a table was one array of records, and so were `obsm` and `varm`; `raw` was kept as `raw.X` and `raw.var`.
 """
 
-import warnings
 from pathlib import Path
 from typing import Any
 
-from dsink.errors import InputError
+from dsink.errors import InputError, ignoring
 from dsink.extras import optional
 from dsink.labels import as_text
 from dsink.readers.files import checked_source, parsing, pick
@@ -109,7 +108,7 @@ def _holds_array(root: Any, place: str) -> bool:
 
 def _read_element(element: Any) -> Any:
     anndata = optional("anndata", "formats")
-    with warnings.catch_warnings(action="ignore", category=anndata.OldFormatWarning):
+    with ignoring(anndata.OldFormatWarning):
         return anndata.io.read_elem(element)
 
 

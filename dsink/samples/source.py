@@ -1,5 +1,7 @@
 """Matrices that are too large to load, read from disk a block of rows at a time."""
 
+import os
+import sys
 import tempfile
 import threading
 import weakref
@@ -150,6 +152,9 @@ class _ScratchFile:
 
     def read(self, offset: int, size: int) -> bytearray:
         buffer = bytearray(size)
+        if sys.platform != "win32":  # Forked processes share the file's position, so none may move it to read.
+            os.preadv(self._file.fileno(), [buffer], offset)
+            return buffer
         with self._lock:
             self._file.seek(offset)
             self._file.readinto(buffer)

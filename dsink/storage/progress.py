@@ -191,18 +191,23 @@ class TileProgress:
 
     def enter(self, tile: Tile, record: Record | None) -> None:
         """Note that `tile` is finished with this record, or with None that it is not finished."""
-        already_added = self.done[tile] and not self._is_retryable(tile)
+        is_added = self.done[tile] and not self._is_retryable(tile)
+        has_stats = record is not None and record.stats != TileStats()
+        is_retryable = record is not None and record.stats.max_iter > 0
+        final = self._final
+        if record and not is_retryable and not is_added:
+            final = total_stats([final, record.solvers])
+        # Ctrl-C can arrive at any call, and the summary is then saved. So nothing is called between these changes.
+        self._final = final
         self.done[tile] = record is not None
-        self.stats.pop(tile, None)
-        self._retryable.pop(tile, None)
-        if record is None:
-            return
-        if record.stats != TileStats():
+        if record is not None and has_stats:
             self.stats[tile] = record.stats
-        if self._is_retryable(tile):
+        elif tile in self.stats:
+            del self.stats[tile]
+        if record is not None and is_retryable:
             self._retryable[tile] = record.solvers
-        elif not already_added:
-            self._final = total_stats([self._final, record.solvers])
+        elif tile in self._retryable:
+            del self._retryable[tile]
 
     def pending(self, max_iter: int) -> np.ndarray:
         """A mask of the tiles that are unfinished, or have pairs that this `max_iter` may now solve."""

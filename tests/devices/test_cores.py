@@ -3,10 +3,10 @@
 import threading
 
 import pytest
-from distributed import Client
 
 from dsink.devices.cores import run_on_idle_cores, sharing_cores
-from dsink.runtime.clusters.local import local_cluster, worker_cores
+from dsink.runtime.clusters.local import LocalTasks
+from dsink.runtime.current import current_worker
 from dsink.solvers.base import never_cancelled
 
 
@@ -49,7 +49,12 @@ def test_an_error_on_a_borrowed_core_reaches_the_task():
 
 
 def test_a_worker_has_its_own_threads_or_those_of_all_of_dsinks_cluster(client):
-    assert worker_cores() == 1
-    assert client.submit(worker_cores, pure=False).result() == 1
-    with local_cluster(3, "cpu") as cluster, Client(cluster, set_as_default=False) as own:
-        assert own.submit(worker_cores, pure=False).result() == 3
+    def cores():
+        return current_worker().cores
+
+    assert cores() == 1
+    assert client.submit(cores, pure=False).result() == 1
+    own = LocalTasks(3, "cpu")
+    own.start("local-2", cores)
+    assert own.next_outcome(60).value == 3
+    own.close([], int)

@@ -73,12 +73,12 @@ class Machine:
     @contextmanager
     def installed(self):
         """Make these the cards that this process finds."""
-        gpu.visible_cards.cache_clear()
+        gpu._find_cards.cache_clear()
         try:
             with mock.patch.object(gpu, "load_cupy", lambda: self.cupy):
                 yield self
         finally:
-            gpu.visible_cards.cache_clear()
+            gpu._find_cards.cache_clear()
 
     @property
     def current(self):

@@ -59,7 +59,7 @@ def no_cards():
     def load_cupy():
         raise gpu.NoGpuError("this machine has no NVIDIA driver; install one, and then dsink's cuda12 or cuda13 extra")
 
-    gpu.visible_cards.cache_clear()
+    gpu._find_cards.cache_clear()
     with mock.patch.object(gpu, "load_cupy", load_cupy):
         yield
 

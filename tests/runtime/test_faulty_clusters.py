@@ -133,6 +133,21 @@ def test_an_adaptive_cluster_grows_from_nothing_and_is_left_with_no_tasks(images
         wait_until(lambda: not cluster.scheduler.tasks)
 
 
+def test_an_adaptive_cluster_is_shown_all_the_time_that_is_left(digits, store, on_tile):
+    on_tile(lambda worker, tile: time.sleep(0.3))  # So 1,275 tiles take over six minutes.
+    with threads(1) as cluster, ThreadPoolExecutor() as pool:
+
+        async def wanted():
+            return cluster.scheduler.adaptive_target("60s")
+
+        running = pool.submit(dsink.pairwise, digits[:400], tile=8, out=store, cluster=cluster)
+        try:
+            wait_until(lambda: cluster.sync(wanted) >= 4, 120)
+        finally:
+            dsink.cancel(store)
+        assert "cancelled" in str(running.exception(120))
+
+
 def test_workers_join_and_leave(images, expected, store, on_tile):
     solved, hurry = Counter(), threading.Event()
     on_tile(lambda worker, tile: (solved.update([worker]), hurry.wait(0.5)))

@@ -5,7 +5,6 @@ import shutil
 import signal
 
 import numpy as np
-import psutil
 import pytest
 from distributed import Client, LocalCluster
 
@@ -97,13 +96,11 @@ def test_a_kill_while_rows_are_added_to_an_index(digits, store, sync):
     assert dsink.Index.open(store).query(digits[6:12], k=1).indices.ravel().tolist() == [*range(6, 12)]
 
 
-def test_a_run_holds_its_store_and_listens_only_on_loopback(long_job, store, client):
+def test_a_run_holds_its_store_(long_job, store, client):
     arguments, expected = long_job
     with started(*arguments, "-o", store) as process:
         wait_until(lambda: records(store))
         process.send_signal(signal.SIGSTOP)
-        listening = [link.laddr.ip for link in psutil.Process(process.pid).net_connections() if link.status == "LISTEN"]
-        assert set(listening) == {"127.0.0.1"}
         assert dsink.status(store).state == "running"
         for second in (
             lambda: dsink.resume(store, cluster=client),

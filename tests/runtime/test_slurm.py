@@ -7,17 +7,18 @@ import signal
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
-from distributed import Client
 
 import dsink
 from dsink.problem.clusters import Slurm
 from dsink.runtime.clusters import allocations
-from dsink.runtime.clusters.slurm import slurm_cluster
+from dsink.runtime.clusters.slurm import slurm_tasks
 from dsink.storage.files import files_at
 from dsink.storage.lease import live_holder
 from tests.processes import records, run, started
@@ -76,13 +77,21 @@ def test_jobs_of_several_processes_finish_a_matrix(digits, store, tmp_path):
     wait_until(lambda: not queue())
 
 
-def test_workers_run_without_the_profiler_that_can_deadlock_python(tmp_path, monkeypatch):
+def test_no_process_shows_its_work_over_http_or_runs_the_profiler_that_can_deadlock_python(tmp_path, monkeypatch):
     monkeypatch.setenv("DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED", "True")
     spec = Slurm(cores=1, memory="2GB", host="127.0.0.1", logs=str(tmp_path / "logs"))
-    with slurm_cluster(spec) as jobs, Client(jobs.cluster, set_as_default=False) as client:
+    with slurm_tasks(spec) as jobs:
+        client = jobs.client
         jobs.cluster.scale(jobs=1)
         client.wait_for_workers(1, timeout=120)
         (callbacks,) = client.run(lambda dask_worker: list(dask_worker.periodic_callbacks)).values()
+        (port,) = client.run(lambda dask_worker: dask_worker.http_server.port).values()
+        for page in ("/", "/status", "/health", "/metrics"):
+            with closing(HTTPConnection("127.0.0.1", port)) as worker:
+                worker.request("GET", page)
+                assert worker.getresponse().status == 404
+        listening = {link.laddr.port for link in psutil.Process().net_connections() if link.status == "LISTEN"}
+        assert jobs.cluster.scheduler.http_server.port not in listening
     assert "heartbeat" in callbacks and "profile" not in callbacks
     wait_until(lambda: not queue())
 

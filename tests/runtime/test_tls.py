@@ -11,7 +11,7 @@ from contextlib import closing
 import pytest
 from tornado.iostream import SSLIOStream
 
-import dsink.runtime.worker.task  # noqa: F401 - All that a scheduler does is to import it.
+from dsink.runtime.clusters import tls
 from tests.services import certificates
 
 SYSTEM_LIBRARY, BROKEN_PIPE = 2, 32
@@ -49,7 +49,13 @@ def test_a_healthy_connection_outlives_a_broken_one(tmp_path):
         leave_an_error()
         stream.close()
 
+    unguarded = dict(vars(SSLIOStream))
+    tls.guard("a run")
+    tls.guard("another")
+    tls.release("a run")
     asyncio.run(write_to_nobody())
+    tls.release("another")
+    assert vars(SSLIOStream) == unguarded
     with closing(healthy), closing(its_peer):
         healthy.setblocking(False)
         with pytest.raises(ssl.SSLWantReadError):

@@ -4,22 +4,19 @@ import asyncio
 import os
 import signal
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import dask
 import numpy as np
 import pytest
-from distributed import LocalCluster, Scheduler, Status, Worker, get_worker
+from distributed import LocalCluster, Scheduler, Status, Worker
 
 import dsink
 from dsink.cli import main
-from dsink.runtime.clusters.local import local_cluster
-from dsink.runtime.driver import client as task_client
-from dsink.runtime.worker.matrix import MatrixContext
-from tests.processes import LOOPBACK, read_records, records, started
-from tests.services import ROOT, certificates, wait_until
+from dsink.runtime.clusters import dask_tasks
+from tests.processes import LOOPBACK, records, started
+from tests.services import ROOT, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:Mismatched versions")
 OLD_DASK = {"packages": {"python": "3.9.1.final.0", "dask": "2024.1.0", "distributed": "2024.1.0"}}
@@ -51,42 +48,22 @@ def status_once(store, waiting_for):
     return wait_until(lambda: waiting_for in ((status := dsink.status(store)).waiting_for or "") and status)
 
 
-def test_local_workers_run_without_the_profiler_that_can_deadlock_python():
-    with dask.config.set({"distributed.worker.profile.enabled": True}), local_cluster(1, "cpu") as own:
-        (worker,) = own.workers.values()
-        assert "heartbeat" in worker.periodic_callbacks and "profile" not in worker.periodic_callbacks
-
-
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGSTOP")
 def test_a_local_run_goes_on_after_it_was_suspended(digits, store, tmp_path, capsys):
     np.save(tmp_path / "x.npy", digits)
-    impatient = {f"DASK_DISTRIBUTED__SCHEDULER__{limit}": "1s" for limit in ("WORKER_TTL", "IDLE_TIMEOUT")}
     endless = ["--tile", 4, "--tol", 1e-9, "--workers", 1]
-    with started("run", tmp_path / "x.npy", "-o", store, *endless, env=os.environ | impatient) as process:
+    with started("run", tmp_path / "x.npy", "-o", store, *endless) as process:
         wait_until(lambda: records(store))
         process.send_signal(signal.SIGSTOP)
         status_once(store, "suspended")
         assert main(["status", str(store)]) == 0
         assert f"waiting for process {process.pid}, which is suspended" in capsys.readouterr().out
-        time.sleep(6)  # Dask allows ten heartbeats, however short its limit.
         done = dsink.status(store).tiles_done
         process.send_signal(signal.SIGCONT)
         wait_until(lambda: dsink.status(store).tiles_done > done + 512 or process.poll() is not None)  # Two tasks.
         process.send_signal(signal.SIGHUP)
         assert process.wait(120) == 128 + signal.SIGHUP
     assert not os.listdir(store / "work/lease")
-
-
-def test_a_local_run_that_has_lost_its_workers_does_not_wait_for_more(digits, store, monkeypatch):
-    def close_the_worker(*_):
-        worker = get_worker()
-        worker.loop.add_callback(worker.close, executor_wait=False)
-        wait_until(lambda: worker.status == Status.closed)
-        yield from ()
-
-    monkeypatch.setattr(MatrixContext, "solve", close_the_worker)
-    with pytest.raises(dsink.JobError, match="closed every worker"):
-        dsink.pairwise(digits[:8], out=store, workers=1)
 
 
 def test_a_paused_worker_is_named_and_waited_for(cluster, digits, store):
@@ -135,7 +112,7 @@ def test_a_scheduler_of_another_dask_is_named(cluster, digits, store, request_na
 
 @pytest.mark.parametrize("is_cancelled", [False, True])
 def test_a_silent_scheduler_is_waited_for(cluster, digits, store, monkeypatch, is_cancelled):
-    monkeypatch.setattr(task_client, "SLOW_ANSWER_SECONDS", 0)
+    monkeypatch.setattr(dask_tasks, "SLOW_ANSWER_SECONDS", 0)
     may_answer = threading.Event()
 
     async def answer_late():
@@ -152,15 +129,8 @@ def test_a_silent_scheduler_is_waited_for(cluster, digits, store, monkeypatch, i
     assert dsink.status(store).state == ("cancelled" if is_cancelled else "complete")
 
 
-@pytest.mark.parametrize("has_certificates", [False, True])
-def test_a_local_run_works_with_a_clusters_tls_settings(digits, store, tmp_path, recwarn, has_certificates):
-    if has_certificates:
-        certificates(tmp_path / "certs")
-    lines = (ROOT / "cluster" / "tls.env").read_text().replace("/certs", str(tmp_path / "certs")).split()
+def test_a_local_run_ignores_a_clusters_tls_settings(digits, store):
+    lines = (ROOT / "cluster" / "tls.env").read_text().split()
     settings = dask.config.collect_env(dict(line.split("=") for line in lines))
-    merged = dask.config.merge(dask.config.config, settings)["distributed"]["comm"]
-    with dask.config.set({"distributed.comm": merged}):
-        dsink.pairwise(digits[:8], out=store, workers=1)
-    (record,) = read_records(store).values()
-    assert ("tls://127.0.0.1" if has_certificates else "tcp://127.0.0.1") in record["worker"]
-    assert any("requires TLS" in str(warning.message) for warning in recwarn) != has_certificates
+    with dask.config.set({"distributed.comm": dask.config.merge(dask.config.config, settings)["distributed"]["comm"]}):
+        assert dsink.pairwise(digits[:8], out=store, workers=1).status().state == "complete"

@@ -6,8 +6,10 @@ import numpy as np
 
 from dsink.errors import IncompleteError
 from dsink.problem.flags import Flag
+from dsink.storage.files import files_at
 from dsink.storage.progress import Status, current_status
 from dsink.storage.store import Store
+from dsink.storage.temporary import TemporaryFolder
 
 REASONS = np.array([flag.reason for flag in Flag])
 FAILED_PAIR = [("row", np.int64), ("column", np.int64), ("reason", REASONS.dtype)]
@@ -137,5 +139,7 @@ def flagged_records(rows: np.ndarray, columns: np.ndarray, flags: np.ndarray, er
 
 
 def _restore(kind: type[StoredResult], files: Any, manifest: Any, partial: bool, keep_alive: Any) -> StoredResult:
-    """Unpickle a result."""
+    """Unpickle a result. One in a temporary folder has brought a copy of it."""
+    if isinstance(keep_alive, TemporaryFolder):
+        files = files_at(keep_alive.path)
     return kind(Store(files, manifest), partial, keep_alive)

@@ -20,6 +20,7 @@ from dsink.devices import require_memory
 from dsink.errors import IncompleteError, InputError, StoreError
 from dsink.extras import optional
 from dsink.problem.neighborhood import Neighborhood
+from dsink.storage.temporary import Borrowed
 from dsink.tiling import Tile
 
 DASK_CHUNK_SIDE = 2048  # Whole tiles are joined into chunks of at most this side.
@@ -230,7 +231,8 @@ class Result(StoredResult):
         if not self._partial:
             self._require_complete()
         side = max(1, DASK_CHUNK_SIDE // self._tiling.size) * self._tiling.size
-        return dask.array.from_array(self, chunks=side, name=False, fancy=False, meta=np.empty((0, 0), self.dtype))
+        source = Result(self._store, self._partial, Borrowed(self._keep_alive))  # No graph carries the matrix.
+        return dask.array.from_array(source, chunks=side, name=False, fancy=False, meta=np.empty((0, 0), self.dtype))
 
     def to_xarray(self) -> Any:
         """The matrix as a lazy array with the ids. It needs the `formats` extra.

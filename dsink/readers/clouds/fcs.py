@@ -3,7 +3,6 @@
 import io
 import re
 import struct
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dsink.errors import InputError
+from dsink.errors import InputError, ignoring
 from dsink.extras import optional
 from dsink.headings import CLOCK
 from dsink.labels import listed
@@ -39,7 +38,7 @@ def read_fcs(path: Path, hints: Hints) -> PointTable:
     """The events on a linear scale, with the file's gains and, unless the user says not, its compensation."""
     flowio = optional("flowio", "fcs")
     faults = (flowio.exceptions.FlowIOException, LookupError, NotImplementedError, TypeError, struct.error)
-    with parsing(path, "FCS", *faults), open_bytes(path) as file, warnings.catch_warnings(action="ignore"):
+    with parsing(path, "FCS", *faults), open_bytes(path) as file, ignoring(Warning):
         contents = _without_empty_values(file.read())
         # Where the two records of the data's place differ, or are one too high, the number of events settles it.
         options = {"ignore_offset_error": True, "ignore_offset_discrepancy": True, "nextdata_offset": 0}

@@ -8,12 +8,15 @@ import math
 import os
 import subprocess
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import psutil
+from distributed import Client
 
 from dsink.errors import JobError
 from dsink.problem.clusters import Slurm
+from dsink.runtime.clusters.dask_tasks import DaskTasks
+from dsink.runtime.driver.tasks import Demand
 
 POLL_SECONDS = 10.0  # Between looks at the queue, which a whole site shares.
 MAX_FAILED_POLLS = 3  # That find a job ended before its worker connected, with no worker in between.
@@ -26,21 +29,24 @@ class JobId(NamedTuple):
     cluster: str | None
 
 
-class Allocations:
-    """The Slurm jobs of one run. Each is known by the name that dask-jobqueue gave it."""
+class SlurmTasks(DaskTasks):
+    """The tasks of one run, and its Slurm jobs. Each job is known by the name that dask-jobqueue gave it."""
 
-    def __init__(self, cluster: Any, spec: Slurm) -> None:
-        self.cluster = cluster
+    def __init__(self, client: Client, spec: Slurm) -> None:
+        super().__init__(client)
+        self.cluster = client.cluster
         self.spec = spec
         self._ever_connected: set[str] = set()  # The jobs that a worker has come from.
         self._failed_polls = 0
         self._next_poll = 0.0
         self._refusal = ""  # Why sbatch last refused a job, until the next poll.
-        self.waiting_for = "Slurm to start a job"  # What the run waits for, if it has no worker.
+        self.waiting_for = "Slurm to start a job"
 
-    def scale(self, tiles: int, thread_seconds: float) -> str | None:
-        """Ask for jobs and give them back, to suit the work that is left. Returns any trouble to report."""
+    def show_demand(self, demand: Demand) -> str | None:
+        """Ask for jobs and give them back, to suit the work that is left."""
         spec = self.spec
+        tiles = demand.waiting_tiles + demand.running_tiles
+        thread_seconds = tiles * demand.tile_seconds
         threads = 1 if spec.gpu else spec.cores
         useful = min(math.ceil(tiles / threads), math.ceil(thread_seconds / threads / spec.seconds_per_job))
         wanted = min(max(useful, spec.min_jobs, 1), spec.max_jobs)

@@ -5,11 +5,8 @@ its process sees, which is how dask-cuda and Slurm give out theirs.
 """
 
 import math
-from collections.abc import Iterable
-from weakref import WeakKeyDictionary
 
 from dask.system import CPU_COUNT
-from distributed import Worker
 
 from dsink.devices import Device, cards_for
 from dsink.devices.gpu import THREADS_PER_GPU
@@ -19,8 +16,6 @@ from dsink.problem.settings import Settings
 from dsink.runtime.current import current_worker
 
 SMALL_JOB_SECONDS = 10.0  # Of one core. Compiling and testing a card's kernels may take as long.
-
-_gpu_index: WeakKeyDictionary[Worker, int] = WeakKeyDictionary()
 
 
 def device_for(settings: Settings, wanted: str, core_seconds: float = math.inf) -> str:
@@ -37,7 +32,7 @@ def device_for(settings: Settings, wanted: str, core_seconds: float = math.inf) 
 
 
 def local_layout(workers: int | None, wanted: str) -> tuple[int, int]:
-    """The number of workers in dsink's own cluster, and of threads in each."""
+    """The number of dsink's own workers, and of threads in each."""
     gpus = cards_for(wanted)
     if gpus:
         from dsink.solvers.selftest import trusted_device
@@ -47,14 +42,8 @@ def local_layout(workers: int | None, wanted: str) -> tuple[int, int]:
     return workers or CPU_COUNT, 1
 
 
-def assign_gpus(workers: Iterable[Worker]) -> None:
-    """Give the workers of this process its GPUs, in turn."""
-    _gpu_index.update({worker: index for index, worker in enumerate(workers)})
-
-
 def worker_device(wanted: str) -> tuple[Device, tuple[str, ...]]:
     """The device of the worker that calls this, self-tested on first use, and what the user must be told about it."""
     from dsink.solvers.selftest import trusted_device
 
-    worker = current_worker()
-    return trusted_device(wanted, _gpu_index.get(worker, 0) if worker else 0)
+    return trusted_device(wanted, current_worker().gpu)

@@ -1,97 +1,84 @@
-"""dsink's own cluster, whose workers are threads of this process.
+"""dsink's own workers, which are threads of this process.
 
-The solvers release the GIL, so threads lose nothing. They also start at once, and need no `__main__` guard.
+The solvers release the GIL, so threads lose nothing. They start at once, need no `__main__` guard, and listen nowhere.
+A Dask scheduler would let any user of the machine run code in this process, and would not survive a fork.
 """
 
-import asyncio
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
-from weakref import WeakKeyDictionary
+import itertools
+import queue
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
-import dask
-from distributed import LocalCluster, Security, Worker
-
-from dsink.errors import warn
-from dsink.runtime.clusters.gpus import assign_gpus, local_layout
-from dsink.runtime.current import current_worker
+from dsink.errors import JobError
+from dsink.runtime.clusters.gpus import local_layout
+from dsink.runtime.current import WorkerFacts, become_worker
+from dsink.runtime.driver.tasks import Outcome, Tasks
 
 # A stopped job waits this long for its tasks. One in a long library call is left to end at its solver's next check.
 TASK_END_SECONDS = 1.0
 
-# The driver places every task itself, and nobody reads these measurements, so none of this is worth its CPU time.
-NO_MONITORING = {
-    "distributed.scheduler.work-stealing": False,
-    "distributed.scheduler.active-memory-manager.start": False,
-    "distributed.admin.tick.interval": "1 s",
-    "distributed.admin.system-monitor.interval": "1 h",
-    "distributed.worker.profile.enabled": False,  # The profiler can also deadlock Python 3.11.
-    "distributed.admin.system-monitor.gil.enabled": False,
-}
-# The whole cluster is suspended with this process. On waking it must not take the silence for death or idleness.
-NO_TIME_LIMITS = {
-    "distributed.scheduler.worker-ttl": None,
-    "distributed.scheduler.idle-timeout": None,
-    "distributed.scheduler.no-workers-timeout": None,
-    "distributed.worker.lifetime.duration": None,
-}
-ROLES = ("scheduler", "worker", "client")
 
-_process_threads: WeakKeyDictionary[Worker, int] = WeakKeyDictionary()
+class LocalTasks(Tasks):
+    """Unless `workers` is given, there is one for each GPU, or else for each core. Threads start when needed."""
 
+    embedded = True
 
-@contextmanager
-def local_cluster(workers: int | None, device: str) -> Iterator[LocalCluster]:
-    """A cluster on loopback. Unless `workers` is given, it has one for each GPU, or else for each core."""
-    count, threads = local_layout(workers, device)
-    # This logger would report, with a traceback and after `silence_logs` has ended, a message that closing cut off.
-    logging.getLogger("distributed.batched").setLevel(logging.WARNING)
-    security = _security()
-    with dask.config.set(NO_MONITORING | NO_TIME_LIMITS):
-        cluster = LocalCluster(
-            n_workers=count,
-            threads_per_worker=threads,
-            processes=False,
-            memory_limit=0,  # The process's memory is the user's, and no reason to pause a worker.
-            security=security,
-            silence_logs=logging.CRITICAL,
-            # Dask listens on every interface, for HTTP too, unless it is told all of this.
-            host="127.0.0.1",
-            protocol="tls://" if security.require_encryption else "tcp://",
-            dashboard_address="127.0.0.1:0",
-            worker_dashboard_address="127.0.0.1:0",
-            scheduler_kwargs={"dashboard": False},
-        )
-    with cluster:
-        assign_gpus(cluster.workers.values())
-        _process_threads.update(dict.fromkeys(cluster.workers.values(), count * threads))
-        try:
-            yield cluster
-        except BaseException:
-            cluster.sync(_close_workers, cluster)
-            raise
+    def __init__(self, workers: int | None, device: str) -> None:
+        super().__init__()
+        count, self._threads_each = local_layout(workers, device)
+        cores = count * self._threads_each
+        self._workers = {f"local-{at}": _Worker(WorkerFacts(f"local-{at}", cores, gpu=at)) for at in range(count)}
+        self._calls: dict[str, Callable[[], Any]] = {}  # By the task's key, until its outcome is taken.
+        self._keys = map(str, itertools.count())
 
+    def start(self, worker: str, function: Callable[..., Any], *arguments: Any, urgent: bool = False) -> str:
+        chosen = self._workers[worker]
+        if len(chosen.threads) < self._threads_each:
+            # A daemon does not keep the process alive after Ctrl-C.
+            thread = threading.Thread(target=self._serve, args=[chosen], name=f"dsink-{worker}", daemon=True)
+            try:
+                thread.start()
+            except RuntimeError as error:
+                raise JobError(f"the system allows no more threads ({error}); give fewer workers") from None
+            chosen.threads.append(thread)
+        key = next(self._keys)
+        self._calls[key] = partial(function, *arguments)
+        chosen.waiting.put(key)
+        return key
 
-def _security() -> Security:
-    """TLS if Dask's configuration requires it. That is often meant for another cluster, whose files are not here."""
-    if dask.config.get("distributed.comm.require-encryption"):
-        try:
-            configured = Security()
-            if all(configured.get_listen_args(role)["ssl_context"] for role in ROLES):
-                return configured
-            cause = "it lacks a certificate for the scheduler, the workers or the client"
-        except (OSError, ValueError) as error:
-            cause = f"its certificates cannot be loaded ({error})"
-        warn(f"Dask's configuration requires TLS, but {cause}; the local cluster runs on loopback without it")
-    no_files = {f"tls_{role}_{part}": None for role in ROLES for part in ("cert", "key")}
-    return Security(require_encryption=False, tls_ca_file=None, **no_files)
+    def _serve(self, worker: "_Worker") -> None:
+        become_worker(worker.facts)
+        while (key := worker.waiting.get()) is not None:
+            if call := self._calls.get(key):
+                try:
+                    self._ended.put(Outcome(key, call(), None))
+                except BaseException as error:  # noqa: BLE001 - The driver judges it.
+                    self._ended.put(Outcome(key, None, error))
+
+    def drop(self, key: str) -> bool:
+        return self._calls.pop(key, None) is not None
+
+    def workers(self, active_only: bool) -> dict[str, int]:
+        return dict.fromkeys(self._workers, self._threads_each)
+
+    def close(self, workers: list[str], cleanup: Callable[..., None], *arguments: Any) -> None:
+        self._calls.clear()
+        threads = [(worker, thread) for worker in self._workers.values() for thread in worker.threads]
+        for worker, _ in threads:
+            worker.waiting.put(None)
+        cleanup(*arguments)
+        deadline = time.monotonic() + TASK_END_SECONDS
+        for _, thread in threads:
+            thread.join(max(deadline - time.monotonic(), 0))
 
 
-def worker_cores() -> int:
-    """How many cores the calling worker may use: its own threads or, in dsink's own cluster, those of every worker."""
-    worker = current_worker()
-    return _process_threads.get(worker, worker.state.nthreads) if worker else 1
+class _Worker:
+    """The threads that share a device, and the keys of the tasks that wait for them. None ends a thread."""
 
-
-async def _close_workers(cluster: LocalCluster) -> None:
-    await asyncio.gather(*(worker.close(timeout=TASK_END_SECONDS) for worker in cluster.workers.values()))
+    def __init__(self, facts: WorkerFacts) -> None:
+        self.facts = facts
+        self.threads: list[threading.Thread] = []
+        self.waiting: queue.SimpleQueue[str | None] = queue.SimpleQueue()

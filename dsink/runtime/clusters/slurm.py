@@ -21,10 +21,14 @@ from distributed.deploy.utils import nprocesses_nthreads
 from dsink.devices.gpu import THREADS_PER_GPU
 from dsink.errors import InputError
 from dsink.problem.clusters import Slurm
-from dsink.runtime.clusters.allocations import Allocations
+from dsink.runtime.clusters.allocations import SlurmTasks
+from dsink.runtime.clusters.clients import client_of
 
 HTTP_ADDRESS = "127.0.0.1:0"  # Dask's HTTP ports have no authentication, even beside TLS.
-NO_PROFILER = "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED=False"  # The profiler can deadlock Python 3.11.
+WORKER_SETTINGS = (
+    "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED=False "  # The profiler can deadlock Python 3.11.
+    "DASK_DISTRIBUTED__WORKER__HTTP__ROUTES=[]"  # A worker always has an HTTP port, which then serves nothing.
+)
 
 
 def _jobqueue() -> Any:
@@ -38,7 +42,7 @@ def _jobqueue() -> Any:
 
 
 def _job_class() -> type:
-    """dask-jobqueue's job, with no profiler, and cancelled on whichever cluster `--clusters` has sent it to."""
+    """dask-jobqueue's job, with dsink's settings, and cancelled on whichever cluster `--clusters` has sent it to."""
 
     class Job(_jobqueue().slurm.SLURMJob):  # type: ignore[misc]
         slurm_cluster: str | None = None
@@ -46,7 +50,7 @@ def _job_class() -> type:
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs)
             # A line in the prologue would displace the prologue of the user's Dask configuration.
-            self._command_template: str = f"{NO_PROFILER} {self._command_template}"
+            self._command_template: str = f"{WORKER_SETTINGS} {self._command_template}"
 
         def _job_id_from_submit_output(self, out: str) -> str:
             if elsewhere := re.search(r"\d(?: on cluster |;)([\w.-]+)", out):  # The second form is --parsable's.
@@ -70,7 +74,7 @@ def _job_options(spec: Slurm) -> dict[str, Any]:
         "job_name": "dsink",
         "job_extra_directives": [*spec.directives],
         "job_script_prologue": [*spec.prologue] or None,
-        "worker_extra_args": ["--dashboard-address", HTTP_ADDRESS],
+        "worker_extra_args": ["--no-dashboard", "--dashboard-address", HTTP_ADDRESS],
     }
     if spec.gpu:
         asks_for_gpu = any(line.startswith(("--gres", "--gpus", "-G")) for line in spec.directives)
@@ -113,7 +117,7 @@ def check_slurm(spec: Slurm) -> None:
 
 
 @contextmanager
-def slurm_cluster(spec: Slurm) -> Iterator[Allocations]:
+def slurm_tasks(spec: Slurm) -> Iterator[SlurmTasks]:
     """A scheduler in this process. It admits only holders of a certificate that is made for this run."""
     listen = {"interface": spec.interface} if spec.interface else {"host": spec.host or socket.gethostname()}
     with ExitStack() as stack:
@@ -134,7 +138,9 @@ def slurm_cluster(spec: Slurm) -> Iterator[Allocations]:
             raise InputError(
                 f"cannot start the Slurm cluster's scheduler: {error}; check host, interface and logs"
             ) from None
-        yield Allocations(stack.enter_context(cluster), spec)
+        stack.enter_context(cluster)
+        cluster.loop.add_callback(cluster.scheduler.http_server.stop)  # Its pages would show the work to anyone.
+        yield SlurmTasks(stack.enter_context(client_of(cluster)), spec)
 
 
 @contextmanager

@@ -20,7 +20,8 @@ from distributed import Client, Security
 
 from dsink.errors import DsinkError, InputError, JobError
 from dsink.problem.clusters import Local, Slurm
-from dsink.runtime.clusters.connect import ClusterChoice, client_of, open_cluster
+from dsink.runtime.clusters.clients import client_of
+from dsink.runtime.clusters.connect import ClusterChoice, open_cluster
 from dsink.runtime.driver.log import STDERR, STDOUT, output_to_log
 from dsink.runtime.driver.loop import Driver
 from dsink.runtime.worker.task import TaskSpec
@@ -116,9 +117,9 @@ def drive(driver_spec: DriverSpec, answer: Callable[[DsinkError | None], None]) 
                 cluster = stack.enter_context(client_of(cluster, driver_spec.security))
             stack.enter_context(lease(files, handed=task.token))
             log = stack.enter_context(output_to_log(files))
-            handle = stack.enter_context(open_cluster(cluster, task.device))
+            tasks = stack.enter_context(open_cluster(cluster, task.device))
             progress = Store.open(files).tile_progress()
-            driver = Driver(progress, task, handle, watch=lambda status: None, log=log)
+            driver = Driver(progress, task, tasks, watch=lambda status: None, log=log)
             progress.save()  # So that `status` names the log as soon as `submit` returns.
         except DsinkError as error:
             stack.close()

@@ -13,10 +13,8 @@ import numpy as np
 from distributed import KilledWorker
 
 from dsink.errors import BusyError, DamagedStoreError, DsinkError, JobError, StoreError, warn
-from dsink.runtime.clusters.connect import ClusterHandle
-from dsink.runtime.clusters.versions import mismatch
-from dsink.runtime.driver.client import Outcome, SchedulerGoneError, TaskClient
 from dsink.runtime.driver.rate import RateMeter
+from dsink.runtime.driver.tasks import Demand, Outcome, SchedulerGoneError, Tasks
 from dsink.runtime.driver.tile_queue import TileQueue
 from dsink.runtime.driver.worker_pool import Assignment, WorkerPool, WorkerState, describe
 from dsink.runtime.worker.task import Report, TaskSpec, end_run, solve_tiles
@@ -39,8 +37,6 @@ MAX_WORKER_FAILURES = 3  # After this many failed tasks in a row, a worker is re
 SHORT_WAIT_SECONDS = 5.0
 LONG_WAIT_SECONDS = OUTAGE_SECONDS
 LAST_REPORT_SECONDS = 0.5  # How long a run that has stopped early waits for the store, to say so there.
-DEMAND_TASKS_PER_THREAD = 10  # To Dask's default policy, ten waiting tasks are worth one more thread.
-MAX_DEMAND_TASKS = 2000
 
 
 class CancelledJobError(JobError):
@@ -67,22 +63,22 @@ class Driver:
         self,
         progress: TileProgress,
         spec: TaskSpec,
-        cluster: ClusterHandle,
+        tasks: Tasks,
         watch: Callable[[Status], None],
         log: str | None = None,
     ) -> None:
         """`watch` is called with each new status. A detached driver, which no user watches, gives its `log`'s key."""
         self.progress = progress
         self.spec = spec
-        self.cluster = cluster
+        self.tasks = tasks
         self.watch = watch
         self.files = progress.tiles.files
         self.activity = Activity(state="running", log=log)
         progress.activity = self.activity
 
-        self.client = TaskClient(cluster.client, self._wait_for_scheduler)
+        tasks.while_waiting = self._wait_for_scheduler
         self.scheduler_mismatch = ""  # How its Python or Dask differs from ours, to end a message about a failure.
-        self.pool = WorkerPool(self.client, spec, embedded=cluster.embedded)
+        self.pool = WorkerPool(tasks, spec)
         pending = progress.pending(progress.tiles.manifest.max_iter)
         self.queue = TileQueue(pending, _work_of_tiles(progress), progress.tiling.waiting_tiles())
         self.in_flight: dict[str, WorkerState] = {}  # The worker that has each task, by the task's key.
@@ -127,22 +123,20 @@ class Driver:
             with suppress(StoreError), retrying_for(seconds):  # Without a summary, the records say what is finished.
                 if holds(self.files, self.spec.token):
                     self._save_summary()
-            self.client.close([worker.address for worker in self.pool.ready], end_run, self.spec.token)
+            self.tasks.close([worker.address for worker in self.pool.ready], end_run, self.spec.token)
 
     def _solve_all(self) -> None:
         abandoned = self.queue.abandoned
         max_abandoned = max(MAX_ABANDONED_IN_A_ROW, 2 * self.progress.tiling.grid[1])
         try:
-            if not self.cluster.embedded:
-                self.scheduler_mismatch = mismatch(self.client.scheduler_packages())
+            self.scheduler_mismatch = self.tasks.begin()
             while self._has_work() and len(abandoned) - self.abandoned_before < max_abandoned:
                 if time.monotonic() >= self.next_stop_check:
                     self._check_stop_request()
                 if time.monotonic() >= self.next_update:
                     self._update()
                 self._hand_out()
-                outcome = self.client.next_outcome(UPDATE_SECONDS)
-                self.client.require_scheduler()
+                outcome = self.tasks.next_outcome(UPDATE_SECONDS)
                 if outcome is None:
                     continue
                 if self.pool.is_check(outcome):
@@ -185,7 +179,7 @@ class Driver:
                     assignment = self._next_assignment(worker, may_retry=worker.unreliability == most_reliable)
                     if assignment is None:
                         break
-                    key = self.client.start(worker.address, solve_tiles, self.spec, assignment.tiles, not worker.rate)
+                    key = self.tasks.start(worker.address, solve_tiles, self.spec, assignment.tiles, not worker.rate)
                     worker.assignments[key] = assignment
                     self.in_flight[key] = worker
                     self.rate.start()
@@ -221,7 +215,7 @@ class Driver:
         elif isinstance(error, OutageError):  # Other workers may still reach the store, and this one may again.
             self.queue.give_back(assignment.tiles)
             worker.refuse(error)
-        elif isinstance(error, DamagedStoreError) or (isinstance(error, DsinkError) and self.cluster.embedded):
+        elif isinstance(error, DamagedStoreError) or (isinstance(error, DsinkError) and self.tasks.embedded):
             raise error  # Every other tile would meet it, on every worker.
         elif isinstance(error, DsinkError):  # It concerns the worker's device or its view of the store.
             self.queue.give_back(assignment.tiles)
@@ -272,7 +266,7 @@ class Driver:
     def _take_back(self, worker: WorkerState, died: bool) -> None:
         """Queue again the tiles of a worker that has died, paused or retired."""
         for place, (key, assignment) in enumerate(worker.assignments.items()):
-            self.client.drop(key)
+            self.tasks.drop(key)
             del self.in_flight[key]
             if died and place < worker.threads:  # The later tasks had not started.
                 self.queue.note_death(assignment.tiles)
@@ -280,8 +274,6 @@ class Driver:
                 self.queue.give_back(assignment.tiles)
         if worker.ready:
             self.wait_seconds = LONG_WAIT_SECONDS
-        if self.cluster.embedded and not self.pool.workers:
-            raise JobError(f"Dask has closed every worker of the local cluster. {self._advice}")
         if died and worker.assignments:
             self._note_trouble(f"worker {worker.address} was lost, and its tiles go to the others{worker.mismatch}")
             self.deaths_in_a_row = max(self.deaths_in_a_row, worker.deaths_before + 1)
@@ -357,16 +349,10 @@ class Driver:
 
     def _ask_for_workers(self) -> None:
         """Tell a cluster that can grow or shrink how much work is left."""
-        if self.cluster.allocations:
-            handed_out = sum(len(worker.assignments[key].tiles) for key, worker in self.in_flight.items())
-            tiles = len(self.queue) + handed_out
-            seconds = tiles * self.thread_seconds / self.tiles_solved if self.tiles_solved else 0.0
-            trouble = self.cluster.allocations.scale(tiles, seconds)
-            if trouble:
-                self._note_trouble(trouble)
-        elif not self.cluster.embedded:
-            demand = DEMAND_TASKS_PER_THREAD * (self.threads + 1)
-            self.client.show_demand(min(len(self.queue), demand, MAX_DEMAND_TASKS))
+        handed_out = sum(len(worker.assignments[key].tiles) for key, worker in self.in_flight.items())
+        tile_seconds = self.thread_seconds / self.tiles_solved if self.tiles_solved else 0.0
+        if trouble := self.tasks.show_demand(Demand(len(self.queue), handed_out, tile_seconds, self.threads)):
+            self._note_trouble(trouble)
 
     # Reporting.
 
@@ -387,7 +373,7 @@ class Driver:
             return "workers that are paused for lack of memory"
         if pool.refused:
             return "a worker that can run the job"
-        return self.cluster.allocations.waiting_for if self.cluster.allocations else "workers"
+        return self.tasks.waiting_for
 
     def _save_summary(self) -> None:
         self.progress.elapsed_seconds = self.earlier_runs_seconds + time.monotonic() - self.began

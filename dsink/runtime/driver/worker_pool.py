@@ -10,8 +10,7 @@ from typing import NamedTuple
 from rich import filesize
 
 from dsink.errors import DsinkError, InputError, JobError
-from dsink.runtime.clusters.versions import mismatch
-from dsink.runtime.driver.client import Outcome, TaskClient, WorkerDetails
+from dsink.runtime.driver.tasks import Outcome, Tasks, WorkerDetails
 from dsink.runtime.worker.task import TaskSpec, check_worker
 from dsink.tiling import Tile
 from dsink.version import __version__
@@ -95,11 +94,9 @@ def _pause_message(address: str, worker: WorkerDetails) -> str:
 class WorkerPool:
     """Follows the workers that join and leave the cluster, and checks each newcomer."""
 
-    def __init__(self, client: TaskClient, spec: TaskSpec, embedded: bool) -> None:
-        """`embedded` workers are threads of this process, and need no checks."""
-        self._client = client
+    def __init__(self, tasks: Tasks, spec: TaskSpec) -> None:
+        self._tasks = tasks
         self._spec = spec
-        self._embedded = embedded
         self._checks: dict[str, Check] = {}  # By the task's key.
         self.workers: dict[str, WorkerState] = {}  # By address.
         self.paused: dict[str, str] = {}  # A message for each worker that Dask has paused, which leaves `workers`.
@@ -114,29 +111,30 @@ class WorkerPool:
 
     def refresh(self, deaths_in_a_row: int) -> list[tuple[WorkerState, bool]]:
         """Start the checks that are due. Returns the workers that left, and for each whether it may have died."""
-        active = self._client.workers(active_only=True)
-        connected = active if self._embedded else self._client.workers(active_only=False)
+        active = self._tasks.workers(active_only=True)
+        connected = self._tasks.workers(active_only=False)
         left = [self.workers.pop(address) for address in self.workers.keys() - active.keys()]
         for key in [key for key, check in self._checks.items() if check.worker in left]:
-            self._client.drop(key)
+            self._tasks.drop(key)
             del self._checks[key]
         joined = active.keys() - self.workers.keys()
         inactive = connected.keys() - active.keys()
         self.paused = {address: message for address, message in self.paused.items() if address in inactive}
         # A worker of another version may not outlive its first task, so the scheduler is asked about it before that.
         unknown = joined | (inactive - self.paused.keys())
-        details = self._client.details(unknown) if unknown and not self._embedded else {}
-        for address in joined:
+        details = self._tasks.details(unknown) if unknown else {}
+        for address in sorted(joined):
             logger.info("worker %s joined; threads: %d", address, active[address])
-            versions = mismatch(details[address].packages) if address in details else ""
-            self.workers[address] = WorkerState(address, active[address], deaths_in_a_row, versions, self._embedded)
+            versions = details[address].mismatch if address in details else ""
+            is_ready = self._tasks.embedded
+            self.workers[address] = WorkerState(address, active[address], deaths_in_a_row, versions, is_ready)
         for address in inactive & details.keys():
             if details[address].is_paused:
                 self.paused[address] = _pause_message(address, details[address])
         for worker in self.workers.values():
             if not worker.ready and time.monotonic() >= worker.next_check:
                 worker.next_check = math.inf
-                key = self._client.start(worker.address, *VERSION_QUERY, urgent=True)
+                key = self._tasks.start(worker.address, *VERSION_QUERY, urgent=True)
                 self._checks[key] = Check(worker, is_version_query=True)
         return [(worker, worker.address not in connected) for worker in left]
 
@@ -150,7 +148,7 @@ class WorkerPool:
         if fault:
             worker.refuse(fault)
         elif is_version_query:
-            key = self._client.start(worker.address, check_worker, self._spec, urgent=True)
+            key = self._tasks.start(worker.address, check_worker, self._spec, urgent=True)
             self._checks[key] = Check(worker, is_version_query=False)
         else:
             logger.debug("worker %s passed its checks", worker.address)

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeAlias, assert_never
 
 from dsink.devices import Device
+from dsink.devices.forks import after_fork
 from dsink.runtime.worker.matrix import MatrixContext
 from dsink.runtime.worker.neighbors import NeighborsContext
 from dsink.runtime.worker.pairs import PairsContext
@@ -32,6 +33,13 @@ class ContextKey(NamedTuple):
 
 _contexts_lock = threading.Lock()
 _contexts: OrderedDict[ContextKey, Context] = OrderedDict()  # The least recently used comes first.
+
+
+@after_fork
+def _forget_contexts() -> None:
+    global _contexts_lock
+    _contexts_lock = threading.Lock()
+    _contexts.clear()
 
 
 def context_for(key: ContextKey, open_store: Callable[[], Store]) -> Context:

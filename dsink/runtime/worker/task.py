@@ -1,4 +1,4 @@
-"""The Dask task: for each of some tiles, read the rows, solve, and write. Running it again is harmless.
+"""The task: for each of some tiles, read the rows, solve, and write. Running it again is harmless.
 
 The scheduler and the driver import this module too, so the solvers are imported only when a function is called.
 """
@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 from dsink.devices.cores import sharing_cores
 from dsink.errors import StoreError
+from dsink.runtime.clusters import tls
 from dsink.runtime.clusters.gpus import worker_device
-from dsink.runtime.clusters.local import worker_cores
-from dsink.runtime.clusters.tls import clear_errors_on_close
-from dsink.runtime.current import worker_name
+from dsink.runtime.current import current_worker, worker_name
 from dsink.runtime.worker.writer import TileWriter
 from dsink.storage.files import Files, files_at
 from dsink.storage.lease import holds
@@ -30,8 +29,6 @@ STORE_WAIT_SECONDS = 30.0
 
 # The tokens of the latest runs that have ended. A driver keeps its lease until its own cluster has closed.
 _ended_runs: deque[str] = deque(maxlen=64)
-
-clear_errors_on_close()  # It is here because every process of a job imports this module.
 
 
 class TaskSpec(NamedTuple):
@@ -115,7 +112,7 @@ def solve_tiles(spec: TaskSpec, tiles: list[Tile], is_first: bool = False) -> Re
     unfinished = {tile: record is not None for tile, record in records.items() if tile not in found}
     writer = TileWriter(partial(_write_tiles, store, fence), store.tiles.tile_bytes)
     solving = context.solve(unfinished, fence.check_if_due)
-    with suppress(LeaseLostError), one_blas_thread(), sharing_cores(worker_cores()), writer, closing(solving):
+    with suppress(LeaseLostError), one_blas_thread(), sharing_cores(current_worker().cores), writer, closing(solving):
         tile_began = time.monotonic()
         for tile, contents, solvers in solving:
             writer.add(Solved(tile, contents, Work(device.name, worker, time.monotonic() - tile_began, solvers)))
@@ -151,6 +148,8 @@ def check_worker(spec: TaskSpec) -> None:
     """Raise unless this process has the device, and sees the very store that the run holds."""
     import dsink.runtime.worker.context  # noqa: F401 - A broken Numba then counts against the worker, and no tile.
 
+    if tls.is_encrypted(current_worker().address):
+        tls.guard(spec.token)
     worker_device(spec.device)
     if not holds(files_at(spec.url), spec.token):
         raise StoreError(f"it does not see the store at {spec.url}; use a shared file system or S3")
@@ -162,3 +161,4 @@ def end_run(token: str) -> None:
 
     _ended_runs.append(token)
     drop_contexts(token)
+    tls.release(token)
