@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dsink.arrays import in_memory, row_blocks, rows_per_block
-from dsink.headings import EMBEDDING, SERIES_ENDS, UNNAMED, is_annotation, is_axis, is_summary, words_in
+from dsink.headings import EMBEDDING, SERIES_ENDS, UNNAMED, is_annotation, is_axis, is_summary, lookalikes, words_in
 
 OUTER = 6  # Annotations come first or last, so only this many columns at either end are doubted.
 SUM_TOLERANCE = 0.011  # A total may miss its sum by this share, because both may have been rounded.
 MEAN_TOLERANCE = 0.02  # A mean may miss by this share of the spread of what it averages.
 VARIANCE_RATIO = 100
+UNLIKELY_RUN = 6  # This many numbers are hardly ever in order by chance.
 
 Doubts = dict[int, str]
 IS_SUMMARY = "is named like a summary"
@@ -32,10 +33,11 @@ def outer(count: int) -> list[int]:
 def headed_as_annotations(names: Sequence[str], among_features: bool = False) -> Doubts:
     """Rule 1 for columns. It covers every feature of points, and the outer bins of histograms."""
     places = range(len(names)) if among_features else outer(len(names))
+    data = lookalikes(names)
     doubts = {
         at: "has no heading" if UNNAMED.fullmatch(names[at]) else "is named like an annotation"
         for at in places
-        if is_annotation(names[at], among_features)
+        if is_annotation(names[at], among_features) and names[at] not in data
     }
     if len(doubts) == len(places) and set.intersection(*({*words_in(names[at])} for at in places)):
         return {}  # Headings such as "north total" and "south total" are all of one kind.
@@ -50,7 +52,8 @@ def named_as_summaries(names: Sequence[str], only_outer: bool = False) -> Doubts
     edges = outer(len(names))
     inner = () if only_outer else range(OUTER, len(names) - OUTER)
     capitalised = [at for at in inner if names[at][:1].isupper() and names[at][-1].isalpha()]
-    doubts = {at: IS_SUMMARY for at in [*edges, *capitalised] if is_summary(names[at])}
+    data = lookalikes(names)
+    doubts = {at: IS_SUMMARY for at in [*edges, *capitalised] if is_summary(names[at]) and names[at] not in data}
     marked = [at for at in [*edges, *inner] if names[at].startswith(("#", "__"))]
     if not all(name.startswith("#") for name in names):
         doubts |= dict.fromkeys(marked, "is marked as a comment or a summary")
@@ -60,7 +63,7 @@ def named_as_summaries(names: Sequence[str], only_outer: bool = False) -> Doubts
 def outside_series(names: Sequence[str], among_features: bool = False) -> Doubts:
     """Rule 2. Names form a series if they are numbered, as px1 and px2 are, or end alike, as a.bam and b.bam do.
 
-    Markers such as CD3, CD4 and CD8 are no series, so a short one must count, and so must any among features.
+    Markers such as IL2, IL6 and IL10 are no series, so a short one must count, and so must any among features.
     """
     if len(names) > 2 * OUTER and _stem(names[OUTER]) is None:
         return {}
@@ -85,6 +88,8 @@ def outside_series(names: Sequence[str], among_features: bool = False) -> Doubts
 def _stem(name: str) -> str | None:
     if extension := re.search(r"\.[a-z]{2,5}$", name):
         return extension[0]
+    if re.match(r"CD\d", name):  # However many such markers there are, others stand beside them.
+        return None
     if digit := re.search(r"\d", name):  # Three letters make ENSGR0000169093 one of the ENSG genes.
         return "".join(filter(str.isalpha, name[: digit.start()]))[:3] + "0"
     return None
@@ -128,7 +133,7 @@ class _Margin(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def sums_and_means(values: Any, headed: Sequence[Collection[int]] = ((), ())) -> list[Doubts]:
+def sums_and_means(values: Any, headed: Sequence[Collection[int]], are_points: bool = False) -> list[Doubts]:
     """Rule 3, for the rows and then the columns. `headed` has those of each that are named like summaries.
 
     The table is read once, a block at a time.
@@ -150,7 +155,10 @@ def sums_and_means(values: Any, headed: Sequence[Collection[int]] = ((), ())) ->
             by_column.held[at][band] = cells
         by_column.sums[band] = block.sum(axis=1)
         by_column.squares[band] = squares.sum(axis=1)
-    return [margin.summaries(named) for margin, named in zip((by_row, by_column), headed, strict=True)]
+    found = [margin.summaries(named) for margin, named in zip((by_row, by_column), headed, strict=True)]
+    if are_points and found[0].get(0) == IS_MEAN and 0 not in headed[0]:
+        del found[0][0]  # Many a shape begins with its centre.
+    return found
 
 
 @np.errstate(all="ignore")
@@ -158,6 +166,17 @@ def is_evenly_spaced(cells: np.ndarray) -> bool:
     """Rule 4. Three steps or more may differ a little, from rounding."""
     steps = np.diff(cells)
     return len(steps) > 1 and bool(np.ptp(steps) < (0.05 if len(steps) > 2 else 1e-6) * np.abs(steps).min())
+
+
+def counts_with_gaps(cells: np.ndarray) -> bool:
+    """Whether numbers rise, mostly by 1, as those of samples do once some are lost."""
+    steps = np.diff(cells)
+    return len(steps) > 0 and bool((steps >= 1).all() and 2 * (steps == 1).sum() >= len(steps))
+
+
+def is_ordered(numbers: Any, precedes: np.ufunc = np.less) -> bool:
+    """Whether the numbers rise or fall."""
+    return bool(precedes(numbers[:-1], numbers[1:]).all() or precedes(numbers[1:], numbers[:-1]).all())
 
 
 def counts_rows(cells: np.ndarray) -> bool:

@@ -44,6 +44,12 @@ def key(name: str) -> str:
     return unicodedata.normalize("NFC", name.strip())
 
 
+def loosely(name: str) -> str:
+    """A name without its case, its spaces, a last full stop or ".0", and any characters that cannot be seen."""
+    visible = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", name).casefold()))
+    return re.sub(r"(?<!\d)[ _]+|[ _]+(?!\d)|\.0?$", "", visible.strip())
+
+
 class BinNames(list[str]):
     """Names that keep their lookup table, so that matching a few words does not read a whole vocabulary again."""
 

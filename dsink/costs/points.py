@@ -12,8 +12,9 @@ from dsink.arrays import kept_array
 from dsink.costs.base import Cost, Piece, checked_metric, places
 from dsink.costs.median import Parts, streamed_median
 from dsink.costs.on_device import Embedding
-from dsink.doubts import OUTER, doubtful_features
+from dsink.doubts import OUTER, doubtful_features, outer, sums_and_means
 from dsink.errors import InputError
+from dsink.headings import is_summary
 from dsink.labels import BinNames, are_missing, as_text, row_labels, shortened
 
 EXACT_MEDIAN_POINTS = 16_384  # The median of more points is taken over this many of them.
@@ -56,7 +57,7 @@ class Points(Cost):
         if undefined := undefined_points(points, metric):
             point, fault = undefined
             raise InputError(f"point {point} {fault}; correct it, or drop that bin")
-        _refuse_other_columns(points, coordinates)
+        _refuse_doubts(points, coordinates)
         self.coordinates = points
         names = row_labels(coordinates)
         self.names = None if names is None else BinNames(names)
@@ -190,8 +191,13 @@ def _squared_distances(
     return part
 
 
-def _refuse_other_columns(points: np.ndarray, given: Any) -> None:
-    """Refuse a table's columns that may not be coordinates. A plain array is not judged, and nor is a user's choice."""
+def _refuse_doubts(points: np.ndarray, given: Any) -> None:
+    """Refuse what in a table may be no point or no coordinate. A plain array, or a user's choice, is not judged."""
+    rows = (row_labels(given) if hasattr(given, "iloc") else None) or []
+    if headed := [at for at in outer(len(rows)) if is_summary(rows[at])]:
+        for at, reason in sums_and_means(points, (headed, ()))[0].items():
+            if at in headed:
+                raise InputError(f'of the points, row "{shortened(rows[at])}" {reason}; drop it')
     names = as_text(given.columns) if hasattr(given, "columns") else getattr(given, "column_names", None)
     if are_missing(names) or (hasattr(given, "column_names") and given.origin.are_bins_chosen):
         return
@@ -200,7 +206,7 @@ def _refuse_other_columns(points: np.ndarray, given: Any) -> None:
         findings = "; ".join(
             f'column "{shortened(names[at])}" {reason}' for at, reason in sorted(found.items())[:OUTER]
         )
-        kept = [name for at, name in enumerate(names) if at not in found]
+        kept = [name for at, name in enumerate(names) if at not in found] or names
         raise InputError(
             f"of the points, {findings}. Choose the coordinates, as in Points(dsink.read(table, role='points', "
             f"columns={kept!r})), or columns=':' for all"

@@ -38,7 +38,8 @@ def _refuse_position(rows: Histograms, names: Sequence[str] | None, owner: str) 
     named, unnamed = (owner, rows.name) if are_missing(rows.bin_names) else (rows.name, owner)
     raise InputError(
         f"the bins of {named} have names ({listed(given)}), but those of {unnamed} have none, so their order is "
-        f"unknown; name them too, or to match the bins by position, give {named} as a plain array"
+        f"unknown; name them too, as with a DataFrame's columns, or to match the bins by position, give "
+        f"{named} as a plain array"
     )
 
 

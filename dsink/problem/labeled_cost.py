@@ -20,6 +20,7 @@ from dsink.samples.loaded import LoadedRows
 
 COST = "the cost"
 MIN_POINTS_PER_FEATURE = 5  # An image that is this many times as tall as it is wide may be a cloud of points.
+ONE_QUANTITY = re.compile(r"\D*[\d.]+( ?- ?[\d.]+)?\D*")  # A name with one number, or one range.
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,14 +168,17 @@ def image_shape(shape: tuple[int, ...], origin: Origin, name: str) -> tuple[int,
 
 def _require_order(x: Histograms) -> None:
     """Refuse bins that would lie on a grid out of order: numbers that are shuffled, or names sorted as text."""
-    names = [*(x.bin_names or ())]
-    if x.origin.are_bins_chosen or len(names) < 3 or not all(re.search(r"\d", name) for name in names[:3]):
+    given = [*(x.bin_names or ())]
+    names = [name for name in given if re.search(r"\d", name)]  # A bin such as "other" may stand beside them.
+    if x.origin.is_order_chosen or len(names) < max(3, len(given) - 2):
         return
     try:
         ordered = sorted(names, key=float)
     except ValueError:
-        is_series = len({re.sub(r"[\d\W]", "", name) for name in names}) == 1 and names == sorted(names)
-        ordered = sorted(names, key=_numbers_in) if is_series else names
+        is_series = len({re.sub(r"[\d\W]", "", name) for name in names}) == 1
+        # Two numbers in a name may be a row and a column, which have more than one natural order.
+        has_one_order = names == sorted(names) or all(ONE_QUANTITY.fullmatch(name) for name in names)
+        ordered = sorted(names, key=_numbers_in) if is_series and has_one_order else names
     if names not in (ordered, ordered[::-1]):
         raise InputError(
             f"the bins of {x.name} are in the order {listed(names, 6)}, and would lie on the grid so; sort them by "

@@ -1,7 +1,7 @@
 """A list of the pairs to solve. It may be larger than memory, so it is only ever read a block at a time."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from dsink.access import PUBLIC, Access
 from dsink.errors import InputError
-from dsink.labels import BinNames, listed
+from dsink.labels import BinNames, listed, loosely
 from dsink.samples.base import Collection
 
 BLOCK_PAIRS = 2**19
@@ -59,6 +59,16 @@ class ListedPairs:
         return count, digest.hexdigest()
 
 
+def _refuse_respelled(ours: Sequence[str], theirs: Sequence[str]) -> None:
+    """Refuse ids that differ only as 1, 1.0 and 001 do, unless they are in the same order anyway."""
+    first, second = ([loosely(label).lstrip("0") for label in ids] for ids in (ours, theirs))
+    if first != second and not {*first}.isdisjoint(second):
+        raise InputError(
+            f"the ids of x ({listed(ours)}) and of y ({listed(theirs)}) differ only in how they are written; write "
+            "them alike, or list the pairs (--pairs)"
+        )
+
+
 def _partners(x: Collection, y: Collection) -> np.ndarray:
     """For each row of x, the position of the row of y that it meets. A side without ids is numbered from 0."""
     ours, theirs = (BinNames(rows.ids or map(str, range(len(rows)))) for rows in (x, y))
@@ -83,6 +93,8 @@ def _partners(x: Collection, y: Collection) -> np.ndarray:
                 "(--pairs)"
             )
         return np.array([theirs.places[label] for label in ours.keys])
+    elif not shared:
+        _refuse_respelled(ours, theirs)
     if len(x) != len(y):
         raise InputError(
             f"x has {len(x):,} rows and y has {len(y):,}, so they cannot meet row by row; give them the same number, "

@@ -1,15 +1,19 @@
 """Which column of a raw table holds its ids, which hold its values, and which hold other labels."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import cached_property
 
+import numpy as np
+
+from dsink.doubts import counts_with_gaps, is_ordered
 from dsink.errors import InputError
-from dsink.headings import UNNAMED, is_id_heading, is_numbered_thing
+from dsink.headings import UNNAMED, is_id_heading, is_numbered_thing, lookalikes, words_in
 from dsink.labels import key, listed, shortened
 from dsink.readers.hints import NONE, Hints
 from dsink.readers.raw import ColumnKind, RawTable
 from dsink.readers.selection import Axis
-from dsink.readers.text.notation import CellKind, count, is_amount, is_padded
+from dsink.readers.text.notation import is_padded
 
 MIN_SHUFFLED_IDS = 12  # Fewer counts than this often differ from each other by chance.
 
@@ -24,6 +28,9 @@ class Columns:
         self.axis = Axis(raw.origin, "column", raw.headings, len(raw.kinds), hints)
         self.first = next((at for at, kind in enumerate(raw.kinds) if kind is not ColumnKind.BLANK), 0)
         chosen = self.axis.chosen() or range(self.axis.count)
+        if hints.id_column is None and self._is_counter(self.first):
+            chosen = [at for at in chosen if at != self.first]
+            self.first += 1
         self.ids = self._found_ids(chosen) if hints.id_column is None else self._given_ids(hints.id_column)
         self.values = [at for at in chosen if at != self.ids and raw.is_read_as_numbers(at, hints)]
         self.others = sorted({*chosen} - {*self.values, self.ids})
@@ -34,6 +41,11 @@ class Columns:
     @property
     def has_ids(self) -> bool:
         return self.ids is not None or bool(self.raw.index)
+
+    def _is_counter(self, at: int) -> bool:
+        """Whether a column is the row numbers that pandas or R wrote before the real ids."""
+        is_unnamed = bool(self.axis.names and UNNAMED.fullmatch(self.axis.name(at)))
+        return is_unnamed and self.raw.names_rows(at + 1) and self.raw.kinds[at] is ColumnKind.NUMBERS
 
     def _given_ids(self, given: int | str) -> int | None:
         axis = self.axis
@@ -58,12 +70,25 @@ class Columns:
 
         is_explicit = self.axis.wanted is not None and not self.axis.hints.keeps_every_column
         passed_over = self.axis.dropped() | ({*chosen} - {self.first} if is_explicit else set())
-        places = () if self.raw.index else range(self.axis.count)
+        places: Sequence[int] = () if self.raw.index else range(self.first, self.axis.count)
+        if is_explicit or self.first in passed_over:
+            # A column such as a name or a date of birth must not come back as the ids, once it is left out.
+            places = [at for at in places if at == self.first or self._is_headed_as_ids(at, other_than="name")]
         labels = [at for at in places if at not in passed_over and self._holds_labels(at, chosen)]
         return min(labels, key=rank, default=None)
 
-    def _is_headed_as_ids(self, at: int) -> bool:
-        return bool(self.axis.names) and (is_id_heading(self.axis.name(at)) or is_numbered_thing(self.axis.name(at)))
+    def _is_headed_as_ids(self, at: int, other_than: str = "") -> bool:
+        heading = self.axis.name(at)
+        if not self.axis.names or other_than in words_in(heading) or heading in self._lookalikes:
+            return False
+        return is_id_heading(heading) or is_numbered_thing(heading)
+
+    @cached_property
+    def _lookalikes(self) -> set[str]:
+        kinds = self.raw.kinds
+        return lookalikes(
+            [name for name, kind in zip(self.axis.names or (), kinds, strict=False) if kind is not ColumnKind.TEXT]
+        )
 
     def _holds_labels(self, at: int, chosen: Collection[int]) -> bool:
         kind = self.raw.kinds[at]
@@ -72,12 +97,18 @@ class Columns:
         if at == self.first and self.axis.names and UNNAMED.fullmatch(self.axis.name(at)):
             return True
         if kind is ColumnKind.NUMBERS:  # Unless columns are chosen, this is left until the cost's names are known.
-            may_be_ids = at not in chosen or is_id_heading(self.axis.name(at))
-            is_decided = at == self.first and self.axis.wanted is not None
-            return is_decided and may_be_ids and self.numbers_rows(at, self.raw.first_cells(at))
+            if at != self.first or self.axis.wanted is None:
+                return False
+            cells = self.raw.first_cells(at)
+            if at not in chosen:
+                return self._is_headed_as_ids(at) and len({*cells}) == len(cells)
+            return is_id_heading(self.axis.name(at)) and self.numbers_rows(at, cells)
         cells = self.raw.first_cells(at)
-        words = len(cells) - count(CellKind.NUMBER, cells) - sum(map(is_amount, cells))
-        if self._is_headed_as_ids(at) or (at == self.first and 2 * words > len(cells)):
+        words = self.raw.share_of_words(at)
+        if self._is_headed_as_ids(at):
+            is_plain = at == self.first or kind is ColumnKind.PADDED or is_id_heading(self.axis.name(at))
+            return is_plain or words >= 1 / 2
+        if at == self.first and words > 1 / 2:
             return True
         return is_padded(cells) and at in (self.first, self.axis.count - 1)
 
@@ -90,7 +121,10 @@ class Columns:
             return True
         # A heading such as "index" or "plot" could be a word that is counted.
         are_whole = all(cell.strip().isdecimal() for cell in cells)
-        return are_whole and (len(cells) >= MIN_SHUFFLED_IDS or sorted(cells, key=float) == cells)
+        if not are_whole or len(cells) >= MIN_SHUFFLED_IDS:
+            return are_whole
+        numbers = np.array(cells, float)
+        return len(cells) == 1 or counts_with_gaps(numbers) or (is_id_heading(heading) and is_ordered(numbers))
 
     def refuse_others(self, bins: Collection[str]) -> None:
         """Refuse a column that holds neither numbers nor labels. One that is named among the `bins` is no label."""

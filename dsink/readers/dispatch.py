@@ -129,5 +129,7 @@ def split_name(source: Any) -> tuple[Path, str | None]:
     for path, chosen in ((given, None), (file, name)):
         if path and os.path.exists(os.path.expanduser(path)):
             return Path(path).expanduser(), chosen
-    fix = "; dsink reads inputs from files, so download it first" if "://" in given else ""
-    raise InputError(f"{shortened(given, 300)} does not exist{fix}")
+    if "://" in given:  # A space would end the URL early, and so show the secrets after it.
+        url = shortened(given.replace(" ", "%20"), 300)
+        raise InputError(f"{url} does not exist; dsink reads inputs from files, so download it first")
+    raise InputError(f"{shortened(given, 300)} does not exist")

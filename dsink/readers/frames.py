@@ -46,7 +46,8 @@ class FrameTable(RawTable):
     def index(self) -> list[str] | None:
         index = self._index()
         is_range = hasattr(index, "step") and (index.start, index.step) == (0, 1)
-        return None if is_range or is_positional(map(str, index)) else as_text(index)
+        is_left_over = index.name is None and index.dtype.kind in "iu" and self.names_rows(0)  # As after a sort.
+        return None if is_range or is_left_over or is_positional(map(str, index)) else as_text(index)
 
     def _index(self) -> Any:
         return self.frame.index
@@ -67,6 +68,10 @@ class FrameTable(RawTable):
             for at in numbers:  # This finds the column to name.
                 with parsing(f'column "{self.frame.columns[at]}" of {self.origin}', "numbers", TypeError):
                     values_of(self.column(at).to_frame())
+                    if np.ndim(self.column(at).iloc[0]):
+                        raise TypeError(
+                            "it holds lists, which are read only from a table with no other numbers"
+                        ) from None
             raise
         return Contents(values, {at: labels_of(self.column(at)) for at in labels})
 
@@ -76,14 +81,16 @@ class FrameTable(RawTable):
 
 
 def _kind_of(column: Any) -> ColumnKind:
-    """What a column holds whose type is not one of numbers. Numbers as text are refused, unless they are categories."""
+    """What a column holds whose type is not one of numbers. Numbers as text are refused, unless they are labels."""
     if not len(column) or isinstance(column.iloc[0], np.ndarray | list):
         return ColumnKind.NUMBERS
     if column.dtype == object and optional("pandas", "formats").api.types.infer_dtype(column) in NUMERIC:
         return ColumnKind.NUMBERS
     kind = ColumnKind.TEXT if column.dtype.kind in "mM" else ColumnKind.of(as_text(labels_of(column).values))
     if column.dtype.name == "category" and kind in (ColumnKind.NUMBERS, ColumnKind.PADDED):
-        return ColumnKind.TEXT
+        return (
+            ColumnKind.TEXT if kind is ColumnKind.PADDED or is_annotation(str(column.name), True) else ColumnKind.MIXED
+        )
     return ColumnKind.MIXED if kind is ColumnKind.NUMBERS else kind
 
 

@@ -1,5 +1,6 @@
 """Reading a source as histograms, a cost or points."""
 
+import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -44,8 +45,11 @@ class Draft:
     def table(self) -> Table:
         hints = self._hints
         origin = self._table.origin
-        are_chosen = origin.are_bins_chosen or (hints.rows if hints.transpose else hints.columns) is not None
-        table = self._table.relabeled(origin=origin._replace(access=self._access, are_bins_chosen=are_chosen))
+        wanted = hints.rows if hints.transpose else hints.columns
+        if wanted is not None:
+            is_pattern = "*" in str(wanted) or isinstance(wanted, re.Pattern)
+            origin = origin._replace(are_bins_chosen=True, is_order_chosen=not is_pattern)
+        table = self._table.relabeled(origin=origin._replace(access=self._access))
         return table.transposed() if hints.transpose else table
 
     def settled(self, bin_names: Sequence[str] | None) -> Table:

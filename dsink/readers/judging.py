@@ -15,6 +15,8 @@ from dsink.readers.hints import NONE
 from dsink.readers.selection import Axis
 from dsink.readers.table import Table, take
 
+MIN_SERIAL = 100  # Counts that are this large hardly ever differ by 1 from row to row.
+
 
 class Side(NamedTuple):
     """The rows or the columns of a table: their names, where they are in the file, and the names that are bins."""
@@ -30,9 +32,10 @@ def judged(table: Table, columns: Columns, rows: Side, values: Side) -> Table:
     if 0 in table.shape or _is_cost(table) or (rows.axis.wanted is not None and values.axis.wanted is not None):
         return table
     headed = [[at for at in doubts.outer(len(side.names)) if is_summary(side.names[at])] for side in (rows, values)]
-    in_rows, in_columns = doubts.sums_and_means(table.source, headed)
+    hints = columns.axis.hints
+    in_rows, in_columns = doubts.sums_and_means(table.source, headed, hints.role == "points" and not hints.transpose)
     by_columns = _doubts(table, values) | _doubts_without_ids(table, columns)
-    if columns.axis.hints.id_column == NONE:
+    if hints.id_column == NONE:
         by_columns = {
             at: why
             for at, why in by_columns.items()
@@ -87,6 +90,11 @@ def _doubts_without_ids(table: Table, columns: Columns) -> doubts.Doubts:
     is_first_spare = columns.values[0] == columns.first and len(columns.values) > 1
     if columns.has_ids or not is_first_spare or (hints.role == "points" and not hints.transpose):
         return {}
-    cells = [in_memory(block[:, [0]]) for _, block in row_blocks(table.source, rows_per_block(table.source))]
-    is_even = doubts.is_evenly_spaced(np.concatenate(cells, dtype=float).ravel())
-    return {0: "is evenly spaced, as row numbers or an axis are"} if is_even else {}
+    blocks = [in_memory(block[:, [0, 1]]) for _, block in row_blocks(table.source, rows_per_block(table.source))]
+    first, second = np.concatenate(blocks, dtype=float).T
+    is_long = len(first) >= doubts.UNLIKELY_RUN
+    if doubts.is_evenly_spaced(first) or (doubts.counts_with_gaps(first) and (is_long or first[0] >= MIN_SERIAL)):
+        return {0: "is evenly spaced, as row numbers or an axis are"}
+    if hints.transpose and is_long and doubts.is_ordered(first) and not doubts.is_ordered(second, np.less_equal):
+        return {0: "is in order, as an axis is"}
+    return {}

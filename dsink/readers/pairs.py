@@ -1,5 +1,6 @@
 """Reading a source as a list of pairs: two columns of positions or of ids. It is only ever held a block at a time."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -116,7 +117,9 @@ def _with_header(table: TextTable, sides: Sequence[_Side]) -> TextTable:
         side.positions(cell, by_id)[0] for side, cell in zip(sides, columns, strict=False) for by_id in (True, False)
     ]
     names_rows = any(place != UNKNOWN for place in found)
-    are_words = heads_pairs(cells)
+    # Above sample_3 and sample_4, a line of sample_1 and sample_2 may be a pair whose rows are gone.
+    stems = [{re.sub(r"\d+", "0", cell.strip()) for cell in line.cells} for line in (top, lines[-1])]
+    are_words = heads_pairs(cells) and stems[0] != stems[1]
     are_numbers = np.isfinite(_as_numbers(np.array([*cells, *lines[-1].cells], object)))
     is_above_numbers = are_numbers[len(cells) :].all() and not any(side.has_ids for side in sides)
     if {*cells} == {*HEADINGS} or (
@@ -182,7 +185,10 @@ def _holds_ids(cells: Blocks, sides: Sequence[_Side], origin: object, is_text_fi
             some = [column[start : start + JUDGED_PAIRS] for column in columns]
             as_ids, as_positions = (_positions(sides, some, by_id) for by_id in (True, False))
             unknown_ids, unknown_positions = (np.count_nonzero(found == UNKNOWN) for found in (as_ids, as_positions))
-            if unknown_ids or unknown_positions:
+            # Positions would hardly skip row 0. These may as well be ids, some of whose rows are gone.
+            if not unknown_positions and 0 < 2 * unknown_ids < as_ids.size and as_positions.all():
+                differ = True
+            elif unknown_ids or unknown_positions:
                 return bool(unknown_ids < unknown_positions)
             differ |= bool((as_ids != as_positions).any())
     if differ:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dsink.headings import is_annotation
+from dsink.headings import is_annotation, is_id_heading
 from dsink.labels import as_text, shortened
 from dsink.readers.hints import Hints
 from dsink.readers.text.notation import MISSING, CellKind, is_amount, is_padded, kind_of
@@ -103,6 +103,18 @@ class RawTable(ABC):
         """Where one of the `first_cells` is, for a message."""
         return f"in row {row + 1}"
 
+    def share_of_words(self, at: int) -> float:
+        """How many of the first cells that are filled are neither numbers nor amounts, such as ND."""
+        cells = [cell for cell in self.first_cells(at) if not MISSING.fullmatch(cell.strip())]
+        words = sum(kind_of(cell) is CellKind.TEXT and not is_amount(cell) for cell in cells)
+        return words / len(cells) if cells else 1.0
+
+    def names_rows(self, at: int) -> bool:
+        """Whether there is such a column, of text that never repeats."""
+        if at >= len(self.kinds) or self.kinds[at] is not ColumnKind.TEXT:
+            return False
+        return len({*self.first_cells(at)}) == len(self.first_cells(at))
+
     def is_read_as_numbers(self, at: int, hints: Hints) -> bool:
         """Whether a column holds numbers or must, since the user chose it. To choose them all is to choose no label."""
         if self.kinds[at] is ColumnKind.NUMBERS or hints.columns is None:
@@ -114,8 +126,11 @@ class RawTable(ABC):
         """Why a column that is not plain numbers cannot be left out as labels either."""
         kind = self.kinds[at]
         heading = self.headings[at] if self.headings else ""
+        if kind in (ColumnKind.NUMBERS, ColumnKind.TEXT):
+            return None
         is_headed_as_labels = bool(heading or kind is ColumnKind.BLANK) and is_annotation(heading, among_features)
-        if kind in (ColumnKind.NUMBERS, ColumnKind.TEXT) or (is_headed_as_labels and may_be_labels):
+        holds_labels = kind is not ColumnKind.MIXED or is_id_heading(heading) or self.share_of_words(at) >= 1 / 2
+        if is_headed_as_labels and holds_labels and may_be_labels:
             return None
         if kind is not ColumnKind.MIXED:
             return kind.value

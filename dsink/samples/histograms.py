@@ -30,7 +30,8 @@ class Origin(NamedTuple):
     """What is known of the source of some histograms, besides their values and their names."""
 
     access: Access = PUBLIC
-    are_bins_chosen: bool = False  # Whether the user chose the bins and their order, so that neither is in doubt.
+    are_bins_chosen: bool = False  # Whether the user chose the bins, so that none is in doubt.
+    is_order_chosen: bool = False  # The same for their order, which a pattern does not state.
     are_images: bool = False  # Whether the rows were decoded from pictures.
     coordinates: Sequence[str] = ()  # The names of any that put the bins elsewhere than on a plain grid.
 

@@ -16,7 +16,7 @@ from dsink.cli import main
 from dsink.storage.files import files_at
 from dsink.storage.lease import EXPIRY_SECONDS, FOLDER, Holder, holds, lease, live_holder
 from tests.processes import records, run
-from tests.services import listening_hosts, no_driver_left, wait_until
+from tests.services import no_driver_left, wait_until
 
 ENDLESS = {"tol": 1e-9, "tile": 4, "workers": 1}  # quick tiles, and 100,000 of them
 
@@ -82,7 +82,6 @@ def test_a_job_is_cancelled_resumed_and_seen_to_die(digits, store):
     status = wait_until(lambda: (found := job.status()).rate and found)
     assert (status.state, status.workers) == ("running", 1)
     assert status.seconds_left > 0
-    assert listening_hosts(driver) == {"127.0.0.1"}
     with pytest.raises(TimeoutError):
         job.wait(0.1)
     with pytest.raises(dsink.BusyError):

@@ -309,3 +309,117 @@ def test_ids_are_not_taken_for_coordinates(save, name, cells):
 )
 def test_ordinary_points_are_read_in_silence(saved, text):
     assert dsink.read(saved(text), role="points").shape[1] == 2
+
+
+def read_text(tmp_path, text, **options):
+    (tmp_path / "typed.csv").write_text(text.replace(" / ", "\n") + "\n")
+    return dsink.read(tmp_path / "typed.csv", **options)
+
+
+def test_row_numbers_that_a_sort_left_give_way_to_the_ids_beside_them(save):
+    named = COUNTS.rename_axis("station").reset_index()
+    shuffled = named.sample(frac=1, random_state=0).reset_index(drop=True).sort_values("station")
+    table = dsink.read(save(shuffled))
+    assert table.row_names == shuffled["station"].tolist() and table.column_names == WORDS
+    values = dsink.paired(save(named, "x"), save(shuffled, "y"), cost=dsink.Grid(6), value="emd").values
+    np.testing.assert_allclose(values, 0, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "flag"),
+    [
+        ("Country,2019,2020,2021 / France,1,7,3 / Spain,4,4,1 / Italy,3,9,1", {}, "--header"),
+        ("city,1,2,3 / Rome,1,4,9 / Oslo,5,2,1", {}, "--header"),
+        ("10,20,30 / 1,2,9 / 4,5,6 / 0,9,8", {}, "--header"),
+        ("63,125,250 / 1,7,3 / 4,4,1", {}, "--header"),
+        ("s,Pb,Zn,NO / a,1,5,<LOD / b,4,2,6 / c,2,2,3", {}, "partly numbers"),
+        ("s,Pb,Zn,Total N / a,1,5,trace / b,4,2,6 / c,2,2,3", {}, "partly numbers"),
+        ("s,pear,plum,gene / a,1,5,ND / b,4,2,6 / c,2,2,3", {}, "partly numbers"),
+        ("s,Pb,Zn,Cu / a,1,5,5 ± 1 / b,4,2,6 ± 2 / c,2,2,12*", {}, "partly numbers"),
+        ("vole,a,b,c / 101,4,2,7 / 102,3,1,1 / 105,1,5,2", {}, "--id-column"),
+        ("word,a,b,c / 3,4,2,7 / 8,3,1,1 / 20,1,5,2", {}, "--id-column"),
+        ("d,a,b / 1,4,2 / 2,3,1 / 4,1,5 / 8,2,2 / 16,7,1 / 32,1,1", {"transpose": True}, "--id-column"),
+        ("x,a,b,c / y,trace,trace,trace / z,3,1,1 / w,1,5,2", {"header": 1}, "trace"),
+        ("s,a,b,Elapsed time / p,1,5,9 / q,4,2,7 / r,2,2,1", {}, "--drop-columns"),
+        ("s,a,b,c / p,1,5,9 / q,4,2,7 / Total reads,90,80,70", {}, "--drop-rows"),
+    ],
+)
+def test_a_typed_table_with_two_readings_is_refused(tmp_path, text, options, flag):
+    with pytest.raises(dsink.InputError, match=flag):
+        read_text(tmp_path, text, **options)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["No", "Yes", "Maybe"],
+        ["NO", "CO", "NO2", "O3"],
+        ["ID", "CA", "NY", "SD"],
+        ["CD3", "CD4", "CD8", "CD19", "HLA-DR"],
+    ],
+)
+def test_a_listed_word_is_a_bin_in_the_right_company(save, names):
+    frame = pd.DataFrame(
+        np.array([[3, 9, 2, 5, 1], [8, 4, 1, 1, 7], [20, 11, 7, 3, 3]])[:, : len(names)], columns=names
+    )
+    np.testing.assert_array_equal(dsink.read(save(frame, index=False)), frame)
+
+
+def test_a_crosstab_with_its_margins_is_read(tmp_path):
+    groups, clusters = RNG.choice(["oak", "ash", "elm"], 90), RNG.integers(0, 3, 90)
+    pd.crosstab(groups, clusters, margins=True).to_csv(tmp_path / "x.csv")
+    with pytest.warns(dsink.DsinkWarning, match="left out"):
+        np.testing.assert_array_equal(dsink.read(tmp_path / "x.csv"), pd.crosstab(groups, clusters))
+
+
+def test_a_column_that_is_left_out_does_not_return_as_the_ids(tmp_path):
+    people = "patient,name,born,a,b / 17,Ada,1961-04-02,1,5 / 12,Bo,1974-11-30,4,2"
+    assert read_text(tmp_path, people, columns="a,b").row_names == ["17", "12"]
+    assert read_text(tmp_path, people, drop_columns="patient,name").row_names is None
+
+
+@pytest.mark.parametrize("column", [[["a"]] * 20, [[1.0, 2.0]] * 20, pd.Categorical(NOISE)])
+def test_a_column_of_lists_or_of_numbers_as_categories_is_refused_by_name(column):
+    with pytest.raises(dsink.InputError, match="lion"):
+        dsink.read(COUNTS.assign(lion=column))
+
+
+def test_only_a_plain_axis_is_a_feature_though_constant_and_a_shape_may_begin_with_its_centre():
+    square = pd.DataFrame({"x": [1, 0, 2, 0, 2], "y": [1, 0, 0, 2, 2]})
+    assert len(Clouds({"a": square, "b": square + 1}).points[0]) == 5
+    samples = {name: square.assign(centroid_z=at, age_y=30 + at, z_score=at / 2) for at, name in enumerate("ab")}
+    assert Clouds(samples).features == ["x", "y", "centroid_z"]
+    counted = pd.DataFrame(RNG.normal(size=(30, 3)), columns=["X1", "X2", "X3"]).assign(X=range(1, 31))
+    with pytest.raises(dsink.InputError, match="counts the rows"):
+        Clouds([counted])
+
+
+def test_points_in_a_frame_have_no_row_of_means():
+    with pytest.raises(dsink.InputError, match='row "Mean"'):
+        dsink.Points(pd.DataFrame({"x": [1, 2, 6, 3.0], "y": [0, 7, 2, 3.0]}, ["a", "b", "c", "Mean"]))
+
+
+@pytest.mark.parametrize(
+    "names", [["1", "10", "2", "other"], ["1 mm", "10 mm", "2 mm", "Pan"], ["<5", "10-15", "5-10"], ["b2", "b10", "b1"]]
+)
+def test_bins_out_of_order_do_not_lie_on_a_grid(names):
+    frame = COUNTS.iloc[:, : len(names)].set_axis(names, axis=1)
+    for table in frame, dsink.read(frame, columns="*"):
+        with pytest.raises(dsink.InputError, match="in the order"):
+            dsink.pairwise(table, cost=dsink.Grid(len(names)))
+
+
+def test_pairs_and_ids_that_almost_fit_are_refused(tmp_path):
+    def listed(ids, text):
+        (tmp_path / "pairs.csv").write_text(text)
+        return dsink.paired(COUNTS[: len(ids)].set_axis(ids), pairs=tmp_path / "pairs.csv", cost=dsink.Grid(6))
+
+    with pytest.raises(dsink.InputError, match="--pairs-header"):
+        listed([f"sample_{at}" for at in range(3, 9)], "sample_1,sample_2\nsample_3,sample_4\n")
+    with pytest.raises(dsink.InputError, match="--pairs-are"):
+        listed([1, 2, 3, 5, 6, 7, 8, 9], "a,b\n1,2\n3,4\n5,6\n")
+    assert len(listed(["p", "q", "r"], "tumor,normal\np,q\n").values) == 1
+    with pytest.raises(dsink.InputError, match="how they are written"):
+        dsink.paired(
+            COUNTS[:3].set_axis(["1", "2", "3"]), COUNTS[:3].set_axis(["003", "2.0", "01"]), cost=dsink.Grid(6)
+        )

@@ -14,7 +14,7 @@ from distributed import Client
 import dsink
 from dsink.cli import main
 from dsink.estimators import SinkhornNeighbors, SinkhornTransformer
-from dsink.runtime.clusters import clients
+from dsink.runtime.clusters import connect
 from dsink.storage.files import files_at
 from dsink.storage.lease import live_holder
 from tests.processes import python, records, started
@@ -236,8 +236,8 @@ def test_estimators_work_under_a_client_of_an_address(remote, estimator, monkeyp
         np.testing.assert_array_equal(fitted(), here)
         assert tasks_run() > before and not [each for each in recwarn if each.category is dsink.DsinkWarning]
 
-        can_write = clients.workers_can_write
-        monkeypatch.setattr(clients, "workers_can_write", lambda client, folder: can_write(client, f"{folder}/absent"))
+        can_write = connect.workers_can_write
+        monkeypatch.setattr(connect, "workers_can_write", lambda client, folder: can_write(client, f"{folder}/absent"))
         with pytest.warns(dsink.DsinkWarning, match="the estimator solves here"):
             np.testing.assert_array_equal(fitted(), here)
         with pytest.raises(dsink.InputError, match="needs out="):

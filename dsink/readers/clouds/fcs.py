@@ -52,6 +52,11 @@ def read_fcs(path: Path, hints: Hints) -> PointTable:
 
     detectors = [name.strip() for name in data.pnn_labels]
     markers = [marker.strip() or detector for marker, detector in zip(data.pns_labels, detectors, strict=True)]
+    # A marker on two channels is named with its detector, and can be chosen by that name too.
+    full_names = {f"{marker} ({detectors[at]})": f"#{at + 1}" for at, marker in enumerate(markers)}
+    hints = replace(
+        hints, **{name: _by_place(getattr(hints, name), full_names) for name in ("columns", "drop_columns")}
+    )
     axis = Axis(path, "column", markers, len(markers), hints, detectors)
     keys = {name: (axis if name in markers else replace(axis, names=detectors)).named(name) for name in hints.keys}
     unused = {*keys.values(), *(_clocks(detectors) if hints.columns is None else ())}
@@ -64,6 +69,14 @@ def read_fcs(path: Path, hints: Hints) -> PointTable:
         judged_by="headings" if hints.columns is None else "nothing",
         compensated=(spillover is not None or None) if hints.compensate else False,
     ).take(Axis(path, "row", None, len(events), hints).chosen())
+
+
+def _by_place(selection: Any, places: dict[str, str]) -> Any:
+    """A selection with each of these names replaced by its place."""
+    terms = selection.split(",") if isinstance(selection, str) else selection
+    if isinstance(terms, list | tuple) and not places.keys().isdisjoint(terms):
+        return [places.get(term, term) for term in terms]
+    return selection
 
 
 def _without_empty_values(contents: bytes) -> bytes:
@@ -117,7 +130,7 @@ def _linear_events(path: Path, data: Any) -> np.ndarray:
 def _spillover(path: Path, data: Any) -> tuple[list[int], np.ndarray] | None:
     """The channels of the file's spillover matrix, and the matrix, unless applying it would change nothing."""
     keyword = next((keyword for keyword in ("spillover", "spill", "comp") if keyword in data.text), None)
-    size, *cells = (cell.strip() for cell in data.text.get(keyword, "").split(","))
+    size, *cells = (cell.strip() for cell in data.text.get(keyword, "").rstrip(", ").split(","))
     if not size.isdecimal() or len(cells) <= int(size) or cells == ["1"]:  # Some instruments write no numbers.
         return None
     count = int(size)

@@ -10,7 +10,7 @@ import numpy as np
 from dsink import doubts
 from dsink.access import Access
 from dsink.errors import InputError
-from dsink.headings import is_axis, is_id_heading
+from dsink.headings import is_id_heading, is_only_axis
 from dsink.labels import listed
 from dsink.readers.clouds.table import PointTable
 from dsink.readers.raw import plain
@@ -144,7 +144,7 @@ def _feature_places(part: Samples, described: Sequence[str]) -> list[int]:
     if table.judged_by != "values" or not table.names:
         return everything
     numbers = [at for at in everything if at not in part.ids] or everything
-    return [at for at in numbers if table.names[at] not in described or is_axis(table.names[at])] or numbers
+    return [at for at in numbers if table.names[at] not in described or is_only_axis(table.names[at])] or numbers
 
 
 def _judge_features(

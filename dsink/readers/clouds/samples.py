@@ -1,8 +1,6 @@
 """From arrays, a long table or some files to a checked collection of clouds."""
 
 import os
-import re
-import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +10,7 @@ import numpy as np
 from dsink.access import PUBLIC, Access
 from dsink.arrays import real_array
 from dsink.errors import InputError
-from dsink.labels import listed, natural_order, numbered, shortened
+from dsink.labels import listed, loosely, natural_order, numbered, shortened
 from dsink.readers.arrays import is_zarr
 from dsink.readers.clouds.annotated import from_anndata, read_anndata
 from dsink.readers.clouds.fcs import FCS_SUFFIXES, is_fcs, read_fcs
@@ -182,11 +180,10 @@ def _groups(table: PointTable, by: str) -> tuple[list[np.ndarray], list[str]]:
 
 
 def _refuse_two_spellings(ids: Sequence[str], origin: object) -> None:
-    """Refuse names that differ only in case, in spaces, in a last full stop or in characters that cannot be seen."""
+    """Refuse names that may be one name with a slip."""
     first_spelling: dict[str, int] = {}
     for at, label in enumerate(ids):
-        visible = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", label).casefold()))
-        loose = re.sub(r"(?<!\d)[ _]+|[ _]+(?!\d)|\.0?$", "", visible.strip())
+        loose = loosely(label)
         if first_spelling.setdefault(loose, at) != at:
             raise InputError(
                 f"{origin}: {listed([ids[first_spelling[loose]], label])} could be one sample or two; write its name "

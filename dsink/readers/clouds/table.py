@@ -163,7 +163,7 @@ def _without_summaries(table: PointTable, names: Sequence[list[str]], is_plain: 
     shown = [axis.name(at) for at in chosen] if chosen else shown or []
     # A name that several rows have, such as All, is that of a sample or of a kind of cell.
     headed = [at for at in doubts.outer(len(shown)) if is_summary(shown[at]) and shown.count(shown[at]) == 1]
-    in_rows, in_columns = doubts.sums_and_means(table.points, (headed, ()))
+    in_rows, in_columns = doubts.sums_and_means(table.points, (headed, ()), are_points=True)
     if table.judged_by == "values":
         totals = {
             table.places[at]: why for at, why in in_columns.items() if not is_axis(table.axis.name(table.places[at]))

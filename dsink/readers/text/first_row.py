@@ -4,12 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from dsink.doubts import UNLIKELY_RUN, is_evenly_spaced, is_ordered
 from dsink.headings import is_annotation, is_id_heading, is_summary
 from dsink.labels import are_named_alike, is_positional
 from dsink.readers.hints import Hints
 from dsink.readers.text.notation import CellKind, count, is_padded, is_text, kind_of, marks_of, number
-
-UNLIKELY_RUN = 6  # This many numbers are hardly ever in order by chance.
 
 
 def can_be_ids(cells: list[str], width: int = 3) -> bool:
@@ -32,11 +31,13 @@ def is_header_of_numbers(rows: list[list[str]], hints: Hints, count_rows: Callab
         return True  # R leaves out the heading of the ids.
     if is_padded(cells[:1]) and not any(is_padded(row[1:]) for row in body):
         return True
+    if kind_of(corner) is CellKind.TEXT and cells and is_summary(cells[-1]) and marks_of(body[0][-1]):
+        return True  # A crosstab has its margins.
 
     first = _numbers(top)
     has_corner = kind_of(corner) is CellKind.TEXT
     heads_numbers = has_corner and not count(CellKind.TEXT, below)
-    is_in_order = len(first) > 2 and _is_ordered(first, np.less)
+    is_in_order = len(first) > 2 and is_ordered(first)
     is_counting = is_positional(cells if has_corner else top)
     if count_rows and hints.role == "cost":
         # The costs are square, and the zeros of their diagonal show on which line they begin.
@@ -52,7 +53,12 @@ def is_header_of_numbers(rows: list[list[str]], hints: Hints, count_rows: Callab
         return (hints.role != "histograms" and all("." in cell for row in body for cell in row)) or None
     if not is_in_order or hints.role != "histograms":
         return False
-    ordered = sum(_is_ordered(_numbers(row), np.less_equal) for row in body)
+    others = [_numbers(row) for row in body]
+    ordered = sum(is_ordered(numbers, np.less_equal) for numbers in others)
+    # A short row is often in order by chance, so one that is also even, or above all the rest, stands out among such.
+    stands_out = is_evenly_spaced(np.array(first)) or min(first) > max(map(max, filter(None, others)), default=0)
+    if stands_out and (ordered < len(body) or (has_corner and not are_named_alike(corner, below[0]))):
+        return None
     return None if not ordered or (len(first) >= UNLIKELY_RUN and 4 * ordered < len(body)) else False
 
 
@@ -75,7 +81,3 @@ def _by_corner(corner: str, cells: list[str], below: list[str], is_in_order: boo
 
 def _numbers(cells: list[str]) -> list[float]:
     return [number(cell, marks[0]) or 0 for cell in cells if (marks := marks_of(cell))]
-
-
-def _is_ordered(numbers: list[float], precedes: np.ufunc) -> bool:
-    return bool(precedes(numbers[:-1], numbers[1:]).all() or precedes(numbers[1:], numbers[:-1]).all())

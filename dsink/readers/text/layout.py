@@ -107,7 +107,10 @@ def _is_subheading(cells: list[str], below: list[Line]) -> bool:
         cell for cell, lower in zip(cells, below[0].cells if below else (), strict=False) if marks_of(lower)
     ]
     has_words = count(CellKind.TEXT, above_numbers) or kind_of(cells[0]) is CellKind.GAP or "-" in cells
-    return bool(has_words) and not count(CellKind.NUMBER, cells)
+    is_named_like_a_row = (
+        bool(below) and count(CellKind.TEXT, cells[:1]) and are_named_alike(cells[0], below[0].cells[0])
+    )
+    return bool(has_words) and not count(CellKind.NUMBER, cells) and not is_named_like_a_row
 
 
 def _header_of_pairs(head: list[Line], may_have_one: bool) -> tuple[Line | None, list[Line]]:

@@ -22,7 +22,7 @@ TO_PYTHON = {".": str.maketrans(MINUS, "-", "," + SPACES), ",": str.maketrans(",
 MISSING = re.compile(r"|n/?a|nan|<na>|null|#n/a", re.I)
 GAP = re.compile(rf"{MISSING.pattern}|none|[-?.]|#(nv|name\?|[a-z/0]+!)|n\.?d\.?|bdl|<\s*[a-z].*", re.I)
 AMOUNT = re.compile(r"[-+$€£<>~]+ ?\d[\d.,]*|\d[\d.,]* ?[-%€]|\(\d[\d.,]*\)")
-MEASURE = re.compile(r"(?i:true|false)|-?\d[\d.,]* [a-zµμ°][a-zA-Z/²³]{0,5}")
+MEASURE = re.compile(r"(?i:true|false)|-?\d[\d.,]* [a-zµμ°][a-zA-Z/²³]{0,5}|-?\d[\d.,]*(\*+| ?± ?[\d.,]+)")
 PADDED = re.compile(r"0\d+")
 
 
