@@ -136,7 +136,7 @@ def aws_environment(endpoint):
 @contextmanager
 def s3_server(folder):
     """Yields the endpoint of a server that has the bucket `bucket`."""
-    pytest.importorskip("obstore")
+    pytest.importorskip("botocore")
     pytest.importorskip("moto")
     port = free_port()
     endpoint = f"http://127.0.0.1:{port}"

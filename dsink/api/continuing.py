@@ -15,7 +15,7 @@ from dsink.labels import are_missing
 from dsink.problem.limits import require_solvable
 from dsink.problem.settings import Negatives, UnknownBins
 from dsink.samples.base import Collection
-from dsink.storage.extension import add_rows, rows_new_to, was_added
+from dsink.storage.extension import add_rows, require_room_for, rows_new_to, was_added
 from dsink.storage.files import files_at
 from dsink.storage.lease import lease
 from dsink.storage.restoring import replay_under_way, restore_from_extension
@@ -140,7 +140,9 @@ def extend(
         opened = Store.open(files)
         replay = replay_under_way(opened)
         cost = (replay or opened).inputs.labeled_cost()
-        rows = cost.place(collection(new, "new", ids, negatives, unknown_bins, cost.names))
+        given = collection(new, "new", ids, negatives, unknown_bins, cost.names)
+        require_room_for(opened, len(given))
+        rows = cost.place(given)
         extended = restore_from_extension(opened, replay, rows) if replay else _with_rows(opened, rows)
         result = result_of(runner.finish(extended, token))
     assert not isinstance(result, Pairs)

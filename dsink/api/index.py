@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba.core.config import NUMBA_NUM_THREADS
@@ -33,6 +33,14 @@ from dsink.storage.manifest import Manifest
 from dsink.storage.store import published_manifest
 
 
+class _Saved(NamedTuple):
+    """An index's store, as it was last seen."""
+
+    files: Files
+    manifest: Manifest
+    is_sound: bool = True  # False if what it has prepared is damaged, and had to be computed again.
+
+
 class Index:
     """Rows with their cost and settings, ready to be compared with new rows. `build` and `open` return one.
 
@@ -52,7 +60,7 @@ class Index:
 
     def __init__(self, contents: Contents, prepared: Prepared | None = None) -> None:
         self._contents = contents
-        self._saved: tuple[Files, Manifest] | None = None
+        self._saved: _Saved | None = None
         if prepared is not None:
             self._prepared = prepared
 
@@ -148,7 +156,7 @@ class Index:
         InputError
             There is no index at `store`, or it needs a later dsink.
         DamagedStoreError
-            A part of the store is missing or altered.
+            The store's rows or its cost are missing or altered.
 
         Examples
         --------
@@ -159,8 +167,9 @@ class Index:
         """
         files = files_at(store)
         manifest = published_manifest(files)
-        index = cls(*read_index(files, manifest))
-        index._saved = files, manifest
+        contents, prepared = read_index(files, manifest)
+        index = cls(contents, prepared)
+        index._saved = _Saved(files, manifest, is_sound=prepared is not None)
         return index
 
     def __len__(self) -> int:
@@ -176,7 +185,7 @@ class Index:
     @property
     def path(self) -> str | None:
         """The store's absolute path or its URL, or None if the index is only in memory."""
-        return self._saved[0].url if self._saved else None
+        return self._saved.files.url if self._saved else None
 
     @property
     def value(self) -> str:
@@ -325,7 +334,7 @@ class Index:
         if self._saved is None:
             self._append(new)
             return
-        files = self._saved[0]
+        files = self._saved.files
         published_manifest(files)  # This refuses a store that has gone, before the lease is written in its place.
         with lease(files):
             self._catch_up()
@@ -356,7 +365,7 @@ class Index:
         2
         """
         files = files_at(out)
-        self._saved = files, write_index(files, self._contents, lambda: self._prepared, overwrite)
+        self._saved = _Saved(files, write_index(files, self._contents, lambda: self._prepared, overwrite))
 
     def _snapshot(self) -> "Index":
         """The index as it is now, in memory only, which no later `add` to this one affects."""
@@ -403,13 +412,15 @@ class Index:
     def _catch_up(self) -> None:
         """Load any rows that another process has added. Needs the lease."""
         assert self._saved is not None
-        files, known = self._saved
+        files, known, is_sound = self._saved
         manifest = published_manifest(files)
         if manifest.job_id != known.job_id:
             raise StoreError(f"{files.url} was overwritten after this index was opened; open it again")
         if manifest.shape != known.shape:
-            self._become(*read_index(files, manifest))
-        self._saved = files, manifest
+            contents, prepared = read_index(files, manifest)
+            self._become(contents, prepared)
+            is_sound = prepared is not None
+        self._saved = _Saved(files, manifest, is_sound)
 
     def _append(self, given: LoadedRows) -> None:
         """Nothing in memory changes unless the store has taken the rows. Needs the lease of any store."""
@@ -423,14 +434,16 @@ class Index:
         names = added.keys() & self._prepared.keys()
         prepared = {name: np.concatenate([self._prepared[name], added[name]]) for name in sorted(names)}
         if self._saved:
-            self._saved = self._saved[0], append_to_index(*self._saved, new, prepared)
+            files, manifest, is_sound = self._saved
+            self._saved = _Saved(files, append_to_index(files, manifest, new, prepared, is_sound))
         self._become(self._contents._replace(rows=old.followed_by(new)), prepared)
 
-    def _become(self, contents: Contents, prepared: Prepared) -> None:
+    def _become(self, contents: Contents, prepared: Prepared | None) -> None:
         self._contents = contents
-        self._prepared = prepared
-        for name in ("ids", "_rows", "_search"):
+        for name in ("ids", "_rows", "_prepared", "_search"):
             vars(self).pop(name, None)
+        if prepared is not None:
+            self._prepared = prepared
 
 
 def contents_of(

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from dsink.api.final_warning import warn_of_unusual_values
@@ -18,6 +19,7 @@ from dsink.api.progress import showing_progress
 from dsink.api.results.base import StoredResult
 from dsink.devices.memory import describe_exhaustion, workers_elsewhere
 from dsink.errors import InputError, JobError, warn
+from dsink.problem.limits import storing_at
 from dsink.problem.matrix import Problem
 from dsink.problem.settings import DEFAULT_MAX_ITER
 from dsink.runtime.clusters.connect import (
@@ -37,7 +39,7 @@ from dsink.storage.files import files_at
 from dsink.storage.manifest import Manifest
 from dsink.storage.mending import mend
 from dsink.storage.progress import TileProgress
-from dsink.storage.space import disk_bytes, require_room
+from dsink.storage.space import disk_bytes, has_room, require_room
 from dsink.storage.store import Store
 from dsink.storage.temporary import TemporaryFolder
 
@@ -114,7 +116,8 @@ class Runner:
         """Create the problem's store, or open it if it holds the same job, and hold its lease."""
         files = files_at(out)
         logger.debug("reading and checking the inputs")
-        problem = read_problem()
+        with storing_at(files.url, partial(has_room, files)):
+            problem = read_problem()
         rows, columns = problem.tiling.shape
         logger.debug("claiming %s for %d x %d pairs, with %s", files.url, rows, columns, problem.spec.settings)
         manifest = Manifest.of(problem, self.execution.max_iter or DEFAULT_MAX_ITER, storing.tile is not None)

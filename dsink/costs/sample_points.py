@@ -31,8 +31,8 @@ class SamplePoints(Points):
         As for `Points`.
     summaries
         A dict, at first empty, that the caller keeps between the tiles of one job, and that threads may share. The
-        solvers put a few kilobytes in it for each large sample. An entry depends only on its sample, so the dict
-        saves time and changes no value.
+        solvers put a few kilobytes in it for each large sample. An entry depends only on its sample, and goes when
+        that sample's memory does. So the dict saves time, changes no value, and does not grow with an index's queries.
     """
 
     shares_bins = False
@@ -42,6 +42,7 @@ class SamplePoints(Points):
     ) -> None:
         super().__init__(np.concatenate(samples, dtype=np.float64), metric)
         self.offsets = np.cumsum([0, *map(len, samples)])  # Sample i has the bins from `offsets[i]` to the next.
+        self.samples = samples
         self.summaries: Summaries = {} if summaries is None else summaries
 
     def __repr__(self) -> str:

@@ -1,6 +1,11 @@
 """Refusing a job that is too large, before any work starts."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 import numpy as np
+from rich import filesize
 
 from dsink.costs import Cost, Grid, Matrix
 from dsink.devices import require_memory
@@ -9,13 +14,32 @@ from dsink.problem.flags import MAX_PLAN_ENTRIES
 from dsink.problem.formulation import KLBounded
 from dsink.problem.spec import DistanceSpec
 from dsink.samples.base import Collection
-from dsink.tiling import (
-    MAX_TILES,
-    Tiling,
-)
+from dsink.tiling import MAX_TILE, MAX_TILES, Tiling
 
 BYTES_PER_PLAN_ENTRY = 48  # A solver that holds a pair's whole plan needs about this much for each entry.
 GRIDS_PER_PAIR = 64  # A solver that works axis by axis holds about this many arrays as large as the grid.
+
+_store: ContextVar[tuple[str, Callable[[int], bool]] | None] = ContextVar("store", default=None)
+
+
+@contextmanager
+def storing_at(url: str, has_room: Callable[[int], bool]) -> Iterator[None]:
+    """Within the block, `require_size` also refuses a job whose store needs more bytes than there is room for."""
+    token = _store.set((url, has_room))
+    try:
+        yield
+    finally:
+        _store.reset(token)
+
+
+def require_size(tiling: Tiling, least_bytes: int) -> None:
+    """Refuse a job from its shape alone, before any row is read. `tiling` has the largest tile that it could get."""
+    require_tile_count(tiling)
+    if (store := _store.get()) and not store[1](least_bytes):
+        raise InputError(
+            f"a {tiling.shape[0]:,} x {tiling.shape[1]:,} job needs at least {filesize.decimal(least_bytes)} at "
+            f"{store[0]}, which is more than is free; make room, or use another disk"
+        )
 
 
 def require_solvable(spec: DistanceSpec, x: Collection, y: Collection | None = None) -> None:
@@ -58,7 +82,8 @@ def _require_pair_memory(spec: DistanceSpec, x: Collection, y: Collection) -> No
 
 def require_tile_count(tiling: Tiling) -> None:
     if tiling.tile_count > MAX_TILES:
+        fix = "use a larger tile" if tiling.size < MAX_TILE else "split the job, or search for neighbours"
         raise InputError(
             f"a {tiling.shape[0]:,} x {tiling.shape[1]:,} matrix has {tiling.tile_count:,} tiles of {tiling.size}, "
-            f"and the limit is {MAX_TILES:,}; use a larger tile"
+            f"and the limit is {MAX_TILES:,}; {fix}"
         )

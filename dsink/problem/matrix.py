@@ -10,7 +10,7 @@ from dsink.access import Access
 from dsink.problem.candidates import checked_candidates
 from dsink.problem.labeled_cost import LabeledCost
 from dsink.problem.labeled_metric import LabeledMetric
-from dsink.problem.limits import require_cost_memory, require_solvable, require_tile_count
+from dsink.problem.limits import require_cost_memory, require_size, require_solvable, require_tile_count
 from dsink.problem.neighborhood import Neighborhood
 from dsink.problem.pairs import ListedPairs
 from dsink.problem.settings import Settings, positive_count
@@ -52,13 +52,15 @@ class Problem:
     ) -> "Problem":
         """Read and check every input, so that a bad one is refused before a store is made."""
         tile = positive_count(tile, "tile", MAX_TILE)
+        shape = len(x), len(x if y is None else y)
+        width = 1 if wanted is not None or candidates is not None else shape[1]  # A search keeps only lists.
+        require_size(Tiling((shape[0], width), tile or MAX_TILE, y is None and width > 1), 4 * shape[0] * width)
         labeled_cost, x, y = placed_on_cost(x, y, cost)
         targets = x if y is None else y
         spec = labeled_cost.spec(settings)
         require_cost_memory(spec.cost)
         require_solvable(spec, x, y)
 
-        shape = len(x), len(targets)
         size = tile or tile_for(spec, row_sizes(x), row_sizes(targets))
         tiling = Tiling(shape, size, mirrored=y is None and labeled_cost.cost.symmetric)
         if candidates is not None:
@@ -77,6 +79,8 @@ class Problem:
     ) -> "Problem":
         """As `of`, for a list of pairs."""
         tile = positive_count(tile, "tile", MAX_TILE_PAIRS)
+        if pairs.declared:
+            require_size(Tiling((pairs.declared, 1), tile or MAX_TILE_PAIRS, mirrored=False), 20 * pairs.declared)
         count = len(pairs)
         labeled_cost, x, y = placed_on_cost(x, y, cost)
         spec = labeled_cost.spec(settings)

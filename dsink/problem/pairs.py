@@ -22,6 +22,7 @@ class ListedPairs:
 
     blocks: Callable[[], Iterator[np.ndarray]]
     access: Access = PUBLIC
+    declared: int | None = None  # How many there are, if the file says so before it is read.
 
     @classmethod
     def row_by_row(cls, x: Collection, y: Collection) -> "ListedPairs":

@@ -1,6 +1,7 @@
 """What the readers share: opening a file, naming its faults, and picking an array from a container."""
 
 import gzip
+import math
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,12 +10,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
+from dsink.devices.memory import describe_exhaustion, require_memory
 from dsink.errors import InputError, warn
 from dsink.labels import listed, shortened
 from dsink.samples.source import RowSource
 
 FAULTS: tuple[type[Exception], ...] = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
 MAX_LISTED_CHOICES = 12
+BYTES_PER_LINE = 20  # Of memory, for each row or bin, even if the values stay in their file.
 SYSTEM_FILES = ("thumbs.db", "desktop.ini")  # Windows leaves these in folders.
 
 
@@ -25,8 +28,17 @@ def parsing(origin: object, kind: str, *faults: type[Exception]) -> Iterator[Non
         yield
     except InputError:
         raise
+    except MemoryError as error:
+        raise InputError(f"{origin} is too large to read as {kind}: {describe_exhaustion(error)}") from None
     except FAULTS + faults as error:
         raise InputError(f"cannot read {origin} as {kind}: {shortened(str(error), 300)}") from None
+
+
+def require_shape(shape: Sequence[int], origin: object, is_held: bool = False) -> None:
+    """Refuse a table by the shape that it declares, which may be far larger than its file."""
+    if shape and math.isfinite(math.prod(shape)):  # Dask may not know a length.
+        size = 16 * math.prod(shape) if is_held else BYTES_PER_LINE * max(shape[0], math.prod(shape[1:]))
+        require_memory(size, f"{origin}, of {' x '.join(f'{length:,}' for length in shape)},", "give a smaller one")
 
 
 def checked_source(origin: object, source: RowSource) -> RowSource:

@@ -12,6 +12,7 @@ from dsink.headings import is_axis, is_id_heading
 from dsink.labels import BinNames, are_missing, key
 from dsink.readers.columns import Columns
 from dsink.readers.dispatch import access_of, open_source, origin_of
+from dsink.readers.files import require_shape
 from dsink.readers.hints import NONE, Hints
 from dsink.readers.judging import Side, judged
 from dsink.readers.raw import RawTable
@@ -37,6 +38,8 @@ class Draft:
         self._access = access_of(source)
         self._columns: Columns | None = None
         opened = open_source(source, hints)
+        if not isinstance(opened, RawTable):
+            require_shape(getattr(opened.source, "shape", ()), origin_of(source))
         self._table = (
             self._numbers_of(opened) if isinstance(opened, RawTable) else select(opened, origin_of(source), hints)
         )

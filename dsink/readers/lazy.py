@@ -7,10 +7,15 @@ from typing import Any
 import numpy as np
 
 from dsink.arrays import BLOCK_ENTRIES, FROM_FILE, SPAN_BYTES
+from dsink.errors import InputError
+
+MAX_LENGTH = 2**36  # Dask lists an array's chunks before anything else can look at its shape.
 
 
 def lazy_file(stored: Any, stored_chunks: tuple[int, ...] | None = None) -> Any:
     """A Zarr or HDF5 array, or xarray's view of one, as a Dask array, which `computed` reads in this process."""
+    if max(stored.shape, default=0) > MAX_LENGTH:
+        raise InputError(f"an array of {max(stored.shape):,} rows or columns is past the limit of {MAX_LENGTH:,}")
     import dask.array  # It is slow to load, and most inputs do without it.
 
     # Each Dask chunk holds whole rows, and whole stored chunks too unless those run far down the array.

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -88,12 +88,19 @@ def read_pairs(
         opened = _with_header(opened, sides)
     elif hints.header is not None and not isinstance(opened, TextTable):
         raise InputError("pairs_header (--pairs-header) applies only to a list in a text file or a sheet; leave it out")
+    shape = (opened.height,) if isinstance(opened, RawTable) else getattr(opened.data, "shape", ())
+    declared = shape[0] if shape else None
     cells = _cells_of_table(opened) if isinstance(opened, RawTable) else _cells_of_array(opened.data, origin)
     if next(cells(), None) is None:
         raise InputError(f"{origin} holds no pair; give at least one")
-    by_id = _holds_ids(cells, sides, origin, isinstance(opened, TextTable)) if are is None else are == "ids"
+
+    @cache
+    def holds_ids() -> bool:
+        """This may read the whole list, so it waits until the list's size has been checked."""
+        return _holds_ids(cells, sides, origin, isinstance(opened, TextTable)) if are is None else are == "ids"
 
     def blocks() -> Iterator[np.ndarray]:
+        by_id = holds_ids()
         count = 0
         for columns in cells():
             block = _positions(sides, columns, by_id)
@@ -104,7 +111,7 @@ def read_pairs(
             count += len(block)
             yield block
 
-    return ListedPairs(blocks, access_of(given.source))
+    return ListedPairs(blocks, access_of(given.source), declared)
 
 
 def _with_header(table: TextTable, sides: Sequence[_Side]) -> TextTable:

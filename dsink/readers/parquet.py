@@ -9,7 +9,7 @@ import numpy as np
 
 from dsink.extras import optional
 from dsink.labels import natural_order
-from dsink.readers.files import parsing, refuse_name
+from dsink.readers.files import parsing, refuse_name, require_shape
 from dsink.readers.frames import FrameTable, values_of
 from dsink.readers.hints import Hints
 from dsink.samples import source
@@ -21,6 +21,8 @@ def open_parquet(path: Path, name: str | None, hints: Hints) -> FrameTable:
     refuse_name(path, name)
     with _reading(path):
         table = _LargeParquet(path)
+        if hints.role != "pairs":
+            require_shape((table.height, len(table.fields)), path, is_held=hints.role == "clouds")
         if hints.role == "clouds" or table.entries() <= source.MAX_LOADED_ENTRIES:
             return FrameTable(table.dataset.to_table().to_pandas(), path, hints.keys)
         return table
@@ -32,6 +34,8 @@ def _reading(path: Path) -> Any:
 
 class _LargeParquet(FrameTable):
     """Its `frame` has the headings and the types, and no rows."""
+
+    height: int
 
     def __init__(self, path: Path) -> None:
         self.path = path

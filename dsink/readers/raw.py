@@ -73,11 +73,14 @@ class RawTable(ABC):
         The file, or what else messages call the table.
     kinds
         What each column holds. In a text file that is known only for the first lines, until `read` has seen the rest.
+    height
+        The number of rows, if the file declares it.
     """
 
     origin: object
     headings: list[str] | None
     kinds: list[ColumnKind]
+    height: int | None = None
 
     @property
     def index(self) -> list[str] | None:

@@ -16,9 +16,10 @@ from dsink.storage.inputs import AXES, Inputs
 from dsink.storage.joining import stage_joined_tiles
 from dsink.storage.manifest import Manifest, ids_digest, write_manifest
 from dsink.storage.mending import mend
+from dsink.storage.metadata import read_metadata
 from dsink.storage.space import collection_bytes, disk_bytes, require_room
 from dsink.storage.store import Store, writing
-from dsink.tiling import MAX_TILES
+from dsink.tiling import MAX_TILE, MAX_TILES
 
 QUICKLY_COPIED_PAIRS = 2**28
 
@@ -37,6 +38,15 @@ def was_added(store: Store, rows: Collection) -> bool:
         numbered = SomeRows(rows, np.ones(len(rows), bool), [*map(str, range(count - len(rows), count))])
         return fingerprint(numbered) in extensions
     return fingerprint(rows) in extensions
+
+
+def require_room_for(store: Store, count: int) -> None:
+    """Refuse so many rows that the store could not take them even if they included all of its own."""
+    old = store.manifest
+    shape = (count, count) if old.against_itself else (count, old.shape[1])
+    least = old.replace(shape=shape, tile=MAX_TILE)
+    require_tile_count(least.tiling)
+    require_room(store.files, least, 4 * count * (shape[1] if old.kind == "matrix" else 1), replacing=True)
 
 
 def rows_new_to(store: Store, rows: Collection) -> Collection | None:
@@ -103,12 +113,15 @@ def append_inputs(store: Store, rows: Collection, manifest: Manifest, keeps_ids:
     with writing(files, in_place=True) as root:
         append_rows(root["inputs/x"], old.shape[0], rows)
         for side in ("x", "y") if old.against_itself else ("x",):
+            axis = AXES[side]
             if ids and store.inputs.has_ids("x"):
-                root[AXES[side]].resize((count,))
-                root[AXES[side]][old.shape[0] :] = np.array(ids[old.shape[0] :], "T")
+                root[axis].resize((count,))
+                root[axis][old.shape[0] :] = np.array(ids[old.shape[0] :], "T")
             else:  # Positions follow from the manifest, so a kill here loses nothing.
-                files.delete_folder(AXES[side])
+                notes = read_metadata(files, axis).get("attributes", {})
+                files.delete_folder(axis)
                 write_axis(root, side, count, ids)
+                root[axis].attrs.update(notes)
     hashes["x"] = Inputs(files, manifest).digest("x")
     manifest = manifest.replace(hashes=hashes)
     write_manifest(files, manifest)

@@ -1,6 +1,5 @@
 """A store's files, by key. A write is atomic, and has reached the disk when it returns."""
 
-import asyncio
 import errno
 import hashlib
 import math
@@ -17,12 +16,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
-from zarr.storage import LocalStore
-
 from dsink.access import PUBLIC, Access
 from dsink.errors import InputError, StoreError
 from dsink.storage.disk import sync, when_not_in_use
-from dsink.storage.retries import OutageError, RetriedStore, Retries, retried
+from dsink.storage.retries import OutageError, Retries, retried
 
 # Files are written here and then renamed. Anywhere else, Zarr would warn of those that a kill leaves behind.
 PARTIAL = "work/partial"
@@ -99,13 +96,13 @@ class Files(ABC):
     def is_blank(self) -> bool:
         """Whether there is nothing here, apart from partial writes."""
 
-    @abstractmethod
-    def zarr_store(self, read_only: bool) -> Any:
-        """The same files for Zarr. What it writes is safe only after `sync`."""
+    def write_unsynced(self, key: str, data: bytes) -> None:
+        """A faster `write`, whose file is safe only after `sync`."""
+        self.write(key, data)
 
     @abstractmethod
     def sync(self) -> None:
-        """Wait until all that Zarr wrote has reached the disk."""
+        """Wait until all that was written has reached the disk."""
 
     @abstractmethod
     def room(self, replacing: bool) -> float:
@@ -220,9 +217,11 @@ class LocalFiles(Files):
     def is_blank(self) -> bool:
         return not self.root.is_file() and self.names("") in ([], ["work"]) and self.names("work") in ([], ["partial"])
 
-    def zarr_store(self, read_only: bool) -> Any:
-        store = LocalStore(self.root, read_only=True) if read_only else _LeasedStore(self.root)
-        return RetriedStore(store, self)
+    @retried
+    def write_unsynced(self, key: str, data: bytes) -> None:
+        with self.reporting("write to"), closing(_LocalBatch(self.url)) as batch:
+            batch.write(key, data)
+            batch.name(os.replace)
 
     def sync(self) -> None:
         with self.reporting("write to"):
@@ -238,23 +237,6 @@ class LocalFiles(Files):
                 held += path.stat().st_size
         usage = shutil.disk_usage(existing)
         return usage.free + held if usage.total else math.inf  # Some FUSE mounts give no sizes.
-
-
-class _LeasedStore(LocalStore):
-    """A folder that Zarr writes under the lease. With no rival writer, it needs no hard link to create a file."""
-
-    async def set(self, key: str, value: Any) -> None:
-        await asyncio.to_thread(self._write_unsynced, key, value.to_bytes())
-
-    def _write_unsynced(self, key: str, data: bytes) -> None:
-        """Zarr's own write would not wait for a file that is in use on Windows."""
-        with closing(_LocalBatch(str(self.root))) as batch:
-            batch.write(key, data)
-            batch.name(os.replace)
-
-    async def set_if_not_exists(self, key: str, value: Any) -> None:
-        if not await self.exists(key):
-            await self.set(key, value)
 
 
 class _LocalBatch(Batch):

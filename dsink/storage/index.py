@@ -6,6 +6,7 @@ It has no tiles. As in an extended matrix, new rows go after the old, and count 
 import hashlib
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -72,27 +73,40 @@ def write_index(files: Files, contents: Contents, prepare: Callable[[], Prepared
         def write_prepared(root: Any) -> None:
             group = root.create_group(INDEX, attributes=msgspec.structs.asdict(_attributes(contents)))
             for name, array in prepared.items():
-                chunks = max(CHUNK_ENTRIES // max(math.prod(array.shape[1:]), 1), 1), *array.shape[1:]
-                create_array(group, name, array.shape, array.dtype, chunks=chunks)[...] = array
+                _write_prepared(group, name, array)
 
         return create(files, problem, manifest, write_prepared).manifest
 
 
-def append_to_index(files: Files, old: Manifest, rows: LoadedRows, prepared: Prepared) -> Manifest:
-    """Put `rows` after the others. `prepared` covers the old rows and the new. Needs the lease."""
-    count = old.shape[0]
+def _write_prepared(group: Any, name: str, array: np.ndarray) -> None:
+    chunks = max(CHUNK_ENTRIES // max(math.prod(array.shape[1:]), 1), 1), *array.shape[1:]
+    create_array(group, name, array.shape, array.dtype, chunks=chunks)[...] = array
+
+
+def append_to_index(files: Files, old: Manifest, rows: LoadedRows, prepared: Prepared, is_sound: bool) -> Manifest:
+    """Put `rows` after the others. `prepared` covers the old rows and the new. Needs the lease.
+
+    `is_sound` says that what the store has prepared was not found damaged.
+    """
     stored = {name: array for name, array in prepared.items() if _key(name) in old.hashes}
-    require_room(files, old, collection_bytes(rows) + sum(array[count:].nbytes for array in stored.values()))
+    # What another process prepared may differ in its last bits, or be damaged. It is then replaced whole.
+    is_same = _hashes({name: array[: old.shape[0]] for name, array in stored.items()}).items() <= old.hashes.items()
+    start = old.shape[0] if is_same and is_sound else 0
+    require_room(files, old, collection_bytes(rows) + sum(array[start:].nbytes for array in stored.values()))
     with writing(files, in_place=True) as root:
         for name, array in stored.items():
-            root[_key(name)].resize(array.shape)
-            root[_key(name)][count:] = array[count:]
+            if start:
+                root[_key(name)].resize(array.shape)
+                root[_key(name)][start:] = array[start:]
+            else:
+                files.delete_folder(_key(name))
+                _write_prepared(root[INDEX], name, array)
     hashes = {key: digest for key, digest in old.hashes.items() if not key.startswith(_key(""))} | _hashes(stored)
     return append_inputs(Store(files, old.replace(hashes=hashes)), rows, grown(old, rows)).manifest
 
 
-def read_index(files: Files, manifest: Manifest) -> tuple[Contents, Prepared]:
-    """Everything in the store, checked against the manifest's hashes."""
+def read_index(files: Files, manifest: Manifest) -> tuple[Contents, Prepared | None]:
+    """Everything in the store, checked against the manifest's hashes. What is prepared is None if it is damaged."""
     if manifest.kind != "index":
         raise InputError(f"{files.url} holds a job, and no index; open it with dsink.open")
     inputs = Inputs(files, manifest)
@@ -103,25 +117,32 @@ def read_index(files: Files, manifest: Manifest) -> tuple[Contents, Prepared]:
         if rows.stats.digest != manifest.hashes["x"]:
             raise ValueError("its hash differs")
         attributes = msgspec.convert(inputs.node(INDEX).attrs.asdict(), _Attributes)
-        keys = [key for key in manifest.hashes if key.startswith(_key(""))]
-        prepared = {key.removeprefix(_key("")): inputs.node(key)[: len(rows)] for key in keys}
-        if not _hashes(prepared).items() <= manifest.hashes.items():
-            raise ValueError("what was prepared for them has another hash")
     owner = COST if attributes.named_by_cost else OWNER
     labeled_cost = replace(labeled_cost, owner=owner)
     spec = DistanceSpec(labeled_cost.cost, manifest.median, manifest.settings)
     contents = Contents(rows, labeled_cost, spec, manifest.max_iter, attributes.negatives, attributes.unknown_bins)
-    return contents, prepared
+    return contents, _read_prepared(inputs)
+
+
+def _read_prepared(inputs: Inputs) -> Prepared | None:
+    """It can all be computed again, so no damage to it keeps a user from the rows."""
+    manifest = inputs.manifest
+    keys = [key for key in manifest.hashes if key.startswith(_key(""))]
+    with suppress(DamagedStoreError), inputs.checking("what is prepared"):
+        prepared = {key.removeprefix(_key("")): inputs.node(key)[: manifest.shape[0]] for key in keys}
+        if _hashes(prepared).items() <= manifest.hashes.items():
+            return prepared
+    return None
 
 
 def _holds(files: Files, manifest: Manifest, contents: Contents) -> bool:
     """Whether a store with the same rows, cost and settings is sound, and agrees with `contents` in all else."""
     try:
-        stored, _ = read_index(files, manifest)
+        stored, prepared = read_index(files, manifest)
     except DamagedStoreError:
         return False
     there, here = ((_attributes(each), each.max_iter, each.rows.annotations) for each in (stored, contents))
-    return there == here
+    return there == here and prepared is not None
 
 
 def _attributes(contents: Contents) -> _Attributes:

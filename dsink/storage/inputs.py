@@ -25,6 +25,7 @@ from dsink.samples.annotations import Annotation
 from dsink.samples.base import Block, stats_of_blocks
 from dsink.storage.files import Files
 from dsink.storage.manifest import Manifest, ids_digest
+from dsink.storage.zarr_store import ZarrStore
 
 AXES = {"x": "row", "y": "column"}
 COST_ARRAYS = {"matrix": ["values"], "grid": [], "points": ["coordinates"], "clouds": ["coordinates"]}  # By its kind.
@@ -40,7 +41,7 @@ class Inputs:
 
     @cached_property
     def _root(self) -> Any:
-        return zarr.open_group(self.files.zarr_store(read_only=True), mode="r", use_consolidated=False)
+        return zarr.open_group(ZarrStore(self.files), mode="r", use_consolidated=False)
 
     def node(self, path: str) -> Any:
         """An array or a group of the store. Use it within `checking`."""

@@ -6,12 +6,10 @@ import logging
 import math
 import random
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Protocol, TypeVar, cast
-
-from zarr.storage import WrapperStore
+from typing import Any, TypeVar, cast
 
 from dsink.errors import StoreError, warn
 
@@ -138,59 +136,7 @@ def retried(method: Method) -> Method:
     """Decorates a method of `Files` that is harmless to repeat."""
 
     @functools.wraps(method)
-    def repeating(files: "RetriedFiles", *arguments: Any, **options: Any) -> Any:
+    def repeating(files: Any, *arguments: Any, **options: Any) -> Any:
         return files.retries.call(lambda: method(files, *arguments, **options))
 
     return cast(Method, repeating)
-
-
-class RetriedFiles(Protocol):
-    """What this module needs of `Files`."""
-
-    @property
-    def retries(self) -> Retries: ...
-
-    def reporting(self, action: str) -> AbstractContextManager[None]: ...
-
-
-class RetriedStore(WrapperStore):
-    """A Zarr store whose requests are repeated as those of `files` are."""
-
-    def __init__(self, store: Any, files: RetriedFiles) -> None:
-        super().__init__(store)
-        self._files = files
-
-    def _with_store(self, store: Any) -> Any:
-        return type(self)(store, self._files)
-
-    async def _repeat(self, action: str, request: Callable[[], Awaitable[Answer]]) -> Answer:
-        async def reported() -> Answer:
-            with self._files.reporting(action):
-                return await request()
-
-        return await self._files.retries.call_async(reported)
-
-    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
-        return await self._repeat("read", lambda: self._store.get(key, prototype, byte_range))
-
-    async def exists(self, key: str) -> bool:
-        return await self._repeat("read", lambda: self._store.exists(key))
-
-    async def list_dir(self, prefix: str) -> AsyncIterator[str]:
-        async def listing() -> list[str]:
-            return [name async for name in self._store.list_dir(prefix)]
-
-        for name in await self._repeat("read", listing):
-            yield name
-
-    async def set(self, key: str, value: Any) -> None:
-        await self._repeat("write to", lambda: self._store.set(key, value))
-
-    async def set_if_not_exists(self, key: str, value: Any) -> None:
-        await self._repeat("write to", lambda: self._store.set_if_not_exists(key, value))
-
-    async def delete(self, key: str) -> None:
-        await self._repeat("write to", lambda: self._store.delete(key))
-
-    async def delete_dir(self, prefix: str) -> None:
-        await self._repeat("write to", lambda: self._store.delete_dir(prefix))

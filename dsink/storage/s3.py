@@ -1,6 +1,5 @@
 """A store on S3, or on a service that speaks its protocol. Only its URL is ever passed to another process."""
 
-import math
 import os
 import re
 import tempfile
@@ -10,16 +9,14 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from http import HTTPStatus
 from typing import IO, Any
 
-from obstore.exceptions import AlreadyExistsError, BaseError
-from zarr.storage import ObjectStore
-
 from dsink.errors import InputError, StoreError
-from dsink.storage.bucket import Bucket, Failure, connect
+from dsink.storage.bucket import Bucket, RequestError, connect
 from dsink.storage.disk import contents
 from dsink.storage.files import Batch, Files
-from dsink.storage.retries import OutageError, RetriedStore, retried, retrying_for
+from dsink.storage.retries import OutageError, retried, retrying_for
 
 PAGE_KEYS = 1000  # In one listing, or in one deletion.
 BATCH_REQUESTS = 8  # In flight at once.
@@ -42,26 +39,34 @@ class S3Files(Files):
             )
         self.url = url.removesuffix("/")
         self._bucket_name = match[1]
-        self._prefix = match[2].removeprefix("/")
+        self._prefix = f"{match[2]}/".removeprefix("/")
 
     def __reduce__(self) -> Any:
         return S3Files, (self.url,)
 
     @cached_property
     def _bucket(self) -> Bucket:
-        return connect(self._bucket_name, self._prefix)
+        return connect(self._bucket_name)
+
+    def _request(self, operation: str, unless: int | None = None, **arguments: Any) -> dict[str, Any] | None:
+        """The answer to one request, or None if it is refused with the status `unless`."""
+        try:
+            return self._bucket.request(operation, **arguments)
+        except RequestError as error:
+            if error.status == unless:
+                return None
+            action = "read" if operation.startswith(("get", "list")) else "write to"
+            raise (OutageError if error.may_pass else StoreError)(f"cannot {action} {self.url}: {error}") from None
 
     @retried
     def read(self, key: str) -> bytes | None:
-        with self.reporting("read"), suppress(FileNotFoundError):
-            return bytes(self._bucket.store().get(key).bytes())
-        return None
+        answer = self._request("get_object", HTTPStatus.NOT_FOUND, Key=self._prefix + key)
+        return answer["Body"] if answer else None
 
     @retried
     def write(self, key: str, data: bytes) -> None:
-        with self.reporting("write to"):
-            # A kill would leave the parts of a multipart upload behind, unseen and billed.
-            self._bucket.store(len(data)).put(key, data, use_multipart=False)
+        # A kill would leave the parts of a multipart upload behind, unseen and billed.
+        self._request("put_object", Key=self._prefix + key, Body=data)
 
     @contextmanager
     def batch(self) -> Iterator[Batch]:
@@ -75,10 +80,8 @@ class S3Files(Files):
 
     @retried
     def create(self, key: str, data: bytes) -> bool:
-        with self.reporting("write to"), suppress(AlreadyExistsError):
-            self._bucket.store().put(key, data, mode="create")
-            return True
-        return False
+        taken = HTTPStatus.PRECONDITION_FAILED
+        return self._request("put_object", taken, Key=self._prefix + key, Body=data, IfNoneMatch="*") is not None
 
     @contextmanager
     def appending(self, key: str) -> Iterator[IO[bytes]]:
@@ -109,41 +112,34 @@ class S3Files(Files):
 
     @retried
     def delete(self, key: str) -> None:
-        with self.reporting("write to"), suppress(FileNotFoundError):
-            self._bucket.store().delete(key)
+        self._request("delete_object", HTTPStatus.NOT_FOUND, Key=self._prefix + key)
 
     def delete_folder(self, folder: str) -> None:
         for page in self._pages(folder):
-            with suppress(BaseError, OSError):  # Some services have no bulk delete. Any other fault will recur below.
-                self._bucket.store(bulk_delete=True).delete([*page])
-                continue
+            with suppress(StoreError):  # Some services have no bulk delete. Any other fault will recur below.
+                objects = [{"Key": self._prefix + key} for key in page]
+                answer = self._request("delete_objects", Delete={"Objects": objects, "Quiet": True})
+                if answer and not answer.get("Errors"):
+                    continue
             with self.batch() as batch:
                 for key in page:
                     batch.delete(key)
 
     def _pages(self, folder: str) -> Iterator[dict[str, int]]:
-        """The size of each object below `folder`, by its key. A listing that fails goes on from its last key."""
-        listing: Any = None
-        last_key = None
-
-        def next_page() -> dict[str, int]:
-            nonlocal listing
-            pages = listing or self._bucket.store().list(folder or None, offset=last_key, chunk_size=PAGE_KEYS)
-            listing = None
-            with self.reporting("read"):
-                page = {entry["path"]: entry["size"] for entry in next(pages, [])}
-            listing = pages
-            return page
-
-        while page := self.retries.call(next_page):
-            yield page
-            last_key = [*page][-1]
+        """The size of each object below `folder`, by its key."""
+        wanted = {"Prefix": self._prefix + (folder and f"{folder}/"), "MaxKeys": PAGE_KEYS}
+        while answer := self.retries.call(lambda: self._request("list_objects_v2", None, **wanted)):
+            if page := {entry["Key"].removeprefix(self._prefix): entry["Size"] for entry in answer.get("Contents", ())}:
+                yield page
+            if not answer.get("IsTruncated"):
+                return
+            wanted["ContinuationToken"] = answer["NextContinuationToken"]
 
     def sizes(self, folder: str) -> Iterator[tuple[str, int]]:
         for page in self._pages(folder):
             for path, size in page.items():
                 # A web console marks a folder with an empty object of the folder's own name.
-                if key := path.removeprefix(folder).lstrip("/"):
+                if key := path.removeprefix(folder).strip("/"):
                     yield key, size
 
     def names(self, folder: str) -> list[str]:
@@ -155,26 +151,11 @@ class S3Files(Files):
         except StoreError as error:
             raise InputError(f"{error}; check the bucket's name, the region, the endpoint and the keys") from None
 
-    def zarr_store(self, read_only: bool) -> Any:
-        connection = self._bucket.store(upload_bytes=0 if read_only else math.inf)
-        return RetriedStore(ObjectStore(connection, read_only=read_only), self)
-
     def sync(self) -> None:
         """An object is durable once its upload is acknowledged."""
 
     def room(self, replacing: bool) -> float:
         return float("inf")
-
-    @contextmanager
-    def reporting(self, action: str) -> Iterator[None]:
-        try:
-            yield
-        except (BaseError, OSError) as error:
-            failure = Failure.of(str(error))
-            error.args = ()  # Errors are logged, stored and sent on with their whole chain, and this may hold a key.
-            may_pass = self._bucket.move_to_its_region() if failure.is_wrong_region else failure.may_pass
-            error_type = OutageError if may_pass else StoreError
-            raise error_type(f"cannot {action} {self.url}: {failure.cause}") from None
 
 
 class _S3Batch(Batch):

@@ -61,6 +61,11 @@ def collection_bytes(rows: Collection) -> int:
     return (8 + place_bytes) * rows.stats.entries
 
 
+def has_room(files: Files, needed: int) -> bool:
+    """Whether a store of this size could fit, if it replaced or continued what is there."""
+    return needed <= files.room(replacing=False) or needed <= files.room(replacing=True)
+
+
 def require_room(files: Files, manifest: Manifest, needed: float, replacing: bool = False) -> None:
     """Refuse a job that needs more bytes than are free, counting the present files as free if `replacing` them."""
     if needed <= files.room(replacing=False):

@@ -1,13 +1,11 @@
 """Opening a store, and creating one so that a kill at any moment leaves it usable."""
 
-import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, assert_never
 
 import zarr
-from zarr.storage import WrapperStore
 
 from dsink.errors import IncompleteError, InputError
 from dsink.problem.matrix import Problem
@@ -28,6 +26,7 @@ from dsink.storage.pairs import PairTiles
 from dsink.storage.progress import LOGS, SUMMARY, TileProgress
 from dsink.storage.records import MARGINAL_ERRORS, RECORDS, STAGING
 from dsink.storage.tiles import Tiles
+from dsink.storage.zarr_store import ZarrStore
 
 INPUT_KEYS = ("inputs", *AXES.values())
 REPLAY = "work/replay"  # Where damaged inputs are made again.
@@ -133,19 +132,8 @@ def writing(files: Files, in_place: bool = False) -> Iterator[Any]:
     old one, so that a power cut leaves one or the other.
     """
     drop_consolidated_metadata(files)
-    store = files.zarr_store(read_only=False)
+    store = ZarrStore(files, files.write if in_place else files.write_unsynced)
     with files.reporting("write to"):
-        yield zarr.open_group(_SyncedStore(store, files) if in_place else store, mode="r+")
+        yield zarr.open_group(store, mode="r+")
     if not in_place:
         files.sync()
-
-
-class _SyncedStore(WrapperStore):
-    """A Zarr store whose writes go through `Files`, and so are atomic and durable."""
-
-    def __init__(self, store: Any, files: Files) -> None:
-        super().__init__(store)
-        self._files = files
-
-    async def set(self, key: str, value: Any) -> None:
-        await asyncio.to_thread(self._files.write, key, value.to_bytes())

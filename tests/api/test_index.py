@@ -1,5 +1,6 @@
 """An index answers as the full matrix would, in this process, and its store survives anything."""
 
+import gc
 import os
 import pickle
 import shutil
@@ -16,7 +17,9 @@ from scipy.spatial.distance import cdist
 import dsink
 from dsink.cli import main
 from dsink.storage.files import files_at
+from dsink.storage.index import read_index
 from dsink.storage.lease import lease
+from dsink.storage.store import published_manifest
 from tests.problems import assert_promise, true_cloud_matrix, true_matrix
 
 RNG = np.random.default_rng(0)
@@ -182,8 +185,11 @@ def test_any_lost_or_altered_file_is_found(store, tmp_path):
     for path in [path for path in store.rglob("c/**/*") if path.is_file() and "column" not in path.parts]:
         sound = path.read_bytes()
         path.unlink()
-        with pytest.raises(dsink.DamagedStoreError, match="build the index again"):
-            dsink.Index.open(store)
+        if "index" in path.relative_to(store).parts:  # What is prepared is computed again.
+            assert len(dsink.Index.open(store)) == 10
+        else:
+            with pytest.raises(dsink.DamagedStoreError, match="build the index again"):
+                dsink.Index.open(store)
         path.write_bytes(sound)
     assert dsink.verify(store).ok
     (store / "inputs/x/weights/c/0").write_bytes(b"altered")
@@ -231,3 +237,45 @@ def test_the_commands(tmp_path, monkeypatch, capsys):
     assert pd.read_parquet("same.parquet")["column"].tolist() == IDS[10:]
     assert main(["query", "words.zarr", "new.csv", "-k", "1", "--points", "words.csv"]) == 2
     assert main(["index", "new.csv", "-o", "words.zarr", "--add", "--lam", "3"]) == 2
+
+
+def assert_whole(store, count):
+    """The store has this many rows, finds each of them, and needs nothing computed again."""
+    files = files_at(store)
+    assert read_index(files, published_manifest(files))[1] is not None
+    assert dsink.Index.open(store).query(SPREAD[:count], k=1).indices.ravel().tolist() == [*range(count)]
+
+
+SPREAD = np.random.default_rng(0).random((40, 30))
+ON_POINTS = {"cost": dsink.Points(np.random.default_rng(1).normal(size=(30, 20)))}
+
+
+def test_an_index_that_prepared_other_bits_than_its_store_can_grow(store):
+    dsink.Index.build(SPREAD[:30], **ON_POINTS, out=store)
+    again = dsink.Index.build(SPREAD[:30], **ON_POINTS, out=store)
+    again._prepared = again._prepared | {"self_terms": np.nextafter(again._prepared["self_terms"], np.inf)}
+    again.add(SPREAD[30:])
+    assert_whole(store, 40)
+
+
+@pytest.mark.parametrize("damage", ["other bits", "lost chunk", "lost array"])
+def test_damage_to_what_is_prepared_locks_nobody_out_and_the_next_add_mends_it(store, damage):
+    dsink.Index.build(SPREAD[:30], **ON_POINTS, out=store)
+    if damage == "other bits":
+        zarr.open_array(store / "index/self_terms", mode="r+")[:] *= 2
+    else:
+        shutil.rmtree(store / "index/self_terms" / ("c" if damage == "lost chunk" else ""))
+    index = dsink.Index.open(store)
+    np.testing.assert_allclose(index.distances(SPREAD[:30]).diagonal(), 0, atol=1e-4)
+    index.add(SPREAD[30:])
+    assert_whole(store, 40)
+
+
+def test_an_index_keeps_nothing_of_the_clouds_that_it_is_asked_about():
+    rng = np.random.default_rng(0)
+    index = dsink.Index.build(dsink.Clouds(rng.normal(size=(3, 400, 2))))
+    for _ in range(10):
+        index.query(dsink.Clouds(rng.normal(size=(1, 400, 2))), k=1)
+        index.distances(dsink.Clouds(rng.normal(size=(1, 400, 2))))
+    gc.collect()
+    assert len(index._contents.spec.cost._summaries) == 3

@@ -123,6 +123,30 @@ busy.join()
 
 
 @forks
+def test_a_forked_child_repeats_any_call_of_its_parent(tmp_path):
+    python(
+        PRELUDE
+        + f"""
+import dask.array, pandas, zarr
+os.chdir({str(tmp_path)!r})
+pandas.DataFrame(rows).to_parquet("x.parquet")
+zarr.create_array("x.zarr", data=rows)
+cost = dsink.Grid(8)
+index = dsink.Index.build(rows, cost=cost, out="index.zarr")
+def calls():
+    sources = (dask.array.from_array(rows, chunks=2) + 0, "x.parquet", "x.zarr")
+    return [
+        *(dsink.pairwise(source, cost=cost).to_numpy() for source in sources),
+        *(each.query(rows, k=2).distances for each in (index, dsink.Index.open("index.zarr"))),
+        dsink.distance(*rows[:2], cost=cost),
+        dsink.submit(rows, cost=cost, out=f"{{os.getpid()}}.zarr").result(200).to_numpy(),
+    ]
+np.testing.assert_equal(calls(), in_a_child(calls))
+"""
+    )
+
+
+@forks
 def test_a_forked_child_does_not_wait_for_its_parents_client(remote, tmp_path):
     python(
         PRELUDE

@@ -13,6 +13,7 @@ import zarr
 
 import dsink
 from dsink.storage.files import files_at
+from dsink.storage.zarr_store import ZarrStore
 from tests.services import KEYS, DaskProcesses, aws_environment, no_driver_left, s3_server, wait_until
 
 
@@ -78,7 +79,7 @@ def test_a_matrix_is_stored_repaired_and_overwritten(client, digits, expected, u
     result = dsink.pairwise(digits[:32], tile=8, out=url, cluster=client)
     np.testing.assert_array_equal(result.to_numpy(), expected)
     files = files_at(url)
-    np.testing.assert_array_equal(zarr.open_group(files.zarr_store(True), mode="r")["distances"][...], expected)
+    np.testing.assert_array_equal(zarr.open_group(ZarrStore(files), mode="r")["distances"][...], expected)
     assert has_no_secret(pickle.dumps(result))
     assert pickle.loads(pickle.dumps(result))[3, 20] == expected[3, 20]
 

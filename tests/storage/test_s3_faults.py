@@ -19,6 +19,7 @@ from dsink.runtime.worker import task
 from dsink.storage import bucket, retries, s3
 from dsink.storage import lease as leases
 from dsink.storage.files import files_at
+from tests.processes import python
 from tests.services import aws_environment, s3_server, wait_until
 
 
@@ -218,7 +219,7 @@ def test_ten_minutes_of_outage_are_not_taken_for_the_drivers_death(proxy, client
 
 
 def test_a_request_that_hangs_is_given_up_and_repeated(proxy, url, monkeypatch):
-    assert 2 * bucket.SILENCE_SECONDS < leases.EXPIRY_SECONDS and bucket.MAX_REQUEST_SECONDS < retries.OUTAGE_SECONDS
+    assert 2 * bucket.SILENCE_SECONDS < leases.EXPIRY_SECONDS and bucket.MAX_SILENCE_SECONDS < retries.OUTAGE_SECONDS
     monkeypatch.setattr(bucket, "SILENCE_SECONDS", 0.5)
     is_written = threading.Event()
 
@@ -251,7 +252,6 @@ def test_a_listing_goes_on_from_where_it_failed(proxy, url, monkeypatch):
     continuations = []
 
     def fail_the_second_page(request):
-        request.path += "&max-keys=2"
         if "continuation-token" in request.path:
             continuations.append(request)
             return SLOW_DOWN if len(continuations) == 1 else None
@@ -259,7 +259,7 @@ def test_a_listing_goes_on_from_where_it_failed(proxy, url, monkeypatch):
     proxy.fault = fail_the_second_page
     monkeypatch.setattr(s3, "PAGE_KEYS", 2)
     assert [name for name, _ in files.sizes("folder")] == names
-    assert len(continuations) == 2
+    assert len(continuations) == 3  # The second page twice, and the third.
 
 
 def test_a_store_that_has_never_answered_is_not_waited_for_long(proxy, url, monkeypatch):
@@ -328,3 +328,70 @@ def test_a_redirect_that_names_no_region_says_what_to_set(proxy, url):
     proxy.fault = lambda request: refusal(403, "") if request.command == "HEAD" else refusal(301, "PermanentRedirect")
     with pytest.raises(dsink.StoreError, match="another region; set AWS_REGION"):
         dsink.status(url)
+
+
+def key_of(request):
+    return request.headers["Authorization"].partition("Credential=")[2].partition("/")[0]
+
+
+@pytest.fixture
+def profile(tmp_path, monkeypatch):
+    """The file of the only AWS profile, whose dummy keys are not in the environment."""
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"):
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    return tmp_path / "config"
+
+
+@pytest.mark.parametrize("answer", [refusal(400, "ExpiredToken"), refusal(403, "InvalidAccessKeyId")])
+def test_keys_that_are_replaced_in_their_file_are_followed(proxy, url, profile, answer):
+    profile.write_text("[default]\naws_access_key_id = OLD\naws_secret_access_key = dummy\n")
+    files = files_at(url)
+    files.write("key", b"data")
+    profile.write_text("[default]\naws_access_key_id = NEW\naws_secret_access_key = dummy\n")
+    proxy.fault = lambda request: answer if key_of(request) == "OLD" else None
+    assert files.read("key") == b"data"
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs cat")
+def test_keys_are_renewed_by_their_expiry_and_a_lapsed_login_is_named(proxy, url, profile, tmp_path, monkeypatch):
+    def issue(key, seconds):
+        expiry = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() + seconds))
+        keys = {"Version": 1, "AccessKeyId": key, "SecretAccessKey": "dummy", "Expiration": expiry}
+        (tmp_path / "keys").write_bytes(msgspec.json.encode(keys))
+
+    used = []
+    proxy.fault = lambda request: used.append(key_of(request))
+    profile.write_text(f"[default]\ncredential_process = cat {tmp_path / 'keys'}\n")
+    files = files_at(url)
+    for key in ("FIRST", "SECOND"):
+        issue(key, 300)
+        files.write("key", b"data")
+    assert used == ["FIRST", "SECOND"]
+
+    monkeypatch.setattr(retries, "OUTAGE_SECONDS", 0.2)
+    for lapse in (lambda: issue("THIRD", -60), (tmp_path / "keys").unlink):
+        lapse()
+        with pytest.raises(dsink.StoreError, match=r"login has lapsed.*log in again"):
+            files.read("key")
+    issue("FOURTH", 3600)
+    assert files.read("key") == b"data"
+
+    proxy.fault = lambda request: refusal(400, "ExpiredToken")
+    with pytest.raises(dsink.StoreError, match=r"keys have expired.*log in again"):
+        files.read("key")
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_forked_children_and_their_parent_use_s3_at_once(images, url):
+    dsink.pairwise(images, tile=4, out=url)
+    python(f"""
+import multiprocessing, dsink
+result = dsink.open({url!r})
+first = result.to_numpy()
+def is_same(_):
+    return (result.to_numpy() == first).all() and dsink.status({url!r}).state == "complete"
+with multiprocessing.get_context("fork").Pool(2) as pool:
+    answers = pool.map_async(is_same, range(2))
+    assert is_same(0) and all(answers.get(120))
+""")

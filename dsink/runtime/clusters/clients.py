@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
+import dask.threaded
 import distributed.utils
 from distributed import Client, Future, Security
 
@@ -22,9 +23,11 @@ CLOCK_SEQUENCES = 2**14  # A UUID has room for this many.
 
 @after_fork
 def _replace_dasks_threads() -> None:
-    """A forked child has Dask's pools without their threads, and even a client of its own would wait for them."""
+    """A forked child has Dask's pools without their threads, and would wait for them for ever."""
     distributed.utils._offload_executor = ThreadPoolExecutor(1, "Dask-Offload")
     Future._cb_executor = None
+    dask.threaded.default_pool = None
+    dask.threaded.pools.clear()
 
 
 def active_client() -> Client | None:

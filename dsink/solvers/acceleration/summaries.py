@@ -6,6 +6,7 @@ minimum. That f also takes the large costs of outliers out of K, which would oth
 """
 
 import hashlib
+import weakref
 from typing import NamedTuple
 
 import numpy as np
@@ -74,9 +75,13 @@ def _cached_summary(cost: SamplePoints, row: Row) -> Summary:
     digest = hashlib.sha256(points.data)
     digest.update(row.masses.tobytes())
     key = digest.digest()
-    if key not in cost.summaries:
-        cost.summaries[key] = summarise(points, row.masses)
-    return cost.summaries[key]
+    summaries = cost.summaries
+    if (entry := summaries.get(key)) is None:
+        sample = cost.samples[np.searchsorted(cost.offsets, row.bins[0], side="right") - 1]
+        owner = sample.base if isinstance(sample.base, np.ndarray) else sample
+        entry = summarise(points, row.masses), weakref.ref(owner, lambda _: summaries.pop(key, None))
+        summaries[key] = entry
+    return entry[0]
 
 
 def summarise(points: np.ndarray, masses: np.ndarray) -> Summary:

@@ -32,6 +32,9 @@ MAX_POTENTIAL = 200.0  # This limit on f keeps u finite.
 SELF_BLOCK_ENTRIES = 2**16  # Rows are solved against themselves in groups whose block of the cost is this small.
 BOUND_ROUNDING = 1e-9  # A bound is lowered by this share of its size.
 MAX_BOUND = 1e30  # It stands for infinity in a float32 product, where that would give NaN.
+# What a bin that cannot be reached adds to a bound, for each unit of its mass. It is not infinite, because the solvers
+# take a trace of mass that cannot move for rounding, and give its pair a value.
+FORBIDDEN_COST = 100.0
 
 
 class DenseDualBounds:
@@ -136,7 +139,8 @@ class NearestBinBounds(SparseDualBounds):
 
     def _planes_of(self, u: sparse.csr_array, cost: np.ndarray) -> np.ndarray:
         supports = (u.indices[start:stop] for start, stop in pairwise(u.indptr))
-        return np.array([cost[support].min(axis=0, initial=MAX_BOUND) for support in supports])
+        nearest = np.array([cost[support].min(axis=0, initial=np.inf) for support in supports])
+        return np.where(nearest < MAX_BOUND, nearest, FORBIDDEN_COST)
 
     @cached_property
     def _scalings(self) -> tuple[sparse.csr_array, np.ndarray]:
