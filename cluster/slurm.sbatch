@@ -2,7 +2,7 @@
 # Runs a job file in one allocation, and requeues itself until the matrix is finished:
 #   sbatch cluster/slurm.sbatch job.toml
 #   sbatch --gpus=4 --time=24:00:00 cluster/slurm.sbatch job.toml
-# Flags after the job file go to `dsink run`. The local cluster listens on loopback only. For more than one node,
+# Flags after the job file go to `dsink run`. The run listens on no port. For more than one node,
 # give the job file a [cluster] table with kind = "slurm", and this allocation then only drives the workers' jobs.
 #SBATCH --job-name=dsink-run
 #SBATCH --nodes=1

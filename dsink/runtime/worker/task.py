@@ -27,7 +27,7 @@ FIRST_TASK_SECONDS = 0.25  # The same for a CPU's first tasks, which were sized 
 # How long a task waits for the store. It then fails, so that the driver can say why and give its tiles to others.
 STORE_WAIT_SECONDS = 30.0
 
-# The tokens of the latest runs that have ended. A driver keeps its lease until its own cluster has closed.
+# The tokens of the latest runs that have ended. A driver keeps its lease until its own workers have stopped.
 _ended_runs: deque[str] = deque(maxlen=64)
 
 
