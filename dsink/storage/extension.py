@@ -109,15 +109,17 @@ def append_inputs(store: Store, rows: Collection, manifest: Manifest, keeps_ids:
     ids = [*map(str, store.inputs.ids("x")), *rows.ids] if rows.ids and keeps_ids else None
     if ids:
         hashes["x_ids"] = ids_digest(ids)
+    labels = np.array(ids, "T") if ids else np.arange(count)
+    damaged = store.inputs.sides_with_damaged_positions()
     files.restrict(rows.access)
     with writing(files, in_place=True) as root:
         append_rows(root["inputs/x"], old.shape[0], rows)
         for side in ("x", "y") if old.against_itself else ("x",):
             axis = AXES[side]
-            if ids and store.inputs.has_ids("x"):
+            if side not in damaged and bool(ids) == store.inputs.has_ids("x"):
                 root[axis].resize((count,))
-                root[axis][old.shape[0] :] = np.array(ids[old.shape[0] :], "T")
-            else:  # Positions follow from the manifest, so a kill here loses nothing.
+                root[axis][old.shape[0] :] = labels[old.shape[0] :]
+            else:  # The axis holds positions, which follow from the manifest, so a kill here loses nothing.
                 notes = read_metadata(files, axis).get("attributes", {})
                 files.delete_folder(axis)
                 write_axis(root, side, count, ids)
