@@ -54,7 +54,7 @@ def h5ad(folder, cells, layout="csr"):
             write_compressed(file["X"], cells, GENES, GENES_PER_CELL)
         else:
             write_compressed(file["X"], GENES, cells, cells * GENES_PER_CELL // GENES)
-    return "x.h5ad", GENES
+    return "x.h5ad", names("g", GENES)
 
 
 def cell_ranger(folder, cells):
@@ -64,19 +64,19 @@ def cell_ranger(folder, cells):
         file["matrix/barcodes"] = np.array(names("cell", cells), "S")
         file["matrix/features/id"] = np.array(names("g", GENES), "S")
         file["matrix/features/feature_type"] = np.array(["Gene Expression"] * GENES, "S")
-    return "x.h5", GENES
+    return "x.h5", names("g", GENES)
 
 
 def parquet(folder, rows, bins=1000):
     values = np.random.default_rng(0).random((rows, bins))
     pd.DataFrame(values, names("cell", rows), names("g", bins)).to_parquet(folder / "x.parquet", use_dictionary=False)
-    return "x.parquet", bins
+    return "x.parquet", names("g", bins)
 
 
 def vectors(folder, rows, bins=1000):
     values = np.random.default_rng(0).random((rows, bins))
     pd.DataFrame({"counts": list(values)}, names("cell", rows)).to_parquet(folder / "x.parquet", use_dictionary=False)
-    return "x.parquet", bins
+    return "x.parquet", range(bins)
 
 
 def text(folder, rows, columns=1000, transpose=False):
@@ -86,7 +86,7 @@ def text(folder, rows, columns=1000, transpose=False):
         print("", *names("c", columns), sep=",", file=file)
         for at, name in enumerate(names("r", rows)):
             print(name, lines[at % len(lines)], sep=",", file=file)
-    return ("x.csv --transpose", rows) if transpose else ("x.csv", columns)
+    return ("x.csv --transpose", names("r", rows)) if transpose else ("x.csv", names("c", columns))
 
 
 FILES = {
@@ -102,10 +102,12 @@ FILES = {
 
 
 def measure(name, folder):
-    source, bins = FILES[name](folder)
+    source, bin_names = FILES[name](folder)
+    bins = len(bin_names)
     size = (folder / source.split()[0]).stat().st_size
-    np.save(folder / "y.npy", np.eye(bins, 1) if "--transpose" in source else np.eye(1, bins))
-    job = f"run {source} --against y.npy --grid {bins} --value independence -o out.zarr --workers 1 --no-progress"
+    one_row = pd.DataFrame(np.eye(1, bins), ["query"], bin_names)
+    (one_row.T if "--transpose" in source else one_row).to_csv(folder / "y.csv")
+    job = f"run {source} --against y.csv --grid {bins} --value independence -o out.zarr --workers 1 --no-progress"
     peaks = {}
     began = time.perf_counter()
     with subprocess.Popen(command(*job.split()), cwd=folder, stdout=subprocess.DEVNULL) as process:
