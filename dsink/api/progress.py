@@ -1,6 +1,7 @@
 """A job's status in words, and its progress on standard error: a bar on a terminal or in a notebook, else lines."""
 
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -23,6 +24,9 @@ MAX_LINE_SECONDS = 600.0
 # this share of the time.
 MANY_PAIRS_SHARE = 0.01
 MUCH_TIME_SHARE = 0.25
+
+# A bar replaces `sys.stderr` while it is drawn, and two could leave it replaced. Jobs in other threads print lines.
+_one_bar = threading.Lock()
 
 
 def describe(status: "Status") -> str:
@@ -87,9 +91,8 @@ class _ProgressDisplay:
     def __init__(self, wanted: bool | None) -> None:
         self._wanted = wanted
         self._console = Console(stderr=True)
-        self._bar = Progress(
-            BarColumn(20), TaskProgressColumn(), TextColumn("{task.description}"), console=self._console
-        )
+        columns = BarColumn(20), TaskProgressColumn(), TextColumn("{task.description}")
+        self._bar = Progress(*columns, console=self._console, redirect_stdout=False)
         self._task = self._bar.add_task("")
         self._began = time.monotonic()
         self._next_show = self._began if wanted else self._began + QUIET_SECONDS
@@ -108,7 +111,8 @@ class _ProgressDisplay:
             return
         self._last_shown = status
         text = describe(status)
-        if self._console.is_interactive or self._console.is_jupyter:
+        can_draw = self._console.is_interactive or self._console.is_jupyter
+        if self._bar.live.is_started or (can_draw and _one_bar.acquire(blocking=False)):
             self._bar.update(self._task, total=status.pairs_total, completed=status.pairs_done, description=text)
             self._bar.start()
         else:
@@ -121,6 +125,7 @@ class _ProgressDisplay:
     def close(self) -> None:
         if self._bar.live.is_started:
             self._bar.stop()
+            _one_bar.release()
 
 
 @contextmanager

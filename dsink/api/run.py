@@ -39,7 +39,7 @@ from dsink.storage.files import files_at
 from dsink.storage.manifest import Manifest
 from dsink.storage.mending import mend
 from dsink.storage.progress import TileProgress
-from dsink.storage.space import disk_bytes, has_room, require_room
+from dsink.storage.space import disk_bytes, require_room, room_for
 from dsink.storage.store import Store
 from dsink.storage.temporary import TemporaryFolder
 
@@ -116,7 +116,7 @@ class Runner:
         """Create the problem's store, or open it if it holds the same job, and hold its lease."""
         files = files_at(out)
         logger.debug("reading and checking the inputs")
-        with storing_at(files.url, partial(has_room, files)):
+        with storing_at(files.url, partial(room_for, files)):
             problem = read_problem()
         rows, columns = problem.tiling.shape
         logger.debug("claiming %s for %d x %d pairs, with %s", files.url, rows, columns, problem.spec.settings)

@@ -54,7 +54,8 @@ class Problem:
         tile = positive_count(tile, "tile", MAX_TILE)
         shape = len(x), len(x if y is None else y)
         width = 1 if wanted is not None or candidates is not None else shape[1]  # A search keeps only lists.
-        require_size(Tiling((shape[0], width), tile or MAX_TILE, y is None and width > 1), 4 * shape[0] * width)
+        least_bytes = np.dtype(settings.dtype).itemsize * shape[0] * width
+        require_size(Tiling((shape[0], width), tile or MAX_TILE, mirrored=y is None and width > 1), least_bytes)
         labeled_cost, x, y = placed_on_cost(x, y, cost)
         targets = x if y is None else y
         spec = labeled_cost.spec(settings)

@@ -61,16 +61,16 @@ def collection_bytes(rows: Collection) -> int:
     return (8 + place_bytes) * rows.stats.entries
 
 
-def has_room(files: Files, needed: int) -> bool:
-    """Whether a store of this size could fit, if it replaced or continued what is there."""
-    return needed <= files.room(replacing=False) or needed <= files.room(replacing=True)
+def room_for(files: Files, needed: float, replacing: bool = True) -> float:
+    """The bytes that are free, counting the present files as free if `replacing` them."""
+    free = files.room(replacing=False)
+    # Sizing the present files walks all of them, so it is done only if it could matter.
+    return free if needed <= free else files.room(replacing)
 
 
 def require_room(files: Files, manifest: Manifest, needed: float, replacing: bool = False) -> None:
     """Refuse a job that needs more bytes than are free, counting the present files as free if `replacing` them."""
-    if needed <= files.room(replacing=False):
-        return  # Sizing the present files walks all of them, so it is done only if it could matter.
-    room = files.room(replacing)
+    room = room_for(files, needed, replacing)
     if needed > room:
         raise InputError(
             f"{manifest.subject} needs {filesize.decimal(int(needed))} more at "

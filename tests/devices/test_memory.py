@@ -112,7 +112,7 @@ def test_what_a_container_cannot_hold_is_refused_before_work_starts(container, s
     cube = dsink.Grid((512,) * 3, "sqeuclidean")
     with pytest.raises(dsink.InputError, match=r"Features on 20,000 bins needs 6\.4 GB of memory, .* has 4\.5 GB"):
         dsink.pairwise(np.ones((4, 20_000)), cost=dsink.Features(), out=store)
-    with pytest.raises(dsink.InputError, match="a cost on 1,073,741,824 bins needs"):
+    with pytest.raises(dsink.InputError, match="of 4 x 1,073,741,824, needs"):
         dsink.pairwise(tiny_rows(1024**3), cost=dsink.Grid((1024,) * 3), out=store)
     monkeypatch.setattr("dsink.problem.spec.BYTES_PER_BIN", 0)  # The tests' own process may hold gigabytes.
     with pytest.raises(dsink.InputError, match="a pair on the whole grid of 134,217,728 bins needs"):

@@ -17,7 +17,7 @@ from dsink.readers import lazy
         ("run BIG --transpose", (16, 6 * 10**10), "of memory"),
         ("run BIG", (12 * 10**6, 16), "the limit is 4,000,000"),
         ("run BIG --tile 16", (10**6, 16), "use a larger tile"),
-        ("run BIG", (10**7, 16), "more than is free"),
+        ("run BIG", (10**7, 16), "is free"),
         ("run x.npy --against BIG --tile 1", (10**7, 16), "the limit is 4,000,000"),
         ("neighbors BIG -k 1 --tile 1", (10**7, 16), "the limit is 4,000,000"),
         ("paired x.npy --pairs BIG", (10**12, 2), "past the limit"),

@@ -3,6 +3,7 @@
 import gc
 import os
 import pickle
+import sys
 import threading
 
 import joblib
@@ -12,6 +13,7 @@ import pytest
 from distributed import Client
 
 import dsink
+from dsink.api.progress import showing_progress
 from dsink.cli import main
 from dsink.estimators import SinkhornNeighbors, SinkhornTransformer
 from dsink.runtime.clusters import connect
@@ -86,6 +88,20 @@ assert state() == before and threads() == blas and warnings.filters == filters
 assert not [thread.name for thread in threading.enumerate() if thread.name.startswith("dsink")]
 """
     )
+
+
+def test_two_bars_that_end_in_any_order_leave_the_standard_streams_as_they_were(monkeypatch):
+    for name, value in {"TERM": "xterm", "FORCE_COLOR": "1", "TTY_COMPATIBLE": "1", "TTY_INTERACTIVE": "1"}.items():
+        monkeypatch.setenv(name, value)
+    status = dsink.pairwise(ROWS, cost=COST).status()
+    out, err = sys.stdout, sys.stderr
+    displays = [showing_progress(True), showing_progress(True)]
+    for display in displays:
+        display.__enter__()(status)
+    assert sys.stdout is out and sys.stderr is not err
+    for display in displays:
+        display.__exit__(None, None, None)
+    assert sys.stdout is out and sys.stderr is err
 
 
 def test_nothing_is_kept_of_a_job_that_has_ended():

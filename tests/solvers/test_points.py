@@ -163,7 +163,8 @@ def test_a_job_on_a_card_needs_only_the_kernel(one_card):
 def test_bits_depend_neither_on_known_summaries_nor_on_other_pairs(monkeypatch):
     known = {}
     sizes = 300, 200, 900, 10
-    first = Samples(sizes, [(0, 1), (0, 2), (1, 3), (2, 1), (3, 0)], known=known).solve(PointSolver("float32")).values
+    held = Samples(sizes, [(0, 1), (0, 2), (1, 3), (2, 1), (3, 0)], known=known)  # Summaries go with their samples.
+    first = held.solve(PointSolver("float32")).values
     assert len(known) == 3
     monkeypatch.delattr(summaries, "summarise")
     again = Samples(sizes, [(0, 1), (3, 0)], known=known).solve(PointSolver("float32")).values

@@ -125,7 +125,7 @@ def test_a_read_only_folder_can_be_read_and_refuses_work(digits, client, tmp_pat
 
 
 def test_a_matrix_too_large_for_the_disk_is_refused_with_the_sizes(store):
-    with pytest.raises(dsink.InputError, match=r"5,000,000 x 5,000,000 matrix needs 200\.1 TB .* is free"):
+    with pytest.raises(dsink.InputError, match=r"5,000,000 x 5,000,000 matrix needs 200\.0 TB .* is free"):
         dsink.pairwise(np.ones((5_000_000, 2), np.uint8), cost=1 - np.eye(2), dtype="float64", out=store)
     assert not store.exists()
 
