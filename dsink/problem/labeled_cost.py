@@ -20,7 +20,8 @@ from dsink.samples.loaded import LoadedRows
 
 COST = "the cost"
 MIN_POINTS_PER_FEATURE = 5  # An image that is this many times as tall as it is wide may be a cloud of points.
-ONE_QUANTITY = re.compile(r"\D*[\d.]+( ?- ?[\d.]+)?\D*")  # A name with one number, or one range.
+# A name with one number, or one range. Longer numbers, as those of genes, are accessions and imply no order.
+ONE_QUANTITY = re.compile(r"\D*\d{1,4}(\.\d+)?( ?- ?[\d.]+)?\D*")
 
 
 @dataclass(frozen=True, eq=False)

@@ -409,6 +409,12 @@ def test_bins_out_of_order_do_not_lie_on_a_grid(names):
             dsink.pairwise(table, cost=dsink.Grid(len(names)))
 
 
+def test_accessions_lie_on_a_grid_as_they_come():
+    genes = COUNTS.iloc[:, :3].set_axis(["ENSG00000279493", "ENSG00000277117", "ENSG00000279687"], axis=1)
+    found, by_position = (dsink.pairwise(rows, cost=dsink.Grid(3)) for rows in (genes, genes.to_numpy()))
+    np.testing.assert_array_equal(found, by_position)
+
+
 def test_pairs_and_ids_that_almost_fit_are_refused(tmp_path):
     def listed(ids, text):
         (tmp_path / "pairs.csv").write_text(text)
