@@ -28,8 +28,13 @@ class ListedPairs:
     def row_by_row(cls, x: Collection, y: Collection) -> "ListedPairs":
         """Each row of x with the row of y that has its id. If they share no id, rows meet by position."""
         partners = _partners(x, y)
-        bands = [slice(start, start + BLOCK_PAIRS) for start in range(0, len(x), BLOCK_PAIRS)]
-        return cls(lambda: (np.column_stack([np.arange(len(x))[band], partners[band]]) for band in bands))
+
+        def blocks() -> Iterator[np.ndarray]:
+            for start in range(0, len(partners), BLOCK_PAIRS):
+                band = partners[start : start + BLOCK_PAIRS]
+                yield np.column_stack([np.arange(start, start + len(band)), band])
+
+        return cls(blocks)
 
     def __len__(self) -> int:
         return self._count_and_digest[0]
@@ -71,7 +76,19 @@ def _refuse_respelled(ours: Sequence[str], theirs: Sequence[str]) -> None:
 
 
 def _partners(x: Collection, y: Collection) -> np.ndarray:
-    """For each row of x, the position of the row of y that it meets. A side without ids is numbered from 0."""
+    """For each row of x, the position of the row of y that it meets."""
+    if (x.ids or y.ids) and (by_id := _partners_by_id(x, y)) is not None:
+        return by_id
+    if len(x) != len(y):
+        raise InputError(
+            f"x has {len(x):,} rows and y has {len(y):,}, so they cannot meet row by row; give them the same number, "
+            "or list the pairs (--pairs)"
+        )
+    return np.arange(len(x))
+
+
+def _partners_by_id(x: Collection, y: Collection) -> np.ndarray | None:
+    """None if the ids leave the rows to meet by position. A side without ids is numbered from 0."""
     ours, theirs = (BinNames(rows.ids or map(str, range(len(rows)))) for rows in (x, y))
     shared = ours.places.keys() & theirs.places.keys()
     is_reordered = ours.keys != theirs.keys and ours.places.keys() == theirs.places.keys()
@@ -96,9 +113,4 @@ def _partners(x: Collection, y: Collection) -> np.ndarray:
         return np.array([theirs.places[label] for label in ours.keys])
     elif not shared:
         _refuse_respelled(ours, theirs)
-    if len(x) != len(y):
-        raise InputError(
-            f"x has {len(x):,} rows and y has {len(y):,}, so they cannot meet row by row; give them the same number, "
-            "or list the pairs (--pairs)"
-        )
-    return np.arange(len(x))
+    return None

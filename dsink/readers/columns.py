@@ -26,7 +26,7 @@ class Columns:
             hints = replace(hints, id_column=None)  # It means the index, which is a column once the frame is text.
         self.raw = raw
         self.axis = Axis(raw.origin, "column", raw.headings, len(raw.kinds), hints)
-        self.first = next((at for at, kind in enumerate(raw.kinds) if kind is not ColumnKind.BLANK), 0)
+        self.first = raw.first_filled
         chosen = self.axis.chosen() or range(self.axis.count)
         if hints.id_column is None and self._is_counter(self.first):
             chosen = [at for at in chosen if at != self.first]

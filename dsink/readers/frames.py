@@ -45,9 +45,10 @@ class FrameTable(RawTable):
     @cached_property
     def index(self) -> list[str] | None:
         index = self._index()
-        is_range = hasattr(index, "step") and (index.start, index.step) == (0, 1)
+        if hasattr(index, "step") and (index.start, index.step) == (0, 1):
+            return None
         is_left_over = index.name is None and index.dtype.kind in "iu" and self.names_rows(0)  # As after a sort.
-        return None if is_range or is_left_over or is_positional(map(str, index)) else as_text(index)
+        return None if is_left_over or is_positional(map(str, index)) else as_text(index)
 
     def _index(self) -> Any:
         return self.frame.index

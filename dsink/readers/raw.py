@@ -87,6 +87,11 @@ class RawTable(ABC):
         """The names that a DataFrame has for its rows, unless they only count."""
         return None
 
+    @property
+    def first_filled(self) -> int:
+        """The first column that is not empty."""
+        return next((at for at, kind in enumerate(self.kinds) if kind is not ColumnKind.BLANK), 0)
+
     @abstractmethod
     def first_cells(self, at: int) -> list[str]:
         """The top of a column, as it is written."""
@@ -116,7 +121,8 @@ class RawTable(ABC):
         """Whether there is such a column, of text that never repeats."""
         if at >= len(self.kinds) or self.kinds[at] is not ColumnKind.TEXT:
             return False
-        return len({*self.first_cells(at)}) == len(self.first_cells(at))
+        cells = self.first_cells(at)
+        return len({*cells}) == len(cells)
 
     def is_read_as_numbers(self, at: int, hints: Hints) -> bool:
         """Whether a column holds numbers or must, since the user chose it. To choose them all is to choose no label."""

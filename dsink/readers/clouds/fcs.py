@@ -4,6 +4,7 @@ import io
 import re
 import struct
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,11 +28,11 @@ EXPORT_AGAIN = "export it again from the instrument's software, or with flowCore
 
 def is_fcs(path: Path) -> bool:
     """Older instruments end a file's name with the number of its tube or well, so the first bytes count too."""
-    try:
-        with open_bytes(path) as file:
-            return format_suffix(path) in FCS_SUFFIXES or bool(re.fullmatch(rb"FCS\d\.\d {4}", file.read(10)))
-    except FAULTS:
-        return format_suffix(path) in FCS_SUFFIXES
+    if format_suffix(path) in FCS_SUFFIXES:
+        return True
+    with suppress(*FAULTS), open_bytes(path) as file:
+        return bool(re.fullmatch(rb"FCS\d\.\d {4}", file.read(10)))
+    return False
 
 
 def read_fcs(path: Path, hints: Hints) -> PointTable:

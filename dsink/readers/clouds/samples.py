@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dsink.access import PUBLIC, Access
+from dsink.access import Access
 from dsink.arrays import real_array
 from dsink.errors import InputError
 from dsink.labels import listed, loosely, natural_order, numbered, shortened
@@ -83,8 +83,8 @@ def from_files(given: Any, hints: Hints, preparation: Preparation) -> CloudColle
     with hints.for_several_files() as hints:
         tables = (_point_table(path, path, hints) for path in paths)
         parts = [_one_sample(table, _masses(table, hints), preparation) for table in tables]
-    folder = access_of(given) if is_path(given) else PUBLIC
-    return collection_of(parts, ids, preparation, Access.shared([folder, *map(access_of, paths)]))
+    access = access_of(given) if is_path(given) else Access.shared(map(access_of, paths))
+    return collection_of(parts, ids, preparation, access)
 
 
 def _point_table(source: Any, origin: object, hints: Hints, rep: str | None = None) -> PointTable:

@@ -110,7 +110,7 @@ def from_raw(raw: RawTable, hints: Hints) -> PointTable:
     axis = Axis(raw.origin, "column", raw.headings, len(raw.kinds), hints)
     keys = {name: axis.named(name) for name in hints.keys}
     carried = carried_places(axis, [*keys.values()])
-    first = next((at for at, kind in enumerate(raw.kinds) if kind is not ColumnKind.BLANK), 0)
+    first = raw.first_filled
     index = [first] if raw.headings and axis.count > 1 and UNNAMED.fullmatch(raw.headings[first]) else []
     reserved = {*keys.values(), *index, *(carried if hints.annotations is not None and hints.columns is None else ())}
     chosen = [at for at in axis.chosen() or range(axis.count) if at not in reserved]

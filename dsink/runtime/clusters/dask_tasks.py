@@ -24,12 +24,13 @@ MAX_DEMAND_TASKS = 2000
 DEMAND_TOLERANCE = 1.5  # The scheduler logs each new duration, so it hears only of a change by this factor.
 
 
-def _details_on_scheduler(addresses: set[str], dask_scheduler: Any) -> dict[str, tuple[WorkerDetails, Any]]:
-    """For each worker, also the versions of its packages."""
+def _details_on_scheduler(addresses: set[str], dask_scheduler: Any) -> dict[str, WorkerDetails]:
     workers = (dask_scheduler.workers[address] for address in addresses if address in dask_scheduler.workers)
     return {
-        worker.address: (
-            WorkerDetails(worker.status.name == "paused", worker.memory.process, worker.memory_limit or 0),
+        worker.address: WorkerDetails(
+            worker.status.name == "paused",
+            worker.memory.process,
+            worker.memory_limit or 0,
             worker.versions.get("packages", {}),
         )
         for worker in workers
@@ -90,10 +91,7 @@ class DaskTasks(Tasks):
         return self._ask(lambda scheduler: scheduler.ncores_running() if active_only else scheduler.ncores())
 
     def details(self, workers: set[str]) -> dict[str, WorkerDetails]:
-        found = self._run_on_scheduler(_details_on_scheduler, workers)
-        return {
-            address: details._replace(mismatch=mismatch(packages)) for address, (details, packages) in found.items()
-        }
+        return self._run_on_scheduler(_details_on_scheduler, workers)
 
     def begin(self) -> str:
         found = mismatch(self._ask(lambda scheduler: scheduler.versions())["packages"])

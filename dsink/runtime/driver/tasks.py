@@ -24,7 +24,7 @@ class WorkerDetails(NamedTuple):
     is_paused: bool
     memory: int
     memory_limit: int
-    mismatch: str = ""  # How its Python or Dask differs from ours, to end a message about its failure.
+    packages: dict[str, str | None]  # Their versions.
 
 
 class Demand(NamedTuple):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from rich import filesize
 
 from dsink.errors import DsinkError, InputError, JobError
+from dsink.runtime.clusters.versions import mismatch
 from dsink.runtime.driver.tasks import Outcome, Tasks, WorkerDetails
 from dsink.runtime.worker.task import TaskSpec, check_worker
 from dsink.tiling import Tile
@@ -125,7 +126,7 @@ class WorkerPool:
         details = self._tasks.details(unknown) if unknown else {}
         for address in sorted(joined):
             logger.info("worker %s joined; threads: %d", address, active[address])
-            versions = details[address].mismatch if address in details else ""
+            versions = mismatch(details[address].packages) if address in details else ""
             is_ready = self._tasks.embedded
             self.workers[address] = WorkerState(address, active[address], deaths_in_a_row, versions, is_ready)
         for address in inactive & details.keys():
