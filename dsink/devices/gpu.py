@@ -107,6 +107,7 @@ class CudaDevice:
         self.index = index
         self.model = properties["name"].decode()
         self.capability = f"{properties['major']}.{properties['minor']}"
+        self.has_tf32 = properties["major"] >= 8  # Whether its tensor cores take float32's range.
         self.memory = properties["totalGlobalMem"]
         attributes = (
             runtime.cudaDevAttrMaxSharedMemoryPerBlockOptin,

@@ -190,7 +190,7 @@ class Machine:
             "cuda.runtime.driverGetVersion": lambda: 13000,
             "cuda.runtime.getDeviceProperties": lambda index: {
                 "name": b"emulated card",
-                "major": 9,
+                "major": 7 if self.limits is T4 else 9,
                 "minor": 0,
                 "totalGlobalMem": self.cards[index].size,
             },

@@ -38,6 +38,7 @@ struct Fiber {
     State state;
     unsigned shuffles;
     unsigned long long offered[2];  // two, so that a lane may run on before its partner has read
+    float fragments[2][6];          // the same, for a product on tensor cores
     bool made;
 };
 
@@ -137,6 +138,53 @@ template <typename T> T __shfl_sync(unsigned, T number, int lane) {
 
 template <typename T> T __shfl_xor_sync(unsigned lanes, T number, int distance) {
     return __shfl_sync(lanes, number, (threadIdx.x ^ distance) % 32);
+}
+
+inline float without_last_bits(float number, unsigned half) {
+    unsigned bits;
+    memcpy(&bits, &number, sizeof(bits));
+    bits = (bits + half) >> 13 << 13;
+    memcpy(&number, &bits, sizeof(bits));
+    return number;
+}
+
+// cvt.rna.tf32.f32, which rounds a tie away from zero.
+inline float to_tf32(float number) { return isnan(number) ? NAN : without_last_bits(number, 1 << 12); }
+
+// mma.sync.aligned.m16n8k8 in TF32, with the fragments of the PTX manual. As on an A100, the addends are cut one bit
+// below the last place of the largest, and their sum is cut to float32.
+inline void add_tile_product(const float (&left)[4], const float (&right)[2], float (&sums)[4]) {
+    shim::Fiber* warp = shim::fibers + threadIdx.x / 32 * 32;
+    const unsigned lane = threadIdx.x % 32;
+    const unsigned turn = warp[lane].shuffles++ % 2;
+    for (int k = 0; k < 6; ++k) warp[lane].fragments[turn][k] = without_last_bits(k < 4 ? left[k] : right[k - 4], 0);
+    shim::wait_as(shim::AT_SHUFFLE);
+    for (int entry = 0; entry < 4; ++entry) {
+        const int row = lane / 4 + 8 * (entry / 2), column = 2 * (lane % 4) + entry % 2;
+        double addends[9] = {sums[entry]}, largest = fabs(sums[entry]), plain = sums[entry], total = 0;
+        for (int k = 0; k < 8; ++k) {
+            addends[1 + k] = double(warp[4 * (row % 8) + k % 4].fragments[turn][row / 8 + 2 * (k / 4)]) *
+                             warp[4 * column + k % 4].fragments[turn][4 + k / 4];
+            if (fabs(addends[1 + k]) > largest) largest = fabs(addends[1 + k]);
+            plain += addends[1 + k];
+        }
+        if (!(largest > 0 && fabs(plain) < 3e38)) {
+            sums[entry] = float(plain);
+            continue;
+        }
+        unsigned long long bits;
+        memcpy(&bits, &largest, sizeof(bits));
+        bits = ((bits >> 52) - 24) << 52;
+        double unit;
+        memcpy(&unit, &bits, sizeof(bits));
+        const double inverse = 1 / unit;
+        for (double addend : addends) total += double((long long)(addend * inverse));
+        total *= unit;
+        memcpy(&bits, &total, sizeof(bits));
+        bits = bits >> 29 << 29;
+        memcpy(&total, &bits, sizeof(bits));
+        sums[entry] = float(total);
+    }
 }
 
 [[noreturn]] inline void __trap() {

@@ -27,7 +27,7 @@ from dsink.solvers.cuda.pair.launches import (
 )
 from dsink.solvers.cuda.pair.layouts import Layout, layouts_of, pair_size, whole_layout
 from dsink.solvers.cuda.pair.runs import Runs, runs_of_list, runs_of_rectangle
-from dsink.solvers.cuda.pair.variants import MIN_BLOCKS, VARIANTS, LayoutName, Loop, Variant
+from dsink.solvers.cuda.pair.variants import MIN_BLOCKS, NAMES, VARIANTS, LayoutName, Loop, Variant
 from dsink.solvers.rectangle import RectangleBatch, RectangleSolution, Started
 from dsink.solvers.rule import suits_pair_loop
 from dsink.solvers.stopping import StoppingRule
@@ -36,13 +36,6 @@ RUNS_PER_BLOCK = 8  # With fewer, the last runs would leave much of the card idl
 MIN_WARM_RUN = 32  # A run's first pair has no pair before it to start from, and measures the modes.
 MAX_RUN = 256
 MEAN_SLOWDOWN = 4  # The K of the sources' mean is streamed, so each of its entries takes about this many times as long.
-
-NAMES: dict[tuple[LayoutName, bool], str] = {
-    ("matrix", False): "block_per_pair",
-    ("matrix", True): "epsilon_scaling",
-    ("grid", False): "grid",
-    ("log_grid", True): "log_grid",
-}
 
 MakeRuns = Callable[[int, np.ndarray | None], Runs]  # It takes their greatest length, and the targets' ranks.
 

@@ -83,7 +83,7 @@ def queue(
     typical = pair_size(variant, batch.geometry, _typical(n), _typical(m))
     threads = variant.block_threads(int(typical.threads))
     shape = _block_shape(device, kernel.num_regs, threads, int(typical.shared_bytes))
-    if variant.layout == "points":  # It has no K to fill the rest with.
+    if not variant.fills_shared_memory:
         shape = shape._replace(shared_bytes=min(shape.shared_bytes, round_up(int(typical.shared_bytes), SHARED_STEP)))
     needed = round_up(pair_size(variant, batch.geometry, n[order], m.max()).scratch_bytes, PACK_BYTES)
 
@@ -172,7 +172,7 @@ def _block_shape(device: Gpu, registers: int, threads: int, wanted_bytes: int) -
 
 def _both_rules(variant: Variant, batch: PairBatch, stop: StoppingRule, start: Start | None) -> np.ndarray:
     """Two of `Rule` in state.cuh: that of a pair, and that of a step of epsilon scaling."""
-    is_scaling = variant.loop == "scaling" or (variant.layout == "points" and start is None)
+    is_scaling = variant.loop == "scaling" or (variant.is_on_points and start is None)
     first = Rule.of(batch, stop, variant.dtype, SCALING_PATIENCE if is_scaling else PATIENCE)
     second = first.for_scaling_steps() if is_scaling else first
     return np.array([rule_numbers(first, variant.dtype), rule_numbers(second, variant.dtype)])

@@ -27,6 +27,14 @@ STRUCTS: dict[LayoutName, str] = {
     "points": "PointKernel",
 }
 
+# The name of the solver for each layout, without and with epsilon scaling.
+NAMES: dict[tuple[LayoutName, bool], str] = {
+    ("matrix", False): "block_per_pair",
+    ("matrix", True): "epsilon_scaling",
+    ("grid", False): "grid",
+    ("log_grid", True): "log_grid",
+}
+
 
 class Variant(NamedTuple):
     layout: LayoutName
@@ -41,6 +49,15 @@ class Variant(NamedTuple):
     @property
     def itemsize(self) -> int:
         return np.dtype(self.dtype).itemsize
+
+    @property
+    def is_on_points(self) -> bool:
+        return self.layout == "points"
+
+    @property
+    def fills_shared_memory(self) -> bool:
+        """Whether a block can use any shared memory that it is given, as it can if it stores K."""
+        return self.layout != "points"
 
     @property
     def max_threads(self) -> int:
@@ -63,7 +80,7 @@ class Variant(NamedTuple):
             "UNBALANCED": int(self.loop == "unbalanced"),
             "FIXED": int(self.loop == "fixed"),
             "SCALING": int(self.loop == "scaling"),
-            "POINTS": int(self.layout == "points"),
+            "POINTS": int(self.is_on_points),
             "PAIR_THREADS": self.max_threads,
             "FIXED_SHARED_BYTES": self.fixed_shared_bytes,
             "SOURCE_ARRAYS": SOURCE_ARRAYS,
