@@ -1,5 +1,6 @@
 """C, the ground cost in units of reg, served in blocks that fit in memory: on the host, or on a GPU."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -47,6 +48,13 @@ class Geometry:
         self.reg = reg
         self.keeps_whole = may_keep_whole and cost.shares_bins and cost.bins <= WHOLE_BINS
         self.kept: KeptCost | None = None  # Whoever sets it asks for no float32 block with other bins.
+        self._derived: dict[str, np.ndarray] = {}
+
+    def derived(self, name: str, make: Callable[[], np.ndarray]) -> np.ndarray:
+        """An array on the host that depends only on C, and is kept once it has been made."""
+        if name not in self._derived:
+            self._derived[name] = make()
+        return self._derived[name]
 
     @cached_property
     def _whole(self) -> np.ndarray:

@@ -11,17 +11,25 @@ One *iteration* computes t, v and s, and then moves u. The *plain* iteration is 
 a.f + b.g, rises to the objective. The transport cost is <P, C>. A row's *support* is the bins where it has mass.
 
 The *marginal error* is the L1 distance from u * s to a. A plan with such an error is the exact plan of another source,
-which has `error / 2` of its mass elsewhere. Moving a unit of source mass changes a value by about the *cost range* at
-most: the largest difference between two source bins' costs to one target bin. So a solver stops when
-`error * cost_range`, with allowances for rounding and underflow, is within the tolerance.
+which has `error / 2` of its mass elsewhere. A balanced pair's value is *accurate* if the smaller of two errors, with
+allowances for rounding and underflow, is within the tolerance:
 
-The gap between the dual and the objective also grows with the range of f. From a cold start, f = 0, that is about the
-cost range or less. From a warm start it may be far more, so the bound on an objective uses the larger of the two.
+- To first order, moving a unit of source mass changes a value by about the *cost range* at most: the largest difference
+  between two source bins' costs to one target bin. So one error is `error * cost_range`. From a warm start the range of
+  f may be far wider, and an objective's error uses that if it is. This is an estimate, and not a proof.
+- To second order, an objective's error is at most the *gap* of `second_order.py`, which is proved. The transport cost
+  is first order in the residual r, but adding f.r to it takes out most of that. What is left is estimated as
+  `gap + min(4 * relative_error + gap, sqrt(gap / 2))`. The *relative error* is the root of the sum of r^2 / a.
 
-The rule is an estimate to first order, and not a proof. The sweeps in `tests/benchmarks` test it on hard problems.
+The sweeps in `tests/benchmarks` test both on hard problems. After each iteration, the *policy* gives a pair its status:
 
-The rule is written twice: in `cpu/loops/convergence.py` and in `cuda/pair/convergence.cuh`.
-`tests/solvers/test_stopping.py` gives both the same states.
+1. If the iteration left the range of its precision, the pair goes back to a plain step. It has FAILED if it took one.
+2. If its value would be accurate, with an estimate for its transport cost, it is READY. That cost is then computed, and
+   the pair is SOLVED if its value is accurate.
+3. Otherwise it has FAILED if its error is down to rounding, or has not halved for long. If not, it is still RUNNING.
+
+The policy is written once for each device: in `cpu/loops/convergence.py` and in `cuda/pair/convergence.cuh`.
+`tests/solvers/test_stopping.py` gives both one table of states.
 """
 
 from typing import Any, NamedTuple
@@ -51,18 +59,21 @@ MIN_RATIO = COST_TO_DUAL_RATIO / 2
 
 # If underflow may hide more mass than this, the scalings have left the range of their precision.
 MAX_UNDERFLOW_MASS = 1e-3
+# The second-order bound is for the exact K, so it is used only where underflow hides less mass than this.
+MAX_SECOND_ORDER_UNDERFLOW = 1e-14
 
 # A shortened attempt gets a fifth of `max_iter`, but no less than this unless `max_iter` itself is less.
 SHORTENED_MIN_ITER = 2_000
 SHORTENED_DIVISOR = 5
 
-# A solver that takes a pair at a time gives it up if its error has not halved in this many iterations.
+# A solver gives a pair up if its error has not halved in this many iterations.
 PATIENCE = 80
 
-# A pair's status while it iterates. READY means that it has converged, if the estimate of its value is right.
+# A pair's status while it iterates.
 RUNNING = 0
 READY = 1
 FAILED = 2
+SOLVED = 3
 
 
 class StoppingRule(NamedTuple):

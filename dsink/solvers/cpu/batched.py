@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -17,19 +16,12 @@ from dsink.solvers.cpu.update import DenseBatch, Update
 from dsink.solvers.geometry import COST_BLOCK_ENTRIES
 from dsink.solvers.kernels import DenseKernel, Kernel, SeparableKernel
 from dsink.solvers.rows import renumbered
-from dsink.solvers.stopping import READY, RUNNING, Precision, StoppingRule, tolerance, underflow_bound, value_error
+from dsink.solvers.rule import Rule
+from dsink.solvers.stopping import READY, RUNNING, StoppingRule
 
 MIN_STOPPED_SHARE = 1 / 8  # Dropping the pairs that have stopped copies the rest, so it waits for this share of them.
 OWN_BATCH_PAIRS = 24  # A source with this many targets is worth a batch of its own.
 SEPARABLE_BATCH_BYTES = 2**23  # Pairs share little of a separable product, so their batch is kept in the cache.
-
-
-class _Found(NamedTuple):
-    """The results of one batch."""
-
-    values: np.ndarray
-    n_iter: np.ndarray
-    potentials: np.ndarray | None  # They are dense, like the batch's a.
 
 
 @dataclass(frozen=True)
@@ -43,27 +35,24 @@ class BatchedSolver:
         return f"cpu.batched/{self.dtype}"
 
     def accepts(self, batch: PairBatch, stop: StoppingRule) -> np.ndarray:
-        return np.full(batch.size, isinstance(batch.formulation, Balanced))
+        return np.full(batch.size, isinstance(batch.formulation, Balanced) and not stop.fixed_iterations)
 
     def solve(
         self, batch: PairBatch, stop: StoppingRule, check_cancelled: CheckCancelled, *, potentials: bool = False
     ) -> Solution:
-        potentials = potentials and not stop.fixed_iterations
         solution = Solution.unsolved(batch, potentials)
+        rule = Rule.of(batch, stop, self.dtype)
         for group, kernel in self._kernels(batch):
             pairs = _on_own_rows(batch.take(group.which), group.source_bins, group.target_bins)
             for part in self._parts(pairs, kernel):
                 which = group.which[part]
                 dense, trimmed_kernel = _dense(_on_own_rows(pairs.take(part)), kernel, stop)
                 with denormals_flushed():
-                    if stop.fixed_iterations:
-                        found = self._run_fixed(dense, trimmed_kernel, stop, check_cancelled)
-                    else:
-                        found = self._converge(dense, trimmed_kernel, stop, check_cancelled, potentials)
-                solution.values[which] = found.values
-                solution.n_iter[which] = found.n_iter
-                if found.potentials is not None:
-                    solution.set_potentials(which, found.potentials[dense.a[dense.source] > 0])
+                    update = self._converge(dense, trimmed_kernel, rule, check_cancelled)
+                solution.values[which] = update.slots["value"]
+                solution.n_iter[which] = update.slots["n_iter"]
+                if potentials:
+                    solution.set_potentials(which, update.potentials(dense.a.shape[1])[dense.a[dense.source] > 0])
         return solution.flagged_where_nan()
 
     def _kernels(self, batch: PairBatch) -> Iterator[tuple[PairGroup, Kernel]]:
@@ -94,66 +83,29 @@ class BatchedSolver:
             cuts = start + (end - start) * np.arange(n_parts + 1) // n_parts
             yield from map(slice, cuts[:-1], cuts[1:])
 
-    def _converge(
-        self, batch: DenseBatch, kernel: Kernel, stop: StoppingRule, check_cancelled: CheckCancelled, potentials: bool
-    ) -> _Found:
-        """Iterate until every pair has stopped. A stopped pair's `n_iter` rises until it is dropped from the batch."""
-        update = Update(batch, np.dtype(self.dtype), stop)
-        active = np.arange(len(update.u))
-        found = _Found(
-            values=np.full(len(active), np.nan),
-            n_iter=np.zeros(len(active), np.int32),
-            potentials=np.zeros_like(update.u) if potentials else None,
-        )
-        for done in range(1, stop.max_iter + 1):
+    def _converge(self, batch: DenseBatch, kernel: Kernel, rule: Rule, check_cancelled: CheckCancelled) -> Update:
+        """Iterate until every pair has stopped."""
+        update = Update(batch, np.dtype(self.dtype), rule)
+        for done in range(1, rule.stop.max_iter + 1):
             if done == 1:  # Since u starts at a, the pairs of a source share their first product.
                 t = kernel.to_targets(batch.a.astype(self.dtype))[batch.source]
             else:
                 t = kernel.to_targets(update.u)
             update.advance(kernel.to_sources(update.fit_targets(t)))
             check_cancelled()
-            n_stopped = np.count_nonzero(update.status != RUNNING)
-            if n_stopped < MIN_STOPPED_SHARE * len(active) and done < stop.max_iter:
+            stopped_share = 1 - len(update.having(RUNNING)) / len(update.active)
+            if stopped_share < MIN_STOPPED_SHARE and done < rule.stop.max_iter:
                 continue
 
-            found.n_iter[active] = done
-            ready = np.flatnonzero(update.status == READY)
-            if len(ready):
-                found.values[active[ready]] = _values_of_ready_pairs(kernel, update, ready)
-                if found.potentials is not None:
-                    found.potentials[active[ready]] = update.potentials(ready)
-            running = np.flatnonzero(update.status == RUNNING)
-            if not len(running):
+            ready = update.having(READY)
+            costs = 0.0
+            if rule.stop.transport and len(ready):
+                costs = (kernel.costs_to_targets(update.u[ready]) * update.v[ready]).sum(axis=1, dtype=np.float64)
+            update.settle(costs)
+            update.keep(update.having(RUNNING))
+            if not len(update.active):
                 break
-            update.keep(running)
-            active = active[running]
-        return found
-
-    def _run_fixed(
-        self, batch: DenseBatch, kernel: Kernel, stop: StoppingRule, check_cancelled: CheckCancelled
-    ) -> _Found:
-        """A fixed number of plain iterations from u = 1. A value that this precision cannot give is NaN."""
-        precision = Precision.of(self.dtype)
-        a = batch.a.astype(self.dtype)[batch.source]
-        b = batch.b.astype(self.dtype)[batch.target]
-        u = batch.support.astype(self.dtype)[batch.source]
-        underflow = np.zeros(len(a))
-        for _ in range(stop.fixed_iterations):
-            check_cancelled()
-            t = np.maximum(kernel.to_targets(u), precision.tiny)
-            v = b / t
-            s = np.maximum(kernel.to_sources(v), precision.tiny)
-            previous_u = u
-            u = a / s
-            u_total = _row_sums(previous_u + u) + u.shape[1]
-            underflow = np.maximum(underflow, underflow_bound(precision, u_total, _row_sums(v) + v.shape[1]))
-        if stop.transport:
-            value = _row_sums(kernel.costs_to_targets(u) * v)
-        else:
-            value = batch.shift - (_row_sums(a * np.log(s)) + _row_sums(b * np.log(t)))
-        accurate = value_error(stop, precision, 0.0, batch.cost_range, value) <= tolerance(stop, value, batch.offset)
-        accurate &= np.isfinite(value) & (underflow < precision.rounding**2)
-        return _Found(np.where(accurate, value, np.nan), np.full(len(a), stop.fixed_iterations), None)
+        return update
 
 
 def _dense(pairs: PairBatch, kernel: Kernel, stop: StoppingRule) -> tuple[DenseBatch, Kernel]:
@@ -168,21 +120,7 @@ def _dense(pairs: PairBatch, kernel: Kernel, stop: StoppingRule) -> tuple[DenseB
     target = pairs.target.astype(np.int64, copy=False)
     shifts = b @ kernel.shifts
     cost_ranges = np.minimum(np.where(b > 0, kernel.cost_ranges, 0.0).max(axis=1), stop.max_cost_range)
-    return DenseBatch(a, b, a > 0, source, target, shifts[target], cost_ranges[target], pairs.offset), kernel
-
-
-def _row_sums(rows: np.ndarray) -> np.ndarray:
-    return rows.sum(axis=1, dtype=np.float64)
-
-
-def _values_of_ready_pairs(kernel: Kernel, update: Update, ready: np.ndarray) -> np.ndarray:
-    """A pair whose computed cost misses the tolerance gets NaN, and keeps iterating with a better estimate of it."""
-    dual = update.dual[ready]
-    value = _row_sums(kernel.costs_to_targets(update.u[ready]) * update.v[ready]) if update.stop.transport else dual
-    accurate = np.isfinite(value) & (update.bound[ready] <= tolerance(update.stop, value, update.offset[ready]))
-    update.ratio[ready] = value / dual
-    update.status[ready] = np.where(accurate | ~np.isfinite(value), READY, RUNNING)
-    return np.where(accurate, value, np.nan)
+    return DenseBatch(a, b, source, target, shifts[target], cost_ranges[target], pairs.offset), kernel
 
 
 def _on_own_rows(

@@ -10,6 +10,7 @@ from dsink.solvers.acceleration.scaling import SCALING_PATIENCE
 from dsink.solvers.acceleration.warm_start import WarmStart, target_ranks, warm_start_pays
 from dsink.solvers.base import CheckCancelled, PairBatch, PairGroup, Solution
 from dsink.solvers.cpu.denormals import denormals_flushed
+from dsink.solvers.cpu.laplacians import laplacian_for
 from dsink.solvers.cpu.loops.arguments import Output, Pairs, Rows
 from dsink.solvers.cpu.loops.fixed_loop import run_fixed
 from dsink.solvers.cpu.loops.pair_loop import solve_pairs
@@ -18,6 +19,7 @@ from dsink.solvers.cpu.loops.simd import LANES
 from dsink.solvers.cpu.loops.slab_kernel import SlabKernel
 from dsink.solvers.cpu.loops.workspace import Kernel, Workspace
 from dsink.solvers.rule import Rule
+from dsink.solvers.second_order import has_second_order
 from dsink.solvers.stopping import StoppingRule
 
 GROUP_ENTRIES = 2**25  # Of a block of the cost. The more sources share a block, the fewer costs are computed twice.
@@ -94,6 +96,9 @@ def solve_stage(stage: Stage, batch: PairBatch, stop: StoppingRule, solution: So
     start = WarmStart.cold(stage.dtype)
     if stage.starts_warm:
         start = WarmStart.find(pairs, stage.group.source_bins, stop, stage.dtype, potentials_of)
+    if isinstance(stage.kernel, SlabKernel) and has_second_order(batch, stop):
+        laplacian = laplacian_for(pairs, stage.group.source_bins, stage.work.laplacian)
+        stage = stage._replace(work=stage.work._replace(laplacian=laplacian))
     run(batch, which, start, stop, solution)
 
 

@@ -93,7 +93,8 @@ def fastest_on_cpu(batch: PairBatch) -> Method:
         "slab": n * m * slab_ns_per_entry + fill_ns,
         "slab_x4": n * _bins_of_four_targets(batch) * idle_slots * x4_ns_per_entry + X4_NS_PER_BIN * all_m + fill_ns,
     }
-    if isinstance(batch.formulation, Balanced) and cost.ceiling() <= MAX_BATCHED_COST * batch.geometry.reg:
+    is_converging = isinstance(batch.formulation, Balanced) and not batch.formulation.iterations
+    if is_converging and cost.ceiling() <= MAX_BATCHED_COST * batch.geometry.reg:
         nanoseconds["batched"] = BATCHED_NS_PER_ENTRY * batched_n * all_m + BATCHED_NS_PER_BIN * (batched_n + all_m)
         nanoseconds["batched"] += BATCHED_NS_PER_CALL / batch.size
     if cost.axis_lengths:

@@ -49,9 +49,7 @@ HAS_PREVIOUS = 2  # Whether STEP and RESIDUAL are from this pair's last iteratio
 MIXED = 3  # Whether the last step drew on the history or the modes.
 MODE_TRIES = 4  # The modes are used until this many more steps have lowered the dual.
 BEST_DUAL = 5
-BEST_BOUND = 6  # The bound on the value's error when it last halved.
-STALLED = 7  # The number of iterations since then.
-WEIGHTS = 8
+WEIGHTS = 6
 GRAM = WEIGHTS + LONG_HISTORY
 FACTOR = GRAM + LONG_HISTORY**2  # The copy of the Gram matrix that elimination works on.
 SCALARS = FACTOR + LONG_HISTORY**2
@@ -96,8 +94,6 @@ def _begin_pair(scalars: np.ndarray, mode_tries: int) -> None:
     scalars[HAS_PREVIOUS] = 0
     scalars[MIXED] = 0
     scalars[MODE_TRIES] = mode_tries
-    scalars[BEST_BOUND] = np.inf
-    scalars[STALLED] = 0
 
 
 @compiled
@@ -108,7 +104,7 @@ def advance(
 
     The plain step is -exponent * log(s). The exponent is 1 unless the pair is unbalanced.
     """
-    if dual_decreased(scalars, dual, precision):
+    if _dual_decreased(scalars, dual, precision):
         _go_back(state, scalars, n)
     else:
         uses_modes = scalars[MODE_TRIES] > 0
@@ -130,10 +126,10 @@ def advance(
 
 
 @inlined
-def dual_decreased(scalars: np.ndarray, dual: float, precision: Precision) -> bool:
+def _dual_decreased(scalars: np.ndarray, dual: float, precision: Precision) -> bool:
     """Whether the last step was a mixed one, and lowered the dual by more than rounding can."""
     best = scalars[BEST_DUAL]
-    return scalars[MIXED] > 0 and not best - precision.rounding * (1 + abs(best)) <= dual < np.inf
+    return was_mixed(scalars) and not best - precision.rounding * (1 + abs(best)) <= dual < np.inf
 
 
 @inlined
@@ -149,13 +145,9 @@ def range_on_support(state: np.ndarray, field: int, n: int) -> float:
 
 
 @inlined
-def has_stalled(scalars: np.ndarray, bound: float, patience: int) -> bool:
-    """Whether the bound on the value's error has not halved in the last `patience` iterations."""
-    scalars[STALLED] += 1
-    if bound < scalars[BEST_BOUND] / 2:
-        scalars[BEST_BOUND] = bound
-        scalars[STALLED] = 0
-    return scalars[STALLED] >= patience
+def was_mixed(scalars: np.ndarray) -> bool:
+    """Whether the last step drew on the history or the modes, so that there is a plain one to go back to."""
+    return scalars[MIXED] > 0
 
 
 @inlined

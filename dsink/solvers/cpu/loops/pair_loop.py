@@ -8,13 +8,15 @@ from dsink.solvers.cpu.loops.anderson import PLAIN, TERM, WORK, A, F, S, U, cold
 from dsink.solvers.cpu.loops.arguments import Output, Pairs, Rows
 from dsink.solvers.cpu.loops.iteration import converge
 from dsink.solvers.cpu.loops.jit import compiled, entry_point, inlined
+from dsink.solvers.cpu.loops.laplacian import place_laplacian
 from dsink.solvers.cpu.loops.modes import place_basis, project, rates_to_gains
 from dsink.solvers.cpu.loops.simd import LANES, absolute, at_least, exp, fma, largest, load, log, splat, store
 from dsink.solvers.cpu.loops.workspace import Kernel, Workspace
 from dsink.solvers.rule import Rule
-from dsink.solvers.stopping import COST_TO_DUAL_RATIO, FAILED, READY, RUNNING
+from dsink.solvers.stopping import COST_TO_DUAL_RATIO, FAILED, RUNNING, SOLVED
 
 PROBE_ITERATIONS = 4  # A pair's plan is then near enough to its last for the rates to be measured on it.
+ENERGY_RATIO_DECAY = 0.8  # An estimate that is too high is not measured again, so each pair lowers it by this factor.
 
 # After this many pairs in a row have failed, only one in RETRY_INTERVAL is tried, until one succeeds.
 MAX_FAILURES = 16
@@ -40,6 +42,8 @@ def solve_pairs(
         end = end_of_source(pairs, first)
         n = place_source(kernel, work, sources, pairs.source[first])
         kernel.fill(work, n, targets, pairs.target[first:end], 1.0)
+        state = work.states[0]
+        place_laplacian(work.laplacian, sources, pairs.source[first], end - first, state[A * n :], state[WORK * n :], n)
 
         mode_tries = np.int64(0)
         if len(start.basis) and end - first >= MIN_PAIRS and failures <= MAX_FAILURES:
@@ -62,7 +66,7 @@ def solve_pairs(
             converge(kernel, work, n, m, rule, rule.stop.max_iter)
             for number in range(min(n_slots, end - k)):
                 write_result(kernel, work, number, n, sources, pairs, k + number, output)
-                if work.slots[number].status == READY:
+                if work.slots[number].status == SOLVED:
                     failures = 0
 
 
@@ -85,6 +89,7 @@ def place_source(kernel: Kernel, work: Workspace, sources: Rows, source: int) ->
         for i in range(A * n, (A + 1) * n, LANES):
             store(work.states[number], i, load(work.states, i))
         work.slots[number].ratio = COST_TO_DUAL_RATIO
+        work.slots[number].energy_ratio = 0.0
         work.slots[number].status = FAILED  # So the first pair starts from nothing.
     return n
 
@@ -100,6 +105,7 @@ def assign(work: Workspace, number: int, sources: Rows, targets: Rows, pairs: Pa
     slot.status = RUNNING
     slot.n_iter = 0
     slot.a_dot_absorbed = 0.0
+    slot.energy_ratio *= ENERGY_RATIO_DECAY
     slot.value = np.nan
 
 

@@ -13,7 +13,7 @@ from dsink.solvers.cpu.loops.jit import compiled, entry_point, inlined
 from dsink.solvers.cpu.loops.pair_loop import assign, place_source, write_result
 from dsink.solvers.cpu.loops.workspace import Kernel, Workspace
 from dsink.solvers.rule import Rule
-from dsink.solvers.stopping import READY, RUNNING
+from dsink.solvers.stopping import RUNNING, SOLVED
 
 
 def count_steps(max_cost: float) -> int:
@@ -50,7 +50,7 @@ def solve_by_scaling(
             is_final = steps_left <= 0
             scale = SCALE_FACTOR ** -max(steps_left, 0)
             _solve_at(scale, kernel, work, n, targets, target, rule if is_final else step_rule, is_final)
-            if is_final and slot.status == READY:
+            if is_final and slot.status == SOLVED:
                 break
             _absorb(work, n)
             if not is_final:
@@ -88,7 +88,7 @@ def _solve_at(
 def _absorb(work: Workspace, n: int) -> None:
     """Move f into `absorbed`, or the last safe step if the pair did not converge. Then centre `absorbed`."""
     state = work.states[0]
-    field = F if work.slots[0].status == READY else PLAIN
+    field = F if work.slots[0].status == SOLVED else PLAIN
     for i in range(n):
         work.absorbed[i] += state[field * n + i]
     _centre_absorbed(work, n)

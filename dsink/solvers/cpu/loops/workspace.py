@@ -12,7 +12,9 @@ from dsink.solvers.base import CheckCancelled
 from dsink.solvers.cpu.loops.anderson import new_states
 from dsink.solvers.cpu.loops.arguments import Rows
 from dsink.solvers.cpu.loops.cancellation import Cancellation
+from dsink.solvers.cpu.loops.convergence import SLOT
 from dsink.solvers.cpu.loops.jit import compiled, compiled_methods, inlined
+from dsink.solvers.cpu.loops.laplacian import Laplacian
 from dsink.solvers.cpu.loops.modes import Modes
 from dsink.solvers.cpu.loops.simd import (
     LANES,
@@ -29,30 +31,6 @@ from dsink.solvers.cpu.loops.simd import (
 )
 from dsink.solvers.rule import Rule
 
-Slot = Any  # A record with the fields of SLOT.
-SLOT = np.dtype(
-    [
-        ("target", np.int64),
-        ("status", np.int64),
-        ("n_iter", np.int64),
-        ("offset", np.float64),
-        ("source_total", np.float64),  # The rows' masses before they were normalised.
-        ("target_total", np.float64),
-        ("shift", np.float64),  # This and the next are the parts of the dual that are in the kernel.
-        ("a_dot_absorbed", np.float64),
-        ("cost_range", np.float64),
-        ("max_cost", np.float64),  # Of an unbalanced pair. No finite cost between its supports is higher.
-        ("b_dot_g", np.float64),
-        ("v_total", np.float64),
-        ("plan_total", np.float64),  # The mass of u K v. It is 1 unless the pair is unbalanced.
-        ("dual", np.float64),
-        ("bound", np.float64),  # On the value's error or, if the pair is unbalanced, on the duality gap.
-        ("cost", np.float64),  # <u K v, C>
-        ("ratio", np.float64),  # The estimate of the transport cost over the dual.
-        ("value", np.float64),
-    ]
-)
-
 
 class Workspace(NamedTuple):
     slot_numbers: tuple[int, ...]  # A tuple's length is part of its type, so the compiler knows the number of slots.
@@ -66,6 +44,7 @@ class Workspace(NamedTuple):
     v: np.ndarray
     lanes: np.ndarray  # Room for one vector in float64.
     modes: Modes
+    laplacian: Laplacian
     cancellation: Cancellation
 
     @classmethod
@@ -87,6 +66,7 @@ class Workspace(NamedTuple):
             v=v,
             lanes=np.zeros(LANES),
             modes=Modes.allocate(padded(n), dtype),
+            laplacian=Laplacian.allocate(n, dtype),
             cancellation=Cancellation.of(check_cancelled),
         )
 

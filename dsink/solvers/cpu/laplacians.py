@@ -1,0 +1,61 @@
+"""Which sources of a stage get the second-order bound, and by which of the two ways in `second_order.py`."""
+
+from functools import partial
+
+import numpy as np
+
+from dsink.solvers.base import PairBatch
+from dsink.solvers.cpu.loops.laplacian import Laplacian, find_spreads, repays_factors
+from dsink.solvers.cpu.loops.simd import aligned, padded
+from dsink.solvers.geometry import Geometry
+from dsink.solvers.second_order import MAX_SPREAD, OVERLAP_MARGIN, resistances_by_trace, spread_rounding
+
+# A batch repays the overlaps if its plans have this many entries for each entry that finding them reads.
+PLAN_ENTRIES_PER_READ = 0.25
+METRIC_READS = 64  # Under a metric, an overlap takes as long as this many reads.
+MIN_TRACE_PAIRS = 8  # A source's two products with the overlaps must be repaid by this many plans of their size.
+
+
+def laplacian_for(pairs: PairBatch, source_bins: np.ndarray, empty: Laplacian) -> Laplacian:
+    """The `empty` one, with all that these pairs repay. The choice depends on them alone, and so do their bits."""
+    geometry = pairs.geometry
+    bins = geometry.cost.bins
+    entries = pairs.plan_entries()
+    if entries.sum() < PLAN_ENTRIES_PER_READ * bins**2 * (METRIC_READS if geometry.cost.is_metric else bins):
+        return empty
+    overlaps = geometry.derived("overlaps", partial(overlaps_of, geometry))
+    supports = np.diff(pairs.sources.indptr)
+    count = pairs.sources.shape[0]
+    dtype = empty.shares.dtype
+
+    laplacian = empty
+    is_factorised = repays_factors.py_func(supports, np.bincount(pairs.source, minlength=count))
+    if is_factorised.any():
+        shares = aligned(padded(int(supports[is_factorised].max())) ** 2, dtype)
+        laplacian = laplacian._replace(overlaps=overlaps, bins=source_bins, shares=shares)
+    by_trace = ~is_factorised & (np.bincount(pairs.source, entries, count) >= MIN_TRACE_PAIRS * bins**2)
+    if by_trace.any():
+        rows = pairs.sources[by_trace]
+        resistances = np.full(pairs.sources.nnz, np.inf, dtype)
+        dense = resistances_by_trace(rows.astype(np.float32).toarray(), overlaps)
+        resistances[np.repeat(by_trace, supports)] = dense[
+            np.repeat(np.arange(len(dense)), supports[by_trace]), rows.indices
+        ]
+        laplacian = laplacian._replace(known_resistances=resistances)
+    return laplacian
+
+
+def overlaps_of(geometry: Geometry) -> np.ndarray:
+    """The overlap of every two bins, in float32."""
+    bins = geometry.cost.bins
+    every_bin = np.arange(bins)
+    if geometry.cost.is_metric:  # The triangle inequality bounds the spread, and the two bins themselves reach that.
+        spreads = 2 * geometry.block_as(every_bin, every_bin, np.float32)
+    else:
+        edged = np.minimum(np.arange(padded(bins)), bins - 1)
+        cost = aligned(len(edged) ** 2, np.float32).reshape(len(edged), -1)
+        cost[...] = geometry.block_as(edged, edged, np.float32)
+        spreads = np.empty_like(cost)
+        find_spreads(cost, spreads)
+    spreads = spreads[:bins, :bins] + np.float32(spread_rounding(geometry))
+    return np.where(spreads < MAX_SPREAD, OVERLAP_MARGIN / np.cosh(np.minimum(spreads, MAX_SPREAD) / 4) ** 2, 0)
