@@ -57,7 +57,8 @@ class Geometry:
         return self._derived[name]
 
     @cached_property
-    def _whole(self) -> np.ndarray:
+    def whole(self) -> np.ndarray:
+        """All of C in float64, for a geometry that `keeps_whole`."""
         bins = np.arange(self.cost.bins)
         return self.cost.block(bins, bins) / self.reg
 
@@ -74,7 +75,7 @@ class Geometry:
     def block(self, source_bins: np.ndarray, target_bins: np.ndarray) -> np.ndarray:
         """A new float64 array on the host."""
         if self.keeps_whole:
-            return self._whole.take(source_bins, axis=0).take(target_bins, axis=1)
+            return self.whole.take(source_bins, axis=0).take(target_bins, axis=1)
         block = self.cost.block(source_bins, target_bins)
         block *= 1 / self.reg
         return block
@@ -119,7 +120,7 @@ class Geometry:
         def compute() -> Array:
             if self.keeps_whole:  # The host is done sooner than a kernel could be compiled.
                 with np.errstate(over="ignore"):
-                    return device.upload(self._whole.astype(dtype))
+                    return device.upload(self.whole.astype(dtype))
             whole = device.xp.empty((bins, bins), dtype=dtype)
             every_bin = np.arange(bins)
             step = max(1, min(COST_BLOCK_ENTRIES, block_entries(device)) // bins)

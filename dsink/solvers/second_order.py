@@ -32,7 +32,6 @@ from dsink.solvers.stopping import StoppingRule
 
 OVERLAP_MARGIN = 0.99  # Every overlap is lowered by this factor, which covers the rounding of all that is made from it.
 SPREAD_ROUNDING = 2**-21  # A spread from float32 costs may be too low by this share of the highest cost.
-MAX_SPREAD = 160.0  # The overlap of a wider spread is too small for float32.
 GAMMA_ROUNDING = 2e-4  # This is taken off every gamma, for the rounding of its proof in float32.
 
 
@@ -45,6 +44,21 @@ def has_second_order(batch: PairBatch, stop: StoppingRule) -> bool:
 def spread_rounding(geometry: Geometry) -> float:
     """What must be added to a spread that was found in float32."""
     return SPREAD_ROUNDING * geometry.cost.ceiling() / geometry.reg
+
+
+def overlaps_from(spreads: np.ndarray, geometry: Geometry) -> np.ndarray:
+    """The overlaps for some float32 spreads, as 4 e / (1 + e)^2 with e = exp(-spread / 2)."""
+    overlaps = spreads + np.float32(spread_rounding(geometry))
+    overlaps *= -0.5
+    np.exp(overlaps, out=overlaps)
+    overlaps /= np.square(1 + overlaps)
+    overlaps *= 4 * OVERLAP_MARGIN
+    return overlaps
+
+
+def overlaps_under_metric(geometry: Geometry) -> np.ndarray:
+    """By the triangle inequality a spread is at most twice the two bins' own cost, and at those bins it is that."""
+    return overlaps_from(2 * geometry.whole.astype(np.float32), geometry)
 
 
 def resistances_by_trace(masses: np.ndarray, overlaps: np.ndarray) -> np.ndarray:

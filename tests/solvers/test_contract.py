@@ -77,7 +77,7 @@ SOLVERS = {
     "log_grid": Entry(lambda *_: LogGridSolver(), "balanced", dtypes="float64", cost=GRID),
     "points": Entry(lambda dtype, _: PointSolver(dtype), "balanced fixed unbalanced", cost=SAMPLES),
     "points_scaling": Entry(lambda dtype, _: PointSolver(dtype, scaling=True), "balanced unbalanced", cost=SAMPLES),
-    "batched": Entry(lambda dtype, _: BatchedSolver(dtype), "balanced fixed"),
+    "batched": Entry(lambda dtype, _: BatchedSolver(dtype), "balanced"),
     "dense": Entry(DenseSolver, "balanced fixed unbalanced", "card"),
     "dense_tf32_warm": Entry(
         partial(DenseSolver, tensor_cores=True, warm=True), "balanced fixed unbalanced", "card", "float32"

@@ -11,6 +11,8 @@ try a long correction again at a shorter length.
 
 HISTORY = 5  # The number of changes that are kept.
 LONG_HISTORY = 10  # This repays its cost where a pair has thousands of bins and takes dozens of iterations.
+SHORT_HISTORY = 3  # Pairs that take few iterations gain nothing from older changes, which come from other pairs.
+MAX_EASY_ITERATIONS = 10  # Pairs are that easy if the terms of their warm start took fewer iterations than this.
 RIDGE = 1e-5  # The diagonal of the changes' Gram matrix is raised by this share, which makes it positive definite.
 
 # Where mass must cross a gap, the dual is nearly flat and then falls steeply, so a correction in the right direction

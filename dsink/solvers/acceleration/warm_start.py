@@ -1,8 +1,8 @@
 """Warm starts. To first order, a pair's f is one term for its source plus one term for its target.
 
-A target's term is its f against the mean of the sources. A source's next pair then starts from the f of its last pair,
-less the old target's term, plus the new target's. The targets go in an order where neighbours are alike, so that what
-the terms do not explain changes little too. Such a start may be far off, which the stopping rule allows for.
+A target's term is its f against the mean of the sources. The source's term follows what its last pairs ended with,
+less their targets' terms. The targets go in an order where neighbours are alike, so that what the terms do not explain
+changes little too. Such a start may be far off, which the stopping rule allows for.
 """
 
 from collections.abc import Callable
@@ -17,6 +17,7 @@ from dsink.solvers.stopping import RELATIVE_TOLERANCE, StoppingRule
 
 MAX_SETUP_SHARE = 1 / 3  # Warm starts do not repay a set-up that is more than this share of the pairs' own work.
 TERM_TOLERANCE = 10  # A term is only a start, so its tolerance is this many times a value's.
+FOLLOWED_SHARE = 0.5  # On a CPU, each pair moves its source's term this share of the way to what it ended with.
 ORDERED_ROWS = 512  # Targets are ordered this many at a time, since the work grows with the square of their number.
 
 
@@ -25,6 +26,7 @@ class WarmStart(NamedTuple):
 
     terms: np.ndarray  # It has a row for each of the batch's targets.
     basis: np.ndarray  # Of the preconditioner.
+    term_iterations: float = np.inf  # The mean number that a term took, which tells how hard the pairs are.
 
     @classmethod
     def cold(cls, dtype: Any) -> "WarmStart":
@@ -50,9 +52,12 @@ class WarmStart(NamedTuple):
         columns = np.searchsorted(bins, mean.indices)
         terms = np.zeros((batch.targets.shape[0], len(bins)), dtype)
         terms[np.ix_(target[solved], columns)] = solution.potentials.data.reshape(pairs.size, -1)[solved]
-        if len(solved) < 2 or solution.n_iter[solved].mean() < MIN_ITERATIONS:
+        if len(solved) < 2:
             return cls(terms, terms[:0])
-        return cls(terms, basis_of(terms[target[solved]], mean[:, bins].toarray()))
+        iterations = float(solution.n_iter[solved].mean())
+        if iterations < MIN_ITERATIONS:
+            return cls(terms, terms[:0], iterations)
+        return cls(terms, basis_of(terms[target[solved]], mean[:, bins].toarray()), iterations)
 
 
 def mean_row(rows: sparse.csr_array) -> sparse.csr_array:

@@ -8,7 +8,7 @@ from dsink.solvers.base import PairBatch
 from dsink.solvers.cpu.loops.laplacian import Laplacian, find_spreads, repays_factors
 from dsink.solvers.cpu.loops.simd import aligned, padded
 from dsink.solvers.geometry import Geometry
-from dsink.solvers.second_order import MAX_SPREAD, OVERLAP_MARGIN, resistances_by_trace, spread_rounding
+from dsink.solvers.second_order import overlaps_from, overlaps_under_metric, resistances_by_trace
 
 # A batch repays the overlaps if its plans have this many entries for each entry that finding them reads.
 PLAN_ENTRIES_PER_READ = 0.25
@@ -48,14 +48,13 @@ def laplacian_for(pairs: PairBatch, source_bins: np.ndarray, empty: Laplacian) -
 def overlaps_of(geometry: Geometry) -> np.ndarray:
     """The overlap of every two bins, in float32."""
     bins = geometry.cost.bins
-    every_bin = np.arange(bins)
-    if geometry.cost.is_metric:  # The triangle inequality bounds the spread, and the two bins themselves reach that.
-        spreads = 2 * geometry.block_as(every_bin, every_bin, np.float32)
-    else:
-        edged = np.minimum(np.arange(padded(bins)), bins - 1)
-        cost = aligned(len(edged) ** 2, np.float32).reshape(len(edged), -1)
-        cost[...] = geometry.block_as(edged, edged, np.float32)
-        spreads = np.empty_like(cost)
-        find_spreads(cost, spreads)
-    spreads = spreads[:bins, :bins] + np.float32(spread_rounding(geometry))
-    return np.where(spreads < MAX_SPREAD, OVERLAP_MARGIN / np.cosh(np.minimum(spreads, MAX_SPREAD) / 4) ** 2, 0)
+    if geometry.cost.is_metric:
+        return overlaps_under_metric(geometry)
+    side = padded(bins)
+    cost = aligned(side**2, np.float32).reshape(side, side)
+    cost[:bins, :bins] = geometry.whole
+    cost[bins:] = 0
+    cost[:, bins:] = cost[:, :1]
+    spreads = np.empty_like(cost)
+    find_spreads(cost, spreads)
+    return overlaps_from(spreads[:bins, :bins], geometry)

@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dsink.solvers.acceleration.anderson import LONG_HISTORY
+from dsink.solvers.acceleration.anderson import LONG_HISTORY, MAX_EASY_ITERATIONS, SHORT_HISTORY
 from dsink.solvers.acceleration.scaling import SCALING_PATIENCE
 from dsink.solvers.acceleration.warm_start import WarmStart, target_ranks, warm_start_pays
 from dsink.solvers.base import CheckCancelled, PairBatch, PairGroup, Solution
 from dsink.solvers.cpu.denormals import denormals_flushed
 from dsink.solvers.cpu.laplacians import laplacian_for
+from dsink.solvers.cpu.loops.anderson import shorten_history
 from dsink.solvers.cpu.loops.arguments import Output, Pairs, Rows
 from dsink.solvers.cpu.loops.fixed_loop import run_fixed
 from dsink.solvers.cpu.loops.pair_loop import solve_pairs
@@ -96,6 +97,8 @@ def solve_stage(stage: Stage, batch: PairBatch, stop: StoppingRule, solution: So
     start = WarmStart.cold(stage.dtype)
     if stage.starts_warm:
         start = WarmStart.find(pairs, stage.group.source_bins, stop, stage.dtype, potentials_of)
+    if start.term_iterations < MAX_EASY_ITERATIONS:
+        shorten_history(stage.work.scalars, SHORT_HISTORY)
     if isinstance(stage.kernel, SlabKernel) and has_second_order(batch, stop):
         laplacian = laplacian_for(pairs, stage.group.source_bins, stage.work.laplacian)
         stage = stage._replace(work=stage.work._replace(laplacian=laplacian))

@@ -16,6 +16,7 @@ from dsink.solvers.cpu.batched import OWN_BATCH_PAIRS, BatchedSolver
 from dsink.solvers.cpu.epsilon_scaling import EpsilonScalingSolver, LogGridSolver
 from dsink.solvers.cpu.grid import GridSolver
 from dsink.solvers.cpu.loops.grid_kernel import row_stride
+from dsink.solvers.cpu.loops.simd import LANES
 from dsink.solvers.cpu.points import PointSolver
 from dsink.solvers.cpu.slab import SlabSolver
 from dsink.solvers.rows import filled_bins
@@ -26,7 +27,8 @@ SLOTS = 4  # Of "slab_x4".
 # The time of one iteration on a CPU, in nanoseconds, as fitted on one AVX2 core. Only the ratios matter.
 SLAB_NS_PER_ENTRY = 0.085
 SLAB_NS_PER_UNCACHED_ENTRY = 0.12
-X4_NS_PER_ENTRY = 0.05  # This allows for the iterations that its warm starts save.
+X4_NS_PER_ENTRY = 0.4 / LANES  # Four slots are bound by arithmetic and not by the cache, so wider vectors halve this.
+X4_NS_PER_UNCACHED_ENTRY = 0.1
 X4_NS_PER_BIN = 0.5
 BATCHED_NS_PER_ENTRY = 0.055
 BATCHED_NS_PER_BIN = 3.0
@@ -36,7 +38,7 @@ GRID_NS_PER_BIN = 4.0
 SLAB_FILL_NS_PER_ENTRY = 1.2  # This is paid once for a source, and is divided among its pairs' iterations.
 TYPICAL_ITERATIONS = 8
 CACHED_PLAN_ENTRIES = 100_000  # The kernel of a pair up to this size stays in the second-level cache.
-CACHED_SLAB_ENTRIES = 1_200_000  # On a larger slab, four slots run at half the speed.
+CACHED_SLAB_ENTRIES = 1_200_000  # On a larger slab, four slots are bound by memory.
 
 # With a higher cost than this, in units of reg, pairs are slow or fail. A slab is then the better choice on a CPU,
 # since it has the preconditioner, and stops trying where pair after pair fails.
@@ -86,7 +88,7 @@ def fastest_on_cpu(batch: PairBatch) -> Method:
     fill_ns = SLAB_FILL_NS_PER_ENTRY * n * min(all_m, m * pairs_per_source) / (TYPICAL_ITERATIONS * pairs_per_source)
 
     slab_ns_per_entry = SLAB_NS_PER_ENTRY if n * m <= CACHED_PLAN_ENTRIES else SLAB_NS_PER_UNCACHED_ENTRY
-    x4_ns_per_entry = X4_NS_PER_ENTRY if n * all_m <= CACHED_SLAB_ENTRIES else 2 * X4_NS_PER_ENTRY
+    x4_ns_per_entry = X4_NS_PER_ENTRY if n * all_m <= CACHED_SLAB_ENTRIES else X4_NS_PER_UNCACHED_ENTRY
     idle_slots = 1 + (SLOTS - 1) / pairs_per_source  # Slots fall idle as a source's pairs run out.
     batched_n = n if pairs_per_source >= OWN_BATCH_PAIRS else all_n
     nanoseconds: dict[Method, float] = {

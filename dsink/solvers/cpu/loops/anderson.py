@@ -66,6 +66,11 @@ def new_states(count: int, n: int, dtype: Any, max_depth: int = HISTORY) -> tupl
     return aligned_zeros((count, state_rows(max_depth) * padded(n)), dtype), scalars
 
 
+def shorten_history(scalars: np.ndarray, depth: int) -> None:
+    """Keep only this many changes from now on. Every pair must then begin with a cold start."""
+    scalars[:, MAX_DEPTH] = depth
+
+
 @compiled
 def cold_start(state: np.ndarray, scalars: np.ndarray, n: int) -> None:
     """Begin a pair from f = 0, with no history. The field A must be in place."""
@@ -76,7 +81,6 @@ def cold_start(state: np.ndarray, scalars: np.ndarray, n: int) -> None:
         store(state, ROOT_A * n + i, sqrt(a))
         store(state, F * n + i, 0.0)
         store(state, PLAIN * n + i, 0.0)
-        store(state, TERM * n + i, 0.0)
         store(state, U * n + i, a)
 
 

@@ -32,6 +32,7 @@ from dsink.solvers.cpu.loops.simd import (
 
 MAX_FACTORISED_BINS = 640  # Larger factors would push the slab out of the cache.
 BINS_PER_PAIR = 4  # A source repays its factorisation if it has a pair for this many of its bins.
+BAND_ROWS = 8  # This many rows of the cost stay in the first-level cache while the others pass by.
 
 # How the present source's Laplacian is known.
 UNKNOWN = 0
@@ -191,26 +192,32 @@ def _eliminate(laplacian: Laplacian, n: int) -> None:
 
 @entry_point
 def find_spreads(cost: np.ndarray, spreads: np.ndarray) -> None:
-    """Set the spread of each two rows of the cost. Its height is even, and its width a whole number of vectors."""
+    """Set the spread of each two rows of the cost. Each of its sides is a whole number of vectors long."""
+    for band in range(0, len(cost), BAND_ROWS):
+        for k in range(0, band + BAND_ROWS, 2):
+            for i in range(band, band + BAND_ROWS, 2):
+                _two_by_two(cost, i, k, spreads)
+
+
+@inlined
+def _two_by_two(cost: np.ndarray, i: int, k: int, spreads: np.ndarray) -> None:
+    """The spreads of the rows i and i + 1 against k and k + 1. Each load then serves two differences."""
     width = cost.shape[1]
-    for i in range(0, len(cost), 2):
-        for k in range(0, i + 2, 2):
-            # Two rows go against two, so that each load serves two differences.
-            low_00 = low_01 = low_10 = low_11 = splat(cost, np.inf)
-            high_00 = high_01 = high_10 = high_11 = splat(cost, -np.inf)
-            for j in range(0, width, LANES):
-                first = load(cost, i * width + j)
-                second = load(cost, (i + 1) * width + j)
-                other = load(cost, k * width + j)
-                low_00, high_00 = _widened(low_00, high_00, first - other)
-                low_10, high_10 = _widened(low_10, high_10, second - other)
-                other = load(cost, (k + 1) * width + j)
-                low_01, high_01 = _widened(low_01, high_01, first - other)
-                low_11, high_11 = _widened(low_11, high_11, second - other)
-            spreads[i, k] = spreads[k, i] = largest(high_00) - smallest(low_00)
-            spreads[i, k + 1] = spreads[k + 1, i] = largest(high_01) - smallest(low_01)
-            spreads[i + 1, k] = spreads[k, i + 1] = largest(high_10) - smallest(low_10)
-            spreads[i + 1, k + 1] = spreads[k + 1, i + 1] = largest(high_11) - smallest(low_11)
+    low_00 = low_01 = low_10 = low_11 = splat(cost, np.inf)
+    high_00 = high_01 = high_10 = high_11 = splat(cost, -np.inf)
+    for j in range(0, width, LANES):
+        first = load(cost, i * width + j)
+        second = load(cost, (i + 1) * width + j)
+        other = load(cost, k * width + j)
+        low_00, high_00 = _widened(low_00, high_00, first - other)
+        low_10, high_10 = _widened(low_10, high_10, second - other)
+        other = load(cost, (k + 1) * width + j)
+        low_01, high_01 = _widened(low_01, high_01, first - other)
+        low_11, high_11 = _widened(low_11, high_11, second - other)
+    spreads[i, k] = spreads[k, i] = largest(high_00) - smallest(low_00)
+    spreads[i, k + 1] = spreads[k + 1, i] = largest(high_01) - smallest(low_01)
+    spreads[i + 1, k] = spreads[k, i + 1] = largest(high_10) - smallest(low_10)
+    spreads[i + 1, k + 1] = spreads[k + 1, i + 1] = largest(high_11) - smallest(low_11)
 
 
 @inlined

@@ -3,7 +3,7 @@
 import numpy as np
 
 from dsink.solvers.acceleration.preconditioner import MIN_PAIRS, MODE_TRIES, MODES, PROBE_MOVE
-from dsink.solvers.acceleration.warm_start import WarmStart
+from dsink.solvers.acceleration.warm_start import FOLLOWED_SHARE, WarmStart
 from dsink.solvers.cpu.loops.anderson import PLAIN, TERM, WORK, A, F, S, U, cold_start, warm_start
 from dsink.solvers.cpu.loops.arguments import Output, Pairs, Rows
 from dsink.solvers.cpu.loops.iteration import converge
@@ -46,11 +46,14 @@ def solve_pairs(
         place_laplacian(work.laplacian, sources, pairs.source[first], end - first, state[A * n :], state[WORK * n :], n)
 
         mode_tries = np.int64(0)
+        followed = 0
         if len(start.basis) and end - first >= MIN_PAIRS and failures <= MAX_FAILURES:
             for number in range(n_slots):
                 _start_pair(work, number, n, sources, targets, pairs, (first + end) // 2, start, rule, mode_tries)
             m = kernel.place_targets(work, n, targets, rule)
             converge(kernel, work, n, m, rule, min(PROBE_ITERATIONS, rule.stop.max_iter))
+            if work.slots[0].status != FAILED:
+                _follow_pair(work, 0, n, 1.0)
             _find_modes(kernel, work, n, m, start.basis, rule)
             mode_tries = np.int64(MODE_TRIES)
 
@@ -68,6 +71,9 @@ def solve_pairs(
                 write_result(kernel, work, number, n, sources, pairs, k + number, output)
                 if work.slots[number].status == SOLVED:
                     failures = 0
+                    if len(start.terms):
+                        followed += 1
+                        _follow_pair(work, number, n, max(1 / followed, FOLLOWED_SHARE))
 
 
 @inlined
@@ -85,6 +91,7 @@ def place_source(kernel: Kernel, work: Workspace, sources: Rows, source: int) ->
     n = kernel.place_source(work, sources, source)
     for i in range(0, n, LANES):
         store(work.absorbed, i, 0.0)
+        store(work.source_term, i, 0.0)
     for number in range(len(work.slot_numbers)):
         for i in range(A * n, (A + 1) * n, LANES):
             store(work.states[number], i, load(work.states, i))
@@ -137,7 +144,7 @@ def _start_pair(
     rule: Rule,
     mode_tries: int,
 ) -> None:
-    """Start pair k in a slot, from the last pair in that slot if there are terms and that pair did not fail."""
+    """Start pair k in a slot, from its two terms if there are any. A pair that failed leaves no history."""
     state = work.states[number]
     if not len(start.terms) or work.slots[number].status == FAILED:
         cold_start(state, work.scalars[number], n)
@@ -145,12 +152,19 @@ def _start_pair(
     if len(start.terms):
         term = start.terms[pairs.target[k]]
         for i in range(n):
-            state[np.uintp(WORK * n + i)] = term[np.uintp(work.source_bins[i])]
+            state[np.uintp(TERM * n + i)] = term[np.uintp(work.source_bins[i])]
         for i in range(0, n, LANES):
-            new_term = load(state, WORK * n + i)
-            store(state, F * n + i, load(state, F * n + i) - load(state, TERM * n + i) + new_term)
-            store(state, TERM * n + i, new_term)
+            store(state, F * n + i, load(work.source_term, i) + load(state, TERM * n + i))
         warm_start(state, work.scalars[number], n, rule.step_precision, mode_tries)
+
+
+@inlined
+def _follow_pair(work: Workspace, number: int, n: int, share: float) -> None:
+    """Move the source's term this `share` of the way to the one that would have given a slot's f."""
+    state = work.states[number]
+    for i in range(0, n, LANES):
+        term = load(work.source_term, i)
+        store(work.source_term, i, fma(load(state, F * n + i) - load(state, TERM * n + i) - term, share, term))
 
 
 @compiled

@@ -39,6 +39,7 @@ class Workspace(NamedTuple):
     scalars: np.ndarray
     source_bins: np.ndarray  # For each place in a field of `states`, its bin in the batch's block of the cost.
     absorbed: np.ndarray  # The part of f that is already in the kernel.
+    source_term: np.ndarray  # The source's part of a warm start.
     b: np.ndarray
     t: np.ndarray
     v: np.ndarray
@@ -61,6 +62,7 @@ class Workspace(NamedTuple):
             scalars=scalars,
             source_bins=np.zeros(padded(n), np.int64),
             absorbed=aligned_zeros((padded(n),), dtype),
+            source_term=aligned_zeros((padded(n),), dtype),
             b=b,
             t=t,
             v=v,
