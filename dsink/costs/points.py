@@ -20,6 +20,7 @@ from dsink.labels import BinNames, are_missing, as_text, row_labels, shortened
 EXACT_MEDIAN_POINTS = 16_384  # The median of more points is taken over this many of them.
 MEDIAN_COORDINATES = 2**22  # The median prepares points with this many coordinates in all at one time.
 PRODUCT_DIMENSIONS = 16  # From this many coordinates on, a matrix product is faster than taking differences.
+SHORT_ROW = 32  # NumPy reduces shorter rows so slowly that a transposed copy pays.
 CANCELLATION_SHARE = 1e-6  # A squared distance under this share of a squared length has lost its digits in a product.
 
 
@@ -143,7 +144,10 @@ class Points(Cost):
 
     @cached_property
     def _ceiling(self) -> float:
-        corners = self.coordinates.min(axis=0, keepdims=True), self.coordinates.max(axis=0, keepdims=True)
+        points = self.coordinates
+        if points.shape[1] < SHORT_ROW:
+            points = np.asfortranarray(points)
+        corners = points.min(axis=0, keepdims=True), points.max(axis=0, keepdims=True)
         return 2.0 if self.metric in ("cosine", "correlation") else float(cdist(*corners, self.metric)[0, 0])
 
     def description(self) -> dict[str, Any]:
@@ -215,7 +219,8 @@ def _refuse_doubts(points: np.ndarray, given: Any) -> None:
 
 def undefined_points(points: np.ndarray, metric: str) -> tuple[int, str] | None:
     """The first point at which the metric is undefined, and why."""
-    faults = {"has a coordinate that is NaN or infinite": ~np.isfinite(points).all(axis=1)}
+    is_finite = np.isfinite(points)
+    faults = {} if is_finite.all() else {"has a coordinate that is NaN or infinite": ~is_finite.all(axis=1)}
     if metric == "cosine":
         faults["is all zeros, so it has no cosine distance"] = ~points.any(axis=1)
     if metric == "correlation":

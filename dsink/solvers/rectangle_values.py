@@ -37,6 +37,8 @@ class StartedRectangle:
         self, evaluator: Evaluator, rectangle: Rectangle, self_terms: SelfTerms | None, check_cancelled: CheckCancelled
     ) -> None:
         began = time.perf_counter()
+        if evaluator.spec.is_between_clouds and not evaluator.device.is_host:
+            rectangle, self_terms = _cropped(rectangle, self_terms)
         evaluator, sources, targets = evaluator.on_bins(rectangle.sources, rectangle.targets)
         rectangle = rectangle._replace(sources=sources, targets=targets)
         self._evaluator = evaluator
@@ -127,3 +129,13 @@ class StartedRectangle:
 
     def _rows_at(self, places: Places) -> tuple[np.ndarray, np.ndarray]:
         return places[0] + self._rectangle.rows.start, places[1] + self._rectangle.columns.start
+
+
+def _cropped(rectangle: Rectangle, self_terms: SelfTerms | None) -> tuple[Rectangle, SelfTerms | None]:
+    """Without the rows that lie outside it. Clouds are prepared and uploaded for each strip, unlike histograms."""
+    sources, targets, rows, columns, *_ = rectangle
+    height, width = rectangle.shape
+    cropped = rectangle._replace(
+        sources=sources[rows], targets=targets[columns], rows=slice(0, height), columns=slice(0, width)
+    )
+    return cropped, self_terms and (self_terms[0].take(rows), self_terms[1].take(columns))

@@ -71,7 +71,7 @@ class Summaries(NamedTuple):
 
 
 def _cached_summary(cost: SamplePoints, row: Row) -> Summary:
-    points = cost.embedded[row.bins]
+    points = cost.embedded.take(row.bins, axis=0)  # This is faster than indexing.
     digest = hashlib.sha256(points.data)
     digest.update(row.masses.tobytes())
     key = digest.digest()
