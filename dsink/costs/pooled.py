@@ -26,7 +26,7 @@ class PooledPoints(Points):
 
     def on_points_of(self, samples: Sequence[np.ndarray]) -> SamplePoints:
         """The same metric between the points of these samples."""
-        return SamplePoints(samples, self.metric, self._summaries)
+        return SamplePoints(samples, self.metric, self._summaries, self)
 
     @cached_property
     def _summaries(self) -> Summaries:

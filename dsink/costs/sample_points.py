@@ -33,16 +33,23 @@ class SamplePoints(Points):
         A dict, at first empty, that the caller keeps between the tiles of one job, and that threads may share. The
         solvers put a few kilobytes in it for each large sample. An entry depends only on its sample, and goes when
         that sample's memory does. So the dict saves time, changes no value, and does not grow with an index's queries.
+    origin
+        The cost of the whole job, if these samples are some of a job's. What holds for the job is kept while it lives.
     """
 
     shares_bins = False
 
     def __init__(
-        self, samples: Sequence[np.ndarray], metric: str = "sqeuclidean", summaries: Summaries | None = None
+        self,
+        samples: Sequence[np.ndarray],
+        metric: str = "sqeuclidean",
+        summaries: Summaries | None = None,
+        origin: Points | None = None,
     ) -> None:
         super().__init__(np.concatenate(samples, dtype=np.float64), metric)
         self.offsets = np.cumsum([0, *map(len, samples)])  # Sample i has the bins from `offsets[i]` to the next.
         self.samples = samples
+        self.origin = origin
         self.summaries: Summaries = {} if summaries is None else summaries
 
     def __repr__(self) -> str:

@@ -86,7 +86,7 @@ def _check_pair(variant: Variant, device: Device) -> None:
     sizes = (250, 1, *range(20, 36))
     batch = _asymmetric_batch(*sizes)
     if variant.layout != "matrix":
-        batch = _random_batch(Grid((18, 14), "cityblock"), sizes)
+        batch = _random_batch(Grid((18, 14), "cityblock"), sizes)  # On tensor cores, one axis ends in half a tile.
     is_chosen = (batch.source == 2) & (batch.target > 0)
     batch = batch.take(is_chosen | ((batch.source < 2) & (batch.target < 2)))
     if variant.loop == "unbalanced":
@@ -97,15 +97,24 @@ def _check_pair(variant: Variant, device: Device) -> None:
 
 
 def _check_points(variant: Variant, device: Device) -> None:
-    """Every form of cost, and a pair that is large enough for a coarse start."""
+    """Every form of cost, and a pair that is large enough for a coarse start.
+
+    Strips need larger sources, and one so large that some of its entries wait in shared memory.
+    """
     rng = np.random.default_rng(0)
+    has_strips = variant.layout == "point_strips"
+    solvers: list[Solver] = [CudaPointSolver(variant.dtype, device, layout=variant.layout)]
+    if not has_strips:
+        solvers.append(CudaPointSolver(variant.dtype, device, scaling=True))
     for metric, features in ("sqeuclidean", 9), ("cosine", 3), ("euclidean", 2), ("cityblock", 4):
         sizes = (140, 135, 1) if metric == "sqeuclidean" else (40, 9, 1)
-        batch = _random_batch(SamplePoints([rng.standard_normal((150, features))], metric), sizes)
+        if has_strips:
+            sizes = (1099 if metric == "euclidean" else 299, 37, 1)
+        batch = _random_batch(SamplePoints([rng.standard_normal((max(*sizes, 150), features))], metric), sizes)
         batch = batch.take(np.array([1, 2, 4, 6]))
         if variant.loop == "unbalanced":
             batch = batch._replace(formulation=Unbalanced("sinkhorn", 20 * batch.geometry.reg))
-        _compare([CudaPointSolver(variant.dtype, device, scaling) for scaling in (False, True)], batch)
+        _compare(solvers, batch)
 
 
 def _check_search(device: Device) -> None:
@@ -138,10 +147,7 @@ CHECKS: dict[str, Callable[[Device], None]] = {
     ARRAYS: _check_arrays,
     on_device.DISTANCES: _check_distances,
     SEARCH: _check_search,
-    **{
-        variant.name: partial(_check_points if variant.layout == "points" else _check_pair, variant)
-        for variant in VARIANTS
-    },
+    **{variant.name: partial(_check_points if variant.is_on_points else _check_pair, variant) for variant in VARIANTS},
     **{build.name: partial(_check_dense, build) for build in BUILDS},
     TENSOR: _check_tensor_cores,
 }

@@ -1,8 +1,10 @@
-"""Timing a GPU's solver against the one that it would replace, since which is faster depends on the card."""
+"""Timing a GPU's solvers against each other, since which is faster depends on the card."""
 
 import logging
 import math
 import time
+from collections.abc import Mapping
+from typing import TypeVar
 
 import numpy as np
 
@@ -16,17 +18,30 @@ SAMPLE_SHARE = 1 / 64  # Of the pairs that the batch's rows have.
 MIN_PAIRS_PER_PROCESSOR = 8
 MAX_ITER = 100  # This keeps a race short where pairs converge slowly.
 
+Name = TypeVar("Name")
+
 logger = logging.getLogger(__name__)
 
 
 def wins_race(solver: Solver, rival: Solver, batch: PairBatch, stop: StoppingRule, device: Device) -> bool:
     """Whether `solver` takes less time than `rival` on a sample of the pairs of the batch's rows."""
-    assert isinstance(device, Gpu)
-    sample = _sample(batch, MIN_PAIRS_PER_PROCESSOR * device.card.limits.processors)
+    return winner({True: solver, False: rival}, batch, stop, device)
+
+
+def winner(entrants: Mapping[Name, Solver], batch: PairBatch, stop: StoppingRule, device: Device) -> Name:
+    """The name of the solver that takes the least time on a sample of the pairs of the batch's rows."""
+    sample = _sample(batch, least_sample(device))
     stop = stop._replace(max_iter=min(stop.max_iter, MAX_ITER))
-    own, other = (_seconds(entrant, sample, stop) for entrant in (solver, rival))
-    logger.debug("%d pairs took %.4f s in %s, and %.4f s in %s", sample.size, own, solver.name, other, rival.name)
-    return own < other
+    seconds = {name: _seconds(solver, sample, stop) for name, solver in entrants.items()}
+    for name, solver in entrants.items():
+        logger.debug("%d pairs took %.4f s in %s", sample.size, seconds[name], solver.name)
+    return min(seconds, key=seconds.__getitem__)
+
+
+def least_sample(device: Device) -> int:
+    """A race has at least this many pairs, so that it fills the card."""
+    assert isinstance(device, Gpu)
+    return MIN_PAIRS_PER_PROCESSOR * device.card.limits.processors
 
 
 def _sample(batch: PairBatch, least: int) -> PairBatch:

@@ -210,6 +210,9 @@ inline float __fdividef(float dividend, float divisor) { return dividend * (1 / 
 
 template <typename T> T rsqrt(T number) { return 1 / sqrt(number); }
 
+inline unsigned __float_as_uint(float number) { return __builtin_bit_cast(unsigned, number); }
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+
 inline double __longlong_as_double(long long bits) {
     double number;
     memcpy(&number, &bits, sizeof(number));

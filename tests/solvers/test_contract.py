@@ -85,11 +85,17 @@ SOLVERS = {
     "block_per_pair": Entry(BlockPerPairSolver, "balanced fixed unbalanced", "card"),
     "block_warm": Entry(partial(BlockPerPairSolver, warm=True), "balanced fixed unbalanced", "card", "float32"),
     "block_grid": Entry(partial(BlockPerPairSolver, layout="grid"), "balanced unbalanced", "card", cost=GRID),
+    "block_tensor_grid": Entry(
+        partial(BlockPerPairSolver, layout="tensor_grid"), "balanced unbalanced", "card", "float32", GRID
+    ),
     "block_scaling": Entry(partial(BlockPerPairSolver, by_scaling=True), "balanced", "card"),
     "block_log_grid": Entry(
         partial(BlockPerPairSolver, layout="log_grid", by_scaling=True), "balanced", "card", "float64", GRID
     ),
     "cuda_points": Entry(CudaPointSolver, "balanced fixed unbalanced", "card", cost=SAMPLES),
+    "cuda_point_strips": Entry(
+        partial(CudaPointSolver, layout="point_strips"), "balanced unbalanced", "card", "float32", SAMPLES
+    ),
     "cuda_points_scaling": Entry(
         lambda *given: CudaPointSolver(*given, True), "balanced unbalanced", "card", cost=SAMPLES
     ),
@@ -247,7 +253,7 @@ def test_it_accepts_only_its_own_formulations(name):
     entry = SOLVERS[name]
     device_name = "cpu" if "cpu" in entry.runs_on else DEVICES[-1]
     for job in JOBS:
-        run = Run(name, "float64", device_name, job)
+        run = Run(name, entry.dtypes.split()[-1], device_name, job)
         accepted = run.solver.accepts(run.batch, run.evaluator.stop)
         assert accepted.tolist() == [job.split()[-1] in entry.formulations.split()] * run.batch.size
 

@@ -118,7 +118,7 @@ class BlockPerPairSolver:
             suits_pair_loop(batch, self.dtype)
             and variant in VARIANTS
             and self.by_scaling == (variant.loop == "scaling")
-            and (self.layout == "matrix" or bool(batch.geometry.cost.axis_lengths))
+            and variant.suits(batch.geometry.cost, self.device)
             and variant.name in self.device.kernels  # This comes last, since it may compile and test the variant.
         )
 

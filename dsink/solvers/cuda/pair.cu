@@ -3,10 +3,12 @@
 // Only as many blocks are launched as the card holds at once, so each can have scratch of its own. They take runs from
 // a queue until none is left. The file is built for one KERNEL and at most one of UNBALANCED, SCALING and FIXED.
 
+#include "pair/grid_kernel.cuh"
 #include "pair/log_grid_kernel.cuh"
 #include "pair/loops.cuh"
 #include "pair/matrix_kernel.cuh"
 #include "pair/point_kernel.cuh"
+#include "pair/strip_kernel.cuh"
 
 // A source, and the part of the list of targets that it meets. runs.py explains the fields.
 struct Run {
@@ -48,7 +50,7 @@ solve_pairs(const real* __restrict__ given_rules, int max_iter, const real* __re
         const Row source(sources, run.source);
         Pack* own_scratch = reinterpret_cast<Pack*>(scratch) + blockIdx.x * (scratch_bytes / 16);
         Arena arena = {FIXED_SHARED_BYTES / 16, shared_bytes / 16, scratch_bytes / 16, own_scratch};
-        const State state(arena, kernel.places(source));
+        const State& state = kernel.make_state(arena, source);
         kernel.place_source(state, source);
         PairLoop<KERNEL> loop = {block, kernel, state, runs_taken};
         bool has_modes = false;

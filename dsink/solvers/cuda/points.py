@@ -22,7 +22,7 @@ from dsink.solvers.cuda.pair.launches import (
 )
 from dsink.solvers.cuda.pair.layouts import Layout, pair_size, point_layout
 from dsink.solvers.cuda.pair.runs import runs_of_list
-from dsink.solvers.cuda.pair.variants import Loop, Variant
+from dsink.solvers.cuda.pair.variants import NAMES, VARIANTS, LayoutName, Loop, Variant
 from dsink.solvers.rule import Rule, suits_pair_loop
 from dsink.solvers.stopping import StoppingRule
 
@@ -31,15 +31,19 @@ RUN_LENGTH = 1  # A source's pairs share nothing, so each is queued alone, which
 
 @dataclass(frozen=True)
 class CudaPointSolver:
-    """It starts from the pair's summaries or, with `scaling`, at a large reg."""
+    """It starts from the pair's summaries or, with `scaling`, at a large reg.
+
+    The layout `points` computes K for each product, and `point_strips` once for the two products of an iteration.
+    """
 
     dtype: Dtype
     device: Device
     scaling: bool = False
+    layout: LayoutName = "points"
 
     @property
     def name(self) -> str:
-        return f"cuda.points_scaling/{self.dtype}" if self.scaling else f"cuda.points/{self.dtype}"
+        return f"cuda.{NAMES[self.layout, self.scaling]}/{self.dtype}"
 
     @property
     def _gpu(self) -> Gpu:
@@ -49,7 +53,8 @@ class CudaPointSolver:
     def accepts(self, batch: PairBatch, stop: StoppingRule) -> np.ndarray:
         variant = self._variant(batch, stop)
         is_suited = (
-            isinstance(batch.geometry.cost, SamplePoints)
+            variant in VARIANTS
+            and variant.suits(batch.geometry.cost, self.device)
             and suits_pair_loop(batch, self.dtype)
             and not (self.scaling and stop.fixed_iterations)
             and variant.name in self.device.kernels  # This comes last, since it may compile and test the variant.
@@ -81,7 +86,7 @@ class CudaPointSolver:
 
     def _variant(self, batch: PairBatch, stop: StoppingRule) -> Variant:
         loop: Loop = "unbalanced" if isinstance(batch.formulation, Unbalanced) else "balanced"
-        return Variant("points", "fixed" if stop.fixed_iterations else loop, self.dtype)
+        return Variant(self.layout, "fixed" if stop.fixed_iterations else loop, self.dtype)
 
     def _parts(self, batch: PairBatch, summaries: Summaries | None) -> list[np.ndarray]:
         """The batch in parts that have room for the potentials on their summaries."""

@@ -5,13 +5,12 @@ from dsink.problem.formulation import Balanced, Independent, Unbalanced
 from dsink.problem.settings import Dtype
 from dsink.problem.spec import DistanceSpec
 from dsink.solvers.base import PairBatch
-from dsink.solvers.cuda.block_per_pair import BlockPerPairSolver
 from dsink.solvers.cuda.launch import ARRAYS
 from dsink.solvers.exact.independence import IndependenceSolver
 from dsink.solvers.rectangle import RectangleBatch, RectangleSolver
 from dsink.solvers.selection.attempts import Attempt, Method, last_resort
 from dsink.solvers.selection.cpu import cpu_attempts, fastest_on_cpu
-from dsink.solvers.selection.gpu import cpu_attempts_after_gpu, fastest_on_gpu, gpu_attempts
+from dsink.solvers.selection.gpu import block_solver, cpu_attempts_after_gpu, fastest_on_gpu, gpu_attempts
 from dsink.solvers.stopping import Precision, StoppingRule
 
 __all__ = ["Attempt", "Method", "last_resort", "rectangle_solver", "select_solvers"]
@@ -43,8 +42,8 @@ def rectangle_solver(
         return None
     dtype = _dtypes(spec, stop)[0]
     method = method or fastest_on_gpu(batch.corner, device, stop, dtype)
-    solver = BlockPerPairSolver(dtype, device, "grid" if method == "grid" else "matrix")
-    return solver if method in ("block_per_pair", "grid") and solver.accepts_rectangle(batch, stop) else None
+    solver = block_solver(method, dtype, device)
+    return solver if solver and solver.accepts_rectangle(batch, stop) else None
 
 
 def _dtypes(spec: DistanceSpec, stop: StoppingRule) -> list[Dtype]:

@@ -21,7 +21,9 @@ from dsink.solvers.newton.unbalanced import UnbalancedNewton
 Attempt = Iterable[Solver]
 
 # The ways to begin a balanced batch. "last_resort" skips every faster solver.
-Method = Literal["slab", "slab_x4", "grid", "points", "batched", "block_per_pair", "last_resort"]
+Method = Literal[
+    "slab", "slab_x4", "grid", "tensor_grid", "points", "point_strips", "batched", "block_per_pair", "last_resort"
+]
 
 
 def last_resort(spec: DistanceSpec, device: Device) -> PlanSolver:

@@ -1,6 +1,8 @@
 """The choice of solvers on a GPU. Where two may be the faster, they are timed on the job's own rows."""
 
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -14,9 +16,10 @@ from dsink.solvers.cuda.block_per_pair import BlockPerPairSolver
 from dsink.solvers.cuda.dense.launch import TENSOR
 from dsink.solvers.cuda.dense.solver import DenseSolver
 from dsink.solvers.cuda.launch import ARRAYS
+from dsink.solvers.cuda.pair.variants import LayoutName
 from dsink.solvers.cuda.points import CudaPointSolver
 from dsink.solvers.kernels import SeparableKernel
-from dsink.solvers.race import wins_race
+from dsink.solvers.race import least_sample, winner, wins_race
 from dsink.solvers.selection.attempts import Attempt, Method, last_resort
 from dsink.solvers.selection.cpu import cpu_attempts
 from dsink.solvers.stopping import StoppingRule
@@ -33,6 +36,12 @@ MAX_BLOCK_GRID_BINS = 2**16  # A larger grid is too much work for one multiproce
 MIN_TENSOR_PLAN_ENTRIES = 2**16
 MIN_TENSOR_PAIRS = 512
 
+# Strips would leave most threads idle on smaller samples, and no card has the shared memory for larger ones.
+MIN_STRIP_POINTS = 256
+MAX_STRIP_POINTS = 4096
+
+BLOCK_LAYOUTS: dict[Method, LayoutName] = {"block_per_pair": "matrix", "grid": "grid", "tensor_grid": "tensor_grid"}
+
 
 def gpu_attempts(
     spec: DistanceSpec, device: Device, batch: PairBatch, stop: StoppingRule, method: Method, dtypes: list[Dtype]
@@ -40,9 +49,10 @@ def gpu_attempts(
     last = _if_arrays_work(device, last_resort(spec, device))
     if method == "last_resort":
         return [last]
-    if method == "points":
-        solvers = [CudaPointSolver(dtype, device, scaling) for scaling in (False, True) for dtype in dtypes]
-        return [*((solver,) for solver in solvers), last]
+    if method in ("points", "point_strips"):
+        first, *later = [CudaPointSolver(dtype, device, scaling) for scaling in (False, True) for dtype in dtypes]
+        in_strips = [replace(first, layout="point_strips")] if method == "point_strips" else []
+        return [(*in_strips, first), *((solver,) for solver in later), last]
     log_grid = BlockPerPairSolver("float64", device, "log_grid", by_scaling=True)
     scaling: list[Attempt] = [(log_grid,)]
     if not _is_faster_by_axes(batch):
@@ -50,12 +60,19 @@ def gpu_attempts(
     return [*(_fast_on_gpu(method, dtype, device, batch, stop) for dtype in dtypes), *scaling, last]
 
 
+def block_solver(method: Method, dtype: Dtype, device: Device) -> BlockPerPairSolver | None:
+    """The solver of a method that gives each pair of histograms a block. Tensor cores take only float32."""
+    if method == "tensor_grid" and dtype != "float32":
+        method = "grid"
+    return BlockPerPairSolver(dtype, device, BLOCK_LAYOUTS[method]) if method in BLOCK_LAYOUTS else None
+
+
 def _fast_on_gpu(
     method: Method, dtype: Dtype, device: Device, batch: PairBatch, stop: StoppingRule
 ) -> Iterator[Solver]:
     """The solver of a method, and after it those for the pairs that it does not accept."""
     if method != "batched":
-        yield BlockPerPairSolver(dtype, device, "grid" if method == "grid" else "matrix")
+        yield block_solver(method, dtype, device) or BlockPerPairSolver(dtype, device)
     dense = _dense_solver(dtype, device, batch, stop)
     yield dense
     if method == "batched" and not dense.is_trusted(batch):
@@ -89,25 +106,56 @@ def cpu_attempts_after_gpu(spec: DistanceSpec, batch: PairBatch) -> list[Attempt
 def fastest_on_gpu(batch: PairBatch, device: Device, stop: StoppingRule, dtype: Dtype) -> Method:
     """The method that suits the batch's rows, whichever of their pairs it has.
 
-    A block for each pair suits rows so sparse that a batch's products would mostly multiply zeros. On a grid, it is
-    timed against the batch once for a job.
+    A block for each pair suits rows so sparse that a batch's products would mostly multiply zeros. The methods
+    for a grid, and those for large clouds, are timed once for a job.
     """
-    if isinstance(batch.geometry.cost, SamplePoints):
-        return "points"
+    cost = batch.geometry.cost
+    if isinstance(cost, SamplePoints):
+        return _fastest_on_clouds(cost.origin or cost, batch, device, stop, dtype)
     if _is_faster_by_axes(batch):
-        on_grid = BlockPerPairSolver(dtype, device, "grid")
-        if batch.geometry.cost.bins > MAX_BLOCK_GRID_BINS or not on_grid.accepts(batch.take(slice(1)), stop).all():
+        if cost.bins > MAX_BLOCK_GRID_BINS:
             return "batched"
-        in_batch = DenseSolver(dtype, device)
-        if not in_batch.accepts(batch.take(slice(1)), stop).all():
-            return "grid"
-        race = partial(wins_race, on_grid, in_batch, batch, stop, device)
-        return "grid" if device.cached(batch.geometry, ("faster on the grid", dtype), race) else "batched"
+        on_grid: dict[Method, Solver] = {
+            "grid": BlockPerPairSolver(dtype, device, "grid"),
+            "tensor_grid": BlockPerPairSolver(dtype, device, "tensor_grid"),
+            "batched": DenseSolver(dtype, device),
+        }
+        return _fastest_of(on_grid, batch.geometry, batch, stop, device) or "batched"
     n, m = _mean_sizes(batch)
     targets = batch.targets
     filled_share = m / device.cached(targets, "bins in use", lambda: np.count_nonzero(np.bincount(targets.indices)))
     most = BLOCK_FILLED_SHARE if n * m <= NEAR_PLAN_ENTRIES else STREAMED_FILLED_SHARE
     return "block_per_pair" if filled_share < most or n * m <= SMALL_PLAN_ENTRIES else "batched"
+
+
+def _fastest_on_clouds(job: object, batch: PairBatch, device: Device, stop: StoppingRule, dtype: Dtype) -> Method:
+    """A pair of large clouds takes long, so the race waits until the job has had as many pairs as the race will.
+
+    The count also makes the card keep its pool of memory from one batch to the next, for as long as the `job` lives.
+    """
+    counts: Counter[str] = device.cached(job, "counts", Counter)
+    if not MIN_STRIP_POINTS <= _mean_sizes(batch)[0] <= MAX_STRIP_POINTS:
+        return "points"
+    counts["pairs"] += batch.size
+    if counts["pairs"] < least_sample(device):
+        return "points"
+    solvers: dict[Method, Solver] = {
+        "points": CudaPointSolver(dtype, device),
+        "point_strips": CudaPointSolver(dtype, device, layout="point_strips"),
+    }
+    return _fastest_of(solvers, job, batch, stop, device) or "points"
+
+
+def _fastest_of(
+    solvers: dict[Method, Solver], owner: object, batch: PairBatch, stop: StoppingRule, device: Device
+) -> Method | None:
+    """Which of the solvers that can take the batch is the fastest. The answer is kept for as long as `owner` lives."""
+    able = {method: solver for method, solver in solvers.items() if solver.accepts(batch.take(slice(1)), stop).all()}
+    if len(able) < 2:
+        return next(iter(able), None)
+    return device.cached(
+        owner, tuple(solver.name for solver in able.values()), partial(winner, able, batch, stop, device)
+    )
 
 
 def _mean_sizes(batch: PairBatch) -> tuple[float, float]:

@@ -30,8 +30,10 @@ from tests.problems import (
 )
 
 DTYPES = ["float32", "float64"]
-ON_BINS = [variant for variant in VARIANTS if variant.layout != "points"]  # `test_points.py` has the others.
+ON_BINS = [variant for variant in VARIANTS if not variant.is_on_points]  # `test_points.py` has the others.
 CARDS = {"T4": T4, "L4": L4, "H100": H100}
+MODELS = [*CARDS] * ("emulated" in DEVICES) + ["gpu"] * ("gpu" in DEVICES)
+GRID_LAYOUTS = ["grid", "tensor_grid"]
 
 
 def kernel_values(card, dtype, cost, rows, others, **settings):
@@ -69,14 +71,67 @@ def test_a_transport_cost_comes_from_logarithms_only_where_they_are_accurate(one
     np.testing.assert_allclose(found, true_matrix(rows, cost, reg), rtol=1e-5)
 
 
-def test_a_large_grid_has_a_multiprocessor_to_itself_and_is_right(one_card):
-    grid = Grid((48, 45), "sqeuclidean")
-    assert Variant("grid", "balanced", "float32").block_threads(48 * 48 // 4) == 256
+def device_of(model):
+    return Machine(limits=CARDS[model], backwards=model == "L4").device() if model in CARDS else device_named(model)
+
+
+def grid_solver(layout, device, grid, dtype="float32"):
+    if not Variant(layout, "balanced", dtype).suits(grid, device):
+        pytest.skip("the card has no TF32")
+    return BlockPerPairSolver(dtype, device, layout)
+
+
+def axis_costs(grid):
+    power = 2 if grid.metric == "sqeuclidean" else 1
+    places = [np.arange(length) * step for length, step in zip(grid.shape, grid.spacing, strict=True)]
+    return [np.abs(axis[:, None] - axis) ** power for axis in places]
+
+
+def by_axes(a, b, grid, reg):
+    """Plain iterations on a grid of two axes, in float64. Returns the transport cost, and log(sum(u) * sum(v))."""
+    a, b = (row.reshape(grid.shape) for row in reference.normalise([a, b]))
+    down, across = axis_costs(grid)
+    left, right = np.exp(-down / reg), np.exp(-across / reg)
+    u = a
+    for _ in range(3000):
+        v = b / (left @ u @ right)
+        u = a / (left @ v @ right)
+    assert np.abs(v * (left @ u @ right) - b).sum() < 1e-9
+    return (v * ((left * down) @ u @ right + left @ u @ (right * across))).sum(), np.log(u.sum() * v.sum())
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("layout", GRID_LAYOUTS)
+def test_a_large_grid_has_a_multiprocessor_to_itself_and_is_right_to_its_rounding(layout, model):
+    """One axis ends in half a tile, and each card keeps another part of the pair in shared memory."""
+    grid = Grid((69, 61), "sqeuclidean", spacing=(1, 1.2))
+    variant = Variant(layout, "balanced", "float32")
+    assert variant.block_threads(grid.bins // 4) == variant.max_threads
+    a, b = rows_with(grid.bins, 4000, 900)
+    solver = grid_solver(layout, device_of(model), grid)
+    found = solve_alone(solver, make_evaluator(grid, reg=2000.0, tol=2e-6), a[None], b[None])
+    np.testing.assert_allclose(found, by_axes(a, b, grid, 2000.0)[0], rtol=3e-6)
+
+
+@pytest.mark.parametrize("layout", GRID_LAYOUTS)
+def test_float32_serves_a_grid_whose_largest_scalings_multiply_to_more_than_it_holds(card, layout):
+    grid = Grid((24, 5), "sqeuclidean")
+    a = np.repeat(np.exp(-np.arange(24) / 6), 5)
+    true, log_of_product = by_axes(a, a[::-1], grid, 5.0)
+    assert log_of_product > -np.log(np.finfo(np.float32).tiny)
+    found = solve_alone(grid_solver(layout, card, grid), make_evaluator(grid, reg=5.0), a[None], a[None, ::-1])
+    np.testing.assert_allclose(found, true, rtol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(5, 3, 6), (2, 3, 1, 5)])
+def test_a_grid_of_more_axes_is_right_and_is_kept_from_the_tensor_cores(card, shape, dtype):
+    grid = Grid(shape, "sqeuclidean")
+    assert not Variant("tensor_grid", "balanced", "float32").suits(grid, card)
     cost = grid.block(*[np.arange(grid.bins)] * 2)
-    a, b = rows_with(grid.bins, 2000, 900)
-    solver = BlockPerPairSolver("float32", one_card, "grid")
-    found = solve_alone(solver, make_evaluator(grid, reg=300.0), a[None], b[None])
-    assert_promise(found, np.array([[plain_sinkhorn(a, b, cost, 300.0)]]), cost)
+    rows = rows_with(grid.bins, grid.bins, 17, 1)
+    found = solve_alone(grid_solver("grid", card, grid, dtype), make_evaluator(grid, reg=2.0), rows, rows)
+    assert_promise(found, true_matrix(rows, cost, 2.0), cost)
 
 
 def test_float64_reaches_a_tight_tol(card):
@@ -85,12 +140,14 @@ def test_float64_reaches_a_tight_tol(card):
     np.testing.assert_allclose(found, true_matrix(rows, cost, 0.04), rtol=1e-8)
 
 
-@pytest.mark.parametrize("model", [*CARDS] * ("emulated" in DEVICES) + ["gpu"] * ("gpu" in DEVICES))
+@pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("variant", ON_BINS, ids=lambda variant: variant.name)
 def test_every_variant_matches_the_reference_within_each_cards_limits(variant, model):
     """The large rows' K fits in no card's shared memory, or in only some."""
-    device = Machine(limits=CARDS[model], backwards=model == "L4").device() if model in CARDS else device_named(model)
+    device = device_of(model)
     grid = Grid((19, 15), "cityblock")
+    if not variant.suits(grid, device):
+        pytest.skip("the card has no TF32")
     cost = grid.block(*[np.arange(grid.bins)] * 2)
     rows = rows_with(grid.bins, 270, 130, 3)
     settings = {"unbalanced": {"unbalanced": 9.0}, "fixed": {"iterations": 3}}.get(variant.loop, {})
@@ -247,20 +304,28 @@ def test_a_cancelled_launch_is_told_to_stop_and_is_waited_for(monkeypatch):
 
 
 @needs_compiler
-@pytest.mark.parametrize(("seconds", "solver"), [((1, 2), "cuda.grid"), ((2, 1), "cuda.dense")])
-def test_a_grid_goes_to_whichever_solver_was_timed_the_faster(monkeypatch, seconds, solver):
+@pytest.mark.parametrize(
+    ("model", "seconds"),
+    [
+        ("H100", {"cuda.grid": 1, "cuda.tensor_grid": 2, "cuda.dense": 3}),
+        ("H100", {"cuda.grid": 2, "cuda.tensor_grid": 1, "cuda.dense": 3}),
+        ("T4", {"cuda.grid": 2, "cuda.dense": 1}),
+    ],
+)
+def test_a_grid_goes_to_whichever_solver_was_timed_the_fastest(monkeypatch, model, seconds):
+    solver = min(seconds, key=seconds.get)
     timed = []
 
     def scripted(entrant, batch, stop):
         assert not entrant.solve(batch, stop, never_cancelled).flags.any()
         timed.append(entrant.name.partition("/")[0])
-        return seconds[len(timed) - 1]
+        return seconds[timed[-1]]
 
     monkeypatch.setattr(race, "_seconds", scripted)
-    evaluator = make_evaluator(Grid((20, 20), "sqeuclidean"), lam=2, device=Machine().device())
+    evaluator = make_evaluator(Grid((20, 20), "sqeuclidean"), lam=2, device=device_of(model))
     for _ in range(2):
         assert pairs_by_solver(solve_pairs(evaluator, rows_with(400, 400, 399))) == {solver: 4}
-    assert timed == ["cuda.grid", "cuda.dense"]
+    assert timed == [*seconds]
 
 
 @pytest.mark.parametrize(("rows", "sources", "pairs"), [(3, 3, 100), (512, 64, 4096), (4096, 512, 2**18)])

@@ -30,11 +30,18 @@ struct Arena {
         return reinterpret_cast<T*>(scratch - packs);
     }
 
-    // The array is in shared memory if it takes no more than one part in `parts` of what is left there.
-    template <typename T> INLINE T* take(index_t count, int parts = 1) {
+    // Whether an array takes no more than one part in `parts` of what is left of shared memory.
+    template <typename T> INLINE bool has_shared(index_t count, int parts = 1) const {
+        return packs_for<T>(count) * parts <= shared_left();
+    }
+
+    template <typename T> INLINE T* in_shared(index_t count) {
         const index_t packs = packs_for<T>(count);
-        if (packs * parts > shared_left()) return in_scratch<T>(count);
         shared_used += int(packs);
         return reinterpret_cast<T*>(reinterpret_cast<Pack*>(pool) + shared_used - packs);
+    }
+
+    template <typename T> INLINE T* take(index_t count, int parts = 1) {
+        return has_shared<T>(count, parts) ? in_shared<T>(count) : in_scratch<T>(count);
     }
 };

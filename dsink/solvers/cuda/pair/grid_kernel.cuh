@@ -1,147 +1,80 @@
-// K on a grid whose cost is a sum over its axes. A product takes one small matrix an axis, and no d x d matrix exists.
+// K on a separable grid. An axis's two matrices are its K and its K * C.
 //
-// Each axis is padded to whole packs, and a bin's place is its index in the padded grid. A product along the first axis
-// also makes that axis the last, so one product for each axis restores their order.
+// The largest u and the largest v of a grid are often far apart, where K is far below `tiny`. So that such a pair need
+// not go on in float64, a product uses the large exponents too: the matrices come multiplied by 2^MATRIX_BITS, and the
+// input is brought to a total of nearly 2^INPUT_BITS. Powers of two round nothing.
 
-#include "pair/state.cuh"
+#include "pair/grid_layout.cuh"
+#include "pair/plain_axes.cuh"
+#include "pair/tensor_axes.cuh"
 
-// `shape` has the number of axes, the number of places, and then the axes' lengths. `numbers` has each place's cost
-// range, and then two padded square matrices for each axis.
-struct GridLayout {
-    const real* __restrict__ numbers;
-    const int* __restrict__ lengths;
-    int axes, size;
-    real *b, *v, *between, *weighted;
+constexpr int INPUT_BITS = 124 - MATRIX_BITS;  // No sum can then overflow in float32.
+constexpr real MATRIX_UNIT = real(1) / (1LL << MATRIX_BITS);
+constexpr real INPUT_UNIT = MATRIX_UNIT / (1LL << (INPUT_BITS - MATRIX_BITS));
+constexpr real MAX_TOTAL = sizeof(real) == 4 ? 3e38 : 1e308;
 
-    INLINE GridLayout(const real* given, const int* shape)
-        : numbers(given), lengths(shape + 2), axes(shape[0]), size(shape[1]) {}
+template <typename Axes> struct SeparableKernel : GridLayout<Axes> {
+    using Layout = GridLayout<Axes>;
+    using Layout::arrays, Layout::axes, Layout::Layout, Layout::size;
 
-    INLINE int places(const Row&) const { return size; }
+    Block* block;
 
-    INLINE int place_of(int, int bin) const {
-        int place = 0;
-        int stride = 1;
-#pragma unroll 1
-        for (int axis = axes - 1; axis >= 0; --axis) {
-            place += bin % lengths[axis] * stride;
-            bin /= lengths[axis];
-            stride *= round_up(lengths[axis], PACK);
-        }
-        return place;
+    // `iterate` allows for the number of terms in a product itself, so the stopping rule is told of only one.
+    INLINE PairInfo fill(Block& given_block, const State&, const Row& target, real scale, const Rule&) {
+        block = &given_block;
+        PairInfo pair = this->place_target(given_block, target, scale);
+        pair.m = 1;
+        return pair;
     }
 
-    INLINE void place_source(const State& state, const Row& source) const {
-        FOR_OWN(i, size) {
-            state(A, i) = 0;
-            state.bins[i] = 0;
-        }
-        __syncthreads();
-        FOR_OWN(k, source.size) {
-            const int place = place_of(k, source.bins[k]);
-            state(A, place) = source.masses[k];
-            state.bins[place] = source.bins[k];
-        }
-        __syncthreads();
+    INLINE real total_of_u(const State& state) const {
+        real total = 0;
+        FOR_OWN(i, size) total += state.u[i];
+        return block->total(total);
     }
 
-    INLINE void allocate(Arena arena, const State&, const Row&) {
-        between = arena.take<real>(size);
-        v = arena.take<real>(size);
-        b = arena.take<real>(size);
-        weighted = arena.in_scratch<real>(size);
+    // The product of K with an input whose entries add up to `total`. On the `weighted_axis` it takes K * C.
+    INLINE void multiply(const real* input, real total, real* result, int weighted_axis) const {
+        const real scale = ldexp(real(1), INPUT_BITS - 1 - ilogb(fmin(total + 1, MAX_TOTAL)));
+        real* scaled = this->before(0, result);
+        FOR_OWN(i, size) scaled[i] = scale * input[i];
+        this->apply(result, [&](int axis, int length, int offset, const real* from, real* to) {
+            const real* matrices = axis == weighted_axis ? arrays().second_matrices : arrays().first_matrices;
+            const real factor = axis == axes - 1 ? MATRIX_UNIT / scale : MATRIX_UNIT;
+            Axes::multiply(matrices + offset, length, size / length, from, factor, to);
+        });
     }
 
-    // Mass that stays in its bin costs nothing, so no column is shifted, and a column's range is its highest cost.
-    INLINE PairInfo place_target(Block& block, const Row& target, real scale) const {
-        __syncthreads();
-        FOR_OWN(j, size) b[j] = 0;
-        __syncthreads();
-        real widest = 0;
-        FOR_OWN(k, target.size) {
-            const int place = place_of(k, target.bins[k]);
-            b[place] = target.masses[k];
-            widest = fmax(widest, numbers[place]);
-        }
-        widest = block.largest(widest);
-        return {size, 0, scale * widest, widest};
-    }
-
-    // Call `along(matrix, length, input, output)` for each axis, so that the last writes to `result`. The matrix is the
-    // axis's second if it is the `weighted_axis`, and otherwise its first.
-    template <typename Along> INLINE void apply(const real* input, real* result, int weighted_axis, Along along) const {
-        const real* matrices = numbers + size;
-#pragma unroll 1
-        for (int axis = 0; axis < axes; ++axis) {
-            const int length = round_up(lengths[axis], PACK);
-            real* output = (axes - axis) % 2 ? result : between;
-            __syncthreads();
-            along(matrices + (axis == weighted_axis ? index_t(length) * length : 0), length, input, output);
-            matrices += 2 * index_t(length) * length;
-            input = output;
-        }
-        __syncthreads();
-    }
-};
-
-constexpr int NO_AXIS = -1;
-constexpr int AXIS_SHORT_SUM = 32;  // The terms along an axis are added this many at a time, to limit the rounding.
-
-// An axis's two matrices are its K and its K * C.
-struct GridKernel : GridLayout {
-    using GridLayout::GridLayout;
-
-    INLINE PairInfo fill(Block& block, const State&, const Row& target, real scale, const Rule&) const {
-        return place_target(block, target, scale);
-    }
-
-    // A thread computes PACK x PACK outputs at a time, so that two loads serve that many multiplications.
-    INLINE void along_first_axis(const real* __restrict__ matrix, int length, const real* input, real* output) const {
-        const int lines = size / length;
-        FOR_OWN(piece, size / (PACK * PACK)) {
-            const int line = piece / (length / PACK) * PACK;
-            const int j = piece % (length / PACK) * PACK;
-            Pack totals[PACK] = {};
-#pragma unroll 1
-            for (int first = 0; first < length; first += AXIS_SHORT_SUM) {
-                const int end = at_most(first + AXIS_SHORT_SUM, length);
-                Pack sums[PACK] = {};
-#pragma unroll 2
-                for (int k = first; k < end; ++k) {
-                    const Pack entries = *reinterpret_cast<const Pack*>(matrix + k * length + j);
-                    const Pack inputs = *reinterpret_cast<const Pack*>(input + k * lines + line);
-#pragma unroll
-                    for (int place = 0; place < PACK * PACK; ++place)
-                        sums[place / PACK].at[place % PACK] += inputs.at[place / PACK] * entries.at[place % PACK];
-                }
-#pragma unroll
-                for (int place = 0; place < PACK * PACK; ++place)
-                    totals[place / PACK].at[place % PACK] += sums[place / PACK].at[place % PACK];
-            }
-#pragma unroll
-            for (int k = 0; k < PACK; ++k) *reinterpret_cast<Pack*>(output + (line + k) * length + j) = totals[k];
-        }
-    }
-
-    INLINE void multiply(const real* input, real* result, int weighted_axis) const {
-        apply(input, result, weighted_axis, [&](auto... given) { along_first_axis(given...); });
-    }
-
+    // The stopping rule multiplies the totals of u and of v, as if any entry of K could be off by `tiny`. Here an entry
+    // of a product is off by `tiny * (1 + share * (1 + the input's total))` at most, so the rule is given a total of v
+    // that is smaller to match. The share counts what is flushed from the matrices and from each axis's input, and that
+    // includes the low halves of split factors.
     INLINE TargetSums iterate(const State& state, const Rule& rule) const {
         TargetSums sums;
-        multiply(state.u, v, NO_AXIS);
+        const real u_total = total_of_u(state);
+        multiply(state.u, u_total, arrays().v, NO_AXIS);
+        const real* b = arrays().b;
+        real* v = arrays().v;
         FOR_OWN(j, size) v[j] = sums.fit(b[j], v[j], rule);
-        multiply(v, &state(S, 0), NO_AXIS);
+        multiply(v, block->total(sums.v_total), &state(S, 0), NO_AXIS);
+        const real share = axes * (MATRIX_UNIT + 4 * INPUT_UNIT * size);
+        sums.v_total *= share + 1 / (u_total + 1);
         return sums;
     }
 
     // K * C is a sum with one term for each axis.
     INLINE real transport_cost(const State& state) const {
+        const real u_total = total_of_u(state);
+        real* weighted = &state.other(WEIGHTED, 0);
         LongSum total;
 #pragma unroll 1
         for (int axis = 0; axis < axes; ++axis) {
-            multiply(state.u, weighted, axis);
-            FOR_OWN(j, size) total.add(weighted[j] * v[j]);
+            multiply(state.u, u_total, weighted, axis);
+            FOR_OWN(j, size) total.add(weighted[j] * arrays().v[j]);
         }
         return total.total;
     }
 };
+
+using GridKernel = SeparableKernel<PlainAxes>;
+using TensorGridKernel = SeparableKernel<TensorAxes>;

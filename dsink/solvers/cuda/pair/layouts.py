@@ -10,9 +10,10 @@ from scipy import sparse
 
 from dsink.costs import Points
 from dsink.devices import Array, Device
+from dsink.solvers.acceleration.preconditioner import MODES
 from dsink.solvers.base import PairBatch
 from dsink.solvers.cuda.launch import ROW_GROUP, WARP, round_up
-from dsink.solvers.cuda.pair.variants import LOG_OF_ZERO, SOURCE_ARRAYS, Variant
+from dsink.solvers.cuda.pair.variants import LOG_OF_ZERO, MATRIX_BITS, SOURCE_ARRAYS, STORE_ARRAYS, Variant
 from dsink.solvers.geometry import Geometry, block_entries
 from dsink.solvers.point_forms import form_of, term_count
 from dsink.solvers.stopping import Precision
@@ -20,7 +21,8 @@ from dsink.solvers.stopping import Precision
 PACK_BYTES = 16
 ROUNDING_BYTES = 16 * PACK_BYTES  # Each of a block's arrays is rounded up to whole packs.
 FREQUENT_SOURCE_ARRAYS = 18  # Those that every iteration uses.
-GRID_ARRAYS = 5  # That a grid's layout works in.
+GRID_ARRAYS = 4  # That a grid's layout works in.
+TILE_SIDE = 8  # Of tensor.cuh.
 POINT_ARRAYS = 4  # That a sample needs at most, beside its points.
 MAX_POINT_SHARED_BYTES = 16 * 1024  # Larger samples are read through the cache, which has what shared memory leaves.
 
@@ -73,19 +75,23 @@ def pair_size(variant: Variant, geometry: Geometry, n: Any, m: Any) -> PairSize:
         height = round_up(n, ROW_GROUP)
         own = round_up(m, pack) * (height + 3)
         frequent = own + FREQUENT_SOURCE_ARRAYS * height
-    elif variant.layout == "points":
+    elif variant.is_on_points:
         assert isinstance(geometry.cost, Points)
         terms = term_count(geometry.cost)
         threads = np.maximum(n, m)
         height = round_up(n, WARP)
         own = (height + round_up(m, WARP)) * (terms + POINT_ARRAYS) + 2 * terms
         frequent = np.minimum(own + SOURCE_ARRAYS * height, MAX_POINT_SHARED_BYTES // variant.itemsize)
+        if variant.layout == "point_strips":
+            stored = np.maximum(height - pack * variant.block_threads(int(np.max(threads))), 0)
+            frequent = frequent + np.where(stored > 0, STORE_ARRAYS * stored + 2 * height, 0)
     else:
-        places = math.prod(round_up(length, pack) for length in geometry.cost.axis_lengths)
-        threads = np.full(np.shape(n), places // pack)
-        height = np.full(np.shape(n), round_up(places, ROW_GROUP))
-        own = GRID_ARRAYS * height
-        frequent = own + np.where(height <= 1024, FREQUENT_SOURCE_ARRAYS * height, 0)
+        lengths = [round_up(length, _axis_multiple(variant)) for length in geometry.cost.axis_lengths]
+        height = np.full(np.shape(n), math.prod(lengths))
+        threads = height // pack
+        own = (GRID_ARRAYS + variant.has_short_modes * MODES // 2) * height
+        frequent = (GRID_ARRAYS + np.where(height <= 1024, FREQUENT_SOURCE_ARRAYS, 1)) * height
+        frequent = frequent + sum(length**2 for length in lengths)
     return PairSize(
         threads,
         variant.fixed_shared_bytes + frequent * variant.itemsize,
@@ -124,18 +130,25 @@ def _matrix(cost: Array, device: Device) -> Layout:
     return Layout(cost, device.upload(np.array([cost.shape[1]], np.int32)))
 
 
+def _axis_multiple(variant: Variant) -> int:
+    """Each axis of a grid is padded to a multiple of this."""
+    return TILE_SIDE if variant.layout == "tensor_grid" else PACK_BYTES // variant.itemsize
+
+
 def _grid(variant: Variant, geometry: Geometry, device: Device) -> Layout:
-    """As `GridLayout` in grid_kernel.cuh reads it. A place that only pads an axis never has mass."""
-    pack = PACK_BYTES // variant.itemsize
-    costs = [np.pad(axis, (0, -len(axis) % pack), "edge") for axis in geometry.axis_costs()]
-    parts = [reduce(np.add.outer, [cost.max(axis=0) for cost in costs])]
-    for cost in costs:
-        if variant.layout == "log_grid":
-            parts += [cost, np.log(cost, where=cost > 0, out=np.full_like(cost, LOG_OF_ZERO))]
-            continue
-        factor = np.exp(-cost)
-        factor[factor < Precision.of(variant.dtype).tiny] = 0
-        parts += [factor, factor * cost]
+    """As `GridLayout` in grid_layout.cuh reads it. A place that only pads an axis never has mass."""
+    costs = [np.pad(axis, (0, -len(axis) % _axis_multiple(variant)), "edge") for axis in geometry.axis_costs()]
+    cost_ranges = reduce(np.add.outer, [cost.max(axis=0) for cost in costs])
+    if variant.layout == "log_grid":
+        matrices = [*costs, *(np.log(cost, where=cost > 0, out=np.full_like(cost, LOG_OF_ZERO)) for cost in costs)]
+    else:
+        # The scale goes in before the square, since K alone may underflow even in float64.
+        factors = [(np.exp(-cost / 2) * 2 ** (MATRIX_BITS / 2)) ** 2 for cost in costs]
+        factors = [np.where(factor < Precision.of(variant.dtype).tiny, 0, factor) for factor in factors]
+        matrices = [*factors, *map(np.multiply, factors, costs)]
+    parts = [cost_ranges, *matrices]
+    if variant.layout == "tensor_grid":  # These are the bands of tensor_axes.cuh.
+        parts = [part.reshape(-1, TILE_SIDE, part.shape[1]).swapaxes(1, 2) for part in parts]
     numbers = np.concatenate([part.ravel() for part in parts]).astype(variant.dtype)
-    shape = np.array([len(costs), parts[0].size, *geometry.cost.axis_lengths], np.int32)
+    shape = np.array([len(costs), cost_ranges.size, *geometry.cost.axis_lengths], np.int32)
     return Layout(device.upload(numbers), device.upload(shape))

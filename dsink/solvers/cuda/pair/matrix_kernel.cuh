@@ -46,7 +46,7 @@ struct MatrixKernel {
 
     INLINE MatrixKernel(const real* numbers, const int* shape) : cost(numbers), row_bytes(shape[0] * sizeof(real)) {}
 
-    INLINE int places(const Row& source) const { return source.size; }
+    INLINE State make_state(Arena& arena, const Row& source) const { return State(arena, source.size); }
     INLINE int place_of(int number, int) const { return number; }
 
     // The padding repeats the first bin, so that its costs can be read.

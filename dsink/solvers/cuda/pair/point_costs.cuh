@@ -28,6 +28,11 @@ template <int COUNT> INLINE void load_packs(const real* first, real (&numbers)[C
     }
 }
 
+// An entry of K. The sum of the shifts comes first, so that it has the same bits from either side.
+INLINE real entry_of(real cost, real scale, real shift, real other_shift) {
+    return quick_exp(fma(-scale, cost, shift + other_shift));
+}
+
 // What a lane knows of the other points in its tile.
 struct Others {
     real shifts[OTHERS];
@@ -42,8 +47,7 @@ template <bool TIMES_COST> struct Product {
         real part = 0;
 #pragma unroll
         for (int k = 0; k < OTHERS; ++k) {
-            // The sum of the shifts comes first, so that K has the same bits from either side.
-            const real entry = quick_exp(fma(-scale, costs[k], own_shift + others.shifts[k]));
+            const real entry = entry_of(costs[k], scale, own_shift, others.shifts[k]);
             part = fma(TIMES_COST ? entry * costs[k] : entry, others.scalings[k], part);
         }
         sum.add(part);
@@ -89,12 +93,14 @@ struct PointCosts {
         return sample.panels + index_t(i / WARP * WARP) * terms + i % WARP;
     }
 
+    // A feature takes a whole warp where one thread would keep the others waiting.
     INLINE void centre_on(const Row& row) const {
-        FOR_OWN(k, features) {
+        const int lanes = row.size > WARP + 4 * features ? WARP : 1;
+        FOR_OWN(slot, features * lanes) {
             double mean = 0;
 #pragma unroll 4
-            for (int i = 0; i < row.size; ++i) mean += row.masses[i] * point(row, i)[k];
-            centre[k] = mean;
+            for (int i = slot % lanes; i < row.size; i += lanes) mean += row.masses[i] * point(row, i)[slot / lanes];
+            centre[slot / lanes] = lanes == WARP ? over_warp(mean, Add()) : mean;
         }
     }
 
@@ -118,24 +124,26 @@ struct PointCosts {
         }
     }
 
-    template <typename AddTerm>
-    INLINE void sum_terms(const real* own, const real* other, real (&costs)[SHARERS][OTHERS], AddTerm added) const {
-#pragma unroll (sizeof(real) == 4 ? 2 : 1)
+    template <int ROWS, int COLUMNS, typename AddTerm>
+    INLINE void sum_terms(const real* own, const real* other, real (&costs)[ROWS][COLUMNS], AddTerm added) const {
+        // Only a small tile leaves the registers for loading two terms at a time.
+#pragma unroll (sizeof(real) == 4 && COLUMNS == OTHERS ? 2 : 1)
         for (int term = 0; term < terms; ++term) {
-            real xs[SHARERS];
-            real ys[OTHERS];
+            real xs[ROWS];
+            real ys[COLUMNS];
             load_packs(own + term * WARP, xs);
             load_packs(other + term * WARP, ys);
 #pragma unroll
-            for (int at = 0; at < SHARERS * OTHERS; ++at) {
-                real& cost = costs[at / OTHERS][at % OTHERS];
-                cost = added(xs[at / OTHERS], ys[at % OTHERS], cost);
+            for (int at = 0; at < ROWS * COLUMNS; ++at) {
+                real& cost = costs[at / COLUMNS][at % COLUMNS];
+                cost = added(xs[at / COLUMNS], ys[at % COLUMNS], cost);
             }
         }
     }
 
     // `costs` must begin as zeros.
-    INLINE void compute_tile(const real* own, const real* other, real (&costs)[SHARERS][OTHERS]) const {
+    template <int ROWS, int COLUMNS>
+    INLINE void compute_tile(const real* own, const real* other, real (&costs)[ROWS][COLUMNS]) const {
         const auto add_product = [](real x, real y, real sum) { return fma(x, y, sum); };
         const auto add_absolute = [](real x, real y, real sum) { return sum + fabs(x - y); };
         const auto add_square = [](real x, real y, real sum) { return fma(x - y, x - y, sum); };
@@ -144,8 +152,8 @@ struct PointCosts {
         sum_terms(own, other, costs, add_square);
         if (form != ROOT_OF_SQUARES) return;
 #pragma unroll
-        for (int at = 0; at < SHARERS * OTHERS; ++at) {
-            real& cost = costs[at / OTHERS][at % OTHERS];
+        for (int at = 0; at < ROWS * COLUMNS; ++at) {
+            real& cost = costs[at / COLUMNS][at % COLUMNS];
             cost = quick_root(cost);
         }
     }

@@ -16,7 +16,7 @@ struct PointKernel : PointCosts {
 
     using PointCosts::PointCosts;
 
-    INLINE int places(const Row& row) const { return row.size; }
+    INLINE State make_state(Arena& arena, const Row& row) const { return State(arena, row.size); }
     INLINE int place_of(int number, int) const { return number; }
 
     INLINE void place_source(const State& state, const Row& row) {

@@ -48,6 +48,7 @@ struct State {
     real* u;  // It is padded with zeros, as far as `stride`.
     int* bins;
     real* frequent;
+    real* history;  // The changes. They are the end of `frequent`, unless a kernel has put them elsewhere.
     real* rare;
 
     // K is read more often than these are, so they leave it most of the shared memory.
@@ -55,15 +56,18 @@ struct State {
         u = arena.take<real>(stride, 3);
         bins = arena.take<int>(stride, 16);
         frequent = arena.take<real>(index_t(FREQUENT_FIELDS) * stride, 4);
+        history = frequent + index_t(STEP_CHANGES) * stride;
         rare = arena.in_scratch<real>(index_t(RARE_FIELDS) * stride);
         FOR_OWN(i, stride) u[i] = 0;
     }
 
-    // A state whose arrays outlive the launch.
+    // A state in arrays that are given.
     INLINE State(int places, real* u, int* bins, real* frequent, real* rare)
-        : n(places), stride(places), u(u), bins(bins), frequent(frequent), rare(rare) {}
+        : n(places), stride(places), u(u), bins(bins), frequent(frequent),
+          history(frequent + index_t(STEP_CHANGES) * places), rare(rare) {}
 
     INLINE real& operator()(int field, int i) const { return frequent[field * stride + i]; }
+    INLINE real& change(int field, int i) const { return history[(field - STEP_CHANGES) * stride + i]; }
     INLINE real& other(int field, int i) const { return rare[field * stride + i]; }
 
     INLINE void set_potential(int i, real f, const Rule& rule) const {

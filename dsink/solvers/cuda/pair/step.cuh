@@ -51,7 +51,7 @@ struct Stepper {
             real f = state(STEP, i);
 #pragma unroll
             for (int h = 0; h < HISTORY; ++h)
-                if (h < depth) f -= weights[h] * state(STEP_CHANGES + h, i);
+                if (h < depth) f -= weights[h] * state.change(STEP_CHANGES + h, i);
             state.set_potential(i, f, rule);
         }
         has_previous = true;
@@ -84,14 +84,14 @@ struct Stepper {
             const real residual = (step - state(F, i)) * quick_root(state(A, i));
             const real change = has_previous ? residual - state(RESIDUAL, i) : 0;
             if (has_previous) {
-                state(STEP_CHANGES + newest, i) = step - state(STEP, i);
-                state(RESIDUAL_CHANGES + newest, i) = change;
+                state.change(STEP_CHANGES + newest, i) = step - state(STEP, i);
+                state.change(RESIDUAL_CHANGES + newest, i) = change;
             }
             state(STEP, i) = step;
             state(RESIDUAL, i) = residual;
 #pragma unroll
             for (int h = 0; h < HISTORY; ++h) {
-                const real stored = h < depth ? state(RESIDUAL_CHANGES + h, i) : 0;
+                const real stored = h < depth ? state.change(RESIDUAL_CHANGES + h, i) : 0;
                 sums[h] += stored * change;
                 sums[HISTORY + h] += stored * residual;
             }

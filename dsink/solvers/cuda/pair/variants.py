@@ -4,7 +4,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from dsink.devices import Device
+from dsink.costs import Cost, SamplePoints
+from dsink.devices import Device, Gpu
 from dsink.problem.settings import Dtype
 from dsink.solvers import point_forms
 from dsink.solvers.acceleration import anderson, preconditioner, scaling
@@ -16,15 +17,21 @@ MIN_BLOCKS = 2  # On a multiprocessor, so that one computes while the other wait
 SOURCE_ARRAYS = 11 + 2 * anderson.HISTORY + preconditioner.MODES  # Of `State` in state.cuh.
 LOG_OF_ZERO = -1e30  # It is finite, so that a difference of two is not NaN.
 CANCELLED_RUNS = 2**30  # A launch stops once this many runs seem to have been taken.
+MATRIX_BITS = 54  # A grid's matrices are multiplied by 2 to this power. grid_kernel.cuh says why.
+MAX_TENSOR_AXIS = 256  # The sums along a longer axis would be rounded by more than the stopping rule allows.
+STRIP_POINTS = 16  # A strip of strip_kernel.cuh has this many target points.
+STORE_ARRAYS = STRIP_POINTS + 2  # The store of a strip has this many numbers for a source point.
 
-LayoutName = Literal["matrix", "grid", "log_grid", "points"]
+LayoutName = Literal["matrix", "grid", "tensor_grid", "log_grid", "points", "point_strips"]
 Loop = Literal["balanced", "unbalanced", "fixed", "scaling"]
 
 STRUCTS: dict[LayoutName, str] = {
     "matrix": "MatrixKernel",
     "grid": "GridKernel",
+    "tensor_grid": "TensorGridKernel",
     "log_grid": "LogGridKernel",
     "points": "PointKernel",
+    "point_strips": "StripKernel",
 }
 
 # The name of the solver for each layout, without and with epsilon scaling.
@@ -32,7 +39,11 @@ NAMES: dict[tuple[LayoutName, bool], str] = {
     ("matrix", False): "block_per_pair",
     ("matrix", True): "epsilon_scaling",
     ("grid", False): "grid",
+    ("tensor_grid", False): "tensor_grid",
     ("log_grid", True): "log_grid",
+    ("points", False): "points",
+    ("points", True): "points_scaling",
+    ("point_strips", False): "point_strips",
 }
 
 
@@ -52,16 +63,33 @@ class Variant(NamedTuple):
 
     @property
     def is_on_points(self) -> bool:
-        return self.layout == "points"
+        return self.layout in ("points", "point_strips")
+
+    @property
+    def has_short_modes(self) -> bool:
+        """Whether the preconditioner reads a copy of its modes in 16 bits."""
+        return self.layout in ("grid", "tensor_grid") and self.dtype == "float32"
+
+    def suits(self, cost: Cost, device: Device) -> bool:
+        """Whether the layout can hold this cost, on this device."""
+        if self.is_on_points:
+            return isinstance(cost, SamplePoints)
+        lengths = cost.axis_lengths
+        if self.layout == "tensor_grid":
+            has_tf32 = isinstance(device, Gpu) and device.card.has_tf32
+            return has_tf32 and len(lengths) == 2 and max(lengths) <= MAX_TENSOR_AXIS
+        return self.layout == "matrix" or bool(lengths)
 
     @property
     def fills_shared_memory(self) -> bool:
         """Whether a block can use any shared memory that it is given, as it can if it stores K."""
-        return self.layout != "points"
+        return not self.is_on_points
 
     @property
     def max_threads(self) -> int:
         """On a multiprocessor. More would leave a thread too few registers."""
+        if self.layout == "tensor_grid":
+            return 512
         return 384 if (self.layout, self.dtype) == ("matrix", "float32") else 256
 
     def block_threads(self, places: int) -> int:
@@ -81,6 +109,10 @@ class Variant(NamedTuple):
             "FIXED": int(self.loop == "fixed"),
             "SCALING": int(self.loop == "scaling"),
             "POINTS": int(self.is_on_points),
+            "HAS_SHORT_MODES": int(self.has_short_modes),
+            "MATRIX_BITS": MATRIX_BITS,
+            "STRIP_POINTS": STRIP_POINTS,
+            "STORE_ARRAYS": STORE_ARRAYS,
             "PAIR_THREADS": self.max_threads,
             "FIXED_SHARED_BYTES": self.fixed_shared_bytes,
             "SOURCE_ARRAYS": SOURCE_ARRAYS,
@@ -121,4 +153,5 @@ _DTYPES: tuple[Dtype, ...] = ("float32", "float64")
 VARIANTS = (
     *(Variant(layout, loop, dtype) for layout, loops in _LOOPS.items() for loop in loops for dtype in _DTYPES),
     Variant("log_grid", "scaling", "float64"),
+    *(Variant(layout, loop, "float32") for layout in ("tensor_grid", "point_strips") for loop in _LOOPS["grid"]),
 )
