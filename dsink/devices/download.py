@@ -15,8 +15,8 @@ MAX_PAUSE_SECONDS = 5e-3
 class Download:
     """A copy that is queued behind the current stream's work. Only page-locked memory can be filled that way."""
 
-    def __init__(self, cupy: Any, arrays: Sequence[Array]) -> None:
-        self._arrays = arrays  # They must not be freed before they are copied.
+    def __init__(self, cupy: Any, arrays: Sequence[Array], inputs: object) -> None:
+        self._in_use = arrays, inputs  # The arrays, and the inputs of the work that fills them, must outlive the copy.
         self._copies = []
         for array in arrays:
             memory = cupy.cuda.alloc_pinned_memory(max(array.nbytes, 1))

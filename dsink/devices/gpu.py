@@ -225,8 +225,8 @@ class CudaDevice:
             self.cupy.get_default_memory_pool().free_all_blocks()
             self.cupy.get_default_pinned_memory_pool().free_all_blocks()
 
-    def download_later(self, arrays: Sequence[Array]) -> Download:
-        return Download(self.cupy, arrays)
+    def download_later(self, arrays: Sequence[Array], inputs: object = None) -> Download:
+        return Download(self.cupy, arrays, inputs)
 
     def overwrite_now(self, array: Array, number: int) -> None:
         """Fill an array that a running kernel watches. A copy needs no multiprocessor, so it waits for none."""

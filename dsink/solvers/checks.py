@@ -12,8 +12,9 @@ import numpy as np
 from scipy import sparse
 
 from dsink.costs import Cost, Grid, Matrix, Points, SamplePoints, on_device
-from dsink.devices import CPU, Array, Device
+from dsink.devices import CPU, Array, Device, Gpu
 from dsink.problem.formulation import Balanced, Unbalanced
+from dsink.problem.settings import Dtype
 from dsink.solvers.array import bounds, smallest
 from dsink.solvers.array.log_domain import LogDomainSolver
 from dsink.solvers.base import PairBatch, Solver, never_cancelled
@@ -21,6 +22,7 @@ from dsink.solvers.cuda import search
 from dsink.solvers.cuda.block_per_pair import BlockPerPairSolver
 from dsink.solvers.cuda.dense.launch import BUILDS, TENSOR, Build
 from dsink.solvers.cuda.dense.solver import DenseSolver
+from dsink.solvers.cuda.finish import FINISH_BUILDS, finish_rectangle
 from dsink.solvers.cuda.launch import ARRAYS, SEARCH
 from dsink.solvers.cuda.pair.variants import VARIANTS, Variant
 from dsink.solvers.cuda.points import CudaPointSolver
@@ -28,6 +30,7 @@ from dsink.solvers.geometry import Geometry
 from dsink.solvers.newton.balanced import BalancedNewton
 from dsink.solvers.newton.solver import NewtonSolver
 from dsink.solvers.newton.unbalanced import UnbalancedNewton
+from dsink.solvers.rectangle import Finishing, Rectangle, RectangleBatch
 from dsink.solvers.stopping import StoppingRule, tolerance
 
 TRANSPORT_RULE = StoppingRule(
@@ -66,6 +69,32 @@ def _check_distances(device: Device) -> None:
         found = device.download(on_device.distances_on(device, cost, cost.embedding(), rows, columns, dtype))
         if not np.allclose(found, cost.block(rows, columns), rtol=100 * np.finfo(dtype).eps, atol=0):
             raise WrongResultError(f"the {metric} distances between some points differ from the CPU's")
+
+
+def _check_finish(dtype: Dtype, device: Device) -> None:
+    """A triangle of divergences, some of which are unsolved, negative or small."""
+    assert isinstance(device, Gpu)
+    rng = np.random.default_rng(0)
+    height, width = shape = 5, 300
+    found = np.where(rng.random(shape) < 0.1, np.nan, rng.standard_normal(shape))
+    n_iter = rng.integers(2**30, size=shape, dtype=np.int32)
+    corner = _asymmetric_batch(1)
+    rectangle = Rectangle(corner.sources, corner.targets, slice(0, height), slice(0, width), True, is_mirrored=True)
+    batch = RectangleBatch(corner, rectangle, rng.random(height), rng.random(width), Finishing(dtype, 0.0, 0.01))
+    solution = finish_rectangle(device, batch, device.upload(found), device.upload(n_iter)).finish(never_cancelled)
+
+    values = np.triu(np.maximum(found, 0) - batch.source_offset[:, None] - batch.target_offset) * corner.geometry.reg
+    values[np.diag_indices(height)] *= 0
+    is_unsolved = np.isnan(values)
+    iterations = np.triu(n_iter).sum(where=~is_unsolved, dtype=np.int64)
+    counts = iterations, is_unsolved.sum(), np.triu(values <= batch.finishing.small, 1).sum()
+    agree = partial(np.allclose, rtol=0, atol=0, equal_nan=True)
+    if not (
+        agree(solution.values, values, rtol=4 * np.finfo(dtype).eps, atol=1e-15)
+        and agree(np.asarray(solution.mirror), solution.values.T)
+        and agree([solution.iterations, solution.unsolved, solution.doubtful], counts)
+    ):
+        raise WrongResultError("the finished values of a rectangle differ from the CPU's")
 
 
 def _check_dense(build: Build, device: Device, tensor_cores: bool = False) -> None:
@@ -147,6 +176,7 @@ CHECKS: dict[str, Callable[[Device], None]] = {
     ARRAYS: _check_arrays,
     on_device.DISTANCES: _check_distances,
     SEARCH: _check_search,
+    **{name: partial(_check_finish, dtype) for dtype, name in FINISH_BUILDS.items()},
     **{variant.name: partial(_check_points if variant.is_on_points else _check_pair, variant) for variant in VARIANTS},
     **{build.name: partial(_check_dense, build) for build in BUILDS},
     TENSOR: _check_tensor_cores,

@@ -6,6 +6,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 import numpy as np
 from scipy import sparse
 
+from dsink.problem.settings import Dtype
 from dsink.solvers.base import CheckCancelled, PairBatch, Solver
 from dsink.solvers.stopping import StoppingRule
 
@@ -22,8 +23,9 @@ class Rectangle(NamedTuple):
     targets: sparse.csr_array
     rows: slice
     columns: slice
-    is_triangle: bool = False  # Whether only the pairs on and above its diagonal are wanted.
+    is_triangle: bool = False  # Whether its diagonal has each row against itself, and no pair below that is wanted.
     only: np.ndarray | None = None  # A mask of the pairs that are wanted, if there is no such pattern.
+    is_mirrored: bool = False  # Whether its transpose will be stored too.
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -47,6 +49,14 @@ class Rectangle(NamedTuple):
         return row + band.start, column
 
 
+class Finishing(NamedTuple):
+    """How a solver's value becomes the job's: it is raised to `least`, loses its offset, and is multiplied by reg."""
+
+    dtype: Dtype = "float64"
+    least: float = -np.inf
+    small: float = -np.inf  # A divergence that ends at or below this may be noise. Other values leave it unset.
+
+
 class RectangleBatch(NamedTuple):
     """A rectangle with no mask, as a solver takes it. A pair's offset is its source's plus its target's."""
 
@@ -54,13 +64,23 @@ class RectangleBatch(NamedTuple):
     rectangle: Rectangle
     source_offset: np.ndarray
     target_offset: np.ndarray
+    finishing: Finishing = Finishing()
 
 
 class RectangleSolution(NamedTuple):
-    """Two arrays of the rectangle's shape. A pair that is not wanted has 0 iterations, and a value that is not NaN."""
+    """A rectangle's finished values. The counts are over the wanted pairs, and the others' values are not NaN."""
 
-    values: np.ndarray  # In float64 and in units of reg. A pair that was not solved has NaN.
-    n_iter: np.ndarray | None  # It is None if the solver does not iterate.
+    values: np.ndarray  # In the job's precision and in the cost's units. A pair that was not solved has NaN.
+    mirror: np.ndarray | None = None  # A contiguous copy of their transpose, if the device has made one.
+    iterations: int = 0  # Of the pairs that were solved.
+    unsolved: int = 0
+    doubtful: int = 0  # The number of `small` values, off a triangle's diagonal.
+
+    def enter(self, places: Places, values: np.ndarray) -> None:
+        """Replace some values, in the mirror too."""
+        self.values[places] = values
+        if self.mirror is not None:
+            self.mirror.T[places] = values
 
 
 class Started(NamedTuple, Generic[T]):
@@ -76,4 +96,4 @@ class RectangleSolver(Solver, Protocol):
     def start(
         self, batch: RectangleBatch, stop: StoppingRule, check_cancelled: CheckCancelled
     ) -> Started[RectangleSolution]:
-        """Begin to solve the rectangle, without waiting for the device."""
+        """Begin to solve the rectangle, without waiting for the device. On a GPU it ends in `finish_rectangle`."""

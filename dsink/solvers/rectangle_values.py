@@ -8,7 +8,8 @@ import numpy as np
 from dsink.problem.flags import Flag
 from dsink.problem.solver_stats import SolverStats, total_stats
 from dsink.solvers.base import CheckCancelled, Solver
-from dsink.solvers.rectangle import Places, Rectangle, RectangleBatch, RectangleSolution, Started
+from dsink.solvers.cuda.finish import FINISH_BUILDS
+from dsink.solvers.rectangle import Finishing, Places, Rectangle, RectangleBatch, RectangleSolution, Started
 from dsink.solvers.rows import has_empty_rows
 from dsink.solvers.selection import rectangle_solver
 from dsink.solvers.stopping import ABSOLUTE_TOLERANCE
@@ -25,6 +26,7 @@ class RectangleValues(NamedTuple):
     flagged: Places
     marginal_errors: np.ndarray  # Of the flagged pairs.
     solvers: dict[str, SolverStats]
+    mirror: np.ndarray | None = None  # A contiguous copy of the values' transpose, if the device has made one.
 
 
 class StartedRectangle:
@@ -46,8 +48,13 @@ class StartedRectangle:
         self._self_terms = self_terms
         self._check_cancelled = check_cancelled
         self._offsets = [np.zeros(length) for length in rectangle.shape]  # In the cost's units.
+        spec = evaluator.spec
+        self._finishing = Finishing(spec.settings.dtype, evaluator.least_value)
         if self_terms:
             self._offsets = [self_terms[0].values[rectangle.rows] / 2, self_terms[1].values[rectangle.columns] / 2]
+            # The divergence of two equal rows is within its tolerance of 0, so no larger value needs a second look.
+            mass = float(max(spec.masses(rows).max() for rows in (sources, targets)))
+            self._finishing = self._finishing._replace(small=2 * ABSOLUTE_TOLERANCE * spec.median * mass)
         first_pair = np.array([rectangle.rows.start]), np.array([rectangle.columns.start])
         self._corner = evaluator.batch(rectangle.sources, rectangle.targets, *first_pair)
         is_whole = rectangle.only is None and not any(np.isnan(offset).any() for offset in self._offsets)
@@ -57,9 +64,12 @@ class StartedRectangle:
 
     def _launch(self) -> tuple[Solver, Started[RectangleSolution]] | None:
         evaluator = self._evaluator
-        offsets = (offset / evaluator.spec.reg for offset in self._offsets)
-        batch = RectangleBatch(self._corner, self._rectangle, *offsets)
-        solver = rectangle_solver(evaluator.spec, evaluator.device, batch, evaluator.pair_stop, evaluator.method)
+        device = evaluator.device
+        if not (device.is_host or FINISH_BUILDS[self._finishing.dtype] in device.kernels):
+            return None
+        source_offset, target_offset = (offset / evaluator.spec.reg for offset in self._offsets)
+        batch = RectangleBatch(self._corner, self._rectangle, source_offset, target_offset, self._finishing)
+        solver = rectangle_solver(evaluator.spec, device, batch, evaluator.pair_stop, evaluator.method)
         if solver is None:
             return None
         return solver, solver.start(batch, evaluator.pair_stop.shortened(), self._check_cancelled)
@@ -71,45 +81,35 @@ class StartedRectangle:
     def finish(self) -> RectangleValues:
         rectangle = self._rectangle
         if not self._launched:
-            values = np.full(rectangle.shape, np.nan, self._evaluator.spec.settings.dtype)
-            return self._solve_rest(values, None, None)
+            values = np.full(rectangle.shape, np.nan, self._finishing.dtype)
+            return self._solve_rest(RectangleSolution(values), None, None)
 
         began = time.perf_counter()
         solver, started = self._launched
         solution = started.finish(self._check_cancelled)
-        values = self._values_of(solution)
-        is_left = np.isnan(values)
-        left = int(np.count_nonzero(is_left))
-        iterations = 0
-        if solution.n_iter is not None:
-            iterations = int(solution.n_iter.sum(dtype=np.int64)) - int(solution.n_iter[is_left].sum() if left else 0)
+        if solution.doubtful:
+            self._remove_noise(solution)
         seconds = self._seconds + time.perf_counter() - began
-        work = {solver.name: SolverStats(pairs=rectangle.size - left, iterations=iterations, seconds=seconds)}
-        if not left:
+        work = {solver.name: SolverStats(rectangle.size - solution.unsolved, solution.iterations, seconds=seconds)}
+        if not solution.unsolved:
             nowhere = np.zeros(0, np.int64)
-            return RectangleValues(values, np.zeros(values.shape, np.uint8), (nowhere, nowhere), np.zeros(0), work)
-        found = self._solve_rest(values, is_left, solver)
+            flags = np.zeros(rectangle.shape, np.uint8)
+            return RectangleValues(solution.values, flags, (nowhere, nowhere), np.zeros(0), work, solution.mirror)
+        found = self._solve_rest(solution, np.isnan(solution.values), solver)
         return found._replace(solvers=total_stats([work, found.solvers]))
 
-    def _values_of(self, solution: RectangleSolution) -> np.ndarray:
-        spec = self._evaluator.spec
-        if not self._self_terms:
-            return self._evaluator.in_cost_units(solution.values, spec.settings.dtype)
-        values = self._evaluator.in_cost_units(solution.values, np.float64)
-        values -= self._offsets[0][:, None]
-        values -= self._offsets[1]
-        # The divergence of two equal rows is within its tolerance of 0, so no larger value needs a second look.
-        mass = max(spec.masses(rows).max() for rows in (self._rectangle.sources, self._rectangle.targets))
-        small = self._rectangle.wanted(values <= 2 * ABSOLUTE_TOLERANCE * spec.median * mass)
+    def _remove_noise(self, solution: RectangleSolution) -> None:
+        small = self._rectangle.wanted(solution.values <= self._finishing.small)
         source, target = self._rows_at(small)
         pairs = self._corner._replace(source=source, target=target)
-        values[small] = self._evaluator.without_noise(values[small], pairs)
-        return values.astype(spec.settings.dtype, copy=False)
+        solution.enter(small, self._evaluator.without_noise(solution.values[small], pairs))
 
-    def _solve_rest(self, values: np.ndarray, among: np.ndarray | None, failed: Solver | None) -> RectangleValues:
-        """Fill in `values` from lists of the wanted pairs, or of those `among` them on which a solver has `failed`."""
+    def _solve_rest(
+        self, solution: RectangleSolution, among: np.ndarray | None, failed: Solver | None
+    ) -> RectangleValues:
+        """Fill in `solution` from lists of the wanted pairs, or of those `among` them that a solver has `failed` on."""
         rectangle = self._rectangle
-        flags = np.zeros(values.shape, np.uint8)
+        flags = np.zeros(rectangle.shape, np.uint8)
         errors = [np.zeros(0)]
         work = []
         height, width = rectangle.shape
@@ -120,12 +120,13 @@ class StartedRectangle:
                 continue
             pairs = rectangle.sources, rectangle.targets, *self._rows_at(places)
             solved = self._evaluator.solve(*pairs, self._check_cancelled, self._self_terms, failed)
-            values[places] = solved.values
+            solution.enter(places, solved.values)
             flags[places] = solved.flags
             errors.append(solved.marginal_errors[solved.flags != Flag.OK])
             work.append(solved.solvers)
         flagged = rectangle.wanted(flags != Flag.OK)
-        return RectangleValues(values, flags, flagged, np.concatenate(errors), total_stats(work))
+        all_errors = np.concatenate(errors)
+        return RectangleValues(solution.values, flags, flagged, all_errors, total_stats(work), solution.mirror)
 
     def _rows_at(self, places: Places) -> tuple[np.ndarray, np.ndarray]:
         return places[0] + self._rectangle.rows.start, places[1] + self._rectangle.columns.start

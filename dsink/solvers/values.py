@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -74,6 +74,11 @@ class Evaluator:
         """The rule for the job's pairs, which leaves any self terms their share of the tolerance."""
         share = 1 - SELF_TERM_SHARE if self.needs_self_terms else 1
         return self.stop._replace(absolute=share * self.stop.absolute)
+
+    @property
+    def least_value(self) -> float:
+        """A solver's value is raised to this. The dual approaches from below, and no balanced objective is negative."""
+        return 0.0 if isinstance(self.spec.formulation, Balanced) and not self.stop.fixed_iterations else -np.inf
 
     @property
     def needs_self_terms(self) -> bool:
@@ -155,13 +160,6 @@ class Evaluator:
         mass = (self.spec.masses(source) + self.spec.masses(target)).item() / 2
         return RELATIVE_TOLERANCE * abs(value) + ABSOLUTE_TOLERANCE * self.spec.median * mass
 
-    def in_cost_units(self, values: np.ndarray, dtype: Any) -> np.ndarray:
-        """A solver's values, which are in units of reg."""
-        scaled = np.multiply(values, self.spec.reg, out=np.empty(values.shape, dtype), casting="same_kind")
-        if isinstance(self.spec.formulation, Balanced) and not self.stop.fixed_iterations:
-            np.maximum(scaled, 0, out=scaled)  # The dual approaches from below, and no objective is negative.
-        return scaled
-
     def without_noise(self, divergences: np.ndarray, batch: PairBatch) -> np.ndarray:
         """A divergence can be truly negative. Only what the self terms' error explains becomes 0, as do equal rows."""
         mass = (self.spec.masses(batch.sources)[batch.source] + self.spec.masses(batch.targets)[batch.target]) / 2
@@ -182,7 +180,7 @@ class Evaluator:
             return run_chain(attempts, batch, stop, check_cancelled, failed)
 
         solution, stats = self.device.run(work)
-        values = self.in_cost_units(solution.values, np.float64)
+        values = np.maximum(np.multiply(solution.values, self.spec.reg, dtype=np.float64), self.least_value)
         return PairValues(values, solution.flags, solution.marginal_errors, stats)
 
     def _run_without_empty_rows(

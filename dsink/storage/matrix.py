@@ -17,6 +17,7 @@ class Contents(NamedTuple):
     distances: np.ndarray
     flags: np.ndarray
     errors: np.ndarray  # An `ERROR_ENTRY` for each pair that did not converge.
+    mirror: np.ndarray | None = None  # A contiguous copy of the distances' transpose, which saves making one.
 
 
 class MatrixTiles(Tiles[Contents]):
@@ -36,19 +37,24 @@ class MatrixTiles(Tiles[Contents]):
         self, batch: Batch, tile: Tile, contents: Contents, max_iter: int
     ) -> tuple[dict[str, int], TileStats]:
         """Of a tile on the diagonal of a mirrored matrix, only the upper triangle is used."""
-        distances, flags, errors = contents
+        distances, flags, errors, mirror = contents
+        if mirror is None:
+            mirror = distances.T
         if self.tiling.is_triangle(tile):
             solved = self.tiling.pairs(tile)
             stats = TileStats.of(distances[solved], flags[solved], errors["error"], max_iter)
-            distances = np.where(solved, distances, distances.T)
-            flags = np.where(solved, flags, flags.T)
+            distances = np.where(solved, distances, mirror)
+            flags = np.where(solved, flags, flags.T) if stats.flagged else flags
         else:
+            distances = np.ascontiguousarray(distances)  # Counting is faster on the copy, which is then in the cache.
             stats = TileStats.of(distances, flags, errors["error"], max_iter)
+        if not stats.flagged:
+            flags = flags[:0, :0]  # No chunk is stored for these, and they need not be searched again.
 
         checksums = self._write_errors(batch, tile, errors)
-        for name, values in (("distances", distances), ("flags", flags)):
+        for name, values, mirrored in (("distances", distances, mirror), ("flags", flags, flags.T)):
             for chunk in self.tiling.chunks_of(tile):
-                checksums |= self._write_chunk(batch, name, chunk, values if chunk == tile else values.T)
+                checksums |= self._write_chunk(batch, name, chunk, values if chunk == tile else mirrored)
         return checksums, stats
 
     def failed(self, tile: Tile) -> PairList:

@@ -9,7 +9,6 @@ on the CPU whose solve is two matrix products, beside those products alone.
 import argparse
 import tempfile
 import time
-import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -66,7 +65,6 @@ def main():
     parser.add_argument("--data", help="a folder with mnist.npz")
     parser.add_argument("--rows", type=int, default=10_000)
     arguments = parser.parse_args()
-    warnings.filterwarnings("ignore", ".* values are negative")  # They are made up.
     images = workloads.digit_images(arguments.data)
     images = np.resize(images, (arguments.rows, *images.shape[1:]))
 

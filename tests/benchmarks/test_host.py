@@ -15,14 +15,14 @@ from tests.emulation.free import FreeMachine
 IMAGES = np.random.default_rng(0).random((1536, 28, 28)) < 0.19  # As full as digits are.
 
 
-@pytest.mark.filterwarnings("ignore:.* values are negative")
 @pytest.mark.parametrize("value", ["sinkhorn", "divergence"])
 def test_a_tile_takes_few_launches_and_waits_and_nothing_is_uploaded_for_each_pair(value):
     spent = host.with_free_solve(IMAGES, tile=512, value=value)
     assert spent.tiles == 6
     assert spent.launches <= 4 * spent.tiles and spent.synchronisations <= 3 * spent.tiles
     stored_once = 8 * (IMAGES > 0).sum() + 4 * IMAGES[0].size ** 2  # The rows, and the cost.
-    assert spent.uploaded_bytes <= stored_once + spent.pairs
+    assert spent.uploaded_bytes <= stored_once + 1.5 * spent.pairs
+    assert spent.downloaded_bytes <= 8.5 * spent.tiles * 512**2  # A value and its mirror.
 
 
 @pytest.fixture
@@ -35,12 +35,12 @@ def context(store):
         yield MatrixContext(Store.open(files_at(store)), machine.device()), machine
 
 
-def test_one_launch_covers_a_row_of_small_tiles_and_the_next_is_queued_before_it_is_read(context):
+def test_two_launches_cover_a_row_of_small_tiles_and_the_next_are_queued_before_it_is_read(context):
     context, machine = context
     tiles = dict.fromkeys(tiles_in(context.tiling.tiles_to_solve()), False)
     solving = context.solve(tiles, never_cancelled)
-    assert next(solving)[0] == Tile(0, 0) and len(machine.launches) == 2
-    assert [tile for tile, *_ in solving] == [*tiles][1:] and len(machine.launches) == 16
+    assert next(solving)[0] == Tile(0, 0) and len(machine.launches) == 2 * 2
+    assert [tile for tile, *_ in solving] == [*tiles][1:] and len(machine.launches) == 2 * 16
 
 
 def test_a_task_that_stops_early_stops_the_launch_that_it_has_queued(context, monkeypatch):

@@ -1,5 +1,7 @@
 """A rectangle gives the values of the list of its pairs, on every path that can take it."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,9 @@ from dsink import Grid
 from dsink.devices import CPU
 from dsink.problem.flags import Flag
 from dsink.solvers.base import never_cancelled
+from dsink.solvers.checks import CHECKS
 from dsink.solvers.cuda.block_per_pair import BlockPerPairSolver
+from dsink.solvers.cuda.finish import FINISH_BUILDS
 from dsink.solvers.rectangle import Rectangle
 from dsink.solvers.rectangle_values import StartedRectangle
 from tests.problems import assert_promise, make_evaluator, rows_with, true_matrix, weights
@@ -88,3 +92,27 @@ def test_a_pair_too_large_for_newton_is_solved_on_a_gpu_as_it_is_on_a_cpu(one_ca
     )
     assert_promise(on_gpu.values, on_cpu.values, COST)
     assert {name.partition("/")[0] for name, work in on_gpu.solvers.items() if work.pairs} == {"cuda.epsilon_scaling"}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("settings", [{"value": "divergence", "reg": 0.5}, {"reg": 0.02, "max_iter": 30}])
+def test_the_cards_mirror_follows_what_the_host_corrects_or_solves(one_card, dtype, settings):
+    evaluator = make_evaluator(GRID, device=one_card, dtype=dtype, **settings)
+    found, _ = solved(evaluator, ROWS, slice(3, 5), slice(5, 8), is_mirrored=True)
+    assert found.values.dtype == dtype and found.mirror.flags.c_contiguous
+    assert found.values[1, 1] == 0 if "value" in settings else len(found.solvers) > 1
+    np.testing.assert_array_equal(found.mirror, found.values.T)
+
+
+def test_a_card_that_cannot_finish_a_rectangle_takes_it_as_a_list(one_card):
+    device = replace(one_card, kernels=one_card.kernels - {"finish/float32"})
+    found, wanted = solved(
+        make_evaluator(GRID, reg=0.5, device=device), ROWS, slice(1, 3), slice(3, 6), is_mirrored=True
+    )
+    assert found.mirror is None and [*found.solvers] == ["cuda.block_per_pair/float32"]
+    assert_promise(found.values[wanted], true_matrix(ROWS, COST, 0.5)[1:3, 3:6][wanted], COST)
+
+
+@pytest.mark.parametrize("name", FINISH_BUILDS.values())
+def test_the_finishing_kernel_passes_its_check_in_either_order_of_threads(card, name):
+    card.run(lambda: CHECKS[name](card))

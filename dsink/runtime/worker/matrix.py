@@ -92,6 +92,7 @@ class MatrixContext:
             columns=targets.within(columns),
             is_triangle=self.tiling.is_triangle(strip.tiles[0]),
             only=known.unsolved if known else None,
+            is_mirrored=self.tiling.mirrored,
         )
         started = StartedRectangle(self.evaluator, rectangle, self_terms, check_cancelled)
         return StartedStrip(strip, started, known, work)
@@ -112,7 +113,8 @@ class MatrixContext:
             right = left + self.tiling.size
             own_errors = errors[(left <= errors["column"]) & (errors["column"] < right)]
             own_errors["column"] -= left
-            contents.append(Contents(found.values[:, left:right], found.flags[:, left:right], own_errors))
+            mirror = None if found.mirror is None else found.mirror[left:right]
+            contents.append(Contents(found.values[:, left:right], found.flags[:, left:right], own_errors, mirror))
         return contents
 
     def _panel_with(self, side: str, rows: slice) -> Panel:

@@ -45,7 +45,7 @@ class PairsContext:
                 continue
             pairs = self.store.inputs.pairs(self.store.tiles.tiling.extent(tile)[0])[places]
             solved = self._solve(pairs, check_cancelled)
-            distances, flags, errors = known.contents
+            distances, flags, errors, _ = known.contents
             distances[places, 0] = solved.values
             flags[places, 0] = solved.flags
             errors = np.concatenate([errors, error_entries(places, np.zeros_like(places), solved.marginal_errors)])

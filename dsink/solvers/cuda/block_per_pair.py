@@ -16,10 +16,12 @@ from dsink.problem.settings import Dtype
 from dsink.solvers.acceleration.preconditioner import MAX_TERMS
 from dsink.solvers.acceleration.warm_start import MAX_SETUP_SHARE, WarmStart, mean_row, rule_for_terms, target_ranks
 from dsink.solvers.base import CheckCancelled, PairBatch, Solution
+from dsink.solvers.cuda.finish import finish_rectangle
 from dsink.solvers.cuda.pair.launches import (
     Potentials,
     Queued,
     Start,
+    cancel,
     enter_results,
     max_scratch_bytes,
     queue,
@@ -83,8 +85,8 @@ class BlockPerPairSolver:
             wanted = Potentials.for_solution(solution, pairs)
             target = np.flatnonzero(np.bincount(pairs.target))
             make_runs = partial(runs_of_list, pairs)
-            started = self._start(layout, pairs, target, pairs.size, make_runs, stop, check_cancelled, wanted)
-            enter_results(started.finish(check_cancelled), pairs, solution, which)
+            launches = self._start(layout, pairs, target, pairs.size, make_runs, stop, check_cancelled, wanted)
+            enter_results(results_of(launches, self._gpu).finish(check_cancelled), pairs, solution, which)
         return solution.flagged_where_nan()
 
     def start(
@@ -96,13 +98,9 @@ class BlockPerPairSolver:
         assert layout is not None
         target = np.arange(rectangle.columns.start, rectangle.columns.stop)
         make_runs = partial(runs_of_rectangle, batch)
-        started = self._start(layout, corner, target, rectangle.size, make_runs, stop, check_cancelled, Potentials())
-
-        def finish(check_cancelled: CheckCancelled) -> RectangleSolution:
-            values, n_iter, _ = started.finish(check_cancelled)
-            return RectangleSolution(values.reshape(rectangle.shape), n_iter.reshape(rectangle.shape))
-
-        return Started(finish, started.abandon)
+        launches = self._start(layout, corner, target, rectangle.size, make_runs, stop, check_cancelled, Potentials())
+        last = launches[-1]
+        return finish_rectangle(self._gpu, batch, last.values, last.n_iter, partial(cancel, launches, self._gpu))
 
     def _variant(self, batch: PairBatch, stop: StoppingRule) -> Variant:
         loop: Loop = "scaling" if self.by_scaling else "balanced"
@@ -136,8 +134,8 @@ class BlockPerPairSolver:
         stop: StoppingRule,
         check_cancelled: CheckCancelled,
         potentials: Potentials,
-    ) -> Started[list[np.ndarray]]:
-        """Queue some pairs of the batch's rows, whose targets are `target`, and the copy of their results."""
+    ) -> list[Queued]:
+        """Queue some pairs of the batch's rows, whose targets are `target`. The last launch has their results."""
         check_cancelled()
         device = self._gpu
         variant = self._variant(batch, stop)
@@ -155,7 +153,7 @@ class BlockPerPairSolver:
             start = Start(launches[0].potentials, int(target[0]), *basis)
             length = max(length, MIN_WARM_RUN)
         launches.append(queue(variant, device, layout, batch, make_runs(length, ranks), stop, start, potentials))
-        return results_of(launches, device)
+        return launches
 
     def _run_length(self, pair_count: int) -> int:
         runs = RUNS_PER_BLOCK * MIN_BLOCKS * self._gpu.card.limits.processors

@@ -60,7 +60,9 @@ class IndependenceSolver:
         """The cost must forbid no move."""
         sources, targets, rows, columns, *_ = batch.rectangle
         totals, _ = self._products(batch.corner.geometry, sources[rows], targets[columns], check_cancelled)
-        return Started(lambda _: RectangleSolution(totals, None))
+        values = np.empty(totals.shape, batch.finishing.dtype)
+        np.multiply(totals, batch.corner.geometry.reg, out=values, casting="same_kind")
+        return Started(lambda _: RectangleSolution(values))
 
     def _products(
         self,

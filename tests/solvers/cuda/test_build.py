@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from dsink.costs import on_device
-from dsink.solvers.cuda import search
+from dsink.solvers.cuda import finish, search
 from dsink.solvers.cuda.dense import launch as dense
 from dsink.solvers.cuda.launch import DENSE, PAIR, SEARCH, options_for, source_of
 from dsink.solvers.cuda.pair.variants import VARIANTS
@@ -27,6 +27,7 @@ def build(file, dtype, constants):
 BUILDS = {
     on_device.DISTANCES: ("distances.cu", on_device.source(), on_device.OPTIONS),
     SEARCH: build(SEARCH, "float64", search.CONSTANTS),
+    **{name: build(finish.FINISH, dtype, finish.CONSTANTS) for dtype, name in finish.FINISH_BUILDS.items()},
     **{variant.name: build(DENSE, variant.dtype, variant.constants()) for variant in dense.BUILDS},
     **{variant.name: build(PAIR, variant.dtype, variant.constants()) for variant in VARIANTS},
 }
@@ -77,7 +78,7 @@ def test_every_kernel_compiles_cleanly_and_stays_in_registers(nvrtc, name, archi
     assert "smem" not in log, "the launch code counts only the pool as shared memory"
 
 
-def test_a_first_job_compiles_four_programs_through_the_real_cupy(nvrtc):
+def test_a_first_job_compiles_six_programs_through_the_real_cupy(nvrtc):
     command = [sys.executable, "-m", "tests.benchmarks.start"]
     printed = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True, check=True).stdout
-    assert re.fullmatch(r"4 programs in .* for cuda.block_per_pair/float32\n", printed)
+    assert re.fullmatch(r"6 programs in .* for cuda.block_per_pair/float32\n", printed)

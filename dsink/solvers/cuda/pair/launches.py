@@ -1,12 +1,14 @@
 """Sizing and queueing the launches of pair.cu. Nothing here waits for the card."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dsink.devices import Array, Gpu
 from dsink.solvers.acceleration.scaling import SCALING_PATIENCE
-from dsink.solvers.base import CheckCancelled, PairBatch, Solution
+from dsink.solvers.base import PairBatch, Solution
+from dsink.solvers.cuda.finish import read_back
 from dsink.solvers.cuda.launch import WARP, iteration_limit, round_up, rule_numbers
 from dsink.solvers.cuda.pair.layouts import PACK_BYTES, DeviceRows, Layout, pair_size
 from dsink.solvers.cuda.pair.runs import SOURCE, Runs
@@ -126,23 +128,16 @@ def queue(
     return Queued(*results, runs_taken, arguments)
 
 
+def cancel(launches: list[Queued], device: Gpu) -> None:
+    """Make each of these launches stop within an iteration."""
+    for launch in launches:
+        device.card.overwrite_now(launch.runs_taken, CANCELLED_RUNS)
+
+
 def results_of(launches: list[Queued], device: Gpu) -> Started[list[np.ndarray]]:
     """Queue the copy of the last launch's values, iterations and potentials. Abandoning it stops every launch."""
-    download = device.card.download_later([launches[-1].values, launches[-1].n_iter, launches[-1].potentials])
-
-    def abandon() -> None:
-        for launch in launches:
-            device.card.overwrite_now(launch.runs_taken, CANCELLED_RUNS)
-        download.wait()
-
-    def finish(check_cancelled: CheckCancelled) -> list[np.ndarray]:
-        try:
-            return download.wait(check_cancelled)
-        except BaseException:
-            abandon()
-            raise
-
-    return Started(finish, abandon)
+    last = launches[-1]
+    return read_back(device, [last.values, last.n_iter, last.potentials], partial(cancel, launches, device))
 
 
 def enter_results(results: list[np.ndarray], pairs: PairBatch, solution: Solution, which: np.ndarray | slice) -> None:
