@@ -19,7 +19,7 @@ CMD ["dsink", "--help"]
 # CUDA's libraries come as wheels, and the container runtime supplies the driver.
 FROM base AS cuda
 ARG CUDA=12
-RUN pip install --no-cache-dir "cupy-cuda${CUDA}x[ctk]"
+RUN pip install --no-cache-dir "/src[cuda${CUDA}]"
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 1000
 

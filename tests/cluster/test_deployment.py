@@ -58,7 +58,7 @@ def test_the_dockerfile_names_files_that_exist_and_pins_what_it_installs():
     for name in copied:
         assert (ROOT / name).exists()
         assert f"!{name}" in (FOLDER / "Dockerfile.dockerignore").read_text().split()
-    (extras,) = (line.split("/src[")[1].split("]")[0].split(",") for line in lines if "/src[" in line)
+    extras, _ = (line.split("/src[")[1].split("]")[0].split(",") for line in lines if "/src[" in line)
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     optional = [needed for extra in (*extras, "cuda12", "cuda13") for needed in project["optional-dependencies"][extra]]
     pins = dict(line.split("==") for line in (FOLDER / "constraints.txt").read_text().splitlines() if line[0] != "#")
