@@ -22,6 +22,7 @@ MAX_BATCH_BYTES = 16 * 2**30  # A larger batch saves no more launches.
 USUAL_BATCH_BYTES = 256 * 2**20  # This is tried even if less seems free, since another allocator's pool looks used.
 MIN_BATCH_BYTES = 2**16
 BATCH_GROWTH = 1.1  # After memory has run out, the limit on a batch grows by this factor with each success.
+MIN_CUDA13_CAPABILITY = 7.5
 ALLOCATION_FAILURES = ("cudaErrorMemoryAllocation", "CUDA_ERROR_OUT_OF_MEMORY", "STATUS_ALLOC_FAILED")
 
 
@@ -44,20 +45,28 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or any(text in str(error) for text in ALLOCATION_FAILURES)
 
 
+def extra_for(card: "CudaDevice | None" = None) -> str:
+    """Which extra to install, for a message. nvidia-smi may show CUDA 13 beside a card that CUDA 13 has dropped."""
+    if card and float(card.capability) < MIN_CUDA13_CAPABILITY:
+        return (
+            f"dsink's cuda12 extra (compute capability {card.capability} is too old for CUDA 13, "
+            "so first uninstall any cupy-cuda13x)"
+        )
+    return (
+        "dsink's cuda12 or cuda13 extra (cuda13 only if nvidia-smi shows CUDA 13 and the card has compute capability "
+        f"{MIN_CUDA13_CAPABILITY} or later, which a V100 has not)"
+    )
+
+
 def load_cupy() -> Any:
     try:
         ctypes.CDLL("libcuda.so.1")  # This comes first, since importing CuPy takes far longer.
     except OSError:
-        raise NoGpuError(
-            "this machine has no NVIDIA driver; install one, and then dsink's cuda12 or cuda13 extra"
-        ) from None
+        raise NoGpuError(f"this machine has no NVIDIA driver; install one, and then {extra_for()}") from None
     try:
         import cupy
     except ImportError as error:
-        raise NoGpuError(
-            f"CuPy does not import ({error}); install dsink's cuda12 or cuda13 extra, to match the CUDA version "
-            "that nvidia-smi shows"
-        ) from None
+        raise NoGpuError(f"CuPy does not import ({error}); install {extra_for()}") from None
     return cupy
 
 
@@ -81,10 +90,7 @@ def _find_cards() -> tuple[tuple["CudaDevice", ...], int]:
         if cards:
             return cards, os.getpid()
         cause = "the count is 0"
-    raise NoGpuError(
-        f"CUDA sees no card ({cause}); check CUDA_VISIBLE_DEVICES, and install the extra, cuda12 or cuda13, "
-        "that matches the CUDA version that nvidia-smi shows"
-    )
+    raise NoGpuError(f"CUDA sees no card ({cause}); check CUDA_VISIBLE_DEVICES, and install {extra_for()}")
 
 
 def cards_for(wanted: str) -> tuple["CudaDevice", ...]:
@@ -105,9 +111,12 @@ class CudaDevice:
         properties = runtime.getDeviceProperties(index)
         self.cupy = cupy
         self.index = index
+        self.number = index  # By this the user knows it. It differs in a process that was shown only this card.
         self.model = properties["name"].decode()
         self.capability = f"{properties['major']}.{properties['minor']}"
         self.has_tf32 = properties["major"] >= 8  # Whether its tensor cores take float32's range.
+        # The driver of a card that drives a display may kill a kernel after 2 s, and the CUDA context with it.
+        self.has_time_limit = bool(runtime.deviceGetAttribute(runtime.cudaDevAttrKernelExecTimeout, index))
         self.memory = properties["totalGlobalMem"]
         attributes = (
             runtime.cudaDevAttrMaxSharedMemoryPerBlockOptin,
@@ -194,7 +203,7 @@ class CudaDevice:
             self._batch_limit = tried // 2
             if self._batch_limit < MIN_BATCH_BYTES:
                 self._batch_limit = MAX_BATCH_BYTES  # Whatever holds the memory may be gone by the next task.
-                raise MemoryError(f"GPU {self.index} has no room for even the smallest batch: {cause}")
+                raise MemoryError(f"GPU {self.number} has no room for even the smallest batch: {cause}")
 
     def _free_bytes(self) -> int:
         pool = self.cupy.get_default_memory_pool()
@@ -253,7 +262,7 @@ class Gpu(Device):
 
     @classmethod
     def on(cls, card: CudaDevice, kernels: Container[str] = frozenset()) -> "Gpu":
-        return cls(name=f"gpu {card.index}: {card.model}", card=card, kernels=kernels)
+        return cls(name=f"gpu {card.number}: {card.model}", card=card, kernels=kernels)
 
     @property
     def xp(self) -> Any:

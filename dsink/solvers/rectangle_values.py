@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dsink.devices import Gpu
 from dsink.problem.flags import Flag
 from dsink.problem.solver_stats import SolverStats, total_stats
 from dsink.solvers.base import CheckCancelled, Solver
@@ -16,6 +17,9 @@ from dsink.solvers.stopping import ABSOLUTE_TOLERANCE
 from dsink.solvers.values import Evaluator, SelfTerms
 
 MAX_LIST_PAIRS = 2**20  # A pair in a list takes about 100 bytes, so a large rectangle is listed a band at a time.
+# Under a time limit, a launch is sized for pairs that all run out of iterations. So a rectangle is allowed only this
+# many, and its solver meets the slower pairs again in the list.
+BRIEF_ITERATIONS = 128
 
 
 class RectangleValues(NamedTuple):
@@ -59,6 +63,7 @@ class StartedRectangle:
         self._corner = evaluator.batch(rectangle.sources, rectangle.targets, *first_pair)
         is_whole = rectangle.only is None and not any(np.isnan(offset).any() for offset in self._offsets)
         is_whole = is_whole and not (has_empty_rows(sources) or has_empty_rows(targets))
+        self._is_brief = isinstance(evaluator.device, Gpu) and evaluator.device.card.has_time_limit
         self._launched = evaluator.device.run(self._launch, wait=False) if is_whole else None
         self._seconds = time.perf_counter() - began
 
@@ -72,7 +77,10 @@ class StartedRectangle:
         solver = rectangle_solver(evaluator.spec, device, batch, evaluator.pair_stop, evaluator.method)
         if solver is None:
             return None
-        return solver, solver.start(batch, evaluator.pair_stop.shortened(), self._check_cancelled)
+        stop = evaluator.pair_stop.shortened()
+        if self._is_brief:
+            stop = stop._replace(max_iter=min(stop.max_iter, BRIEF_ITERATIONS))
+        return solver, solver.start(batch, stop, self._check_cancelled)
 
     def abandon(self) -> None:
         if self._launched:
@@ -95,7 +103,7 @@ class StartedRectangle:
             nowhere = np.zeros(0, np.int64)
             flags = np.zeros(rectangle.shape, np.uint8)
             return RectangleValues(solution.values, flags, (nowhere, nowhere), np.zeros(0), work, solution.mirror)
-        found = self._solve_rest(solution, np.isnan(solution.values), solver)
+        found = self._solve_rest(solution, np.isnan(solution.values), None if self._is_brief else solver)
         return found._replace(solvers=total_stats([work, found.solvers]))
 
     def _remove_noise(self, solution: RectangleSolution) -> None:

@@ -37,11 +37,14 @@ assert cards_for("auto") == () and "cupy" not in sys.modules
 
 
 def test_each_missing_piece_is_named(monkeypatch):
-    with Machine(cards=0).installed(), pytest.raises(NoGpuError, match="CUDA_VISIBLE_DEVICES"):
+    with (
+        Machine(cards=0).installed(),
+        pytest.raises(NoGpuError, match=r"CUDA_VISIBLE_DEVICES.*cuda13 only if .* 7\.5"),
+    ):
         gpu.visible_cards()
     monkeypatch.setattr(gpu, "ctypes", SimpleNamespace(CDLL=lambda _: None))
     monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(NoGpuError, match=r"CuPy does not import .* cuda12 or cuda13"):
+    with pytest.raises(NoGpuError, match=r"CuPy does not import .* cuda12 or cuda13 .* only if .* 7\.5"):
         gpu.load_cupy()
 
 

@@ -6,7 +6,7 @@
     cublas.py       cuBLAS's matrix product, with TF32
     streams.py      streams and events. A copy that was queued lands only once the host has waited for it
     machine.py      cards with limits and a finite memory, and the `cupy` namespace
-    site/           on PYTHONPATH, gives a subprocess DSINK_TEST_CARDS such cards
+    site/           on PYTHONPATH, gives a subprocess the cards of DSINK_TEST_CARDS that CUDA_VISIBLE_DEVICES names
 
 It shows that the logic is right. It says nothing of speed, nor of how a driver behaves.
 """

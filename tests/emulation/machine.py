@@ -3,6 +3,7 @@
 import os
 import shutil
 import threading
+import time
 from contextlib import contextmanager
 from functools import partial, reduce
 from pathlib import Path
@@ -55,9 +56,11 @@ class Allocation:
 class Machine:
     """`edit` changes the CUDA source before it is compiled, and `backwards` reverses the order of threads."""
 
-    def __init__(self, cards=1, memory=2**33, limits=H100, backwards=False, edit=lambda code: code):
+    def __init__(self, cards=1, memory=2**33, limits=H100, backwards=False, edit=lambda code: code, time_limit=False):
         self.cards = [Memory(index, memory) for index in range(cards)]
         self.limits, self.backwards, self.edit = limits, backwards, edit
+        self.time_limit = time_limit
+        self.capability = (7, 5) if limits is T4 else (9, 0)
         self.sticky_error = None  # Once this is set, the context is lost.
         self.launches, self.uploads, self.reads, self.pool_frees = [], [], 0, 0
         self.products = []  # For each call of cuBLAS, whether it was in TF32, and its multiply-adds.
@@ -151,7 +154,7 @@ class Machine:
             "MaxSharedMemoryPerBlockOptin MaxSharedMemoryPerMultiprocessor ReservedSharedMemoryPerBlock "
             "MaxRegistersPerMultiprocessor MaxThreadsPerMultiProcessor MultiProcessorCount"
         )
-        attributes = dict(zip(names.split(), self.limits, strict=True))
+        attributes = dict(zip(names.split(), self.limits, strict=True)) | {"KernelExecTimeout": self.time_limit}
         pool = {
             "free_bytes": lambda: 0,
             "used_bytes": lambda: self.current.used,
@@ -190,8 +193,8 @@ class Machine:
             "cuda.runtime.driverGetVersion": lambda: 13000,
             "cuda.runtime.getDeviceProperties": lambda index: {
                 "name": b"emulated card",
-                "major": 7 if self.limits is T4 else 9,
-                "minor": 0,
+                "major": self.capability[0],
+                "minor": self.capability[1],
                 "totalGlobalMem": self.cards[index].size,
             },
         }
@@ -228,7 +231,30 @@ class Namespace:
 
 
 def environment(cards):
-    """For a subprocess that is to find this many emulated cards."""
+    """For a subprocess that is to find this many emulated cards, or these, such as "sound,full,faulty"."""
     here = Path(__file__).parent
     path = [str(here / "site"), str(here.parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    return os.environ | {"PYTHONPATH": os.pathsep.join(path), "DSINK_TEST_CARDS": str(cards)}
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(path), "DSINK_TEST_CARDS": str(cards)}
+    return {name: value for name, value in variables.items() if name != "CUDA_VISIBLE_DEVICES"}
+
+
+def machine_of(states):
+    """A machine with a card for each of `states`: "sound", "full", or one of these.
+
+    A "faulty" card gives zeros for all that is read from it. A "filling" one is full once it has passed its first
+    check, and a "slow" one takes some seconds over that.
+    """
+    machine = Machine(len(states))
+    for card, state in zip(machine.cards, states, strict=True):
+        card.size *= state != "full"
+
+    def read(array):
+        state = states[machine.current.index]
+        if state == "slow" and not machine.reads:
+            time.sleep(3)
+        machine.current.size *= state != "filling"
+        return np.zeros(array.shape, array.dtype) if state == "faulty" else machine.read(array)
+
+    if set(states) - {"sound", "full"}:
+        machine.cupy.asnumpy = read
+    return machine

@@ -21,13 +21,14 @@ from dsink.solvers.cuda.pair.launches import (
     Potentials,
     Queued,
     Start,
+    can_take,
     cancel,
     enter_results,
     max_scratch_bytes,
     queue,
     results_of,
 )
-from dsink.solvers.cuda.pair.layouts import Layout, layouts_of, pair_size, whole_layout
+from dsink.solvers.cuda.pair.layouts import Layout, layouts_of, whole_layout
 from dsink.solvers.cuda.pair.runs import Runs, runs_of_list, runs_of_rectangle
 from dsink.solvers.cuda.pair.variants import MIN_BLOCKS, NAMES, VARIANTS, LayoutName, Loop, Variant
 from dsink.solvers.rectangle import RectangleBatch, RectangleSolution, Started
@@ -64,7 +65,7 @@ class BlockPerPairSolver:
     def accepts(self, batch: PairBatch, stop: StoppingRule) -> np.ndarray:
         if not self._suits(batch, stop):
             return np.zeros(batch.size, bool)
-        fits = self._has_scratch(batch, stop, *batch.support_sizes())
+        fits = self._can_take(batch, stop, *batch.support_sizes())
         return fits & batch.fits_dense_kernel() if self.layout == "matrix" else fits
 
     def accepts_rectangle(self, batch: RectangleBatch, stop: StoppingRule) -> bool:
@@ -72,7 +73,7 @@ class BlockPerPairSolver:
         sources, targets, rows, columns, *_ = batch.rectangle
         return (
             self._suits(batch.corner, stop)
-            and self._has_scratch(batch.corner, stop, _largest(sources, rows), _largest(targets, columns))
+            and self._can_take(batch.corner, stop, _largest(sources, rows), _largest(targets, columns))
             and whole_layout(self._variant(batch.corner, stop), batch.corner.geometry, self.device) is not None
         )
 
@@ -120,9 +121,8 @@ class BlockPerPairSolver:
             and variant.name in self.device.kernels  # This comes last, since it may compile and test the variant.
         )
 
-    def _has_scratch(self, batch: PairBatch, stop: StoppingRule, n: Any, m: Any) -> Any:
-        size = pair_size(self._variant(batch, stop), batch.geometry, np.int64(n), np.int64(m))
-        return size.scratch_bytes <= max_scratch_bytes(self._gpu)
+    def _can_take(self, batch: PairBatch, stop: StoppingRule, n: Any, m: Any) -> Any:
+        return can_take(self._variant(batch, stop), self._gpu, batch.geometry, stop, n, m)
 
     def _start(
         self,
@@ -175,7 +175,7 @@ class BlockPerPairSolver:
         return (
             len(target) <= MAX_SETUP_SHARE * pair_count * pair_work
             and term_bytes <= max_scratch_bytes(self._gpu)
-            and self._has_scratch(batch, stop, mean_size, _largest(batch.targets, target))
+            and self._can_take(batch, stop, mean_size, _largest(batch.targets, target))
         )
 
     def _against_mean(self, batch: PairBatch, target: np.ndarray) -> PairBatch:

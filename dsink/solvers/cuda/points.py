@@ -15,12 +15,13 @@ from dsink.solvers.cuda.pair.launches import (
     Potentials,
     Queued,
     Start,
+    can_take,
     enter_results,
     max_scratch_bytes,
     queue,
     results_of,
 )
-from dsink.solvers.cuda.pair.layouts import Layout, pair_size, point_layout
+from dsink.solvers.cuda.pair.layouts import Layout, point_layout
 from dsink.solvers.cuda.pair.runs import runs_of_list
 from dsink.solvers.cuda.pair.variants import NAMES, VARIANTS, LayoutName, Loop, Variant
 from dsink.solvers.rule import Rule, suits_pair_loop
@@ -61,8 +62,7 @@ class CudaPointSolver:
         )
         if not is_suited:
             return np.zeros(batch.size, bool)
-        n, m = (sizes.astype(np.int64) for sizes in batch.support_sizes())
-        return pair_size(variant, batch.geometry, n, m).scratch_bytes <= max_scratch_bytes(self._gpu)
+        return can_take(variant, self._gpu, batch.geometry, stop, *batch.support_sizes())
 
     def solve(
         self, batch: PairBatch, stop: StoppingRule, check_cancelled: CheckCancelled, *, potentials: bool = False

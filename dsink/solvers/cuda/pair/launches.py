@@ -12,7 +12,9 @@ from dsink.solvers.cuda.finish import read_back
 from dsink.solvers.cuda.launch import WARP, iteration_limit, round_up, rule_numbers
 from dsink.solvers.cuda.pair.layouts import PACK_BYTES, DeviceRows, Layout, pair_size
 from dsink.solvers.cuda.pair.runs import SOURCE, Runs
+from dsink.solvers.cuda.pair.time_limit import allowed_iterations, has_time, iteration_entries, run_lengths
 from dsink.solvers.cuda.pair.variants import CANCELLED_RUNS, MIN_BLOCKS, Variant
+from dsink.solvers.geometry import Geometry
 from dsink.solvers.rectangle import Started
 from dsink.solvers.rule import Rule
 from dsink.solvers.stopping import PATIENCE, StoppingRule
@@ -63,6 +65,15 @@ def max_scratch_bytes(device: Gpu) -> int:
     return int(SCRATCH_SHARE * device.batch_bytes)
 
 
+def can_take(variant: Variant, device: Gpu, geometry: Geometry, stop: StoppingRule, n: Any, m: Any) -> Any:
+    """Whether a block has the scratch, and the time, for a source with `n` bins and a target with `m`."""
+    sizes = np.asarray(n, np.int64), np.asarray(m, np.int64)
+    fits = pair_size(variant, geometry, *sizes).scratch_bytes <= max_scratch_bytes(device)
+    if device.card.has_time_limit:
+        return fits & has_time(iteration_entries(variant, geometry, *sizes), stop)
+    return fits
+
+
 def queue(
     variant: Variant,
     device: Gpu,
@@ -78,9 +89,17 @@ def queue(
     dtype = variant.dtype
     kernel = variant.compiled_on(device)
 
-    # The largest sources go first, so that the launch does not end with one block at work.
-    n = np.diff(batch.sources.indptr).astype(np.int64)[runs.table[:, SOURCE]]
+    source_sizes = np.diff(batch.sources.indptr).astype(np.int64)
     m = np.diff(batch.targets.indptr).astype(np.int64)[runs.targets]
+
+    def entries_of(runs: Runs) -> np.ndarray:
+        return iteration_entries(variant, batch.geometry, source_sizes[runs.table[:, SOURCE]], runs.largest(m))
+
+    if device.card.has_time_limit:
+        runs = runs.cut(run_lengths(entries_of(runs), int(iteration_limit(stop))))
+
+    # The largest sources go first, so that the launch does not end with one block at work.
+    n = source_sizes[runs.table[:, SOURCE]]
     order = np.argsort(-n, kind="stable")
     typical = pair_size(variant, batch.geometry, _typical(n), _typical(m))
     threads = variant.block_threads(int(typical.threads))
@@ -94,6 +113,13 @@ def queue(
     large = int(np.count_nonzero(needed * shape.resident > room))
     parts = [part for part in (range(large), range(large, len(order))) if part]
     blocks = [max(min(shape.resident, len(part), room // int(needed[part.start])), 1) for part in parts]
+    limits = [iteration_limit(stop)] * len(parts)
+    if device.card.has_time_limit:  # A launch then has one run for each block, and may cut a slow pair short.
+        sized = zip(parts, blocks, strict=True)
+        parts = [part[first : first + count] for part, count in sized for first in range(0, len(part), count)]
+        blocks = [len(part) for part in parts]
+        allowed = np.minimum(allowed_iterations(entries_of(runs)[order]), iteration_limit(stop))
+        limits = list(np.minimum.reduceat(allowed, [part.start for part in parts]).astype(np.int32))
     scratch_bytes = max(count * int(needed[part.start]) for part, count in zip(parts, blocks, strict=True))
 
     runs_taken, table, targets, target_outputs = _uploaded_together(
@@ -118,7 +144,7 @@ def queue(
     )
     for number, (part, count) in enumerate(zip(parts, blocks, strict=True)):
         arguments = (
-            rules, iteration_limit(stop), layout.numbers, layout.shape, *rows,
+            rules, limits[number], layout.numbers, layout.shape, *rows,
             table[part.start :], np.int32(len(part)), run_offsets[part.start :],
             targets, target_outputs, target_offsets,
             *warm, runs_taken[number:], np.int32(shape.shared_bytes), scratch, np.int64(needed[part.start]),
