@@ -16,7 +16,7 @@ class WorkerFacts(NamedTuple):
     address: str = ""  # By which the driver and its log know it.
     cores: int = 1  # That it may use: its own threads or, among dsink's own workers, those of them all.
     memory_limit: int = 0
-    gpu: int = 0  # It takes the GPUs that its process sees in turn, by this number.
+    takes_any_card: bool = True  # Whether it goes on to its process's other cards if the first is of no use.
 
 
 _thread = threading.local()
@@ -33,7 +33,8 @@ def current_worker() -> WorkerFacts:
         return _thread.worker
     with suppress(ValueError):  # This thread is not one of Dask's.
         worker = get_worker()
-        return WorkerFacts(worker.address, worker.state.nthreads, worker.memory_manager.memory_limit or 0)
+        memory = worker.memory_manager.memory_limit or 0
+        return WorkerFacts(worker.address, worker.state.nthreads, memory, takes_any_card=False)
     return WorkerFacts()
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dsink.devices import CPU, CudaDevice, Device, Gpu, cards_for
-from dsink.devices.gpu import is_out_of_memory
+from dsink.devices.gpu import extra_for, is_out_of_memory
 from dsink.errors import InputError
 from dsink.solvers.checks import CHECKS, WrongResultError, check_card
 
@@ -65,7 +65,7 @@ class TestedKernels:
         with self._lock:
             fault = _fault_of(check_card, Gpu.on(self._card))
             if fault:
-                fix = "install the extra, cuda12 or cuda13, that matches the driver, and run `dsink doctor`"
+                fix = f"install {extra_for(self._card)}, and run `dsink doctor`"
                 self._unusable = f"{self._device.name} failed its self-test ({fault}); {fix}"
             self._faults[CARD] = fault
 
@@ -86,17 +86,20 @@ class TestedKernels:
 _tested: dict[CudaDevice, TestedKernels] = {}
 
 
-def trusted_device(wanted: str, index: int = 0) -> tuple[Device, tuple[str, ...]]:
-    """The device for `auto`, `cpu` or `gpu` on this process's card `index`, and what the user must be told so far."""
-    cards = cards_for(wanted)
-    if not cards:
-        return CPU, ()
-    result = _kernels_of(cards[index % len(cards)]).result()
-    if result.device:
-        return result.device, result.warnings
-    if wanted == "gpu":
-        raise InputError(f"device is 'gpu', but {result.warnings[0]}")
-    return CPU, (f"solving on the CPU, because {result.warnings[0]}",)
+def trusted_device(wanted: str, any_card: bool = False) -> tuple[Device, tuple[str, ...]]:
+    """The device for `auto`, `cpu` or `gpu`, and what the user must be told so far.
+
+    It is on this process's first card or, with `any_card`, on the first that can be used.
+    """
+    faults: list[str] = []
+    for card in cards_for(wanted)[: None if any_card else 1]:
+        result = _kernels_of(card).result()
+        if result.device:
+            return result.device, (*faults, *result.warnings)
+        faults.append(result.warnings[0])
+    if faults and wanted == "gpu":
+        raise InputError(f"device is 'gpu', but {faults[0]}")
+    return CPU, tuple(f"solving on the CPU, because {fault}" for fault in faults[:1])
 
 
 def self_test(card: CudaDevice) -> SelfTestResult:

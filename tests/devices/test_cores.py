@@ -54,7 +54,7 @@ def test_a_worker_has_its_own_threads_or_those_of_all_of_dsinks_cluster(client):
 
     assert cores() == 1
     assert client.submit(cores, pure=False).result() == 1
-    own = LocalTasks(3, "cpu")
+    own = LocalTasks.of(3, 1)
     own.start("local-2", cores)
     assert own.next_outcome(60).value == 3
     own.close([], int)

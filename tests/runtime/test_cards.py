@@ -19,7 +19,7 @@ from dsink.runtime.clusters.gpus import local_layout
 from dsink.solvers.checks import CHECKS
 from dsink.solvers.rectangle_values import StartedRectangle
 from dsink.solvers.selftest import SKIP
-from tests.emulation.machine import Machine, environment, needs_compiler
+from tests.emulation.machine import Machine, environment, machine_of, needs_compiler
 from tests.problems import assert_promise
 from tests.processes import DIGITS, LOOPBACK, wait_until
 
@@ -64,12 +64,13 @@ def no_cards():
         yield
 
 
-def test_each_card_gets_a_worker_and_is_left_empty(digits, store, on_cpu):
-    with Machine(cards=3).installed() as machine:
-        assert local_layout(None, "auto")[0] == 3
-        found = dsink.pairwise(digits[:24], out=store, tile=4, workers=None, cluster={"kind": "local"}).to_numpy()
+def test_one_worker_takes_the_first_card_that_it_can_use_and_leaves_it_empty(digits, store, on_cpu):
+    with machine_of(["full", "faulty", "sound", "sound"]).installed() as machine:
+        assert local_layout(None, "gpu")[0] == 4
+        with pytest.warns(DsinkWarning, match="gpu 0: emulated card is full|gpu 1: emulated card failed"):
+            found = dsink.pairwise(digits[:24], out=store, tile=4, workers=1, device="gpu").to_numpy()
     assert_promise(found, on_cpu, COST)
-    assert solved_by(store) == ({f"gpu {index}: emulated card" for index in range(3)}, {"cuda.block_per_pair/float32"})
+    assert solved_by(store) == ({"gpu 2: emulated card"}, {"cuda.block_per_pair/float32"})
     wait_until(lambda: not any(card.used for card in machine.cards), 20)
 
 
@@ -101,16 +102,6 @@ def test_auto_compiles_nothing_for_a_small_job_or_for_the_small_rest_of_one(digi
         (store / "work/tiles/0.1").unlink()
         dsink.resume(store)
         assert solved_by(store)[0] == {"gpu 0: emulated card", "cpu"}
-
-
-def test_a_script_needs_no_main_guard(tmp_path, store):
-    script = tmp_path / "script.py"
-    script.write_text(
-        f"import dsink, numpy\nimages = numpy.load({str(DIGITS)!r})['images'][:12]\n"
-        f"dsink.pairwise(images, out={str(store)!r}, tile=3, device='gpu')"
-    )
-    subprocess.run([sys.executable, "-W", "error::UserWarning", script], env=environment(2), check=True, timeout=300)
-    assert solved_by(store)[0] == {"gpu 0: emulated card", "gpu 1: emulated card"}
 
 
 def test_a_kernel_that_is_set_aside_is_reported_once_and_the_values_are_right(digits, store, on_cpu):
@@ -198,13 +189,3 @@ def test_a_cluster_may_mix_devices_and_its_client_needs_no_gpu(no_cards, digits,
         assert solved_by(store)[0] == {"cpu", "gpu 0: emulated card"}
         dsink.pairwise(digits[:8], out=store, tile=2, cluster=client, device="gpu", overwrite=True)
         assert solved_by(store)[0] == {"gpu 0: emulated card"}
-
-
-@pytest.mark.parametrize("metric", ["euclidean", "sqeuclidean"])
-def test_neighbours_on_two_cards_are_those_of_the_cpu(digits, metric):
-    search = {"x": digits[:16], "k": 2, "cost": dsink.Grid((8, 8), metric), "tile": 4, "workers": 2}
-    expected = dsink.neighbors(**search, device="cpu")
-    with Machine(cards=2).installed():
-        found = dsink.neighbors(**search, device="gpu")
-    np.testing.assert_array_equal(found.indices, expected.indices)
-    np.testing.assert_allclose(found.distances, expected.distances, rtol=2e-3, atol=4e-3)

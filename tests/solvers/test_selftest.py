@@ -9,7 +9,7 @@ from dsink.solvers.checks import CHECKS
 from dsink.solvers.cuda.pair.variants import VARIANTS, Variant
 from dsink.solvers.selftest import SKIP, self_test, trusted_device
 from tests.emulation.cublas import truncated
-from tests.emulation.machine import T4, Machine, needs_compiler
+from tests.emulation.machine import T4, Machine, machine_of, needs_compiler
 from tests.problems import assert_promise, make_evaluator, solve_pairs, true_matrix
 
 pytestmark = needs_compiler
@@ -111,3 +111,12 @@ def test_a_kernel_is_not_set_aside_because_the_card_was_full():
             _ = PAIR in device.kernels
         machine.cards[0].size = 2**30
         assert PAIR in device.kernels
+
+
+@pytest.mark.parametrize(("capability", "is_too_old"), [((7, 0), True), ((7, 5), False), ((10, 0), False)])
+def test_the_owner_of_a_card_that_cuda_13_has_dropped_is_sent_to_cuda_12(capability, is_too_old):
+    machine = machine_of(["faulty"])
+    machine.capability = capability
+    with machine.installed(), pytest.raises(InputError) as refusal:
+        trusted_device("gpu")
+    assert ("install dsink's cuda12 extra" in str(refusal.value)) == is_too_old

@@ -10,8 +10,10 @@ from distributed import Client, LocalCluster, Scheduler
 from dsink.devices import cards_for
 from dsink.errors import InputError
 from dsink.problem.clusters import Address, Local, Slurm, described_cluster
+from dsink.runtime.clusters.card_processes import CardProcesses
 from dsink.runtime.clusters.clients import active_client, checked_client, is_client_or_cluster, workers_can_write
 from dsink.runtime.clusters.dask_tasks import DaskTasks
+from dsink.runtime.clusters.gpus import local_cards, local_layout
 from dsink.runtime.clusters.local import LocalTasks
 from dsink.runtime.clusters.signals import exiting_on_signals
 from dsink.runtime.clusters.slurm import check_slurm, slurm_tasks
@@ -65,7 +67,12 @@ def open_cluster(cluster: ClusterChoice, device: str) -> Iterator[Tasks]:
     """Start what `connect` yielded, if it is not running. Only what is started here is closed afterwards."""
     with exiting_on_signals():
         if isinstance(cluster, Local):
-            yield LocalTasks(cluster.workers, device)
+            cards = local_cards(cluster.workers, device)
+            if cards > 1:
+                with CardProcesses(cards) as processes:
+                    yield processes
+            else:
+                yield LocalTasks.of(*local_layout(cluster.workers, device))
         elif isinstance(cluster, Slurm):
             with slurm_tasks(cluster) as tasks:
                 yield tasks

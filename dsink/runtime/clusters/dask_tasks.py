@@ -82,7 +82,7 @@ class DaskTasks(Tasks):
             future.release()
         return future is not None
 
-    def next_outcome(self, seconds: float) -> Outcome | None:
+    def next_outcome(self, seconds: float | None) -> Outcome | None:
         outcome = super().next_outcome(seconds)
         self._require_scheduler()
         return outcome

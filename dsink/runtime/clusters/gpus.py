@@ -1,7 +1,7 @@
 """Which GPU a worker solves on.
 
-dsink's own workers are threads of one process, and each is assigned a GPU. Any other worker takes the first that
-its process sees, which is how dask-cuda and Slurm give out theirs.
+A worker of Dask's takes the first card that its process sees, which is how dask-cuda and Slurm give out theirs. One of
+dsink's own takes the first that it can use. Where there are several of those, each has a process that sees only one.
 """
 
 import math
@@ -31,14 +31,18 @@ def device_for(settings: Settings, wanted: str, core_seconds: float = math.inf) 
     return "cpu" if wanted == "auto" and core_seconds < SMALL_JOB_SECONDS else wanted
 
 
+def local_cards(workers: int | None, wanted: str) -> int:
+    """How many cards dsink's own workers would take. No card is given a CUDA context."""
+    return len(cards_for(wanted)[:workers])
+
+
 def local_layout(workers: int | None, wanted: str) -> tuple[int, int]:
-    """The number of dsink's own workers, and of threads in each."""
-    gpus = cards_for(wanted)
-    if gpus:
+    """The number of dsink's own workers, and of threads in each. It tests a card, in this process."""
+    if cards := local_cards(workers, wanted):
         from dsink.solvers.selftest import trusted_device
 
-        if not all(trusted_device(wanted, gpu.index)[0].is_host for gpu in gpus):
-            return workers or len(gpus), THREADS_PER_GPU
+        if not trusted_device(wanted, any_card=True)[0].is_host:
+            return cards, THREADS_PER_GPU
     return workers or CPU_COUNT, 1
 
 
@@ -46,4 +50,4 @@ def worker_device(wanted: str) -> tuple[Device, tuple[str, ...]]:
     """The device of the worker that calls this, self-tested on first use, and what the user must be told about it."""
     from dsink.solvers.selftest import trusted_device
 
-    return trusted_device(wanted, current_worker().gpu)
+    return trusted_device(wanted, current_worker().takes_any_card)

@@ -1,4 +1,4 @@
-"""dsink's own workers, which are threads of this process.
+"""dsink's own workers on the CPU or on one card, which are threads of this process.
 
 The solvers release the GIL, so threads lose nothing. They start at once, need no `__main__` guard, and listen nowhere.
 A Dask scheduler would let any user of the machine run code in this process, and would not survive a fork.
@@ -13,7 +13,6 @@ from functools import partial
 from typing import Any
 
 from dsink.errors import JobError
-from dsink.runtime.clusters.gpus import local_layout
 from dsink.runtime.current import WorkerFacts, become_worker
 from dsink.runtime.driver.tasks import Outcome, Tasks
 
@@ -22,19 +21,25 @@ TASK_END_SECONDS = 1.0
 
 
 class LocalTasks(Tasks):
-    """Unless `workers` is given, there is one for each GPU, or else for each core. Threads start when needed."""
+    """Threads start when they are needed."""
 
     embedded = True
 
-    def __init__(self, workers: int | None, device: str) -> None:
+    def __init__(self, workers: list[WorkerFacts], threads_each: int) -> None:
         super().__init__()
-        count, self._threads_each = local_layout(workers, device)
-        cores = count * self._threads_each
-        self._workers = {f"local-{at}": _Worker(WorkerFacts(f"local-{at}", cores, gpu=at)) for at in range(count)}
+        self._threads_each = threads_each
+        self._workers = {facts.address: _Worker(facts) for facts in workers}
         self._calls: dict[str, Callable[[], Any]] = {}  # By the task's key, until its outcome is taken.
         self._keys = map(str, itertools.count())
 
-    def start(self, worker: str, function: Callable[..., Any], *arguments: Any, urgent: bool = False) -> str:
+    @classmethod
+    def of(cls, count: int, threads_each: int) -> "LocalTasks":
+        """This many workers, which share their cores."""
+        return cls([WorkerFacts(f"local-{at}", count * threads_each) for at in range(count)], threads_each)
+
+    def start(
+        self, worker: str, function: Callable[..., Any], *arguments: Any, urgent: bool = False, key: str | None = None
+    ) -> str:
         chosen = self._workers[worker]
         if len(chosen.threads) < self._threads_each:
             # A daemon does not keep the process alive after Ctrl-C.
@@ -44,7 +49,7 @@ class LocalTasks(Tasks):
             except RuntimeError as error:
                 raise JobError(f"the system allows no more threads ({error}); give fewer workers") from None
             chosen.threads.append(thread)
-        key = next(self._keys)
+        key = key or next(self._keys)
         self._calls[key] = partial(function, *arguments)
         chosen.waiting.put(key)
         return key

@@ -20,6 +20,7 @@ from distributed import Client, Security
 
 from dsink.errors import DsinkError, InputError, JobError
 from dsink.problem.clusters import Local, Slurm
+from dsink.runtime.clusters.children import child_environment
 from dsink.runtime.clusters.clients import client_of
 from dsink.runtime.clusters.connect import ClusterChoice, open_cluster
 from dsink.runtime.driver.log import STDERR, STDOUT, output_to_log
@@ -71,8 +72,6 @@ async def _spawn_on_scheduler(task: TaskSpec, dask_scheduler: Any) -> DsinkError
 
 def _spawn(driver_spec: DriverSpec) -> DsinkError | None:
     """Start the driver's process, and return its reason if it does not take the job."""
-    search_path = os.pathsep.join(map(os.path.abspath, sys.path))
-    environment = os.environ | {"PYTHONPATH": search_path, "PYTHONIOENCODING": "utf-8"}
     with tempfile.TemporaryFile() as early_output:
         process = _start_detached(
             # Output is unbuffered so that a kill loses none of the log. The URL is there for `ps` to show.
@@ -80,7 +79,7 @@ def _spawn(driver_spec: DriverSpec) -> DsinkError | None:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=early_output,
-            env=environment,
+            env=child_environment(),
         )
         threading.Thread(target=process.wait, name="dsink-reaper", daemon=True).start()
         assert process.stdin and process.stdout

@@ -220,6 +220,9 @@ class Driver:
         elif isinstance(error, DsinkError):  # It concerns the worker's device or its view of the store.
             self.queue.give_back(assignment.tiles)
             worker.refuse(error)
+        elif isinstance(error, MemoryError) and not worker.has_solved and self._has_alternative_to(worker):
+            self.queue.give_back(assignment.tiles)  # Its card may be full, so the tiles are not blamed yet.
+            worker.refuse(error)
         else:
             self._note_trouble(f"tile {tuple(assignment.tiles[0])} on {worker.address}: {describe(error)}", error)
             self.queue.note_failure(assignment.tiles, describe(error))
@@ -228,6 +231,11 @@ class Driver:
             others_succeed = any(other.has_solved and not other.failures for other in self.pool.ready)
             if worker.failures >= MAX_WORKER_FAILURES and others_succeed:
                 worker.refuse(error)
+
+    def _has_alternative_to(self, worker: WorkerState) -> bool:
+        """Whether some worker with memory of its own has not been refused, even if it is still being checked."""
+        others = (other for other in self.pool.workers.values() if other is not worker)
+        return not self.tasks.embedded and any(not other.fault for other in others)
 
     def _accept(self, worker: WorkerState, assignment: Assignment, report: Report) -> None:
         """Enter the tiles that a task finished, and queue the rest of its tiles again."""

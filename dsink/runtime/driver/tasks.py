@@ -65,7 +65,7 @@ class Tasks(ABC):
     def close(self, workers: list[str], cleanup: Callable[..., None], *arguments: Any) -> None:
         """Withdraw every task, and call `cleanup` on those of the workers that answer soon."""
 
-    def next_outcome(self, seconds: float) -> Outcome | None:
+    def next_outcome(self, seconds: float | None) -> Outcome | None:
         """The outcome of the next task to end, or None if none does within `seconds`."""
         try:
             outcome = self._ended.get(timeout=seconds)

@@ -133,6 +133,7 @@ class WorkerPool:
             if details[address].is_paused:
                 self.paused[address] = _pause_message(address, details[address])
         for worker in self.workers.values():
+            worker.threads = active[worker.address]  # A card's process knows its number only once it has started.
             if not worker.ready and time.monotonic() >= worker.next_check:
                 worker.next_check = math.inf
                 key = self._tasks.start(worker.address, *VERSION_QUERY, urgent=True)

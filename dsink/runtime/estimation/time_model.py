@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from dask.system import CPU_COUNT
 
-from dsink.devices import cards_for
 from dsink.errors import InputError
 from dsink.problem.clusters import Local, Slurm
 from dsink.problem.matrix import Problem
@@ -50,9 +49,8 @@ def workers_of(cluster: ClusterChoice, device: str) -> Workers:
     """Count the workers of a running cluster, or those that dsink would start."""
     if isinstance(cluster, Local):
         workers, threads = local_layout(cluster.workers, device)
-        if threads > 1:  # Only a worker with a GPU has several threads, and workers beyond the GPUs add nothing.
-            gpus = min(workers, len(cards_for(device)))
-            return Workers(gpus * threads, threads, operator.call)
+        if threads > 1:  # Only a worker with a GPU has several threads.
+            return Workers(workers * threads, threads, operator.call)
         cores = min(workers, CPU_COUNT)
         return Workers(cores, cores, operator.call)
 
