@@ -39,7 +39,7 @@ class Device:
         return array
 
     def multiply(self, left: Array, right: Array, add_to: Array | None = None, coarse: bool = False) -> Array:
-        """A matrix times a matrix, or times each of a stack. The product is added to `add_to`, if that is given.
+        """A matrix times a matrix or a stack, or a stack times a stack. It is added to `add_to`, if that is given.
 
         A `coarse` product in float32 may keep only 11 bits of each factor, which lets a GPU use its tensor cores.
         """

@@ -29,7 +29,8 @@ def multiply(cupy: Any, left: Array, right: Array, add_to: Array | None = None, 
     cublas = cupy.cuda.cublas
     runtime = cupy.cuda.runtime
     *stack, inner, width = right.shape
-    result = cupy.empty((*stack, len(left), width), dtype=left.dtype) if add_to is None else add_to
+    height = left.shape[-2]
+    result = cupy.empty((*stack, height, width), dtype=left.dtype) if add_to is None else add_to
     if left.dtype == np.float64:
         kind, precision, step = runtime.CUDA_R_64F, cublas.CUBLAS_COMPUTE_64F, inner
     elif coarse:
@@ -40,12 +41,12 @@ def multiply(cupy: Any, left: Array, right: Array, add_to: Array | None = None, 
     one = np.ones(1, left.dtype)
     for start in range(0, inner, step):
         terms = slice(start, start + step)
-        factors = right[..., terms, :], left[:, terms]
+        factors = right[..., terms, :], left[..., terms]
         kept = one if start or add_to is not None else zero
         cublas.gemmStridedBatchedEx(
             cupy.cuda.get_cublas_handle(),
             *(cublas.CUBLAS_OP_T if _is_transposed(factor) else cublas.CUBLAS_OP_N for factor in factors),
-            width, len(left), min(step, inner - start),
+            width, height, min(step, inner - start),
             one.ctypes.data, *_operand(factors[0], kind), *_operand(factors[1], kind),
             kept.ctypes.data, *_operand(result, kind),
             stack[0] if stack else 1, precision, cublas.CUBLAS_GEMM_DEFAULT,

@@ -3,7 +3,7 @@
 Each solver is called alone, because in the fallback chain a later solver would hide an earlier one's failure.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,24 +13,29 @@ from scipy import sparse
 
 from dsink.costs import Cost, Grid, Matrix, Points, SamplePoints, on_device
 from dsink.devices import CPU, Array, Device, Gpu
-from dsink.problem.formulation import Balanced, Unbalanced
+from dsink.problem.formulation import Balanced, KLBounded, Unbalanced
 from dsink.problem.settings import Dtype
 from dsink.solvers.array import bounds, smallest
 from dsink.solvers.array.log_domain import LogDomainSolver
 from dsink.solvers.base import PairBatch, Solver, never_cancelled
 from dsink.solvers.cuda import search
 from dsink.solvers.cuda.block_per_pair import BlockPerPairSolver
-from dsink.solvers.cuda.dense.launch import BUILDS, TENSOR, Build
-from dsink.solvers.cuda.dense.solver import DenseSolver
+from dsink.solvers.cuda.dense.launch import BUILDS, Build
+from dsink.solvers.cuda.dense.products import FUSED_ROWS
+from dsink.solvers.cuda.dense.solver import METHODS, DenseSolver
+from dsink.solvers.cuda.dense.stage import DRIFT_PER_TERM, ProductMethod
 from dsink.solvers.cuda.finish import FINISH_BUILDS, finish_rectangle
-from dsink.solvers.cuda.launch import ARRAYS, SEARCH
+from dsink.solvers.cuda.laplacian import find_resistances
+from dsink.solvers.cuda.launch import ARRAYS, LAPLACIAN, ROW_THREADS, SEARCH
 from dsink.solvers.cuda.pair.variants import VARIANTS, Variant
 from dsink.solvers.cuda.points import CudaPointSolver
 from dsink.solvers.geometry import Geometry
 from dsink.solvers.newton.balanced import BalancedNewton
+from dsink.solvers.newton.kl_bounded import KLBoundedNewton
 from dsink.solvers.newton.solver import NewtonSolver
 from dsink.solvers.newton.unbalanced import UnbalancedNewton
 from dsink.solvers.rectangle import Finishing, Rectangle, RectangleBatch
+from dsink.solvers.rows import Row
 from dsink.solvers.stopping import StoppingRule, tolerance
 
 TRANSPORT_RULE = StoppingRule(
@@ -97,17 +102,55 @@ def _check_finish(dtype: Dtype, device: Device) -> None:
         raise WrongResultError("the finished values of a rectangle differ from the CPU's")
 
 
-def _check_dense(build: Build, device: Device, tensor_cores: bool = False) -> None:
-    solvers: list[Solver] = [DenseSolver(build.dtype, device, tensor_cores, warm) for warm in (False, True)]
-    for batch in _asymmetric_batch(1, 7, 150), _random_batch(Grid((12, 11), "cityblock"), (132, 120)):
+def _check_dense(build: Build, device: Device) -> None:
+    """The largest row takes every warp of a block."""
+    solvers: list[Solver] = [DenseSolver(build.dtype, device, warm=warm) for warm in (False, True)]
+    wide = _random_batch(Points(np.random.default_rng(0).random((1000, 2))), (ROW_THREADS * 7 // 2 + 1, 9))
+    grid = _random_batch(Grid((12, 11), "cityblock"), (132, 120))
+    for batch in _asymmetric_batch(1, 7, 50), wide.take(np.array([1, 2])), grid:
         formulation = Unbalanced("sinkhorn", 20 * batch.geometry.reg) if build.is_unbalanced else batch.formulation
         _compare(solvers, batch._replace(formulation=formulation))
 
 
-def _check_tensor_cores(device: Device) -> None:
-    """No value is taken from their products, but wrong ones would make pairs fail."""
-    build = Build("float32", is_unbalanced=False)
-    _check_dense(build, replace(device, kernels={build.name}), tensor_cores=True)
+def _check_tensor_cores(method: ProductMethod, device: Device) -> None:
+    """Coarse products must meet three loose rules alone: the last has an exact t. Fine ones must meet a tight one.
+
+    One source has more targets than a block of the fused kernel takes.
+    """
+    factor = (np.random.default_rng(0).integers(2**10, 2**11, (64, 2048)) / 2**10).astype(np.float32)
+    found = device.download(device.multiply(device.upload(factor), device.upload(factor).T, coarse=True))
+    if not np.allclose(found, factor.astype(float) @ factor.T, rtol=DRIFT_PER_TERM * factor.shape[1], atol=0):
+        raise WrongResultError("the sums of products in TF32 drift further than the stopping rule allows")
+
+    names = {Build("float32", is_unbalanced=False).name, *METHODS[method][1]}
+    solver = DenseSolver("float32", replace(device, kernels=names), method, warm=method == "coarse")
+    batch = _asymmetric_batch(70, 1, 33, 9)
+    repeats = np.where(batch.source == 2, FUSED_ROWS // 4 + 1, 1) if method == "fused" else np.ones(batch.size, int)
+    batch = batch.take(np.repeat(np.arange(batch.size), repeats))
+    loose = TRANSPORT_RULE._replace(absolute=2e-2)
+    objective = loose._replace(transport=False)
+    _compare(
+        [replace(solver, finishes=False)], batch, [loose, objective, objective._replace(relative=3e-2, absolute=0)]
+    )
+    _compare([solver], batch, [TRANSPORT_RULE._replace(relative=0, absolute=2e-4)])
+
+
+def _check_laplacian(device: Device) -> None:
+    """No resistance may be lower than the true gamma allows, nor so high that it is of no use."""
+    places = np.random.default_rng(0).random((90, 2))
+    for cost in Points(places), Matrix(Points(places, "sqeuclidean").block(*[np.arange(90)] * 2)):
+        batch = _random_batch(cost, (90, 70, 2))
+        found = device.download(find_resistances(batch, 80, device))
+        whole = batch.geometry.whole
+        overlaps = np.cosh(np.ptp(whole[:, None] - whole, axis=2) / 4) ** -2
+        for index in 0, 1, 2:
+            a, bins = Row.of(batch.sources, index)
+            own = overlaps[np.ix_(bins, bins)]
+            roots = np.sqrt(a / (own @ a))
+            gamma = 1 - np.linalg.eigvalsh(roots[:, None] * own * roots)[-2]
+            ratios = found[batch.sources.indptr[index] :][: len(a)] ** 2 * gamma * a * (own @ a)
+            if not (ratios.min() >= 1 and (ratios.max() < 3 or len(a) > 80)):
+                raise WrongResultError("the resistances of the second-order bound differ from the CPU's")
 
 
 def _check_pair(variant: Variant, device: Device) -> None:
@@ -120,9 +163,13 @@ def _check_pair(variant: Variant, device: Device) -> None:
     batch = batch.take(is_chosen | ((batch.source < 2) & (batch.target < 2)))
     if variant.loop == "unbalanced":
         batch = batch._replace(formulation=Unbalanced("sinkhorn", 20 * batch.geometry.reg))
+    if variant.loop == "bounded":
+        geometry = Geometry(batch.geometry.cost, batch.geometry.cost.median())
+        batch = batch._replace(geometry=geometry, formulation=KLBounded(0.5)).take(np.array([0, 5, 6]))
     if variant.loop == "scaling":
         batch = batch._replace(geometry=Geometry(batch.geometry.cost, batch.geometry.reg / 4)).take(slice(6))
-    _compare([BlockPerPairSolver(variant.dtype, device, variant.layout, variant.loop == "scaling", warm=True)], batch)
+    solver = BlockPerPairSolver(variant.dtype, device, variant.layout, variant.loop == "scaling", warm=True)
+    _compare([solver], batch, RULES[:1] if variant.loop == "bounded" else RULES)
 
 
 def _check_points(variant: Variant, device: Device) -> None:
@@ -179,17 +226,19 @@ CHECKS: dict[str, Callable[[Device], None]] = {
     **{name: partial(_check_finish, dtype) for dtype, name in FINISH_BUILDS.items()},
     **{variant.name: partial(_check_points if variant.is_on_points else _check_pair, variant) for variant in VARIANTS},
     **{build.name: partial(_check_dense, build) for build in BUILDS},
-    TENSOR: _check_tensor_cores,
+    **{names[-1]: partial(_check_tensor_cores, method) for method, (_, names) in METHODS.items() if names},
+    LAPLACIAN: _check_laplacian,
 }
 
 
 def _last_resorts(device: Device) -> list[Solver]:
-    return [NewtonSolver(BalancedNewton, device), NewtonSolver(UnbalancedNewton, device), LogDomainSolver(device)]
+    loops = BalancedNewton, UnbalancedNewton, KLBoundedNewton
+    return [*(NewtonSolver(loop, device) for loop in loops), LogDomainSolver(device)]
 
 
-def _compare(solvers: list[Solver], batch: PairBatch) -> None:
+def _compare(solvers: list[Solver], batch: PairBatch, rules: Sequence[StoppingRule] = RULES) -> None:
     """Compare each solver, on the pairs that it accepts, with the CPU's last resort, which needs no compiling."""
-    for stop in RULES:
+    for stop in rules:
         if not any(solver.accepts(batch, stop).any() for solver in solvers):
             continue
         reference = next((solver for solver in _last_resorts(CPU) if solver.accepts(batch, stop).all()), None)

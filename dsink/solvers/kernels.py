@@ -1,4 +1,4 @@
-"""K as an operator on a batch of scalings, which has one pair a row. Both kinds work on any device."""
+"""K as an operator on a batch of scalings, which has one pair a row."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dsink.costs import Cost
-from dsink.devices import CPU, Array, Device
+from dsink.devices import Array, Device
 from dsink.solvers.geometry import Geometry
 from dsink.solvers.stopping import Precision
 
@@ -18,37 +18,36 @@ AXIS_PRODUCT_WORK = 2  # One multiply-add of the small product along an axis.
 
 
 class DenseKernel(NamedTuple):
-    """K as a matrix. Each column's least cost is taken out, so that its largest entry is 1."""
+    """K as a matrix on the host. Each column's least cost is taken out, so that its largest entry is 1."""
 
-    entries: Array
-    weighted: Array  # K * C, entry by entry.
+    entries: np.ndarray
+    weighted: np.ndarray  # K * C, entry by entry.
     shifts: np.ndarray  # The cost that was taken out of each column.
     cost_ranges: np.ndarray  # Of each column.
-    multiply: Callable[..., Array]  # The device's.
 
     @classmethod
     def of(cls, cost: np.ndarray, dtype: Any) -> "DenseKernel":
-        """The kernel of a float64 block of C, on the host. `cuda/dense/kernels.py` builds one on a GPU."""
+        """The kernel of a float64 block of C."""
         shifts = cost.min(axis=0)
         shifts = np.where(np.isfinite(shifts), shifts, 0.0)
         entries = np.exp(shifts - cost)
         entries = np.where(entries < Precision.of(dtype).tiny, 0.0, entries)  # Denormal numbers are slow.
         weighted = entries * np.where(entries > 0, cost, 0.0)
-        return cls(entries.astype(dtype), weighted.astype(dtype), shifts, cost.max(axis=0) - shifts, CPU.multiply)
+        return cls(entries.astype(dtype), weighted.astype(dtype), shifts, cost.max(axis=0) - shifts)
 
     def on_sources(self, which: Array) -> "DenseKernel":
         """The kernel on only some of its source bins."""
         return self._replace(entries=self.entries[which], weighted=self.weighted[which])
 
     def to_targets(self, u: Array) -> Array:
-        return self.multiply(u, self.entries)
+        return u @ self.entries
 
     def to_sources(self, v: Array) -> Array:
-        return self.multiply(v, self.entries.T)
+        return v @ self.entries.T
 
     def costs_to_targets(self, u: Array) -> Array:
         """The product with K * C. Times v, it adds up to the transport cost."""
-        return self.multiply(u, self.weighted)
+        return u @ self.weighted
 
 
 class SeparableKernel(NamedTuple):

@@ -13,7 +13,7 @@ from dsink.solvers.base import PairBatch, Solver, never_cancelled
 from dsink.solvers.stopping import StoppingRule
 
 # A small sample times the launches and not the products, so it is as large as these two limits allow.
-SAMPLE_ENTRIES = 2**24  # This limits the number of its pairs times the number of bins.
+SAMPLE_ENTRIES = 2**25  # This limits the number of its pairs times the mean support of a source.
 SAMPLE_SHARE = 1 / 64  # Of the pairs that the batch's rows have.
 MIN_PAIRS_PER_PROCESSOR = 8
 MAX_ITER = 100  # This keeps a race short where pairs converge slowly.
@@ -21,11 +21,6 @@ MAX_ITER = 100  # This keeps a race short where pairs converge slowly.
 Name = TypeVar("Name")
 
 logger = logging.getLogger(__name__)
-
-
-def wins_race(solver: Solver, rival: Solver, batch: PairBatch, stop: StoppingRule, device: Device) -> bool:
-    """Whether `solver` takes less time than `rival` on a sample of the pairs of the batch's rows."""
-    return winner({True: solver, False: rival}, batch, stop, device)
 
 
 def winner(entrants: Mapping[Name, Solver], batch: PairBatch, stop: StoppingRule, device: Device) -> Name:
@@ -48,10 +43,21 @@ def _sample(batch: PairBatch, least: int) -> PairBatch:
     """The first sources against the last targets. It is square, so that warm starts repay their set-up as in a job."""
     sources = batch.sources.shape[0]
     targets = batch.targets.shape[0]
-    count = max(min(SAMPLE_ENTRIES // batch.geometry.cost.bins, int(SAMPLE_SHARE * sources * targets)), least)
+    most = min(SAMPLE_ENTRIES * sources // batch.sources.nnz, int(SAMPLE_SHARE * sources * targets))
+    count = max(most, least)
     height = min(math.isqrt(count), sources)
-    source, target = np.divmod(np.arange(count), -(-count // height))
-    return batch._replace(source=source, target=targets - 1 - target % targets, offset=np.zeros(count))
+    width = -(-count // height)
+    source, target = np.divmod(np.arange(count), width)
+    last_targets = batch.targets[-min(width, targets) :]
+    return PairBatch(
+        batch.geometry,
+        batch.formulation,
+        batch.sources[:height],
+        last_targets,
+        source,
+        target % targets,
+        np.zeros(count),
+    )
 
 
 def _seconds(solver: Solver, batch: PairBatch, stop: StoppingRule) -> float:

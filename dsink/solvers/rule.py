@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dsink.problem.formulation import Balanced, Unbalanced
+from dsink.problem.formulation import Balanced, KLBounded, Unbalanced
+from dsink.solvers.acceleration.scale_search import ROUND_SHARE
 from dsink.solvers.acceleration.scaling import STEP_MARGINAL_ERROR, STEP_TOLERANCE
 from dsink.solvers.acceleration.summaries import COARSE_MARGINAL_ERROR, COARSE_MAX_ITER
 from dsink.solvers.base import PairBatch
@@ -25,13 +26,15 @@ class Rule(NamedTuple):
     penalty: Penalty
     exponent: float  # The plain step is -exponent * log(s).
     step_precision: Precision  # It has the limit of f, and the rounding of the dual.
+    max_kl: float = np.inf  # This is `alpha`.
 
     @classmethod
     def of(cls, batch: PairBatch, stop: StoppingRule, dtype: Any, patience: int = PATIENCE) -> "Rule":
         precision = Precision.of(dtype)
         max_cost = batch.geometry.cost.ceiling() / batch.geometry.reg
         if not isinstance(batch.formulation, Unbalanced):
-            return cls(stop, precision, patience, max_cost, False, Penalty(np.inf, False), 1.0, precision)
+            max_kl = batch.formulation.alpha if isinstance(batch.formulation, KLBounded) else np.inf
+            return cls(stop, precision, patience, max_cost, False, Penalty(np.inf, False), 1.0, precision, max_kl)
         penalty = Penalty.of(batch)
         r = penalty.rho_over_reg
         # The source's marginal has exp(-f / r) in it, and the dual has r times a logarithm.
@@ -45,6 +48,13 @@ class Rule(NamedTuple):
         """
         error = STEP_TOLERANCE * self.stop.absolute / max(self.max_cost, 1.0)
         return self._with_marginal_error(float(np.clip(error, 4 * self.precision.rounding, STEP_MARGINAL_ERROR)))
+
+    def for_search_rounds(self) -> "Rule":
+        """The rule that ends each round of the search for a pair's scale, under `alpha`."""
+        stop = self.stop
+        return self._replace(
+            stop=stop._replace(relative=ROUND_SHARE * stop.relative, absolute=ROUND_SHARE * stop.absolute)
+        )
 
     def for_summaries(self) -> "Rule":
         """The rule that ends the solving of a pair's summaries, for its coarse start."""

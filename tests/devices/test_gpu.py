@@ -55,7 +55,7 @@ def test_batches_follow_the_free_memory(digits, expected, monkeypatch):
         machine = Machine(memory=memory)
         np.testing.assert_allclose(solve_all(evaluator_on(machine), digits[:14])[0], expected, rtol=1e-3)
         assert machine.cards[0].refusals == 0
-        largest.append(max(blocks for _, blocks, _, _ in machine.launches))
+        largest.append(max(blocks for name, blocks, _, _ in machine.launches if name == "start_pairs"))
     assert largest[0] < largest[1] < 14**2
 
 

@@ -57,6 +57,7 @@ class Cublas(SimpleNamespace):
         self.machine.products.append((is_coarse, count * m * n * k))
         with np.errstate(all="ignore"):
             product = alpha * (self.product(self.to_tf32(a), self.to_tf32(b)) if is_coarse else self.product(a, b))
+            product *= np.float32(1 - is_coarse * k * 2**-25)  # Tensor cores round each sum towards zero.
             c[...] = product + beta * c if beta else product
 
     def _matrices(self, pointer, kind, leading, stride, count, rows, columns, is_transposed):

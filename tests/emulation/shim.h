@@ -11,6 +11,7 @@
 #include <string>
 #include <type_traits>
 #include <utility>
+#include <vector>
 #if defined(__SSE__)
 #include <xmmintrin.h>
 #endif
@@ -185,6 +186,20 @@ inline void add_tile_product(const float (&left)[4], const float (&right)[2], fl
         memcpy(&total, &bits, sizeof(bits));
         sums[entry] = float(total);
     }
+}
+
+// cp.async. What a copy will overwrite is NaN until its thread has waited for it.
+static std::vector<std::pair<float*, const float*>> pending_copies[shim::MOST];
+
+inline void copy_later(float* to, const float* from) {
+    if (size_t(to) % 16 || size_t(from) % 16) shim::trapped = true;
+    memset(to, 0xff, 16);
+    pending_copies[threadIdx.x].push_back({to, from});
+}
+
+inline void finish_copies() {
+    for (auto [to, from] : pending_copies[threadIdx.x]) memcpy(to, from, 16);
+    pending_copies[threadIdx.x].clear();
 }
 
 [[noreturn]] inline void __trap() {

@@ -78,7 +78,8 @@ def test_the_solver_follows_the_supports_and_needs_no_fallback(side, filled, met
         ({"iterations": 3}, "cpu.slab/float32"),
         ({"unbalanced": 1.0}, "cpu.slab/float32"),
         ({"unbalanced": 1e6}, "cpu.slab/float64"),
-        ({"alpha": 0.5}, "newton.kl_bounded/float64"),
+        ({"alpha": 0.5}, "cpu.bounded/float32"),
+        ({"alpha": 1e-3}, "newton.kl_bounded/float64"),
         ({"alpha": 0}, "exact.independence/float64"),
         ({"value": "emd"}, "exact.simplex/float64"),
     ],
@@ -139,7 +140,7 @@ def test_a_large_pair_that_only_ran_out_of_iterations_can_be_retried(digits, mon
     monkeypatch.setattr("dsink.solvers.newton.solver.MAX_PLAN_ENTRIES", 10)
     for max_iter, flag in ((2, Flag.NOT_CONVERGED), (10_000, Flag.OK)):
         assert solve_pairs(make_evaluator(Grid((8, 8)), max_iter=max_iter), digits[:1], digits[1:2]).flags == flag
-    assert solve_pairs(make_evaluator(Grid((8, 8)), alpha=1.0), digits[:1], digits[1:2]).flags == Flag.TOO_LARGE
+    assert solve_pairs(make_evaluator(Grid((8, 8)), alpha=9.0), digits[:1], digits[1:2]).flags == Flag.TOO_LARGE
 
 
 def test_a_job_with_alpha_refuses_pairs_that_are_too_large(digits, monkeypatch):

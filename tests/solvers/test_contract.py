@@ -17,9 +17,11 @@ from dsink import Grid, Points
 from dsink.costs import Matrix, SamplePoints
 from dsink.devices import CPU
 from dsink.problem.flags import Flag
+from dsink.solvers.acceleration.scale_search import suits_scale_search
 from dsink.solvers.array.log_domain import LogDomainSolver
 from dsink.solvers.base import never_cancelled
 from dsink.solvers.cpu.batched import BatchedSolver
+from dsink.solvers.cpu.bounded import BoundedSolver
 from dsink.solvers.cpu.epsilon_scaling import EpsilonScalingSolver, LogGridSolver
 from dsink.solvers.cpu.grid import GridSolver
 from dsink.solvers.cpu.points import PointSolver
@@ -78,13 +80,18 @@ SOLVERS = {
     "points": Entry(lambda dtype, _: PointSolver(dtype), "balanced fixed unbalanced", cost=SAMPLES),
     "points_scaling": Entry(lambda dtype, _: PointSolver(dtype, scaling=True), "balanced unbalanced", cost=SAMPLES),
     "batched": Entry(lambda dtype, _: BatchedSolver(dtype), "balanced"),
-    "dense": Entry(DenseSolver, "balanced fixed unbalanced", "card"),
+    "bounded": Entry(lambda dtype, _: BoundedSolver(dtype), "kl_bounded"),
+    "dense": Entry(DenseSolver, "balanced unbalanced", "card"),
     "dense_tf32_warm": Entry(
-        partial(DenseSolver, tensor_cores=True, warm=True), "balanced fixed unbalanced", "card", "float32"
+        partial(DenseSolver, method="coarse", warm=True), "balanced unbalanced", "card", "float32"
     ),
-    "block_per_pair": Entry(BlockPerPairSolver, "balanced fixed unbalanced", "card"),
-    "block_warm": Entry(partial(BlockPerPairSolver, warm=True), "balanced fixed unbalanced", "card", "float32"),
-    "block_grid": Entry(partial(BlockPerPairSolver, layout="grid"), "balanced unbalanced", "card", cost=GRID),
+    "trimmed_tf32": Entry(partial(DenseSolver, method="trimmed"), "balanced unbalanced", "card", "float32"),
+    "fused_tf32": Entry(partial(DenseSolver, method="fused"), "balanced", "card", "float32"),
+    "block_per_pair": Entry(BlockPerPairSolver, "balanced fixed unbalanced kl_bounded", "card"),
+    "block_warm": Entry(
+        partial(BlockPerPairSolver, warm=True), "balanced fixed unbalanced kl_bounded", "card", "float32"
+    ),
+    "block_grid": Entry(partial(BlockPerPairSolver, layout="grid"), "balanced fixed unbalanced", "card", cost=GRID),
     "block_tensor_grid": Entry(
         partial(BlockPerPairSolver, layout="tensor_grid"), "balanced unbalanced", "card", "float32", GRID
     ),
@@ -147,6 +154,9 @@ class Run:
             source, target = np.indices((2, len(rows))).reshape(2, -1)
         sparse_rows = weights(self.rows, self.evaluator.spec)
         self.batch = self.evaluator.batch(sparse_rows, sparse_rows, np.array(source), np.array(target))
+        if job == "kl_bounded" and not name.startswith("newton"):
+            suited = suits_scale_search(self.batch)
+            self.batch = self.batch.take(suited) if suited.any() else self.batch
 
     def solve(self, check_cancelled=never_cancelled, potentials=False, **changes):
         stop = self.evaluator.stop._replace(**{"max_iter": 300} | changes)

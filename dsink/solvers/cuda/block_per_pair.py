@@ -11,12 +11,14 @@ from typing import Any
 import numpy as np
 
 from dsink.devices import Array, Device, Gpu
-from dsink.problem.formulation import Unbalanced
+from dsink.problem.formulation import KLBounded, Unbalanced
 from dsink.problem.settings import Dtype
 from dsink.solvers.acceleration.preconditioner import MAX_TERMS
+from dsink.solvers.acceleration.scale_search import suits_scale_search
 from dsink.solvers.acceleration.warm_start import MAX_SETUP_SHARE, WarmStart, mean_row, rule_for_terms, target_ranks
 from dsink.solvers.base import CheckCancelled, PairBatch, Solution
 from dsink.solvers.cuda.finish import finish_rectangle
+from dsink.solvers.cuda.laplacian import resistances_for
 from dsink.solvers.cuda.pair.launches import (
     Potentials,
     Queued,
@@ -66,6 +68,8 @@ class BlockPerPairSolver:
         if not self._suits(batch, stop):
             return np.zeros(batch.size, bool)
         fits = self._can_take(batch, stop, *batch.support_sizes())
+        if isinstance(batch.formulation, KLBounded):
+            fits &= suits_scale_search(batch)
         return fits & batch.fits_dense_kernel() if self.layout == "matrix" else fits
 
     def accepts_rectangle(self, batch: RectangleBatch, stop: StoppingRule) -> bool:
@@ -80,7 +84,7 @@ class BlockPerPairSolver:
     def solve(
         self, batch: PairBatch, stop: StoppingRule, check_cancelled: CheckCancelled, *, potentials: bool = False
     ) -> Solution:
-        solution = Solution.unsolved(batch, potentials and not stop.fixed_iterations)
+        solution = Solution.unsolved(batch, potentials and self._variant(batch, stop).loop not in ("fixed", "bounded"))
         for which, layout in layouts_of(self._variant(batch, stop), batch, self.device):
             pairs = batch.take(which)
             wanted = Potentials.for_solution(solution, pairs)
@@ -107,14 +111,17 @@ class BlockPerPairSolver:
         loop: Loop = "scaling" if self.by_scaling else "balanced"
         if isinstance(batch.formulation, Unbalanced):
             loop = "unbalanced"
+        if isinstance(batch.formulation, KLBounded):
+            loop = "bounded"
         if stop.fixed_iterations:
             loop = "fixed"
         return Variant(self.layout, loop, self.dtype)
 
     def _suits(self, batch: PairBatch, stop: StoppingRule) -> bool:
         variant = self._variant(batch, stop)
+        is_bounded = variant.loop == "bounded"
         return (
-            suits_pair_loop(batch, self.dtype)
+            (bool(suits_scale_search(batch).any()) if is_bounded else suits_pair_loop(batch, self.dtype))
             and variant in VARIANTS
             and self.by_scaling == (variant.loop == "scaling")
             and variant.suits(batch.geometry.cost, self.device)
@@ -152,7 +159,9 @@ class BlockPerPairSolver:
             launches.append(self._queue_terms(layout, batch, target, stop))
             start = Start(launches[0].potentials, int(target[0]), *basis)
             length = max(length, MIN_WARM_RUN)
-        launches.append(queue(variant, device, layout, batch, make_runs(length, ranks), stop, start, potentials))
+        runs = make_runs(length, ranks)
+        resistances = resistances_for(batch, pair_count, stop, device) if variant.has_second_order else None
+        launches.append(queue(variant, device, layout, batch, runs, stop, start, potentials, resistances))
         return launches
 
     def _run_length(self, pair_count: int) -> int:

@@ -13,15 +13,19 @@ from dsink.solvers.rule import Rule
 from dsink.solvers.stopping import (
     COST_TO_DUAL_RATIO,
     FAILED,
+    MAX_SECOND_ORDER_UNDERFLOW,
     MAX_UNDERFLOW_MASS,
     READY,
     RUNNING,
+    SOLVED,
     StoppingRule,
 )
 
 # The names of the .cu files. `Device.kernels` and the variable DSINK_SKIP_KERNELS use them too.
 PAIR = "pair"
 DENSE = "dense"
+FUSED = "fused"
+LAPLACIAN = "laplacian"
 SEARCH = "search"
 ARRAYS = "arrays"  # This stands for the kernels that CuPy compiles for its own array operations.
 
@@ -59,10 +63,12 @@ def options_for(dtype: Any, **constants: float | str) -> tuple[str, ...]:
         "HISTORY": HISTORY,
         "RIDGE": RIDGE,
         "MAX_UNDERFLOW_MASS": MAX_UNDERFLOW_MASS,
+        "MAX_SECOND_ORDER_UNDERFLOW": MAX_SECOND_ORDER_UNDERFLOW,
         "COST_TO_DUAL_RATIO": COST_TO_DUAL_RATIO,
         "RUNNING": RUNNING,
         "READY": READY,
         "FAILED": FAILED,
+        "SOLVED": SOLVED,
     }
     return ("-std=c++17", *(f"-D{name}={value}" for name, value in (defined | constants).items()))
 
@@ -89,6 +95,7 @@ def rule_numbers(rule: Rule, dtype: Any) -> np.ndarray:
         rule.max_cost,
         *rule.penalty,
         rule.exponent,
+        rule.max_kl,
     )
     return np.minimum(numbers, np.finfo(dtype).max)
 

@@ -2,18 +2,15 @@
 //
 // Only as many blocks are launched as the card holds at once, so each can have scratch of its own. They take runs from
 // a queue until none is left. The file is built for one KERNEL and at most one of UNBALANCED, SCALING and FIXED.
+// BOUNDED is a kind of SCALING.
 
+#include "pair/bounded.cuh"
 #include "pair/grid_kernel.cuh"
 #include "pair/log_grid_kernel.cuh"
 #include "pair/loops.cuh"
 #include "pair/matrix_kernel.cuh"
 #include "pair/point_kernel.cuh"
 #include "pair/strip_kernel.cuh"
-
-// A source, and the part of the list of targets that it meets. runs.py explains the fields.
-struct Run {
-    int source, first, end, least_target, output;
-};
 
 static_assert(Block::BYTES + Modes::BYTES == FIXED_SHARED_BYTES, "the host must know what comes before the arena");
 
@@ -29,7 +26,8 @@ solve_pairs(const real* __restrict__ given_rules, int max_iter, const real* __re
             const int* __restrict__ source_bins, const real* __restrict__ source_masses,
             const double* __restrict__ source_totals, const index_t* __restrict__ target_starts,
             const int* __restrict__ target_bins, const real* __restrict__ target_masses,
-            const double* __restrict__ target_totals, const int* __restrict__ given_runs, int run_count,
+            const double* __restrict__ target_totals, const real* __restrict__ resistances, int has_resistances,
+            const int* __restrict__ given_runs, int run_count,
             const real* __restrict__ run_offsets, const int* __restrict__ listed_targets,
             const int* __restrict__ listed_outputs, const real* __restrict__ listed_offsets,
             const real* __restrict__ terms, int has_terms, const real* __restrict__ basis, int has_basis, index_t width,
@@ -52,7 +50,9 @@ solve_pairs(const real* __restrict__ given_rules, int max_iter, const real* __re
         Arena arena = {FIXED_SHARED_BYTES / 16, shared_bytes / 16, scratch_bytes / 16, own_scratch};
         const State& state = kernel.make_state(arena, source);
         kernel.place_source(state, source);
-        PairLoop<KERNEL> loop = {block, kernel, state, runs_taken};
+        const real* own_resistances = SECOND_ORDER && has_resistances ? resistances + source_starts[run.source] : nullptr;
+        PairLoop<KERNEL> loop = {block, kernel, state, runs_taken, own_resistances};
+        real scale = real(FIRST_SCALE);
         bool has_modes = false;
         bool last_was_solved = false;
 
@@ -60,13 +60,15 @@ solve_pairs(const real* __restrict__ given_rules, int max_iter, const real* __re
         for (int k = run.first; k < run.end; ++k) {
             const int target_row = listed_targets[k];
             const index_t output = run.output + listed_outputs[k];
-            Outcome outcome = {READY, 0, 0};
+            Outcome outcome = {SOLVED, 0, 0};
             if (target_row >= run.least_target) {
                 const Row target(targets, target_row);
                 const PairTerms pair_terms = {run_offsets[number] + listed_offsets[k], source_totals + run.source,
                                               target_totals + target_row};
                 kernel.allocate(arena, state, target);
-                if constexpr (ABSORBS) {
+                if constexpr (BOUNDED) {
+                    outcome = search_scale(loop, scale, target, pair_terms, rules, max_iter);
+                } else if constexpr (ABSORBS) {
                     const bool has_start = POINTS && has_terms;
                     const real* g = width ? terms + output * width : nullptr;
                     if (has_start) loop.absorb_start(Row(targets, first_target + target_row), g, rule);
@@ -81,8 +83,7 @@ solve_pairs(const real* __restrict__ given_rules, int max_iter, const real* __re
                     outcome = loop.converge(pair, pair_terms, rule, max_iter);
                 }
                 if (outcome.status == CANCELLED) return;
-                last_was_solved = outcome.status == READY;
-                loop.lower_ratio();
+                last_was_solved = outcome.status == SOLVED;
 
                 if (!FIXED && potentials_width) {
                     __syncthreads();

@@ -18,7 +18,7 @@ constexpr int TILE_SIDE = 8;  // The number of a tile's columns, and of the term
 INLINE int group() { return lane() / 4; }
 INLINE int member() { return lane() % 4; }
 
-// The CPU emulation has its own versions of these two instructions.
+// The CPU emulation has its own versions of these instructions.
 #ifdef __CUDA_ARCH__
 
 // The nearest number with 11 significant bits.
@@ -36,6 +36,14 @@ INLINE void add_tile_product(const float (&left)[4], const float (&right)[2], fl
         : "r"(__float_as_uint(left[0])), "r"(__float_as_uint(left[1])), "r"(__float_as_uint(left[2])),
           "r"(__float_as_uint(left[3])), "r"(__float_as_uint(right[0])), "r"(__float_as_uint(right[1])));
 }
+
+// Begin to copy 16 bytes from global memory to shared memory, without passing through registers.
+INLINE void copy_later(float* to, const float* from) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(unsigned(__cvta_generic_to_shared(to))), "l"(from) : "memory");
+}
+
+// Wait for this thread's copies. Other threads see them only after a barrier.
+INLINE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 #endif
 

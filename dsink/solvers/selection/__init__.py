@@ -1,16 +1,20 @@
 """Which solvers a batch goes to, and in what order."""
 
+from collections.abc import Iterator
+
 from dsink.devices import CPU, Device
-from dsink.problem.formulation import Balanced, Independent, Unbalanced
+from dsink.problem.formulation import Balanced, Independent, KLBounded, Unbalanced
 from dsink.problem.settings import Dtype
 from dsink.problem.spec import DistanceSpec
-from dsink.solvers.base import PairBatch
+from dsink.solvers.base import PairBatch, Solver
+from dsink.solvers.cpu.bounded import BoundedSolver
+from dsink.solvers.cuda.block_per_pair import BlockPerPairSolver
 from dsink.solvers.cuda.launch import ARRAYS
 from dsink.solvers.exact.independence import IndependenceSolver
 from dsink.solvers.rectangle import RectangleBatch, RectangleSolver
 from dsink.solvers.selection.attempts import Attempt, Method, last_resort
 from dsink.solvers.selection.cpu import cpu_attempts, fastest_on_cpu
-from dsink.solvers.selection.gpu import block_solver, cpu_attempts_after_gpu, fastest_on_gpu, gpu_attempts
+from dsink.solvers.selection.gpu import cpu_attempts_after_gpu, fastest_on_gpu, gpu_attempts, histogram_solver
 from dsink.solvers.stopping import Precision, StoppingRule
 
 __all__ = ["Attempt", "Method", "last_resort", "rectangle_solver", "select_solvers"]
@@ -23,11 +27,14 @@ def select_solvers(
 
     A GPU's attempts are followed by the CPU's, so that no pair is flagged there which a CPU would solve.
     """
-    if not isinstance(batch.formulation, Balanced | Unbalanced):
-        return [(last_resort(spec, device if ARRAYS in device.kernels else CPU),)]
     dtypes = _dtypes(spec, stop)
+    if not isinstance(batch.formulation, Balanced | Unbalanced):
+        fast: list[Attempt] = []
+        if isinstance(batch.formulation, KLBounded) and method != "last_resort":
+            fast = [(BoundedSolver(dtypes[0]) if device.is_host else BlockPerPairSolver(dtypes[0], device),)]
+        return [*fast, _last_on(device, spec)]
     if not device.is_host:
-        method = method or fastest_on_gpu(batch, device, stop, dtypes[0])
+        method = method or fastest_on_gpu(batch, batch.size, device, stop, dtypes[0])
         return [*gpu_attempts(spec, device, batch, stop, method, dtypes), *cpu_attempts_after_gpu(spec, batch)]
     return cpu_attempts(spec, method or fastest_on_cpu(batch), dtypes)
 
@@ -41,9 +48,14 @@ def rectangle_solver(
     if device.is_host or not isinstance(spec.formulation, Balanced | Unbalanced):
         return None
     dtype = _dtypes(spec, stop)[0]
-    method = method or fastest_on_gpu(batch.corner, device, stop, dtype)
-    solver = block_solver(method, dtype, device)
+    method = method or fastest_on_gpu(batch.corner, batch.rectangle.size, device, stop, dtype)
+    solver = histogram_solver(method, dtype, device)
     return solver if solver and solver.accepts_rectangle(batch, stop) else None
+
+
+def _last_on(device: Device, spec: DistanceSpec) -> Iterator[Solver]:
+    """It is a generator, so that a card's array operations are tested only once a pair needs them."""
+    yield last_resort(spec, device if ARRAYS in device.kernels else CPU)
 
 
 def _dtypes(spec: DistanceSpec, stop: StoppingRule) -> list[Dtype]:

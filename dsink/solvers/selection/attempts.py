@@ -22,8 +22,9 @@ Attempt = Iterable[Solver]
 
 # The ways to begin a balanced batch. "last_resort" skips every faster solver.
 Method = Literal[
-    "slab", "slab_x4", "grid", "tensor_grid", "points", "point_strips", "batched", "block_per_pair", "last_resort"
-]
+    "slab", "slab_x4", "grid", "tensor_grid", "points", "point_strips", "batched", "block_per_pair", "dense_tf32",
+    "trimmed_tf32", "fused_tf32", "last_resort",
+]  # fmt: skip
 
 
 def last_resort(spec: DistanceSpec, device: Device) -> PlanSolver:

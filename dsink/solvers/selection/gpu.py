@@ -1,7 +1,7 @@
 """The choice of solvers on a GPU. Where two may be the faster, they are timed on the job's own rows."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -13,13 +13,14 @@ from dsink.problem.settings import Dtype
 from dsink.problem.spec import DistanceSpec
 from dsink.solvers.base import PairBatch, Solver
 from dsink.solvers.cuda.block_per_pair import BlockPerPairSolver
-from dsink.solvers.cuda.dense.launch import TENSOR
+from dsink.solvers.cuda.dense.products import MAX_FUSED_PLACES
 from dsink.solvers.cuda.dense.solver import DenseSolver
+from dsink.solvers.cuda.dense.stage import ProductMethod
 from dsink.solvers.cuda.launch import ARRAYS
 from dsink.solvers.cuda.pair.variants import LayoutName
 from dsink.solvers.cuda.points import CudaPointSolver
 from dsink.solvers.kernels import SeparableKernel
-from dsink.solvers.race import least_sample, winner, wins_race
+from dsink.solvers.race import least_sample, winner
 from dsink.solvers.selection.attempts import Attempt, Method, last_resort
 from dsink.solvers.selection.cpu import cpu_attempts
 from dsink.solvers.stopping import StoppingRule
@@ -35,12 +36,23 @@ MAX_BLOCK_GRID_BINS = 2**16  # A larger grid is too much work for one multiproce
 # Tensor cores save too little on smaller rows, or on fewer pairs, to be worth timing.
 MIN_TENSOR_PLAN_ENTRIES = 2**16
 MIN_TENSOR_PAIRS = 512
+MIN_TENSOR_FILLED_SHARE = 1 / 16  # Targets that fill less of the bins than this, as documents do, share too few.
+MIN_SHARED_FILLED_SHARE = 1 / 3  # Sources that fill more than this may share one K,
+MAX_TRIMMED_SHARE = 0.8  # and those that fill less than this may gain from their own rows of it.
+MIN_PAIRS_PER_SOURCE = 32  # Those rows need this many pairs for each row of the sources,
+MIN_TRIMMED_PAIRS = 2**22  # and the rows need this many pairs in all for a race to time more than the launches.
 
 # Strips would leave most threads idle on smaller samples, and no card has the shared memory for larger ones.
 MIN_STRIP_POINTS = 256
 MAX_STRIP_POINTS = 4096
 
 BLOCK_LAYOUTS: dict[Method, LayoutName] = {"block_per_pair": "matrix", "grid": "grid", "tensor_grid": "tensor_grid"}
+DENSE_METHODS: dict[Method, ProductMethod] = {
+    "batched": "fine",
+    "dense_tf32": "coarse",
+    "trimmed_tf32": "trimmed",
+    "fused_tf32": "fused",
+}
 
 
 def gpu_attempts(
@@ -57,39 +69,29 @@ def gpu_attempts(
     scaling: list[Attempt] = [(log_grid,)]
     if not _is_faster_by_axes(batch):
         scaling = [(BlockPerPairSolver(dtype, device, by_scaling=True), log_grid) for dtype in dtypes]
-    return [*(_fast_on_gpu(method, dtype, device, batch, stop) for dtype in dtypes), *scaling, last]
+    on_tensor_cores: list[Attempt] = []
+    if DENSE_METHODS.get(method, "fine") != "fine":
+        on_tensor_cores = [(DenseSolver(dtypes[0], device, DENSE_METHODS[method]),)]
+        method = _plain_method(batch, device)
+    return [*on_tensor_cores, *(_fast_on_gpu(method, dtype, device, batch) for dtype in dtypes), *scaling, last]
 
 
-def block_solver(method: Method, dtype: Dtype, device: Device) -> BlockPerPairSolver | None:
-    """The solver of a method that gives each pair of histograms a block. Tensor cores take only float32."""
+def histogram_solver(method: Method, dtype: Dtype, device: Device) -> BlockPerPairSolver | DenseSolver | None:
+    """The solver of a method for histograms. A grid in float64 has no use for tensor cores."""
+    if method in DENSE_METHODS:
+        return DenseSolver(dtype, device, DENSE_METHODS[method])
     if method == "tensor_grid" and dtype != "float32":
         method = "grid"
     return BlockPerPairSolver(dtype, device, BLOCK_LAYOUTS[method]) if method in BLOCK_LAYOUTS else None
 
 
-def _fast_on_gpu(
-    method: Method, dtype: Dtype, device: Device, batch: PairBatch, stop: StoppingRule
-) -> Iterator[Solver]:
-    """The solver of a method, and after it those for the pairs that it does not accept."""
-    if method != "batched":
-        yield block_solver(method, dtype, device) or BlockPerPairSolver(dtype, device)
-    dense = _dense_solver(dtype, device, batch, stop)
-    yield dense
-    if method == "batched" and not dense.is_trusted(batch):
+def _fast_on_gpu(method: Method, dtype: Dtype, device: Device, batch: PairBatch) -> Iterator[Solver]:
+    """The solver of a method, and after it one of the other kind, for the pairs that it does not accept."""
+    yield histogram_solver(method, dtype, device) or BlockPerPairSolver(dtype, device)
+    if method == "batched":
         yield BlockPerPairSolver(dtype, device, "grid" if _is_faster_by_axes(batch) else "matrix")
-
-
-def _dense_solver(dtype: Dtype, device: Device, batch: PairBatch, stop: StoppingRule) -> DenseSolver:
-    """It uses tensor cores only if they pass their self-test, and then make this job's pairs faster on this card."""
-    plain = DenseSolver(dtype, device)
-    n, m = _mean_sizes(batch)
-    is_large = n * m >= MIN_TENSOR_PLAN_ENTRIES and batch.size >= MIN_TENSOR_PAIRS and not _is_faster_by_axes(batch)
-    is_suited = is_large and dtype == "float32" and not stop.fixed_iterations
-    if not (is_suited and plain.accepts(batch.take(slice(1)), stop).all() and TENSOR in device.kernels):
-        return plain
-    on_tensor_cores = DenseSolver(dtype, device, tensor_cores=True)
-    race = partial(wins_race, on_tensor_cores, plain, batch, stop, device)
-    return on_tensor_cores if device.cached(batch.geometry, ("faster on tensor cores", stop), race) else plain
+    else:
+        yield DenseSolver(dtype, device)
 
 
 def _if_arrays_work(device: Device, solver: Solver) -> Iterator[Solver]:
@@ -103,29 +105,50 @@ def cpu_attempts_after_gpu(spec: DistanceSpec, batch: PairBatch) -> list[Attempt
     return cpu_attempts(spec, "points" if isinstance(spec.cost, SamplePoints) else method, ["float64"])
 
 
-def fastest_on_gpu(batch: PairBatch, device: Device, stop: StoppingRule, dtype: Dtype) -> Method:
-    """The method that suits the batch's rows, whichever of their pairs it has.
+def fastest_on_gpu(batch: PairBatch, pair_count: int, device: Device, stop: StoppingRule, dtype: Dtype) -> Method:
+    """The method that suits the batch's rows, if this many of their pairs are to be solved.
 
-    A block for each pair suits rows so sparse that a batch's products would mostly multiply zeros. The methods
-    for a grid, and those for large clouds, are timed once for a job.
+    The methods for a grid, those for large clouds and those on tensor cores are timed once for a job.
     """
     cost = batch.geometry.cost
     if isinstance(cost, SamplePoints):
         return _fastest_on_clouds(cost.origin or cost, batch, device, stop, dtype)
-    if _is_faster_by_axes(batch):
-        if cost.bins > MAX_BLOCK_GRID_BINS:
-            return "batched"
-        on_grid: dict[Method, Solver] = {
-            "grid": BlockPerPairSolver(dtype, device, "grid"),
-            "tensor_grid": BlockPerPairSolver(dtype, device, "tensor_grid"),
-            "batched": DenseSolver(dtype, device),
-        }
-        return _fastest_of(on_grid, batch.geometry, batch, stop, device) or "batched"
+    methods: list[Method]
+    if not _is_faster_by_axes(batch):
+        methods = [_plain_method(batch, device), *_tensor_methods(batch, pair_count)]
+    elif cost.bins <= MAX_BLOCK_GRID_BINS:
+        methods = ["grid", "tensor_grid", "batched"] if dtype == "float32" else ["grid", "batched"]
+    else:
+        methods = ["batched"]
+    if len(methods) == 1:
+        return methods[0]
+    solvers = {method: solver for method in methods if (solver := histogram_solver(method, dtype, device))}
+    return _fastest_of(solvers, batch.geometry, batch, stop, device) or methods[0]
+
+
+def _plain_method(batch: PairBatch, device: Device) -> Method:
+    """A block for each pair suits rows so sparse that a batch's float32 products would mostly multiply zeros."""
     n, m = _mean_sizes(batch)
     targets = batch.targets
     filled_share = m / device.cached(targets, "bins in use", lambda: np.count_nonzero(np.bincount(targets.indices)))
     most = BLOCK_FILLED_SHARE if n * m <= NEAR_PLAN_ENTRIES else STREAMED_FILLED_SHARE
     return "block_per_pair" if filled_share < most or n * m <= SMALL_PLAN_ENTRIES else "batched"
+
+
+def _tensor_methods(batch: PairBatch, pair_count: int) -> Iterator[Method]:
+    """The methods on tensor cores that may beat the plain one."""
+    n, m = _mean_sizes(batch)
+    bins = batch.geometry.cost.bins
+    if n * m <= SMALL_PLAN_ENTRIES or m < MIN_TENSOR_FILLED_SHARE * bins or batch.geometry.cost.is_separable:
+        return
+    if n >= MIN_SHARED_FILLED_SHARE * bins and n * m >= MIN_TENSOR_PLAN_ENTRIES and pair_count >= MIN_TENSOR_PAIRS:
+        yield "dense_tf32"
+    sources = batch.sources.shape[0]
+    if pair_count >= MIN_PAIRS_PER_SOURCE * sources and sources * batch.targets.shape[0] >= MIN_TRIMMED_PAIRS:
+        if n <= MAX_TRIMMED_SHARE * bins:
+            yield "trimmed_tf32"
+        if n <= MAX_FUSED_PLACES:
+            yield "fused_tf32"
 
 
 def _fastest_on_clouds(job: object, batch: PairBatch, device: Device, stop: StoppingRule, dtype: Dtype) -> Method:
@@ -147,7 +170,7 @@ def _fastest_on_clouds(job: object, batch: PairBatch, device: Device, stop: Stop
 
 
 def _fastest_of(
-    solvers: dict[Method, Solver], owner: object, batch: PairBatch, stop: StoppingRule, device: Device
+    solvers: Mapping[Method, Solver], owner: object, batch: PairBatch, stop: StoppingRule, device: Device
 ) -> Method | None:
     """Which of the solvers that can take the batch is the fastest. The answer is kept for as long as `owner` lives."""
     able = {method: solver for method, solver in solvers.items() if solver.accepts(batch.take(slice(1)), stop).all()}

@@ -334,7 +334,7 @@ def test_a_race_takes_a_square_sample_that_grows_with_the_job(rows, sources, pai
     given = sparse.csr_array(np.ones((rows, 64)))
     sample = race._sample(evaluator.batch(given, given, [0], [0]), least=100)
     assert sample.size == pairs and len(set(sample.source)) == sources and (np.diff(sample.source) >= 0).all()
-    assert sample.target.min() == max(rows - pairs // sources, 0) and sample.target.max() == rows - 1
+    assert sample.targets.shape[0] == len(set(sample.target)) == min(pairs // sources, rows)
 
 
 @needs_compiler

@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 
 from dsink.costs import on_device
-from dsink.solvers.cuda import finish, search
+from dsink.solvers.cuda import finish, laplacian, search
 from dsink.solvers.cuda.dense import launch as dense
-from dsink.solvers.cuda.launch import DENSE, PAIR, SEARCH, options_for, source_of
+from dsink.solvers.cuda.dense.products import FUSED_CONSTANTS
+from dsink.solvers.cuda.launch import DENSE, FUSED, LAPLACIAN, PAIR, SEARCH, options_for, source_of
 from dsink.solvers.cuda.pair.variants import VARIANTS
 
 CUPY_ADDS = ("-ftz=true", "--device-as-default-execution-space")
@@ -27,6 +28,8 @@ def build(file, dtype, constants):
 BUILDS = {
     on_device.DISTANCES: ("distances.cu", on_device.source(), on_device.OPTIONS),
     SEARCH: build(SEARCH, "float64", search.CONSTANTS),
+    FUSED: build(FUSED, "float32", FUSED_CONSTANTS),
+    LAPLACIAN: build(LAPLACIAN, "float32", laplacian.CONSTANTS),
     **{name: build(finish.FINISH, dtype, finish.CONSTANTS) for dtype, name in finish.FINISH_BUILDS.items()},
     **{variant.name: build(DENSE, variant.dtype, variant.constants()) for variant in dense.BUILDS},
     **{variant.name: build(PAIR, variant.dtype, variant.constants()) for variant in VARIANTS},
@@ -38,7 +41,8 @@ CHOSEN = [
     (name, architecture)
     for number, name in enumerate(BUILDS)
     for turn, architecture in enumerate(ARCHITECTURES)
-    if EVERY or name == VARIANTS[0].name or number % len(ARCHITECTURES) == turn
+    if EVERY or name in (VARIANTS[0].name, FUSED) or number % len(ARCHITECTURES) == turn
+    if not (name == FUSED and architecture == "sm_75")
 ]
 
 

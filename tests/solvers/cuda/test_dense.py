@@ -1,5 +1,7 @@
 """The dense solver alone: its values, and how much work it gives the card and the host."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy import ndimage
@@ -9,11 +11,26 @@ from dsink import Grid, Points
 from dsink.devices import gpu
 from dsink.solvers import race, selection
 from dsink.solvers.base import never_cancelled
+from dsink.solvers.checks import CHECKS
+from dsink.solvers.cuda import laplacian
 from dsink.solvers.cuda.dense import part
+from dsink.solvers.cuda.dense.products import FUSED_BYTES_PER_PLACE
 from dsink.solvers.cuda.dense.solver import DenseSolver
+from dsink.solvers.cuda.launch import LAPLACIAN
+from dsink.solvers.rectangle import Rectangle
+from dsink.solvers.rectangle_values import StartedRectangle
 from tests import reference, reference_variants
-from tests.emulation.machine import Machine, needs_compiler
-from tests.problems import all_pairs, assert_promise, make_evaluator, rows_with, solve_alone, solve_pairs, true_matrix
+from tests.emulation.machine import L4, T4, Machine, needs_compiler
+from tests.problems import (
+    all_pairs,
+    assert_promise,
+    make_evaluator,
+    rows_with,
+    solve_alone,
+    solve_pairs,
+    true_matrix,
+    weights,
+)
 
 pytestmark = needs_compiler
 
@@ -50,12 +67,13 @@ def large_products(monkeypatch):
 
 
 @pytest.mark.parametrize("value", ["sinkhorn", "objective"])
-@pytest.mark.parametrize("choices", [{}, {"warm": True, "tensor_cores": True}], ids=["cold", "warm"])
-def test_odd_sizes_and_one_bin_rows_match_the_reference(card, choices, value):
+@pytest.mark.parametrize(("method", "warm"), [("fine", False), ("coarse", True), ("trimmed", True), ("fused", False)])
+def test_odd_sizes_and_one_bin_rows_match_the_reference(card, method, warm, value):
+    """The fused kernel takes the source of 250 bins, which fills its registers, and leaves that of 260 to cuBLAS."""
     cost = np.random.default_rng(0).random((270, 270))
-    rows = rows_with(270, 1, 9, 150)
+    rows = rows_with(270, 1, 9, 250, 260)
     others = rows_with(270, 1, 2, 265)
-    solver = DenseSolver("float32", card, **choices)
+    solver = DenseSolver("float32", card, method, warm)
     found = solve_alone(solver, make_evaluator(cost, reg=0.06, value=value), rows, others)
     assert_promise(found, true_matrix(rows, cost, 0.06, value, others), cost)
 
@@ -82,19 +100,19 @@ def test_the_terms_save_iterations_and_the_modes_save_more(images, true, monkeyp
 
 
 @pytest.mark.parametrize("settings", [{"value": "objective"}, {"value": "objective", "unbalanced": 30.0}])
-def test_an_iteration_is_five_launches_and_small_ones_share_a_read(images, settings):
+def test_an_iteration_is_four_launches_and_small_ones_share_a_read(images, settings):
     machine = Machine()
     solution = solution_of(machine, images / images.sum(axis=(1, 2)).mean(), settings=settings, warm=False)
-    iterations = sum(name == "check_pairs" for name, *_ in machine.launches)
+    iterations = sum(name == "advance_pairs" for name, *_ in machine.launches)
     assert not solution.flags.any() and iterations < solution.n_iter.max() + 4
-    assert len(machine.launches) + len(machine.products) == 5 * iterations + 2
+    assert 4 * iterations < len(machine.launches) + len(machine.products) < 4 * iterations + 8
     assert machine.reads <= iterations / 4 + 5
 
 
 def test_stopped_pairs_leave_large_products_at_once(images, large_products):
     machine = Machine()
     solution = solution_of(machine, images, warm=False)
-    assert sum(blocks for name, blocks, *_ in machine.launches if name == "check_pairs") == solution.n_iter.sum()
+    assert sum(blocks for name, blocks, *_ in machine.launches if name == "advance_pairs") == solution.n_iter.sum()
 
 
 def test_k_is_built_once_for_a_job_and_nothing_else_stays_on_the_card(images):
@@ -111,7 +129,7 @@ def test_k_is_built_once_for_a_job_and_nothing_else_stays_on_the_card(images):
 def test_no_array_operation_is_run_since_cupy_would_compile_each(images, cost, monkeypatch):
     monkeypatch.setattr("dsink.solvers.geometry.WHOLE_BINS", 0)
     machine = Machine()
-    solver = DenseSolver("float32", machine.device(), tensor_cores=True, warm=True)
+    solver = DenseSolver("float32", machine.device(), "trimmed", warm=True)
     assert np.isfinite(solve_alone(solver, make_evaluator(cost, lam=3), images[:2], images[2:5])).all()
     assert machine.operations <= 1  # That is the copy of the cost into its place.
 
@@ -143,29 +161,97 @@ def test_a_tol_is_met_even_where_sums_of_equal_terms_drift():
     assert np.abs(np.exp(logs - logsumexp(logs, axis=0)) @ rows[1] - rows[0]).sum() <= 4e-5
 
 
-def test_with_tensor_cores_a_pair_takes_one_or_two_full_iterations_and_its_cost(images, true, large_products):
+@pytest.mark.parametrize("value", ["sinkhorn", "objective", "divergence"])
+@pytest.mark.parametrize("method", ["coarse", "trimmed", "fused"])
+def test_coarse_products_alone_give_most_values_of_ordinary_images(digits, method, value, monkeypatch):
+    """Under the first-order rule their rounding would leave no room."""
+    monkeypatch.setattr(laplacian, "BINS_PER_TARGET", 2)
+    rows = digits[:33].reshape(33, -1)
+    cost = Grid((8, 8)).block(*[np.arange(64)] * 2)
+    evaluator = make_evaluator(Grid((8, 8)), lam=9, value=value)
+    reg = evaluator.spec.reg
+    batch = evaluator.batch(*all_pairs(evaluator, rows[:1], rows[1:]))
+    if value == "divergence":
+        terms = evaluator.self_terms(batch.sources).values + evaluator.self_terms(batch.targets).values
+        batch = batch._replace(offset=terms / 2 / reg)
+
+    def solved(machine, kernels):
+        solver = DenseSolver("float32", machine.device(kernels), method, warm=True, finishes=False)
+        return solver.solve(batch, evaluator.pair_stop, never_cancelled)
+
     machine = Machine()
-    solution = solution_of(machine, images, tensor_cores=True)
-    assert not solution.flags.any()
-    assert_promise(solution.values[::4, ::12], true, COST)
-    full_products = sum(work for is_coarse, work in machine.products if not is_coarse) / 128**2
-    assert 3 <= full_products / solution.values.size < 5 < solution.n_iter.mean()
+    found = solved(machine, CHECKS)
+    assert found.flags.mean() < 0.1
+    assert sum(not is_coarse for is_coarse, _ in machine.products) == 1  # The mean term.
+    which = np.flatnonzero(found.flags == 0)[::4]
+    true = true_matrix(rows[:1], cost, reg, value, rows[1 + which])[0]
+    assert_promise((found.values - batch.offset)[which] * reg, true, cost)
+    if value == "divergence":
+        assert solved(Machine(), CHECKS.keys() - {LAPLACIAN}).flags.mean() > 0.9
 
 
-def test_no_value_is_taken_from_coarse_products(images, true):
-    """These are so wrong that the pairs first converge on another problem."""
-    machine = Machine()
-    machine.cublas.to_tf32 = lambda factor: factor * np.where(factor > 0.5, np.float32(1.2), np.float32(1))
-    solver = DenseSolver("float32", machine.device(), tensor_cores=True)
-    assert_promise(solve_alone(solver, make_evaluator(PIXELS, lam=9), images[:8:4], images[8::12]), true, COST)
+@pytest.mark.parametrize("method", ["coarse", "fused"])
+def test_a_small_lam_leaves_no_room_for_a_rounded_k_and_fine_products_finish(images, method):
+    evaluator = make_evaluator(PIXELS, lam=0.2)
+    solver = DenseSolver("float32", Machine().device(), method)
+    rows = images[:1], images[1:4]
+    assert np.isnan(solve_alone(replace(solver, finishes=False), evaluator, *rows)).all()
+    true = true_matrix(rows[0].reshape(1, -1), COST, evaluator.spec.reg, others=rows[1].reshape(3, -1))
+    assert_promise(solve_alone(solver, evaluator, *rows), true, COST)
 
 
-@pytest.mark.parametrize(("seconds", "solver"), [((1, 2), "cuda.dense_tf32"), ((2, 1), "cuda.dense")])
-def test_tensor_cores_are_used_only_if_they_were_timed_the_faster(images, monkeypatch, seconds, solver):
-    times = iter(seconds)
-    monkeypatch.setattr(race, "_seconds", lambda *_: next(times))
-    monkeypatch.setattr(selection.gpu, "MIN_TENSOR_PAIRS", 4)
-    monkeypatch.setattr(selection.gpu, "MIN_TENSOR_PLAN_ENTRIES", 100**2)
-    evaluator = make_evaluator(PIXELS, lam=2, device=Machine().device())
-    for rows, expected in (images[:1], "cuda.dense"), (images[:2], solver), (images[2:5], solver):
-        assert [*solve_pairs(evaluator, rows).solvers] == [f"{expected}/float32"]
+def test_the_fused_kernel_leaves_a_source_that_a_small_card_cannot_hold_and_an_old_card_has_no_use_for_it():
+    evaluator = make_evaluator(Grid((15, 15)), lam=3)
+    rows = rows_with(225, 150, 200)
+    machine = Machine(limits=L4)
+    assert np.isfinite(solve_alone(DenseSolver("float32", machine.device(), "fused"), evaluator, rows, rows[:1])).all()
+    assert {shared // FUSED_BYTES_PER_PLACE for name, *_, shared in machine.launches if "iterate" in name} == {160}
+    batch = evaluator.batch(*all_pairs(evaluator, rows))
+    assert not DenseSolver("float32", Machine(limits=T4).device(), "fused").accepts(batch, evaluator.stop).any()
+
+
+@pytest.mark.parametrize("method", ["batched", "dense_tf32", "trimmed_tf32", "fused_tf32"])
+def test_a_triangle_of_divergences_is_taken_whole(digits, method):
+    rows = digits[:7].reshape(7, -1)
+    cost = Grid((8, 8)).block(*[np.arange(64)] * 2)
+    evaluator = make_evaluator(Grid((8, 8)), lam=5, value="divergence", device=Machine().device(), method=method)
+    given = weights(rows)
+    terms = make_evaluator(Grid((8, 8)), lam=5, value="divergence").self_terms(given)
+    rectangle = Rectangle(given, given, slice(2, 5), slice(2, 7), is_triangle=True)
+    found = StartedRectangle(evaluator, rectangle, (terms, terms), never_cancelled).finish()
+    assert {name: work.pairs for name, work in found.solvers.items()} == {
+        f"cuda.{method.replace('batched', 'dense')}/float32": 12
+    }
+    true = true_matrix(rows[2:5], cost, evaluator.spec.reg, "divergence", rows[2:])
+    assert_promise(np.triu(found.values), np.triu(true), cost)
+
+
+@pytest.mark.parametrize(
+    ("filled", "entrants"),
+    [
+        (121, ["dense", "dense_tf32", "fused_tf32"]),
+        (70, ["block_per_pair", "trimmed_tf32", "fused_tf32"]),
+    ],
+)
+def test_tensor_cores_are_used_only_if_they_were_timed_the_fastest(monkeypatch, filled, entrants):
+    for name, least in (
+        ("TENSOR_PAIRS", 4),
+        ("TENSOR_PLAN_ENTRIES", 100**2),
+        ("PAIRS_PER_SOURCE", 2),
+        ("TRIMMED_PAIRS", 9),
+    ):
+        monkeypatch.setattr(selection.gpu, f"MIN_{name}", least)
+    rows = rows_with(121, *[filled] * 9)
+    names = [f"cuda.{name}/float32" for name in entrants]
+    for fastest in names:
+        timed = []
+
+        def seconds(solver, *_, fastest=fastest, timed=timed):
+            timed.append(solver.name)
+            return solver.name != fastest
+
+        monkeypatch.setattr(race, "_seconds", seconds)
+        evaluator = make_evaluator(PIXELS, lam=2, device=Machine().device())
+        for count, expected in (1, names[0]), (3, fastest), (3, fastest):
+            assert [*solve_pairs(evaluator, rows[:count], rows[-3 * count :]).solvers] == [expected]
+        assert timed == names

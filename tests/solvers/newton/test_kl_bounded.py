@@ -8,6 +8,7 @@ from scipy.spatial.distance import cdist
 from dsink import Grid
 from dsink.problem.flags import Flag
 from tests import reference, reference_variants
+from tests.emulation.machine import Machine, needs_compiler
 from tests.problems import assert_promise, make_evaluator, solve_all
 
 PIXELS = Grid((8, 8)).block(np.arange(64), np.arange(64))
@@ -98,3 +99,12 @@ def test_the_independence_kernel_is_positive_definite(device):
         values = solve_all(evaluator, rows)[0]
         for t in 0.3, 1, 3:
             assert np.linalg.eigvalsh(np.exp(-t * values))[0] > 0
+
+
+@needs_compiler
+def test_a_card_searches_for_every_pairs_scale_in_one_launch(rows):
+    machine = Machine()
+    values, flags = solve_all(make_evaluator(PIXELS, alpha=0.7, device=machine.device()), rows[:2], rows[2:5])
+    true = [[reference_variants.bounded(a, b, PIXELS, 0.7) for b in rows[2:5]] for a in rows[:2]]
+    assert_promise(values, true, PIXELS)
+    assert len(machine.launches) == 1 and not (machine.operations or flags.any())

@@ -49,10 +49,10 @@ def solve_by_scaling(
         for steps_left in range(n_steps, -ABSORPTIONS, -1):
             is_final = steps_left <= 0
             scale = SCALE_FACTOR ** -max(steps_left, 0)
-            _solve_at(scale, kernel, work, n, targets, target, rule if is_final else step_rule, is_final)
+            solve_at(scale, kernel, work, n, targets, target, rule if is_final else step_rule, is_final)
             if is_final and slot.status == SOLVED:
                 break
-            _absorb(work, n)
+            absorb(work, n)
             if not is_final:
                 _extrapolate(work.absorbed, previous_f, n, (SCALE_FACTOR - 1) * scale / (scale - previous_scale))
             previous_scale = scale
@@ -60,7 +60,7 @@ def solve_by_scaling(
 
 
 @compiled
-def _solve_at(
+def solve_at(
     scale: float, kernel: Kernel, work: Workspace, n: int, targets: Rows, target: np.ndarray, rule: Rule, is_final: bool
 ) -> None:
     """Iterate from the f that is absorbed, within what is left of the pair's iterations."""
@@ -85,7 +85,7 @@ def _solve_at(
 
 
 @compiled
-def _absorb(work: Workspace, n: int) -> None:
+def absorb(work: Workspace, n: int) -> None:
     """Move f into `absorbed`, or the last safe step if the pair did not converge. Then centre `absorbed`."""
     state = work.states[0]
     field = F if work.slots[0].status == SOLVED else PLAIN

@@ -12,33 +12,34 @@ from dsink.solvers.acceleration.preconditioner import MODES
 from dsink.solvers.cuda.launch import DENSE, ROW_THREADS, kernel_on, row_threads
 from dsink.solvers.cuda.pair.variants import Variant
 
-TENSOR = "tensor"  # In `Device.kernels`, this stands for cuBLAS's products in TF32.
-
 # A pair's status may also be one of these, beside those of stopping.py.
-PAUSED = 3  # Coarse products have taken it as far as they can.
-SOLVED = 4
+PAUSED = 4  # Coarse products have taken it as far as they can.
+ABSENT = 5  # This place of a run has no pair.
 
 # The sizes of what a pair and a source keep on the card, which the CUDA source checks.
 STATE_FIELDS = 6 + 2 * HISTORY
-PROGRESS_WORDS = 64
+PROGRESS_NUMBERS = 72
 MODE_ROWS = 3 + MODES
+TARGET_SUMS = 4
 
-COARSE_ROUNDING = 2**-14  # The noise in a dual from coarse products, which is a mean of many rounded terms.
-COARSE_ERROR = 2**-10  # A smaller marginal error may be their rounding.
-COARSE_PATIENCE = 4  # Such an error must halve in this many iterations, or the pair is done with coarse products.
-FASTEST_RATE = 0.1  # No iteration is expected to cut the error to a smaller share than this.
+# A pair is done with coarse products once its marginal error is under NOISY_ERROR, which is about what the rounding of
+# u and v leaves. It is also done if that error is under COARSE_ERROR, and has not halved in COARSE_PATIENCE iterations.
+NOISY_ERROR = 2**-12
+COARSE_ERROR = 2**-10
+COARSE_PATIENCE = 3
 
 CONSTANTS = {
+    "IN_PARTS": 1,
     "DENSE_THREADS": ROW_THREADS,
+    "DENSE_BLOCKS": 2,  # Asking for only this many at once lets a card give a thread all the registers that it needs.
     "PAUSED": PAUSED,
-    "SOLVED": SOLVED,
+    "ABSENT": ABSENT,
     "STATE_FIELDS": STATE_FIELDS,
-    "PROGRESS_WORDS": PROGRESS_WORDS,
+    "PROGRESS_NUMBERS": PROGRESS_NUMBERS,
     "MODE_ROWS": MODE_ROWS,
-    "COARSE_ROUNDING": COARSE_ROUNDING,
+    "NOISY_ERROR": NOISY_ERROR,
     "COARSE_ERROR": COARSE_ERROR,
     "COARSE_PATIENCE": COARSE_PATIENCE,
-    "FASTEST_RATE": FASTEST_RATE,
 }
 
 
@@ -71,16 +72,29 @@ class Launcher:
     def __init__(self, device: Device, build: Build) -> None:
         self.device = device
         self.dtype = np.dtype(build.dtype)
+        self.unread = self.empty(1)  # A CUDA kernel needs some array even where it reads none.
         self._shared_bytes = build.like_pair.fixed_shared_bytes
         self._function = cache(partial(kernel_on, device, DENSE, dtype=build.dtype, **build.constants()))
 
     def __call__(self, name: str, blocks: int, bins: int, *arguments: Any) -> None:
-        """Each block shares out this many bins. A Python integer is passed as an `int`."""
-        arguments = tuple(np.int32(given) if isinstance(given, int) else given for given in arguments)
-        self._function(name)((blocks,), (row_threads(bins),), arguments, shared_mem=self._shared_bytes)
+        """Each block shares out this many bins."""
+        self._function(name)((blocks,), (row_threads(bins),), self.passed(*arguments), shared_mem=self._shared_bytes)
+
+    def passed(self, *arguments: Any) -> tuple[Any, ...]:
+        """The arguments as a CUDA kernel takes them: Python's integers as an `int`, and its floats as a `real`."""
+        kinds: dict[type, Any] = {bool: np.int32, int: np.int32, float: self.dtype.type}
+        return tuple(kinds[type(given)](given) if type(given) in kinds else given for given in arguments)
+
+    def optional(self, array: Array | None) -> tuple[Array, bool]:
+        """An array that may be missing, and whether it is there."""
+        return self.unread if array is None else array, array is not None
 
     def empty(self, *shape: int) -> Array:
         return self.device.xp.empty(shape, dtype=self.dtype)
 
+    def integers(self, *shape: int) -> Array:
+        return self.device.xp.empty(shape, dtype="int32")
+
     def upload(self, array: np.ndarray) -> Array:
-        return self.device.upload(array.astype(self.dtype, copy=False))
+        """Whole numbers become int32, and others take the build's precision."""
+        return self.device.upload(array.astype(np.int32 if array.dtype.kind in "iu" else self.dtype, copy=False))

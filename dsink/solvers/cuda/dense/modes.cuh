@@ -2,26 +2,26 @@
 //
 // A source has 1 + MODES probes: its term, and then its term moved along each mode.
 
+#include "dense/listing.cuh"
 #include "pair/modes.cuh"
 
 static_assert(RARE_FIELDS == MODE_ROWS, "launch.py must know the size of a source's modes");
 
-// The modes need only a source's masses, which are the first field of a state.
-INLINE State state_of_source(int n, real* all_masses, real* all_modes, int* every_bin) {
-    static_assert(A == 0);
-    const index_t source = blockIdx.x;
-    return State(n, nullptr, every_bin, all_masses + source * n, all_modes + source * RARE_FIELDS * n);
+// The modes need only a source's masses and bins.
+INLINE State state_of_source(int n, real* masses, real* modes, int* bins) {
+    State state(n, nullptr, own_row(bins, n), nullptr, own_row(modes, RARE_FIELDS * n));
+    state.masses = own_row(masses, n);
+    return state;
 }
 
-// Asking for only two blocks at once lets a T4 give it over 64 registers.
-extern "C" __global__ void __launch_bounds__(DENSE_THREADS, 2)
-place_probes(int n, real* masses, real* modes, int* every_bin, const real* __restrict__ basis,
+extern "C" __global__ void __launch_bounds__(DENSE_THREADS, DENSE_BLOCKS)
+place_probes(int n, real* masses, real* modes, int* bins, const real* __restrict__ basis, int width,
              const real* __restrict__ terms, real* __restrict__ moves, real* __restrict__ probes) {
     Block block;
-    const State state = state_of_source(n, masses, modes, every_bin);
+    const State state = state_of_source(n, masses, modes, bins);
     const real* f = terms + index_t(blockIdx.x) * n;
     real* u = probes + index_t(blockIdx.x) * (1 + MODES) * n;
-    Modes::place_basis(block, state, basis, n);
+    Modes::place_basis(block, state, basis, width);
     FOR_OWN(i, n) u[i] = state(A, i) * exp(f[i]);
 #pragma unroll 1
     for (int mode = 0; mode < MODES; ++mode) {
@@ -34,12 +34,12 @@ place_probes(int n, real* masses, real* modes, int* every_bin, const real* __res
 }
 
 // `products` has the s of each probe.
-extern "C" __global__ void __launch_bounds__(DENSE_THREADS)
-find_gains(const real* __restrict__ given_rule, int n, real* masses, real* modes, const real* __restrict__ moves,
-           const real* __restrict__ products, real* __restrict__ gains) {
+extern "C" __global__ void __launch_bounds__(DENSE_THREADS, DENSE_BLOCKS)
+find_gains(const real* __restrict__ given_rule, int n, real* masses, real* modes, int* bins,
+           const real* __restrict__ moves, const real* __restrict__ products, real* __restrict__ gains) {
     const Rule& rule = *reinterpret_cast<const Rule*>(given_rule);
     Block block;
-    const State state = state_of_source(n, masses, modes, nullptr);
+    const State state = state_of_source(n, masses, modes, bins);
     const real* s = products + index_t(blockIdx.x) * (1 + MODES) * n;
 #pragma unroll 1
     for (int mode = 0; mode < MODES; ++mode) {

@@ -1,10 +1,10 @@
-"""The iterations of a *part*: as many of a batch's pairs as the card holds at once.
+"""The iterations of a *part*: as many runs of pairs as the card holds at once.
 
-An iteration is two products and three CUDA kernels. The host reads the pairs' statuses, and leaves those that have
-stopped out of the next products. Transport costs take one more product, once no pair is RUNNING.
+An iteration is the products, and then one CUDA kernel that judges each pair and lists those that go on. The host reads
+only how many they are. Transport costs take products of their own, once no pair is RUNNING.
 
-Where tensor cores pay, the pairs first converge on *coarse* products. Those only bring f close. Every pair then goes on
-with full products, and only these can give it a value, so the stopping rule need know nothing of TF32.
+The pairs begin on coarse products, if the stage has them. Their rounding is charged to the stopping rule. A pair that
+this leaves no room for is PAUSED near its solution, and is finished on fine products.
 """
 
 from typing import Any, NamedTuple
@@ -12,155 +12,214 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dsink.devices import Array
-from dsink.solvers.acceleration.preconditioner import MODE_TRIES
+from dsink.solvers.acceleration.preconditioner import MODE_TRIES, MODES
 from dsink.solvers.base import CheckCancelled
-from dsink.solvers.cuda.dense.launch import PAUSED, PROGRESS_WORDS, STATE_FIELDS
-from dsink.solvers.cuda.dense.stage import Pairs, Stage
-from dsink.solvers.cuda.launch import iteration_limit, rule_numbers
-from dsink.solvers.kernels import Kernel
-from dsink.solvers.stopping import COST_TO_DUAL_RATIO, READY, RUNNING
+from dsink.solvers.cuda.dense.kernels import MatrixKernel
+from dsink.solvers.cuda.dense.launch import MODE_ROWS, PAUSED, PROGRESS_NUMBERS, STATE_FIELDS
+from dsink.solvers.cuda.dense.listing import Listing
+from dsink.solvers.cuda.dense.products import FusedProducts, LibraryProducts, Products
+from dsink.solvers.cuda.dense.stage import PROBES, Sources, Stage, Targets
+from dsink.solvers.cuda.launch import iteration_limit
+from dsink.solvers.cuda.pair.runs import END, FIRST, SOURCE, Runs
+from dsink.solvers.stopping import COST_TO_DUAL_RATIO, READY
 
 LARGE_PRODUCT = 2**31  # A product with this many multiply-adds takes longer than a read from the card.
 MIN_PRODUCT_ROWS = 32  # A product with fewer rows takes as long as one with this many, since K must still be read.
-FIXED_ITERATIONS_PER_READ = 32
-
-
-class Modes(NamedTuple):
-    """The preconditioner of each of a part's sources."""
-
-    vectors: Array
-    gains: Array
 
 
 class Start(NamedTuple):
-    """A warm start, on the card. A pair's f starts as its source's term plus its target's."""
+    """A warm start, on the card. A pair's f starts as its source's term plus its target's, less the `mean_term`."""
 
+    sources: np.ndarray  # The rows that have a term.
     source_terms: Array
     target_terms: Array
+    mean_term: Array
     ratio: float  # The first estimate of a pair's transport cost over its dual.
-    modes: Modes | None = None
+    basis: Array | None  # Of the preconditioner.
+    mean_target: Targets  # A source's modes are measured against it.
 
 
 class Results(NamedTuple):
-    """One entry for each pair, on the host."""
+    """The arrays on the card that a stage's parts fill, with an entry or a row for each of the runs' results."""
 
-    values: np.ndarray
-    n_iter: np.ndarray
-    ratios: np.ndarray
+    values: Array
+    n_iter: Array
+    potentials: Array | None  # By bin.
+    ratios: Array | None  # These come with the potentials.
+
+    @classmethod
+    def empty(cls, stage: Stage, count: int, with_potentials: bool) -> "Results":
+        launch = stage.launch
+        potentials = launch.empty(count, stage.kernels.shape[0]) if with_potentials else None
+        ratios = launch.empty(count) if with_potentials else None
+        return cls(launch.device.xp.empty(count), launch.integers(count), potentials, ratios)
+
+
+def solve_runs(
+    stage: Stage,
+    sources: Sources,
+    targets: Targets,
+    runs: Runs,
+    start: Start | None,
+    check_cancelled: CheckCancelled,
+    *,
+    with_potentials: bool = False,
+) -> Results:
+    """Solve every pair of some runs, whose targets are rows of `targets`. With no `start` they start cold."""
+    results = Results.empty(stage, runs.results, with_potentials)
+    listed = [stage.launch.upload(array) for array in (runs.targets, runs.target_outputs, 1.0 * runs.target_offsets)]
+    for own_runs, n in stage.parts(runs, sources, start is not None and start.basis is not None):
+        part = Part(stage, sources, targets, own_runs, n, start, results)
+        part.converge(part.begin(listed), check_cancelled)
+        if part.is_coarse and stage.finishes:
+            part.converge(part.resume(), check_cancelled)
+        if with_potentials:
+            part.copy_potentials()
+        del part  # The next one needs its memory.
+    return results
 
 
 class Part:
-    """The state of some pairs on the card. With no `start` they start cold."""
+    """The state of some runs' pairs on the card. Each source has `n` places."""
 
-    def __init__(self, stage: Stage, pairs: Pairs, start: Start | None = None) -> None:
+    def __init__(
+        self,
+        stage: Stage,
+        sources: Sources,
+        targets: Targets,
+        runs: Runs,
+        n: int,
+        start: Start | None,
+        results: Results,
+    ) -> None:
         launch = stage.launch
-        device = launch.device
-        count = len(pairs.source)
+        count = len(runs.table)
         self.stage = stage
         self.launch = launch
-        self.n = stage.a.shape[1]
-        self.m = stage.b.shape[1]
-        self.stop = stage.rule.stop
-        self.sources = pairs.source_range
-        self.is_at_zero = start is None  # Whether every u is still its source's a.
+        self.sources = sources
+        self.targets = targets
+        self.runs = runs
+        self.n = n
+        self.start = start
+        self.results = results
+        self.run_length = int((runs.table[:, END] - runs.table[:, FIRST]).max())
+        self.size = count * self.run_length
+        self.groups = count if stage.is_trimmed else 1
+
+        self.states = launch.empty(self.size, STATE_FIELDS * n)
+        self.progress = launch.empty(self.size, PROGRESS_NUMBERS)
+        self.statuses = launch.integers(self.size)
+        self.modes = launch.unread
+        self.gains = launch.unread
+        self._place_sources()
+        self._use_products(is_coarse=stage.kernels.coarse is not None)
+
+    def begin(self, listed: list[Array]) -> Listing:
+        """Start every pair. `listed` has the runs' targets, with their outputs and their offsets."""
+        launch = self.launch
+        start = self.start
+        has_modes = start is not None and start.basis is not None
+        if has_modes:
+            self._find_modes()
+        width, m = self.stage.kernels.shape
+        terms = (start.target_terms, start.mean_term) if start else (launch.unread, launch.unread)
+        runs = launch.upload(self.runs.table), launch.upload(1.0 * self.runs.offsets), *listed
+        rows = self.sources.rows.totals, self.targets.numbers, m
+        warm = start is not None, self.bins, self.terms, *terms, width, start.ratio if start else COST_TO_DUAL_RATIO
+        return self._run("start_pairs", None, *runs, *rows, *warm, MODE_TRIES * has_modes)
+
+    def resume(self) -> Listing:
+        """Go over to fine products, and list the pairs that wait for them."""
         self.is_coarse = False
-        self.running = np.arange(count, dtype=np.int32)
+        self.rule = self.stage.rule_on_card()
+        paused = self._run("list_pairs", None, PAUSED).counted(self.launch)
+        if paused.height:
+            self._use_products(is_coarse=False)
+        return paused
 
-        self.rule = launch.upload(rule_numbers(stage.rule, launch.dtype))
-        self.every_pair, self.source, self.target = device.upload(np.array([self.running, *pairs[:2]], np.int32))
-        self.states = launch.empty(count, STATE_FIELDS * self.n + self.m)
-        self.progress = device.xp.empty((count, PROGRESS_WORDS))
-        self.status = device.xp.empty(count, dtype="int32")
-        self.results = device.xp.empty((count, len(Results._fields)))
-
-        unread = self.rule  # A CUDA kernel needs some array even where it reads none.
-        *terms, ratio, modes = start or Start(unread, unread, COST_TO_DUAL_RATIO)
-        self.modes = modes or Modes(unread, unread)
-        rows = self.source, self.target, launch.upload(pairs.offset), stage.a, stage.source_totals, stage.target_numbers
-        mode_tries = MODE_TRIES if modes else 0
-        self._run("start_pairs", self.every_pair, *rows, bool(start), *terms, launch.dtype.type(ratio), mode_tries)
-
-    def converge(self, check_cancelled: CheckCancelled, is_coarse: bool = False) -> None:
-        """Iterate until no pair can go further with this kind of product."""
-        device = self.launch.device
-        kernel = self.stage.kernel_with(coarse=is_coarse)
-        self.is_coarse = is_coarse
-        while len(self.running):
-            status = self._until_none_runs(kernel, check_cancelled)
-            ready = np.flatnonzero(status == READY).astype(np.int32)
-            if len(ready):
-                listed = device.upload(ready)
-                self._run("finish_pairs", listed, kernel.costs_to_targets(self._step(listed)))
-                status = device.download(self.status)
-            self.running = np.flatnonzero(status == RUNNING).astype(np.int32)
-            if not len(self.running):
-                self.running = np.flatnonzero(status == PAUSED).astype(np.int32)
+    def converge(self, running: Listing, check_cancelled: CheckCancelled) -> None:
+        """Iterate until no pair can go further with the present products."""
+        while running.height:
+            self._until_none_runs(running, check_cancelled)
+            if not self.stage.rule.stop.transport:
                 return
+            ready = self._run("list_pairs", None, READY).counted(self.launch)
+            if not ready.height:
+                return
+            running = self._run("settle_pairs", ready, self.products.costs(ready, self.targets.b)).counted(self.launch)
 
-    def run_fixed(self, check_cancelled: CheckCancelled) -> None:
-        """A fixed number of plain iterations from u = 1."""
-        device = self.launch.device
-        kernel = self.stage.kernel
-        sources = self.stage.sources[self.sources]
-        u = self.launch.upload(sources.toarray() > 0)  # The support is that in float64, before any underflow.
-        for done in range(self.stop.fixed_iterations):
-            if done % FIXED_ITERATIONS_PER_READ == FIXED_ITERATIONS_PER_READ - 1:
-                device.download(self.status[:1])  # This waits, or `check_cancelled` would run ahead of the card.
-            check_cancelled()
-            v, sums = self._fit_targets(self.every_pair, kernel.to_targets(u), is_shared=not done)
-            u = kernel.to_sources(v)
-            self._run("take_plain_step", self.every_pair, v, sums, u)
-        self._run("finish_pairs", self.every_pair, kernel.costs_to_targets(u) if self.stop.transport else v)
+    def copy_potentials(self) -> None:
+        results = self.results
+        self._run("copy_potentials", None, self.bins, self.stage.kernels.shape[0], results.potentials, results.ratios)
 
-    def iterate(self, listed: Array, kernel: Kernel) -> None:
-        """Queue one iteration of some pairs."""
-        u = self._step(listed)
-        t = kernel.to_targets(self.stage.a[self.sources] if self.is_at_zero else u)
-        v, sums = self._fit_targets(listed, t, is_shared=self.is_at_zero)
-        self._run("check_pairs", listed, u, v, sums, kernel.to_sources(v))
-        self.is_at_zero = False
-
-    def read_results(self) -> Results:
-        return Results(*self.launch.device.download(self.results).T)
-
-    def read_potentials(self) -> np.ndarray:
-        """Each pair's f on every bin, or zeros if it failed."""
-        f = self.launch.empty(len(self.every_pair), self.n)
-        self._run("copy_potentials", self.every_pair, f)
-        return self.launch.device.download(f)
-
-    def _until_none_runs(self, kernel: Kernel, check_cancelled: CheckCancelled) -> np.ndarray:
-        """Iterate until no pair is RUNNING, and return every pair's status."""
-        device = self.launch.device
-        running = self.running
+    def _until_none_runs(self, running: Listing, check_cancelled: CheckCancelled) -> None:
+        """A listing's height only falls, so small products are queued several at a time before it is read."""
+        launch = self.launch
+        noise = self.stage.drift, self.stage.kernel_noise
+        second_order = self.resistances, self.sources.resistances is not None
         iterations_per_read = 1
-        while True:
+        while running.height:
             check_cancelled()
-            listed = device.upload(running)
-            is_large = max(len(running), MIN_PRODUCT_ROWS) * self.n * self.m >= LARGE_PRODUCT
-            iterations_per_read = 1 if is_large else min(2 * iterations_per_read, device.iterations_per_read)
+            work = self.groups * max(running.height, MIN_PRODUCT_ROWS) * self.n * self.stage.kernels.shape[1]
+            most = 1 if work >= LARGE_PRODUCT else launch.device.iterations_per_read
+            iterations_per_read = min(2 * iterations_per_read, most)
             for _ in range(iterations_per_read):
-                self.iterate(listed, kernel)
-            status = device.download(self.status)
-            running = running[status[running] == RUNNING]
-            if not len(running):
-                return status
+                found = running.u, *self.products.iterate(running, self.targets.b)
+                running = self._run("advance_pairs", running, *found, *noise, *second_order, self.modes, self.gains)
+            running = running.counted(launch)
 
-    def _step(self, listed: Array) -> Array:
-        u = self.launch.empty(len(listed), self.n)
-        self._run("take_step", listed, *self.modes, self.sources.start, u)
-        return u
+    def _place_sources(self) -> None:
+        launch = self.launch
+        start = self.start
+        source = self.runs.table[:, SOURCE]
+        which, term_rows = launch.upload(
+            np.array([source, np.searchsorted(start.sources, source) if start else source])
+        )
+        placed = launch.empty(3, len(source), self.n)
+        self.a, self.resistances, self.terms = placed
+        self.bins = launch.integers(len(source), self.n)
+        rows = *self.sources.rows, which, self.stage.is_trimmed, self.n, *launch.optional(self.sources.resistances)
+        terms = *launch.optional(start.source_terms if start else None), term_rows, self.stage.kernels.shape[0]
+        launch("place_sources", len(source), self.n, *rows, *terms, self.bins, placed)
 
-    def _fit_targets(self, listed: Array, t: Array, is_shared: bool) -> tuple[Array, Array]:
-        v = self.launch.empty(len(listed), self.m)
-        sums = self.launch.empty(len(listed), 2)
-        targets = self.rule, listed, self.m, self.target, self.stage.b
-        products = t, is_shared, self.source, self.sources.start
-        self.launch("fit_targets", len(listed), self.m, *targets, *products, v, sums)
-        return v, sums
+    def _use_products(self, is_coarse: bool) -> None:
+        stage = self.stage
+        kernel = stage.kernels.coarse if is_coarse and stage.kernels.coarse else stage.kernels.fine
+        self.is_coarse = is_coarse
+        self.rule = stage.rule_on_card(is_coarse)
+        # These products hold no memory, so the last ones' stacks are free before new ones are gathered.
+        self.products: Products = LibraryProducts(kernel, is_coarse, False, self.rule, self.launch)
+        if isinstance(kernel, MatrixKernel) and stage.is_fused(self.n):
+            self.products = FusedProducts(kernel, is_coarse, self.bins, self.launch)
+        elif isinstance(kernel, MatrixKernel) and stage.is_trimmed:
+            stacks = kernel.trimmed(self.bins, self.launch)
+            self.products = LibraryProducts(stacks, is_coarse, True, self.rule, self.launch)
 
-    def _run(self, name: str, listed: Array, *arguments: Any) -> None:
-        """Run a CUDA kernel that begins with the PART_PARAMETERS of progress.cuh."""
-        sizes = self.n, self.m, iteration_limit(self.stop), self.is_coarse
-        arrays = self.states, self.progress, self.status, self.results
-        self.launch(name, len(listed), self.n, self.rule, listed, *sizes, *arrays, *arguments)
+    def _find_modes(self) -> None:
+        """Measure each source's modes on its pair with the mean target, whose f is the source's term."""
+        launch = self.launch
+        start = self.start
+        assert start is not None
+        count, n = self.a.shape
+        height = count * PROBES // self.groups
+        zeros = launch.upload(np.zeros((self.groups, height), np.int32))  # Every probe has the same target.
+        counts = launch.upload(np.full(self.groups, height))
+        probes = Listing(counts, zeros, zeros, launch.empty(self.groups, height, n), height)
+        moves = launch.empty(count, MODES)
+        self.modes = launch.empty(count, MODE_ROWS, n)
+        self.gains = launch.empty(count, MODES, MODES)
+        source = n, self.a, self.modes, self.bins
+        launch("place_probes", count, n, *source, start.basis, self.stage.kernels.shape[0], self.terms, moves, probes.u)
+        s, _ = self.products.iterate(probes, start.mean_target.b)
+        launch("find_gains", count, n, self.rule, *source, moves, s, self.gains)
+
+    def _run(self, name: str, listing: Listing | None, *arguments: Any) -> Listing:
+        """Run a CUDA kernel on a listing's pairs, or on every pair. It fills the listing that is returned."""
+        stage = self.stage
+        height = listing.height if listing else self.size // self.groups
+        filled = Listing.empty(self.groups, height, self.n, self.launch)
+        sizes = self.n, self.run_length, iteration_limit(stage.rule.stop), self.is_coarse, stage.is_trimmed
+        arrays = self.a, self.states, self.progress, self.statuses, self.results.values, self.results.n_iter
+        arguments = *(listing.to_read if listing else ()), *arguments
+        self.launch(name, filled.size, self.n, self.rule, *sizes, *arrays, *filled.to_fill, *arguments)
+        return filled

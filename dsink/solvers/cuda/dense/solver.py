@@ -5,97 +5,162 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dsink.devices import Device
+from dsink.devices import Device, Gpu
 from dsink.devices.cublas import SUM_TERMS
 from dsink.problem.formulation import Balanced, Unbalanced
 from dsink.problem.settings import Dtype
 from dsink.solvers.base import CheckCancelled, PairBatch, PairGroup, Solution
-from dsink.solvers.cuda.dense.kernels import kernels_for, widths_of
+from dsink.solvers.cuda.dense.kernels import Kernels, kernels_for, max_kernel_entries, whole_kernels
 from dsink.solvers.cuda.dense.launch import Build, Launcher
-from dsink.solvers.cuda.dense.part import Part
-from dsink.solvers.cuda.dense.stage import ROW_SHARE, Pairs, Setting, Stage
-from dsink.solvers.cuda.dense.warm_start import WarmStart, warm_start_pays, with_mean
+from dsink.solvers.cuda.dense.part import Results, solve_runs
+from dsink.solvers.cuda.dense.stage import ROW_SHARE, ProductMethod, Stage
+from dsink.solvers.cuda.dense.warm_start import find_start, warm_start_pays
+from dsink.solvers.cuda.finish import finish_rectangle
+from dsink.solvers.cuda.laplacian import resistances_for
+from dsink.solvers.cuda.launch import FUSED
+from dsink.solvers.cuda.pair.runs import LEAST_TARGET, SOURCE, Runs, runs_of_list, runs_of_rectangle
+from dsink.solvers.kernels import SeparableKernel
+from dsink.solvers.rectangle import RectangleBatch, RectangleSolution, Started
 from dsink.solvers.rows import renumbered
 from dsink.solvers.rule import Rule, suits_pair_loop
 from dsink.solvers.stopping import StoppingRule
 
-MAX_ROW_ENTRIES = 2**25  # Of the dense rows, which the host builds.
+# For each method, the solver's name and the self-tests that it needs beside that of its build.
+TENSOR = "tensor"
+TRIMMED = "trimmed"
+METHODS: dict[ProductMethod, tuple[str, tuple[str, ...]]] = {
+    "fine": ("dense", ()),
+    "coarse": ("dense_tf32", (TENSOR,)),
+    "trimmed": ("trimmed_tf32", (TENSOR, TRIMMED)),
+    "fused": ("fused_tf32", (TENSOR, TRIMMED, FUSED)),  # A source that is too long for its kernel is trimmed.
+}
 
 
 @dataclass(frozen=True)
 class DenseSolver:
-    """It multiplies whole rows, zeros included, and so gains from a fast matrix product."""
+    """It multiplies the targets' zeros too, and so gains from a fast matrix product."""
 
     dtype: Dtype
     device: Device
-    tensor_cores: bool = False  # Whether the pairs first converge on coarse products, as `part.py` describes.
+    method: ProductMethod = "fine"
     warm: bool | None = None  # Whether to use warm starts and modes. If it is None, they are used where they pay.
+    finishes: bool = True  # A test turns this off, so that fine products cannot hide a fault in the coarse ones.
 
     @property
     def name(self) -> str:
-        return f"cuda.dense{'_tf32' if self.tensor_cores else ''}/{self.dtype}"
+        return f"cuda.{METHODS[self.method][0]}/{self.dtype}"
 
     def accepts(self, batch: PairBatch, stop: StoppingRule) -> np.ndarray:
-        is_suited = suits_pair_loop(batch, self.dtype) and stop.max_marginal_error > 2 * self._drift(batch)
-        return np.full(batch.size, is_suited and self.is_trusted(batch))
+        return np.full(batch.size, self._suits(batch, stop))
 
-    def is_trusted(self, batch: PairBatch) -> bool:
-        """Whether the build that the batch needs passes its self-test. Asking may compile and test it."""
-        return self._build(batch).name in self.device.kernels
+    def accepts_rectangle(self, batch: RectangleBatch, stop: StoppingRule) -> bool:
+        """Whether `start` can take it: the card must hold all of K, and the rectangle's rows."""
+        bins = batch.corner.geometry.cost.bins
+        has_room = sum(batch.rectangle.shape) <= self._max_rows(bins)
+        most = max_kernel_entries(self.device, np.dtype(self.dtype), stop, self._has_coarse(stop))
+        return has_room and (self._is_separable(batch.corner) or bins**2 <= most) and self._suits(batch.corner, stop)
 
     def solve(
         self, batch: PairBatch, stop: StoppingRule, check_cancelled: CheckCancelled, *, potentials: bool = False
     ) -> Solution:
-        potentials = potentials and isinstance(batch.formulation, Balanced) and not stop.fixed_iterations
+        potentials = potentials and isinstance(batch.formulation, Balanced)
         solution = Solution.unsolved(batch, potentials)
-        stop = stop._replace(max_marginal_error=stop.max_marginal_error - self._drift(batch))
-        rule = Rule.of(batch, stop, self.dtype)
         launch = Launcher(self.device, self._build(batch))
-        max_entries = min(int(ROW_SHARE * self.device.batch_bytes) // launch.dtype.itemsize, MAX_ROW_ENTRIES)
-        for group, kernel in kernels_for(batch, stop.transport, launch):
-            setting = Setting(kernel, self.tensor_cores and stop.max_iter > 1, rule, launch)
-            for which in _with_few_rows(batch, group.which, max_entries // max(widths_of(kernel))):
+        for group, kernels in kernels_for(batch, stop, self._has_coarse(stop), launch):
+            stage = self._stage(batch, stop, kernels, launch, group)
+            for which in _with_few_rows(batch, group.which, self._max_rows(max(kernels.shape))):
                 check_cancelled()
-                self._solve_group(batch, group._replace(which=which), setting, check_cancelled, solution)
+                pairs = batch.take(which)
+                runs = runs_of_list(pairs, pairs.size, None)
+                results = self._solve_runs(stage, pairs, runs, pairs.size, check_cancelled, potentials)
+                solution.values[which] = self.device.download(results.values)
+                solution.n_iter[which] = self.device.download(results.n_iter)
+                if potentials:
+                    pair, bins = pairs.sources[pairs.source].nonzero()
+                    f = self.device.download(results.potentials)[pair, np.searchsorted(group.source_bins, bins)]
+                    solution.set_potentials(which, f)
         return solution.flagged_where_nan()
 
-    def _solve_group(
-        self, batch: PairBatch, group: PairGroup, setting: Setting, check_cancelled: CheckCancelled, solution: Solution
-    ) -> None:
-        """Solve pairs whose rows fit on the card together into `solution`."""
-        given = batch.take(group.which)
-        used_sources, source = renumbered(given.source)
-        used_targets, target = renumbered(given.target)
-        sources = batch.sources[used_sources]
-        targets = batch.targets[used_targets]
-        is_fixed = setting.rule.stop.fixed_iterations > 0
-        is_warm = warm_start_pays(len(used_sources), len(used_targets), given.size) if self.warm is None else self.warm
-        if is_warm and not is_fixed:
-            stage = Stage.of(with_mean(sources), with_mean(targets), group, setting)
-            start = WarmStart.find(stage, given.size, bool(self.warm), check_cancelled)
-        else:
-            stage = Stage.of(sources, targets, group, setting)
-            start = None
+    def start(
+        self, batch: RectangleBatch, stop: StoppingRule, check_cancelled: CheckCancelled
+    ) -> Started[RectangleSolution]:
+        """The host drives the iterations, so only the copy of the values is still under way when this returns."""
+        assert isinstance(self.device, Gpu)
+        corner = batch.corner
+        launch = Launcher(self.device, self._build(corner))
+        kernels = whole_kernels(corner.geometry, self._is_separable(corner), stop, self._has_coarse(stop), launch)
+        stage = self._stage(corner, stop, kernels, launch)
+        runs = runs_of_rectangle(batch, batch.rectangle.shape[1], None)
+        results = self._solve_runs(stage, corner, runs, batch.rectangle.size, check_cancelled)
+        return finish_rectangle(self.device, batch, results.values, results.n_iter)
 
-        for places, pairs in stage.parts(Pairs(source, target, given.offset)):
-            part = Part(stage, pairs, start.for_part(stage, pairs) if start else None)
-            if is_fixed:
-                part.run_fixed(check_cancelled)
-            else:
-                if stage.uses_coarse_products:
-                    part.converge(check_cancelled, is_coarse=True)
-                part.converge(check_cancelled)
-            which = group.which[places]
-            solution.values[which], solution.n_iter[which], _ = part.read_results()
-            if solution.potentials is not None:
-                solution.set_potentials(which, part.read_potentials()[stage.sources[pairs.source].nonzero()])
-            del part  # The next one needs its memory.
+    def _suits(self, batch: PairBatch, stop: StoppingRule) -> bool:
+        is_converging = suits_pair_loop(batch, self.dtype) and not stop.fixed_iterations
+        has_tf32 = isinstance(self.device, Gpu) and self.device.card.has_tf32 and self.dtype == "float32"
+        return (
+            is_converging
+            and stop.max_marginal_error > 2 * self._drift(batch)
+            and (self.method == "fine" or has_tf32)
+            and (self.method != "fused" or isinstance(batch.formulation, Balanced))
+            # These come last, since asking may compile and test them.
+            and all(name in self.device.kernels for name in (self._build(batch).name, *METHODS[self.method][1]))
+        )
+
+    def _stage(
+        self, batch: PairBatch, stop: StoppingRule, kernels: Kernels, launch: Launcher, group: PairGroup | None = None
+    ) -> Stage:
+        stop = stop._replace(max_marginal_error=stop.max_marginal_error - self._drift(batch))
+        source_bins, target_bins = (
+            None if bins is None or len(bins) == batch.geometry.cost.bins else bins
+            for bins in (group[1:] if group else (None, None))
+        )
+        rule = Rule.of(batch, stop, self.dtype)
+        return Stage(kernels, source_bins, target_bins, self.method, self.finishes, rule, launch)
+
+    def _solve_runs(
+        self,
+        stage: Stage,
+        batch: PairBatch,
+        runs: Runs,
+        pair_count: int,
+        check_cancelled: CheckCancelled,
+        potentials: bool = False,
+    ) -> Results:
+        """Solve `runs`, which take the place of the batch's own pairs, and whose rows fit on the card together."""
+        source = np.unique(runs.table[:, SOURCE])
+        target, listed = renumbered(runs.targets)
+        runs.table[:, LEAST_TARGET] = np.searchsorted(target, runs.table[:, LEAST_TARGET])
+        sources = stage.sources(batch.sources)
+        if self.dtype == "float32":
+            sources = sources._replace(resistances=resistances_for(batch, pair_count, stage.rule.stop, self.device))
+        targets = stage.targets(batch.targets, target)
+
+        start = None
+        pair_work = pair_count * (sources.sizes[source].mean() / stage.kernels.shape[0] if stage.is_trimmed else 1)
+        if warm_start_pays(len(source), len(target), pair_work) if self.warm is None else self.warm:
+            rows = batch.sources[source], batch.targets[target]
+            repaid_by = np.inf if self.warm else pair_count
+            start = find_start(stage, rows, source, sources, targets, repaid_by, check_cancelled)
+        runs = runs._replace(targets=listed)
+        return solve_runs(stage, sources, targets, runs, start, check_cancelled, with_potentials=potentials)
+
+    def _is_separable(self, batch: PairBatch) -> bool:
+        """Whether a rectangle of the batch's rows is solved axis by axis."""
+        cost = batch.geometry.cost
+        return cost.is_separable or (self.method == "fine" and SeparableKernel.is_faster(cost, cost.bins, cost.bins))
+
+    def _has_coarse(self, stop: StoppingRule) -> bool:
+        """The last iteration is kept for fine products."""
+        return self.method != "fine" and stop.max_iter > 1
+
+    def _max_rows(self, bins: int) -> int:
+        return int(ROW_SHARE * self.device.batch_bytes) // (bins * np.dtype(self.dtype).itemsize)
 
     def _build(self, batch: PairBatch) -> Build:
         return Build(self.dtype, isinstance(batch.formulation, Unbalanced))
 
     def _drift(self, batch: PairBatch) -> float:
-        """The part of `tol` that is kept for an iteration's two products.
+        """The part of `tol` that is kept for an iteration's two fine products.
 
         A float32 sum of equal terms rounds the same way again and again, and so drifts far more than most sums do.
         """

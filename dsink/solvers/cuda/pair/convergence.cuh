@@ -1,18 +1,21 @@
-// The stopping rules of stopping.py and newton/unbalanced_value.py. Every thread applies them to the same totals.
+// The policy of stopping.py: when a pair is ready, when it has failed, and when it goes on. Every thread applies it to
+// the same numbers, which measures.cuh finds.
 
 #include "pair/state.cuh"
 
 // What is known of a pair after an iteration.
 struct Iterate {
+    real dual;
     real error;      // The marginal error.
     real underflow;  // The most mass that underflow may hide.
-    real dual;       // It is -infinity if the iteration left the range of its precision.
-    real gap;        // Of an unbalanced pair, a bound on the duality gap.
+    real gap;        // A bound on the dual's error. It is infinite if none was found.
     real plan_total;
-    real mean_step;  // The mean of the plain step, with the weights a.
+    real f_range;
+    real relative_error;
+    real correction;        // f.r
+    real correction_error;  // What coarse products may have added to that.
+    real mean_step;         // The mean of the plain step, with the weights a.
     bool is_cancelled;
-
-    INLINE bool is_in_range() const { return dual > real(-infinity()); }
 };
 
 // What turns a pair's dual or its plan's cost into its value.
@@ -41,61 +44,22 @@ INLINE real value_error(const Rule& rule, real marginal_error, real cost_range, 
     return marginal_error * cost_range + rule.rounding * (cost_range + fabs(value) + (rule.transport ? 0 : 1));
 }
 
-// Add up what an iteration gave, and replace s by the plain step.
-INLINE Iterate measure(Block& block, const State& state, const PairInfo& pair, const TargetSums& targets,
-                       bool is_cancelled, const Rule& rule) {
-    const real r = rule.rho_over_reg;
-    const auto wanted = [&](int i) { return UNBALANCED ? state(A, i) * exp(-state(F, i) / r) : state(A, i); };
-    real wanted_total = 1;
-    real plan_total = 1;
-    if (UNBALANCED) {
-        LongSum all_wanted;
-        FOR_OWN(i, state.n) all_wanted.add(wanted(i));
-        real masses[] = {all_wanted.total, targets.b_dot_g.total};
-        const real totals = block.totals(masses);
-        wanted_total = from_lane(totals, 0);
-        plan_total = from_lane(totals, 1);
+// A balanced pair's value, if its plan has this `cost`.
+INLINE Value<real> balanced_value(const Iterate& found, real cost, const PairInfo& pair, real offset, const Rule& rule) {
+    const real widest = rule.transport ? pair.cost_range : at_least(found.f_range, pair.cost_range);
+    real value = rule.transport ? cost : found.dual;
+    real error = value_error(rule, found.error + found.underflow, widest, found.dual);
+    if (SECOND_ORDER && found.gap < real(infinity()) && found.underflow < real(MAX_SECOND_ORDER_UNDERFLOW)) {
+        real second_order = found.gap + value_error(rule, 0, widest, found.dual);
+        if (rule.transport)
+            second_order += at_most(4 * found.relative_error + found.gap, quick_root(found.gap / 2)) + found.correction_error;
+        if (second_order < error) {
+            error = second_order;
+            value += rule.transport ? found.correction : 0;
+        }
     }
-
-    enum { ERROR, U_TOTAL, V_TOTAL, DUAL, GAP, MEAN_STEP, CANCELLED_THREADS };
-    real sums[8] = {};
-    LongSum dual = targets.b_dot_g;
-    FOR_OWN(i, state.n) {
-        const real s = UNBALANCED ? state(S, i) * (wanted_total / plan_total) : state(S, i);
-        const real shortfall = fabs(wanted(i) - state.u[i] * s);
-        const real step = -rule.exponent * log(at_least(s, rule.tiny));
-        state(S, i) = step;
-        sums[ERROR] += shortfall;
-        sums[U_TOTAL] += state.u[i];
-        sums[GAP] += shortfall * fabs(step - state(F, i));
-        sums[MEAN_STEP] += state(A, i) * step;
-        dual.add(state(A, i) * state(F, i));
-    }
-    sums[V_TOTAL] = targets.v_total;
-    sums[DUAL] = dual.total;
-    sums[CANCELLED_THREADS] = is_cancelled;
-    const real totals = block.totals(sums);
-
-    Iterate found;
-    const real v_total = (from_lane(totals, V_TOTAL) + pair.m) / at_most(plan_total, real(1));
-    found.error = from_lane(totals, ERROR) / wanted_total;
-    found.underflow = underflow_bound(rule, from_lane(totals, U_TOTAL) + state.n, v_total);
-    found.dual = UNBALANCED ? -r * log(wanted_total) - (r + 1) * log(plan_total) : from_lane(totals, DUAL) + pair.shift;
-    found.gap = UNBALANCED ? (r + 1) * from_lane(totals, GAP) / wanted_total : 0;
-    found.plan_total = plan_total;
-    found.mean_step = from_lane(totals, MEAN_STEP);
-    found.is_cancelled = from_lane(totals, CANCELLED_THREADS) > 0;
-    const bool is_number = fabs(found.dual) + found.error + found.gap < real(infinity());
-    if (!(found.underflow < real(MAX_UNDERFLOW_MASS) && is_number)) found.dual = real(-infinity());
-    return found;
-}
-
-// A balanced pair's value, if its plan has this `cost` and the bound may use this range.
-INLINE Value<real> balanced_value(const Iterate& found, real cost, real range, real offset, const Rule& rule) {
-    const real value = rule.transport ? cost : found.dual;
-    const real bound = value_error(rule, found.error + found.underflow, range, found.dual);
     const bool meets_marginal = found.error + found.underflow + rule.rounding <= rule.max_marginal_error;
-    return {value, meets_marginal && bound <= tolerance(rule, value, offset) && fabs(value) < real(infinity())};
+    return {value, meets_marginal && error <= tolerance(rule, value, offset) && fabs(value) < real(infinity())};
 }
 
 // An unbalanced pair's value, if its shape has this `cost`. Only the last of a pair's values need be in float64.
@@ -128,3 +92,55 @@ INLINE Value<T> unbalanced_value(const Iterate& found, T cost, const PairInfo& p
     const bool meets_marginal = found.error + rule.rounding <= rule.max_marginal_error;
     return {value, meets_marginal && mass * error <= allowed && fabs(value) < T(infinity())};
 }
+
+// What the policy remembers of a pair's iterations.
+struct Policy {
+    real ratio = real(COST_TO_DUAL_RATIO);  // The estimate of the transport cost over the dual.
+    real best_error = real(infinity());     // The error when it last halved.
+    int stalled = 0;                        // The number of iterations since then.
+
+    // A pair's status after an iteration. If that left the range of its precision, the dual becomes -infinity.
+    INLINE int judge(Iterate& found, bool can_go_back, const PairInfo& pair, const PairTerms& terms, const Rule& rule) {
+        const real error = UNBALANCED ? found.gap : found.error;
+        stalled += 1;
+        if (!(found.underflow < real(MAX_UNDERFLOW_MASS) && fabs(found.dual) + found.error + error < real(infinity()))) {
+            found.dual = real(-infinity());
+            return can_go_back && stalled < rule.patience ? RUNNING : FAILED;
+        }
+        if (error < best_error / 2) {
+            best_error = error;
+            stalled = 0;
+        }
+        if (!value_of(found, ratio * found.dual, pair, terms, rule).is_accurate) return status_if_inaccurate(found, rule);
+        return UNBALANCED && found.underflow * (rule.rho_over_reg + 1) > real(MAX_UNDERFLOW_GAP) ? FAILED : READY;
+    }
+
+    // The status of a READY pair whose plan has this `cost`. If it is SOLVED, this sets its `value`.
+    INLINE int settle(const Iterate& found, real cost, const PairInfo& pair, const PairTerms& terms, const Rule& rule,
+                      double& value) {
+        const real mean_cost = cost / found.plan_total;
+        const Value<double> settled = value_of(found, double(mean_cost), pair, terms, rule);
+        ratio = mean_cost / found.dual;
+        if (settled.is_accurate) {
+            // The next pair's estimate is a little under this pair's ratio, so that its cost is seldom computed twice.
+            ratio = ratio > real(MIN_RATIO) ? at_most(real(RATIO_MARGIN) * ratio, real(1)) : real(MIN_RATIO);
+            value = settled.value;
+            return SOLVED;
+        }
+        if (!(fabs(ratio) < real(infinity()))) ratio = real(MIN_RATIO);
+        return is_finite(settled.value) ? status_if_inaccurate(found, rule) : FAILED;
+    }
+
+    INLINE int status_if_inaccurate(const Iterate& found, const Rule& rule) const {
+        const bool is_at_rounding = found.error < rule.rounding / 2;  // More iterations in this precision would not help.
+        return is_at_rounding || stalled >= rule.patience ? FAILED : RUNNING;
+    }
+
+    template <typename T>
+    INLINE static Value<T> value_of(const Iterate& found, T cost, const PairInfo& pair, const PairTerms& terms,
+                                    const Rule& rule) {
+        if (UNBALANCED) return unbalanced_value(found, cost, pair, terms, rule);
+        const Value<real> balanced = balanced_value(found, real(cost), pair, terms.offset, rule);
+        return {balanced.value, balanced.is_accurate};
+    }
+};

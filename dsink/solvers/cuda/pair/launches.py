@@ -83,6 +83,7 @@ def queue(
     stop: StoppingRule,
     start: Start | None = None,
     potentials: Potentials = Potentials(),  # noqa: B008 - It is immutable.
+    resistances: Array | None = None,
 ) -> Queued:
     """Queue the work of `runs`, which takes the place of the batch's own pairs."""
     xp = device.xp
@@ -144,7 +145,7 @@ def queue(
     )
     for number, (part, count) in enumerate(zip(parts, blocks, strict=True)):
         arguments = (
-            rules, limits[number], layout.numbers, layout.shape, *rows,
+            rules, limits[number], layout.numbers, layout.shape, *rows, *_optional(resistances, scratch),
             table[part.start :], np.int32(len(part)), run_offsets[part.start :],
             targets, target_outputs, target_offsets,
             *warm, runs_taken[number:], np.int32(shape.shared_bytes), scratch, np.int64(needed[part.start]),
@@ -192,10 +193,12 @@ def _block_shape(device: Gpu, registers: int, threads: int, wanted_bytes: int) -
 
 
 def _both_rules(variant: Variant, batch: PairBatch, stop: StoppingRule, start: Start | None) -> np.ndarray:
-    """Two of `Rule` in state.cuh: that of a pair, and that of a step of epsilon scaling."""
+    """Two of `Rule` in state.cuh: that of a pair, and that of a step of epsilon scaling or of a search's round."""
     is_scaling = variant.loop == "scaling" or (variant.is_on_points and start is None)
     first = Rule.of(batch, stop, variant.dtype, SCALING_PATIENCE if is_scaling else PATIENCE)
     second = first.for_scaling_steps() if is_scaling else first
+    if variant.loop == "bounded":
+        second = first.for_search_rounds()
     return np.array([rule_numbers(first, variant.dtype), rule_numbers(second, variant.dtype)])
 
 

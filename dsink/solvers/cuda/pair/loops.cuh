@@ -1,6 +1,6 @@
 // The three ways in which a block takes one pair to its value. Each works on any kernel.
 
-#include "pair/convergence.cuh"
+#include "pair/measures.cuh"
 #include "pair/step.cuh"
 
 constexpr int CANCELLED = -1;  // A status, beside those of stopping.py.
@@ -8,7 +8,8 @@ constexpr int CANCELLED = -1;  // A status, beside those of stopping.py.
 struct Outcome {
     int status;
     int n_iter;
-    double value;  // It is NaN unless the status is READY.
+    double value;  // It is NaN unless the status is SOLVED.
+    Iterate found;  // The last.
 };
 
 // The host cancels a launch by raising the count of the runs that have been taken.
@@ -22,8 +23,9 @@ template <typename Kernel> struct PairLoop {
     Kernel& kernel;
     const State& state;
     const int* runs_taken;
+    const real* resistances;  // Of the source's places. It is null if there are none.
     Stepper stepper = {};
-    real ratio = real(COST_TO_DUAL_RATIO);  // The estimate of the transport cost over the dual.
+    Policy policy = {};
 
     INLINE void cold_start() {
         stepper.changes = 0;
@@ -50,62 +52,26 @@ template <typename Kernel> struct PairLoop {
         FOR_OWN(i, state.n) state.set_potential(i, state(F, i) - mean, rule);
     }
 
-    // Whether the pair would be accurate if the estimate of its transport cost were right.
-    INLINE bool seems_ready(const Iterate& found, const PairInfo& pair, const PairTerms& terms, const Rule& rule) const {
-        const real cost = ratio * found.dual;
-        if (UNBALANCED) return unbalanced_value(found, cost, pair, terms, rule).is_accurate;
-        return balanced_value(found, cost, pair.cost_range, terms.offset, rule).is_accurate;
-    }
-
-    // The transport cost and the range of f each take a loop of their own, so they wait until a pair seems ready.
-    INLINE Value<double> value_of(const Iterate& found, const PairInfo& pair, const PairTerms& terms, const Rule& rule) {
-        real cost = 0;
-        real range = pair.cost_range;
-        if (rule.transport) {
-            cost = block.total(kernel.transport_cost(state)) / found.plan_total;
-            ratio = cost / found.dual;
-        } else if (!UNBALANCED) {
-            range = at_least(state.range_of(block, [&](int i) { return state(F, i); }), range);
-        }
-        if (UNBALANCED) return unbalanced_value(found, double(cost), pair, terms, rule);
-        const Value<real> balanced = balanced_value(found, cost, range, terms.offset, rule);
-        return {balanced.value, balanced.is_accurate};
-    }
-
     // Iterate from the f that is in place. The status is RUNNING if `max_iter` iterations were too few.
     INLINE Outcome converge(const PairInfo& pair, const PairTerms& terms, const Rule& rule, int max_iter) {
-        real best_error = real(infinity());
-        int halved_at = 0;
+        policy = {policy.ratio};
 #pragma unroll 1
         for (int done = 1; done <= max_iter; ++done) {
             const bool is_cancelled = sees_cancellation(runs_taken);
-            const Iterate found = measure(block, state, pair, kernel.iterate(state, rule), is_cancelled, rule);
-            const Outcome failure = {found.is_cancelled ? CANCELLED : FAILED, done, not_a_number()};
-            if (found.is_cancelled || !(found.is_in_range() || stepper.mixed)) return failure;
-            if (found.is_in_range()) {
-                if (seems_ready(found, pair, terms, rule)) {
-                    if (UNBALANCED && found.underflow * (rule.rho_over_reg + 1) > real(MAX_UNDERFLOW_GAP)) return failure;
-                    const Value<double> value = value_of(found, pair, terms, rule);
-                    if (value.is_accurate) return {READY, done, value.value};
-                }
-                if (found.error < rule.rounding / 2) return failure;  // More iterations in this precision would not help.
-                const real error = UNBALANCED ? found.gap : found.error;
-                if (error < best_error / 2) {
-                    best_error = error;
-                    halved_at = done;
-                }
+            const TargetSums targets = kernel.iterate(state, rule);
+            Iterate found = measure(block, state, pair, terms, targets, resistances, {}, is_cancelled, rule);
+            double value = not_a_number();
+            int status = found.is_cancelled ? CANCELLED : policy.judge(found, stepper.mixed, pair, terms, rule);
+            if (status == READY) {
+                const real cost = rule.transport ? block.total(kernel.transport_cost(state)) : 0;
+                status = policy.settle(found, cost, pair, terms, rule, value);
             }
-            if (done - halved_at >= rule.patience) return failure;
+            if (status != RUNNING) return {status, done, value, found};
             real mean_step = found.mean_step;
             if constexpr (POINTS) mean_step = kernel.adjust_step(block, state, mean_step, rule);
             stepper.advance(block, state, found.dual, mean_step, rule);
         }
         return {RUNNING, at_least(max_iter, 0), not_a_number()};
-    }
-
-    // The next pair's estimate is a little under this pair's ratio, so that its cost is seldom computed twice.
-    INLINE void lower_ratio() {
-        ratio = ratio > real(MIN_RATIO) ? at_most(real(RATIO_MARGIN) * ratio, real(1)) : real(MIN_RATIO);
     }
 
     // Start from the f that is best for a potential g on the target's summary. See acceleration/summaries.py.
@@ -140,11 +106,11 @@ template <typename Kernel> struct PairLoop {
             const int allowed = is_final ? max_iter - spent : at_most(max_iter - spent, STEP_MAX_ITER);
             const Outcome outcome = converge(pair, terms, rule, allowed);
             spent += outcome.n_iter;
-            if (outcome.status == CANCELLED || (is_final && outcome.status == READY))
+            if (outcome.status == CANCELLED || (is_final && outcome.status == SOLVED))
                 return {outcome.status, spent, outcome.value};
 
             // A pair that did not converge absorbs its last safe step.
-            FOR_OWN(i, state.n) absorbed(i) += state(outcome.status == READY ? F : PLAIN, i);
+            FOR_OWN(i, state.n) absorbed(i) += state(outcome.status == SOLVED ? F : PLAIN, i);
             const real mean = mean_of(absorbed);
             const real growth = is_final ? 0 : (factor - 1) * scale / (scale - previous_scale);
             FOR_OWN(i, state.n) {
@@ -192,7 +158,7 @@ template <typename Kernel> struct PairLoop {
         }
         const real value = rule.transport ? block.total(kernel.transport_cost(state)) : dual;
         const bool is_accurate = value_error(rule, 0, pair.cost_range, value) <= tolerance(rule, value, offset);
-        if (is_accurate && fabs(value) < real(infinity())) return {READY, iterations, value};
+        if (is_accurate && fabs(value) < real(infinity())) return {SOLVED, iterations, value};
         return {FAILED, iterations, not_a_number()};
     }
 };

@@ -9,7 +9,7 @@ constexpr bool WARM = !ABSORBS && !FIXED;  // Whether a pair can start from the 
 struct Rule {
     real transport, relative, absolute, max_marginal_error, max_cost_range;
     real tiny, rounding, max_potential, dual_rounding;
-    real patience, max_cost, rho_over_reg, has_product_term, exponent;
+    real patience, max_cost, rho_over_reg, has_product_term, exponent, max_kl;
 };
 
 // Rows in CSR form. The masses of a row sum to 1, and `totals` has what they summed to before.
@@ -32,6 +32,11 @@ struct Row {
           masses(rows.masses + rows.starts[which]) {}
 };
 
+// A source, and the part of the list of targets that it meets. runs.py explains the fields.
+struct Run {
+    int source, first, end, least_target, output;
+};
+
 // The fields that every iteration uses. PLAIN is the plain step from the last f that was accepted, and STEP is the same
 // step preconditioned. The changes are two ring buffers.
 enum { A, F, S, PLAIN, STEP, RESIDUAL, STEP_CHANGES, RESIDUAL_CHANGES = STEP_CHANGES + HISTORY };
@@ -50,6 +55,8 @@ struct State {
     real* frequent;
     real* history;  // The changes. They are the end of `frequent`, unless a kernel has put them elsewhere.
     real* rare;
+    real* masses;  // In the dense solver, these are the fields A and S. Its pairs share the one and are given the other.
+    real* products;
 
     // K is read more often than these are, so they leave it most of the shared memory.
     INLINE State(Arena& arena, int places) : n(places), stride(round_up(places, ROW_GROUP)) {
@@ -66,7 +73,11 @@ struct State {
         : n(places), stride(places), u(u), bins(bins), frequent(frequent),
           history(frequent + index_t(STEP_CHANGES) * places), rare(rare) {}
 
-    INLINE real& operator()(int field, int i) const { return frequent[field * stride + i]; }
+    INLINE real& operator()(int field, int i) const {
+        if (IN_PARTS && (field == A || field == S)) return (field == A ? masses : products)[i];
+        return frequent[field * stride + i];
+    }
+
     INLINE real& change(int field, int i) const { return history[(field - STEP_CHANGES) * stride + i]; }
     INLINE real& other(int field, int i) const { return rare[field * stride + i]; }
 

@@ -8,7 +8,7 @@ from dsink.costs import Cost, SamplePoints
 from dsink.devices import Device, Gpu
 from dsink.problem.settings import Dtype
 from dsink.solvers import point_forms
-from dsink.solvers.acceleration import anderson, preconditioner, scaling
+from dsink.solvers.acceleration import anderson, preconditioner, scale_search, scaling
 from dsink.solvers.cuda.launch import MAX_THREADS, PAIR, WARP, kernel_on, round_up
 from dsink.solvers.newton.unbalanced_value import MAX_UNDERFLOW_GAP
 from dsink.solvers.stopping import MIN_RATIO, RATIO_MARGIN
@@ -23,7 +23,7 @@ STRIP_POINTS = 16  # A strip of strip_kernel.cuh has this many target points.
 STORE_ARRAYS = STRIP_POINTS + 2  # The store of a strip has this many numbers for a source point.
 
 LayoutName = Literal["matrix", "grid", "tensor_grid", "log_grid", "points", "point_strips"]
-Loop = Literal["balanced", "unbalanced", "fixed", "scaling"]
+Loop = Literal["balanced", "unbalanced", "fixed", "scaling", "bounded"]
 
 STRUCTS: dict[LayoutName, str] = {
     "matrix": "MatrixKernel",
@@ -64,6 +64,10 @@ class Variant(NamedTuple):
     @property
     def is_on_points(self) -> bool:
         return self.layout in ("points", "point_strips")
+
+    @property
+    def has_second_order(self) -> bool:
+        return self == ("matrix", "balanced", "float32")
 
     @property
     def has_short_modes(self) -> bool:
@@ -107,7 +111,10 @@ class Variant(NamedTuple):
             "KERNEL": STRUCTS[self.layout],
             "UNBALANCED": int(self.loop == "unbalanced"),
             "FIXED": int(self.loop == "fixed"),
-            "SCALING": int(self.loop == "scaling"),
+            "SCALING": int(self.loop in ("scaling", "bounded")),
+            "BOUNDED": int(self.loop == "bounded"),
+            "SECOND_ORDER": int(self.has_second_order),
+            "IN_PARTS": 0,
             "POINTS": int(self.is_on_points),
             "HAS_SHORT_MODES": int(self.has_short_modes),
             "MATRIX_BITS": MATRIX_BITS,
@@ -130,6 +137,7 @@ class Variant(NamedTuple):
             "SCALE_FACTOR": scaling.SCALE_FACTOR,
             "STEP_MAX_ITER": scaling.STEP_MAX_ITER,
             "ABSORPTIONS": scaling.ABSORPTIONS,
+            **scale_search.CONSTANTS,
             "SQUARES": point_forms.SQUARES,
             "ROOT_OF_SQUARES": point_forms.ROOT_OF_SQUARES,
             "ABSOLUTES": point_forms.ABSOLUTES,
@@ -144,8 +152,8 @@ class Variant(NamedTuple):
 
 
 _LOOPS: dict[LayoutName, tuple[Loop, ...]] = {
-    "matrix": ("balanced", "unbalanced", "fixed", "scaling"),
-    "grid": ("balanced", "unbalanced"),
+    "matrix": ("balanced", "unbalanced", "fixed", "scaling", "bounded"),
+    "grid": ("balanced", "unbalanced", "fixed"),
     "points": ("balanced", "unbalanced", "fixed"),  # The first two also do epsilon scaling, if they have no start.
 }
 _DTYPES: tuple[Dtype, ...] = ("float32", "float64")
@@ -153,5 +161,5 @@ _DTYPES: tuple[Dtype, ...] = ("float32", "float64")
 VARIANTS = (
     *(Variant(layout, loop, dtype) for layout, loops in _LOOPS.items() for loop in loops for dtype in _DTYPES),
     Variant("log_grid", "scaling", "float64"),
-    *(Variant(layout, loop, "float32") for layout in ("tensor_grid", "point_strips") for loop in _LOOPS["grid"]),
+    *(Variant(layout, loop, "float32") for layout in ("tensor_grid", "point_strips") for loop in _LOOPS["grid"][:2]),
 )
