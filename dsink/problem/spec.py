@@ -141,10 +141,8 @@ class DistanceSpec:
         match self.formulation:
             case Independent():
                 return 0.01
-            case Exact():
+            case Exact() | KLBounded():
                 return 100.0
-            case KLBounded():
-                return 1000.0
             case Balanced(iterations=int(iterations)):
                 return iterations / 8
             case Balanced() | Unbalanced():

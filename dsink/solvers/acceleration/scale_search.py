@@ -17,6 +17,7 @@ from dsink.problem.formulation import KLBounded
 from dsink.solvers.base import PairBatch
 
 FIRST_SCALE = 8.0  # The costs are in units of their median.
+MAX_FIRST_SCALE = 40.0  # From a cold start at a larger scale, K would underflow in float32.
 MAX_SCALE = 500.0  # Beyond this, Newton's method is faster.
 MAX_SCALE_FACTOR = 3.0  # The most by which a round changes the scale.
 MAX_ROUNDS = 12
@@ -29,6 +30,7 @@ MIN_ALPHA = 0.01  # A smaller KL is too near the rounding of float32.
 # These are the ones that the CUDA source needs.
 CONSTANTS = {
     "FIRST_SCALE": FIRST_SCALE,
+    "MAX_FIRST_SCALE": MAX_FIRST_SCALE,
     "MAX_SCALE": MAX_SCALE,
     "MAX_SCALE_FACTOR": MAX_SCALE_FACTOR,
     "MAX_ROUNDS": MAX_ROUNDS,

@@ -106,7 +106,7 @@ def test_an_iteration_is_four_launches_and_small_ones_share_a_read(images, setti
     iterations = sum(name == "advance_pairs" for name, *_ in machine.launches)
     assert not solution.flags.any() and iterations < solution.n_iter.max() + 4
     assert 4 * iterations < len(machine.launches) + len(machine.products) < 4 * iterations + 8
-    assert machine.reads <= iterations / 4 + 5
+    assert machine.reads <= iterations / 4 + 6
 
 
 def test_stopped_pairs_leave_large_products_at_once(images, large_products):

@@ -4,6 +4,7 @@ import numpy as np
 
 from dsink.solvers.acceleration.scale_search import (
     FIRST_SCALE,
+    MAX_FIRST_SCALE,
     MAX_ROUNDS,
     MAX_SCALE,
     MAX_SCALE_FACTOR,
@@ -39,7 +40,7 @@ def solve_bounded(
         n = place_source(kernel, work, sources, pairs.source[k])
         assign(work, 0, sources, targets, pairs, k)
         value, scale = _search(first_scale, kernel, work, n, targets, pairs.target[k : k + 1], round_rule, rule)
-        first_scale = first_scale if np.isnan(value) else scale
+        first_scale = first_scale if np.isnan(value) else min(scale, MAX_FIRST_SCALE)
         output.values[pairs.position[k]] = value
         output.n_iter[pairs.position[k]] = work.slots[0].n_iter
 

@@ -49,7 +49,7 @@ INLINE Outcome search_scale(PairLoop<Kernel>& loop, real& first_scale, const Row
         else above = {kl, real(outcome.value) + repair};
         const real mixed_cost = below.cost + (alpha - below.kl) / (above.kl - below.kl) * (above.cost - below.cost);
         if (at_most(below.cost, mixed_cost) - lower_bound <= tolerance(rule, lower_bound, 0)) {
-            first_scale = scale;
+            first_scale = at_most(scale, real(MAX_FIRST_SCALE));
             return {SOLVED, spent, lower_bound};
         }
 
