@@ -9,7 +9,7 @@ from scipy import sparse
 from dsink.problem.flags import MAX_PLAN_ENTRIES, Flag
 from dsink.problem.formulation import Formulation
 from dsink.solvers.geometry import COST_BLOCK_ENTRIES, Geometry
-from dsink.solvers.rows import used_bins
+from dsink.solvers.rows import renumbered, used_bins
 from dsink.solvers.stopping import StoppingRule
 
 SMALL_BLOCK_ENTRIES = 2**16  # A smaller block of the cost takes less time than splitting it would.
@@ -39,6 +39,14 @@ class PairBatch(NamedTuple):
     def take(self, which: np.ndarray | slice) -> "PairBatch":
         """Some of the pairs, on the same rows."""
         return self._replace(source=self.source[which], target=self.target[which], offset=self.offset[which])
+
+    def on_own_rows(self) -> "PairBatch":
+        """The same pairs, with only the rows that they use."""
+        used_sources, source = renumbered(self.source)
+        used_targets, target = renumbered(self.target)
+        sources = self.sources if len(used_sources) == self.sources.shape[0] else self.sources[used_sources]
+        targets = self.targets if len(used_targets) == self.targets.shape[0] else self.targets[used_targets]
+        return self._replace(sources=sources, targets=targets, source=source, target=target)
 
     def support_sizes(self) -> tuple[np.ndarray, np.ndarray]:
         """The number of bins with mass in each pair's source, and in its target."""

@@ -29,14 +29,15 @@ import dsink
 from dsink.devices import cards_for
 from tests import reference
 from tests.benchmarks import peers, workloads
-from tests.benchmarks.gpu_rates import SIZES
+from tests.benchmarks.gpu_rates import METHODS, SIZES
 from tests.emulation.machine import environment
 from tests.processes import records
 
 ROOT = Path(__file__).parents[2]
 SECONDS = 525  # for all the stages, which leaves time to start and to print
-TARGET_RATE, TARGET_LEAD = 10e6, 5  # for digits on an H100
-PEERS = {"pot": ("POT on CuPy", 40), "ott": ("OTT-JAX", 70)}  # with the seconds that each may take for a workload
+TARGET_RATE = 15e6  # for digits on an H100
+TARGET_LEADS = {"digits": 5, "cells": 2, "photos": 5, "flow": 4}
+PEERS = ("pot", "ott")
 
 
 class Row(NamedTuple):
@@ -82,7 +83,7 @@ class Trial:
         return printed
 
     def self_test(self):
-        report = self.output(120, "dsink", "doctor", "--device", "gpu")
+        report = self.output(180, "dsink", "doctor", "--device", "gpu")
         return "pass", re.search(r"gpu 0: (.*)", report)[1]
 
     def solver_tests(self):
@@ -122,14 +123,21 @@ class Trial:
 
     def stages(self):
         """What matters most comes first, in case the time runs out."""
-        stages = {"self-test": self.self_test, "kill and resume": self.kill_and_resume}
+        stages = {}
+        for turn in range(3):  # The newest method of every workload goes first.
+            for workload, methods in METHODS.items():
+                for method in methods[turn : turn + 1]:
+                    stages[f"{workload}: only {method}"] = partial(self.rate, method, workload, 45)
         for workload in SIZES:
             stages[f"{workload}: dsink"] = partial(self.rate, "dsink", workload, 60)
-            for name, (title, seconds) in PEERS.items():
-                stages[f"{workload}: {title}"] = partial(self.rate, name, workload, seconds)
+            stages[f"{workload}: OTT-JAX"] = partial(self.rate, "ott", workload, 70)
+        for workload in "digits", "cells", "photos", "text":
+            stages[f"{workload}: dsink's divergence"] = partial(self.rate, "divergence", workload, 60)
         return stages | {
+            "self-test": self.self_test,
+            "kill and resume": self.kill_and_resume,
+            **{f"{workload}: POT on CuPy": partial(self.rate, "pot", workload, 40) for workload in SIZES},
             "matrix-product peak": partial(self.rate, "peak", "digits", 20, "GFLOP/s", 1e9),
-            "digits: dsink, batched only": partial(self.rate, "batched", "digits", 40),
             "solver tests": self.solver_tests,  # They have all the time that is left.
         }
 
@@ -138,7 +146,7 @@ class Trial:
             rate = self.rates.get(("dsink", workload))
             others = [self.rates[name, workload] for name in PEERS if (name, workload) in self.rates]
             if rate and others:
-                aim = f"; the aim is {TARGET_LEAD}x" * (workload == "digits")
+                aim = f"; the aim is {TARGET_LEADS[workload]}x" if workload in TARGET_LEADS else ""
                 detail = f"of {len(others)} measured{aim}"
                 yield Row(f"{workload}: over the fastest peer", f"{rate / max(others):.1f}x", detail)
         if rate := self.rates.get(("dsink", "digits")):
@@ -147,6 +155,9 @@ class Trial:
     def rows(self, words=()):
         for check, stage in self.stages().items():
             if not words or any(word.lower() in check.lower() for word in words):
+                if not self.allowed(1):
+                    yield Row(check, "not run", "the time ran out; name this stage to run it alone")
+                    continue
                 try:
                     yield Row(check, *stage())
                 except (StageError, dsink.DsinkError) as error:
@@ -155,7 +166,7 @@ class Trial:
 
 
 def show(row):
-    print(f"{row.check:<30}{row.result:>20}   {row.detail}", flush=True)
+    print(f"{row.check:<32}{row.result:>20}   {row.detail}", flush=True)
 
 
 def end(process):
@@ -190,7 +201,7 @@ def main():
         has_failed = False
         for row in trial.rows(given.words):
             show(row)
-            has_failed |= row.result == "FAILED"
+            has_failed |= row.result in ("FAILED", "not run")
     return int(has_failed)
 
 

@@ -1,8 +1,9 @@
 """Pairs a second on a card: dsink end to end, its peers, and the card's matrix-product peak.
 
-    python -m tests.benchmarks.gpu_rates dsink|batched|pot|ott|peak [WORKLOAD] [--data DIR] [--rehearse]
+    python -m tests.benchmarks.gpu_rates dsink|divergence|METHOD|pot|ott|peak [WORKLOAD] [--data DIR] [--rehearse]
 
-Prints one JSON object. Everyone must be within 1e-3 of the converged values. A peer gets every advantage: float32,
+A METHOD, such as `fused_tf32`, is a short job that must use it. Prints one JSON object.
+ Everyone must be within 1e-3 of the converged values. A peer gets every advantage: float32,
 empty bins trimmed, its data already on the card, compile time left out, and for each source the fewest iterations that
 are accurate on a sample of its targets.
 """
@@ -17,12 +18,12 @@ import warnings
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
 import dsink
 from dsink.devices import cards_for
-from dsink.solvers.selftest import SKIP
 from tests import reference
 from tests.benchmarks import gpu_clouds, peers, workloads
 
@@ -45,6 +46,13 @@ SIZES = {
     "cells": Size(512, 8192, 8192),
     "photos": Size(256, 4096, 1024, checked=16),
     "flow": Size(64, 1024, 256, sources=2, checked=4),  # These are clouds.
+}
+# The methods that a job of each workload chooses among.
+METHODS = {
+    "digits": ("fused_tf32", "trimmed_tf32", "block_per_pair"),
+    "cells": ("dense_tf32", "trimmed_tf32", "batched"),
+    "photos": ("tensor_grid", "grid"),
+    "flow": ("point_strips", "points"),
 }
 REHEARSAL = Size(3, 3, 2, sources=1, checked=2)
 
@@ -72,8 +80,29 @@ class Case:
         copies = [given * (0.5 + rng.random(given.shape, np.float32)) for _ in range((count - 1) // len(given))]
         return np.concatenate([given, *copies])[:count]
 
+    def divergence_error(self, found):
+        """That of the first source's first values, as a share of what the promise allows, times the accuracy."""
+        a, *targets = reference.normalise(self.rows(self.size.sources + len(found)))[[0, *range(-len(found), 0)]]
+        own = objective(self.work, a, a)
+        true = np.array([objective(self.work, a, b) - (own + objective(self.work, b, b)) / 2 for b in targets])
+        return (np.abs(found - true) / (np.abs(true) + 0.1 * np.median(self.work.matrix[::7]))).max()
+
     def targets(self):
         return reference.normalise(self.rows(self.size.sources + self.size.targets)[self.size.sources :])
+
+
+def objective(work, a, b):
+    """By plain Sinkhorn iterations in float64. Its error is about the square of the marginal's."""
+    kernel = np.exp(-work.matrix[np.ix_(a > 0, b > 0)] / work.reg)
+    a = a[a > 0]
+    b = b[b > 0]
+    u = a
+    while True:
+        v = b / (u @ kernel)
+        s = kernel @ v
+        if np.abs(u * s - a).sum() < 1e-4:
+            return work.reg * (a @ np.log(u / a) + b @ np.log(v / b))
+        u = a / s
 
 
 def case_of(name, data=None, rehearse=False):
@@ -86,11 +115,11 @@ def timed(work):
     return work(), time.perf_counter() - began
 
 
-def dsink_rate(case, seconds=JOB_SECONDS):
+def dsink_rate(case, seconds=JOB_SECONDS, value="sinkhorn"):
     """The whole job, with Dask and Zarr, on one card."""
     size = case.size
     with tempfile.TemporaryDirectory() as folder:
-        options = case.problem | {"device": "gpu", "workers": 1, "progress": False}
+        options = case.problem | {"device": "gpu", "workers": 1, "progress": False, "value": value}
         run = partial(dsink.pairwise, out=f"{folder}/timed.zarr", overwrite=True, **options)
         count = size.first_rows
         run(case.rows(count))  # This compiles and tests the kernels.
@@ -99,7 +128,8 @@ def dsink_rate(case, seconds=JOB_SECONDS):
             if took >= seconds / 2 or count == size.most_rows:
                 break
             count = min(int(count * math.sqrt(seconds / took)), size.most_rows)
-        error = np.abs(result[: size.sources, size.sources : size.sources + size.checked] / case.true - 1).max()
+        found = result[: size.sources, size.sources : size.sources + size.checked]
+        error = np.abs(found / case.true - 1).max() if value == "sinkhorn" else case.divergence_error(found[0, :2])
         status = result.status()
     if not error <= peers.ACCURACY or status.pairs_failed:
         raise SystemExit(f"off by {error:.1e}, with {status.pairs_failed} pairs flagged")
@@ -110,9 +140,12 @@ def dsink_rate(case, seconds=JOB_SECONDS):
     )
 
 
-def batched_rate(case):
-    os.environ[SKIP] = "pair"
-    return dsink_rate(case, JOB_SECONDS / 2)
+def method_rate(method, case):
+    with mock.patch("dsink.solvers.selection.fastest_on_gpu", lambda *_: method):
+        rate, note = dsink_rate(case, JOB_SECONDS / 4)
+    if f"by cuda.{method.replace('batched', 'dense')}/" not in note:
+        raise SystemExit(f"{method} left its pairs to another solver: {note}")
+    return rate, note
 
 
 def pot_batched(case, a, targets):
@@ -208,7 +241,7 @@ def ott_rate(case):
             if rate:
                 break
     best = max(rates, key=rates.get)
-    return peer_row(case, rates[best], best)
+    return peer_row(case, rates[best], "; ".join(f"{rate:,.0f} with {name}" for name, rate in rates.items()))
 
 
 def peak(case):
@@ -220,7 +253,14 @@ def peak(case):
     return 2 * side**3 / seconds, f"float32, {side:,} on a side"
 
 
-MEASURES = {"dsink": dsink_rate, "batched": batched_rate, "pot": pot_rate, "ott": ott_rate, "peak": peak}
+MEASURES = {
+    "dsink": dsink_rate,
+    "divergence": partial(dsink_rate, value="divergence"),
+    **{method: partial(method_rate, method) for methods in METHODS.values() for method in methods},
+    "pot": pot_rate,
+    "ott": ott_rate,
+    "peak": peak,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])

@@ -9,6 +9,7 @@ on the CPU whose solve is two matrix products, beside those products alone.
 import argparse
 import tempfile
 import time
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -39,8 +40,8 @@ def whole_job(images, **settings):
     return Spent(seconds, status.pairs_done, status.tiles_total)
 
 
-def with_free_solve(images, **settings):
-    with FreeMachine().installed() as machine:
+def with_free_solve(images, solver="block_per_pair", **settings):
+    with FreeMachine(f"cuda.{solver}/float32").installed() as machine:
         spent = whole_job(images, device="gpu", **settings)
     return spent._replace(
         launches=len(machine.launches) + len(machine.products) + machine.operations,
@@ -69,14 +70,14 @@ def main():
     images = np.resize(images, (arguments.rows, *images.shape[1:]))
 
     with_free_solve(images[:100])  # This leaves out the imports.
-    print("| Value | CPU-seconds | Million pairs a CPU-second | Tiles | Launches | Waits | MB up | MB down |")
-    print("|---|---|---|---|---|---|---|---|")
-    for value in ("sinkhorn", "divergence"):
-        _, spent, _ = sorted(with_free_solve(images, value=value) for _ in range(3))
+    print("| Solver | Value | CPU-seconds | Million pairs a CPU-second | Tiles | Launches | Waits | MB up | MB down |")
+    print("|---|---|---|---|---|---|---|---|---|")
+    for solver, value in product(("block_per_pair", "fused_tf32"), ("sinkhorn", "divergence")):
+        _, spent, _ = sorted(with_free_solve(images, solver, value=value) for _ in range(3))
         rate = spent.pairs / spent.cpu_seconds / 1e6
         counts = f"{spent.tiles} | {spent.launches} | {spent.synchronisations}"
         traffic = f"{spent.uploaded_bytes / 1e6:.0f} | {spent.downloaded_bytes / 1e6:.0f}"
-        print(f"| {value} | {spent.cpu_seconds:.2f} | {rate:.1f} | {counts} | {traffic} |")
+        print(f"| `cuda.{solver}` | {value} | {spent.cpu_seconds:.2f} | {rate:.1f} | {counts} | {traffic} |")
     job = np.median([whole_job(images, value="independence", device="cpu").cpu_seconds for _ in range(3)])
     products = np.median([independence_by_numpy(images) for _ in range(3)])
     print(f"\nindependence on the CPU: {job:.1f} CPU-seconds, and {products:.1f} by NumPy")

@@ -14,7 +14,9 @@ def test_a_job_on_a_card_is_killed_and_resumed(tmp_path):
 
 @needs_compiler
 @pytest.mark.parametrize(
-    ("name", "workload"), [("dsink", "digits"), ("dsink", "flow"), ("pot", "digits"), ("peak", "digits")]
+    ("name", "workload"),
+    [("dsink", "digits"), ("dsink", "flow"), ("pot", "digits"), ("peak", "digits"), ("divergence", "digits")]
+    + [(methods[0], workload) for workload, methods in gpu_rates.METHODS.items()],
 )
 def test_a_rate_is_measured_at_the_required_accuracy(name, workload):
     with Machine().installed():
@@ -33,7 +35,7 @@ def test_each_workload_is_compared_with_its_own_fastest_peer(tmp_path):
     trial = Trial(None, False, tmp_path)
     trial.rates = {("dsink", "digits"): 8e6, ("pot", "digits"): 1e6, ("ott", "digits"): 2e6, ("pot", "text"): 4e6}
     trial.rates |= {("dsink", "text"): 2e6, ("dsink", "cells"): 1e6}
-    assert [row.result for row in trial.comparisons()] == ["4.0x", "0.5x", "80%"]
+    assert [row.result for row in trial.comparisons()] == ["4.0x", "0.5x", "53%"]
 
 
 def test_a_stage_that_hangs_is_ended(tmp_path):

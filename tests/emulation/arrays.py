@@ -20,6 +20,10 @@ class DeviceArray:
         self._machine, self._data, self._allocation = machine, data, allocation
 
     data = property(pointer_to)
+    shape, strides, ndim, size, itemsize, dtype = (
+        property(operator.attrgetter(f"_data.{name}"))
+        for name in ("shape", "strides", "ndim", "size", "itemsize", "dtype")
+    )
 
     @checked("ndarray.get")
     def get(self, out, blocking):

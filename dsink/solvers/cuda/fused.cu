@@ -85,8 +85,9 @@ template <bool IS_FINE> struct Tile {
         return reinterpret_cast<Pack*>(buffer(2) + threadIdx.x / WARP * n * TILE_ROWS)[step * WARP + lane()];
     }
 
-    INLINE Tile(LISTING_PARAMETERS, const float* scalings, const int* all_bins, int n, const float* all_masses, int m)
-        : n(n), m(m), turn(0) {
+    INLINE Tile(LISTING_PARAMETERS, const float* scalings, const int* all_bins, const int* lengths, int stride,
+                const float* all_masses, int m)
+        : n(lengths[group_number(height)]), m(m), turn(0) {
         const index_t own_group = group_number(height);
         const int count = counts[own_group];
         const int first = first_row(height) + threadIdx.x / WARP * TILE_ROWS;
@@ -97,9 +98,9 @@ template <bool IS_FINE> struct Tile {
             rows[half] = at_most(first + group() + half * TILE_ROWS / 2, count - 1);
             const index_t row = own_group * capacity + rows[half];
             masses[half] = all_masses + index_t(listed_targets[row]) * m + OWN_COLUMNS * member();
-            u[half] = scalings + row * n + 2 * member();
+            u[half] = scalings + row * stride + 2 * member();
         }
-        FOR_OWN(i, n) bins()[i] = all_bins[own_group * n + i];
+        FOR_OWN(i, n) bins()[i] = all_bins[own_group * stride + i];
 #pragma unroll 4
         for (int step = 0; step < n / TILE_SIDE; ++step) {
             const Two upper = *reinterpret_cast<const Two*>(u[0] + step * TILE_SIDE);
@@ -191,17 +192,19 @@ INLINE float row_total(float number) {
     return number + __shfl_xor_sync(ALL_LANES, number, 2);
 }
 
-// `bins` has the `n` places of each group's source, and the matrices are those of `MatrixKernel` in kernels.py.
-#define FUSED_PARAMETERS                                                                                       \
-    LISTING_PARAMETERS, const float* __restrict__ scalings, const int* __restrict__ bins, int n,               \
-        const float* __restrict__ masses, int m, float tiny, const float* __restrict__ entries,                \
-        const float* __restrict__ weighted, const float* __restrict__ remainder, int has_remainder
-#define FUSED_ARGUMENTS \
-    counts, listed, listed_targets, capacity, height, scalings, bins, n, masses, m, tiny, entries, weighted, remainder, has_remainder
+// Each group's source has `n` places in `bins`, u and s, of which it uses its first `lengths`. The matrices are those of
+// `MatrixKernel` in kernels.py.
+#define FUSED_PARAMETERS                                                                                               \
+    LISTING_PARAMETERS, const float* __restrict__ scalings, const int* __restrict__ bins,                              \
+        const int* __restrict__ lengths, int n, const float* __restrict__ masses, int m, float tiny,                   \
+        const float* __restrict__ entries, const float* __restrict__ weighted, const float* __restrict__ remainder,    \
+        int has_remainder
+#define TILE_ARGUMENTS counts, listed, listed_targets, capacity, height, scalings, bins, lengths, n, masses, m
+#define FUSED_ARGUMENTS TILE_ARGUMENTS, tiny, entries, weighted, remainder, has_remainder
 
 template <bool IS_FINE> INLINE void iterate(FUSED_PARAMETERS, float* products, float* sums) {
     if (Tile<IS_FINE>::first_row(height) >= counts[Tile<IS_FINE>::group_number(height)]) return;
-    Tile<IS_FINE> tile(counts, listed, listed_targets, capacity, height, scalings, bins, n, masses, m);
+    Tile<IS_FINE> tile(TILE_ARGUMENTS);
     const float* first_matrix = !IS_FINE && has_remainder ? remainder : entries;
     float s[MAX_BANDS * TILES][4] = {};
     float v_totals[2] = {};
@@ -235,7 +238,7 @@ template <bool IS_FINE> INLINE void iterate(FUSED_PARAMETERS, float* products, f
 #pragma unroll
         for (int k = 0; k < MAX_BANDS * TILES; ++k) {
             Two* place = reinterpret_cast<Two*>(products + row * n + k * TILE_SIDE) + member();
-            if (k * TILE_SIDE < n) *place = Two{{s[k][2 * half], s[k][2 * half + 1]}};
+            if (k * TILE_SIDE < tile.n) *place = Two{{s[k][2 * half], s[k][2 * half + 1]}};
         }
         Pack totals = {};
         totals.at[V_SUM] = row_total(v_totals[half]);
@@ -248,7 +251,7 @@ template <bool IS_FINE> INLINE void iterate(FUSED_PARAMETERS, float* products, f
 // Here the remainder is that of K * C.
 template <bool IS_FINE> INLINE void find_costs(FUSED_PARAMETERS, float* costs) {
     if (Tile<IS_FINE>::first_row(height) >= counts[Tile<IS_FINE>::group_number(height)]) return;
-    Tile<IS_FINE> tile(counts, listed, listed_targets, capacity, height, scalings, bins, n, masses, m);
+    Tile<IS_FINE> tile(TILE_ARGUMENTS);
     LongSum totals[2];
     tile.fetch(entries, 0);
 #pragma unroll 1

@@ -31,7 +31,9 @@ def select_solvers(
     if not isinstance(batch.formulation, Balanced | Unbalanced):
         fast: list[Attempt] = []
         if isinstance(batch.formulation, KLBounded) and method != "last_resort":
-            fast = [(BoundedSolver(dtype) if device.is_host else BlockPerPairSolver(dtype, device),) for dtype in dtypes]
+            fast = [
+                (BoundedSolver(dtype) if device.is_host else BlockPerPairSolver(dtype, device),) for dtype in dtypes
+            ]
         return [*fast, _last_on(device, spec)]
     if not device.is_host:
         method = method or fastest_on_gpu(batch, batch.size, device, stop, dtypes[0])

@@ -23,7 +23,7 @@ start_pairs(PART_PARAMETERS, const int* __restrict__ runs, const real* __restric
     }
     const int target = run_targets[k];
     real mean = 0;
-    FOR_OWN(i, n) {
+    FOR_OWN(i, state.n) {
         const index_t place = index_t(pair.run) * n + i;
         const int bin = bins[place];
         state(F, i) = has_terms ? source_terms[place] + (target_terms[index_t(target) * width + bin] - mean_term[bin]) : 0;
@@ -31,7 +31,7 @@ start_pairs(PART_PARAMETERS, const int* __restrict__ runs, const real* __restric
     }
     Block block;
     mean = block.total(mean);
-    FOR_OWN(i, n) state(F, i) -= mean;
+    FOR_OWN(i, state.n) state(F, i) -= mean;
     pair.rejoin(block, target);
     if (threadIdx.x < WARP) pair.progress.gram[lane()] = 0;
     if (threadIdx.x == 0) {
@@ -147,13 +147,14 @@ settle_pairs(PART_PARAMETERS, LISTING_PARAMETERS, const real* __restrict__ costs
 extern "C" __global__ void __launch_bounds__(DENSE_THREADS, DENSE_BLOCKS)
 copy_potentials(PART_PARAMETERS, const int* __restrict__ bins, int width, real* potentials, real* __restrict__ ratios) {
     const Pair pair = PAIR_NUMBERED(int(blockIdx.x));
+    const State& state = pair.state;
     if (pair.status == ABSENT) return;
     real* f = potentials + index_t(pair.progress.output) * width;
     FOR_OWN(bin, width) f[bin] = 0;
     __syncthreads();
-    FOR_OWN(i, n) {
-        const bool is_known = pair.status != FAILED && pair.state(A, i) > 0 && is_finite(pair.state(F, i));
-        if (is_known) f[bins[index_t(pair.run) * n + i]] = pair.state(F, i);
+    FOR_OWN(i, state.n) {
+        const bool is_known = pair.status != FAILED && state(A, i) > 0 && is_finite(state(F, i));
+        if (is_known) f[bins[index_t(pair.run) * n + i]] = state(F, i);
     }
     if (threadIdx.x == 0) ratios[pair.progress.output] = pair.progress.policy.ratio;
 }

@@ -14,12 +14,12 @@ import numpy as np
 from dsink.devices import Array
 from dsink.solvers.acceleration.preconditioner import MODE_TRIES, MODES
 from dsink.solvers.base import CheckCancelled
-from dsink.solvers.cuda.dense.kernels import MatrixKernel
+from dsink.solvers.cuda.dense.kernels import ALIGNMENT, MatrixKernel
 from dsink.solvers.cuda.dense.launch import MODE_ROWS, PAUSED, PROGRESS_NUMBERS, STATE_FIELDS
 from dsink.solvers.cuda.dense.listing import Listing
 from dsink.solvers.cuda.dense.products import FusedProducts, LibraryProducts, Products
 from dsink.solvers.cuda.dense.stage import PROBES, Sources, Stage, Targets
-from dsink.solvers.cuda.launch import iteration_limit
+from dsink.solvers.cuda.launch import iteration_limit, round_up
 from dsink.solvers.cuda.pair.runs import END, FIRST, SOURCE, Runs
 from dsink.solvers.stopping import COST_TO_DUAL_RATIO, READY
 
@@ -30,7 +30,6 @@ MIN_PRODUCT_ROWS = 32  # A product with fewer rows takes as long as one with thi
 class Start(NamedTuple):
     """A warm start, on the card. A pair's f starts as its source's term plus its target's, less the `mean_term`."""
 
-    sources: np.ndarray  # The rows that have a term.
     source_terms: Array
     target_terms: Array
     mean_term: Array
@@ -172,14 +171,15 @@ class Part:
         launch = self.launch
         start = self.start
         source = self.runs.table[:, SOURCE]
-        which, term_rows = launch.upload(
-            np.array([source, np.searchsorted(start.sources, source) if start else source])
-        )
+        lengths = np.full(len(source), self.n)
+        if self.stage.is_fused(self.n):
+            lengths = round_up(self.sources.sizes[source], ALIGNMENT)
+        which, self.lengths = launch.upload(np.array([source, lengths]))
         placed = launch.empty(3, len(source), self.n)
         self.a, self.resistances, self.terms = placed
         self.bins = launch.integers(len(source), self.n)
         rows = *self.sources.rows, which, self.stage.is_trimmed, self.n, *launch.optional(self.sources.resistances)
-        terms = *launch.optional(start.source_terms if start else None), term_rows, self.stage.kernels.shape[0]
+        terms = *launch.optional(start.source_terms if start else None), self.stage.kernels.shape[0]
         launch("place_sources", len(source), self.n, *rows, *terms, self.bins, placed)
 
     def _use_products(self, is_coarse: bool) -> None:
@@ -190,7 +190,7 @@ class Part:
         # These products hold no memory, so the last ones' stacks are free before new ones are gathered.
         self.products: Products = LibraryProducts(kernel, is_coarse, False, self.rule, self.launch)
         if isinstance(kernel, MatrixKernel) and stage.is_fused(self.n):
-            self.products = FusedProducts(kernel, is_coarse, self.bins, self.launch)
+            self.products = FusedProducts(kernel, is_coarse, self.bins, self.lengths, self.launch)
         elif isinstance(kernel, MatrixKernel) and stage.is_trimmed:
             stacks = kernel.trimmed(self.bins, self.launch)
             self.products = LibraryProducts(stacks, is_coarse, True, self.rule, self.launch)
@@ -208,7 +208,7 @@ class Part:
         moves = launch.empty(count, MODES)
         self.modes = launch.empty(count, MODE_ROWS, n)
         self.gains = launch.empty(count, MODES, MODES)
-        source = n, self.a, self.modes, self.bins
+        source = n, self.lengths, self.a, self.modes, self.bins
         launch("place_probes", count, n, *source, start.basis, self.stage.kernels.shape[0], self.terms, moves, probes.u)
         s, _ = self.products.iterate(probes, start.mean_target.b)
         launch("find_gains", count, n, self.rule, *source, moves, s, self.gains)
@@ -219,7 +219,15 @@ class Part:
         height = listing.height if listing else self.size // self.groups
         filled = Listing.empty(self.groups, height, self.n, self.launch)
         sizes = self.n, self.run_length, iteration_limit(stage.rule.stop), self.is_coarse, stage.is_trimmed
-        arrays = self.a, self.states, self.progress, self.statuses, self.results.values, self.results.n_iter
+        arrays = (
+            self.lengths,
+            self.a,
+            self.states,
+            self.progress,
+            self.statuses,
+            self.results.values,
+            self.results.n_iter,
+        )
         arguments = *(listing.to_read if listing else ()), *arguments
         self.launch(name, filled.size, self.n, self.rule, *sizes, *arrays, *filled.to_fill, *arguments)
         return filled

@@ -66,13 +66,16 @@ class FusedProducts(NamedTuple):
     kernel: MatrixKernel
     is_coarse: bool
     bins: Array  # Of each group's places.
+    lengths: Array  # How many of those it uses.
     launch: Launcher
 
     @staticmethod
-    def most_places(device: Device) -> int:
-        """The longest source that it can take on this card."""
+    def most_places(device: Device, blocks: int = 1) -> int:
+        """The longest source of which a multiprocessor of this card holds so many `blocks`."""
         assert isinstance(device, Gpu)
-        return min(device.card.limits.block_shared // FUSED_BYTES_PER_PLACE // ALIGNMENT * ALIGNMENT, MAX_FUSED_PLACES)
+        limits = device.card.limits
+        shared = min(limits.processor_shared // blocks - limits.reserved_shared, limits.block_shared)
+        return min(shared // FUSED_BYTES_PER_PLACE // ALIGNMENT * ALIGNMENT, MAX_FUSED_PLACES)
 
     def iterate(self, listing: Listing, b: Array) -> tuple[Array, Array]:
         s = self.launch.empty(listing.size, self.bins.shape[1])
@@ -90,7 +93,19 @@ class FusedProducts(NamedTuple):
         groups, n = self.bins.shape
         matrices = (launch.optional(matrix)[0] for matrix in self.kernel[:3])
         tiny = Precision.of(launch.dtype).tiny
-        arguments = *listing.to_read, listing.u, self.bins, n, b, b.shape[1], tiny, *matrices, has_remainder, *results
+        arguments = (
+            *listing.to_read,
+            listing.u,
+            self.bins,
+            self.lengths,
+            n,
+            b,
+            b.shape[1],
+            tiny,
+            *matrices,
+            has_remainder,
+            *results,
+        )
         name += "_coarse" if self.is_coarse else "_fine"
         kernel = kernel_on(launch.device, FUSED, name, "float32", **FUSED_CONSTANTS)
         blocks = groups * -(-listing.height // FUSED_ROWS)

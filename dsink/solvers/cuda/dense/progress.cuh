@@ -21,19 +21,20 @@ static_assert(FREQUENT_FIELDS == STATE_FIELDS, "launch.py must know the size of 
 // The parameters with which a part's kernels begin. They end with the listing that a kernel fills.
 #define PART_PARAMETERS                                                                                           \
     const real* __restrict__ given_rule, int n, int run_length, int max_iter, int is_coarse, int is_trimmed,      \
-        real* masses, real* states, real* all_progress, int* statuses, double* values, int* n_iters,              \
+        const int* __restrict__ lengths, real* masses, real* states, real* all_progress, int* statuses, double* values, int* n_iters,              \
         int* next_counts, int* next_listed, int* next_targets, real* next_scalings, int next_capacity
 
 #define PAIR_NUMBERED(number)                                                                                     \
     Pair{*reinterpret_cast<const Rule*>(given_rule), number, (number) / run_length, max_iter, bool(is_coarse),    \
-         state_of(n, masses + index_t((number) / run_length) * n, states + index_t(number) * FREQUENT_FIELDS * n), \
+         state_of(n, lengths[(number) / run_length], masses + index_t((number) / run_length) * n, states + index_t(number) * FREQUENT_FIELDS * n), \
          *reinterpret_cast<Progress*>(all_progress + index_t(number) * PROGRESS_NUMBERS), statuses[number],       \
          values, n_iters,                                                                                         \
          {is_trimmed ? (number) / run_length : 0, next_counts, next_listed, next_targets, next_scalings, next_capacity}}
 
-// A source's pairs share its masses.
-INLINE State state_of(int n, real* masses, real* fields) {
+// A source's pairs share its masses. Of its `n` places, only the first `length` take part.
+INLINE State state_of(int n, int length, real* masses, real* fields) {
     State state(n, nullptr, nullptr, fields, nullptr);
+    state.n = length;
     state.masses = masses;
     return state;
 }
@@ -64,7 +65,7 @@ struct Pair {
     INLINE void join(Block& block, int target) {
         const int taken = block.from_first_thread(threadIdx.x == 0 ? atomicAdd(next.counts + next.number, 1) : 0);
         const index_t row = index_t(next.number) * next.capacity + taken;
-        state.u = next.scalings + row * state.n;
+        state.u = next.scalings + row * state.stride;
         if (threadIdx.x == 0) {
             next.listed[row] = number;
             next.targets[row] = target;

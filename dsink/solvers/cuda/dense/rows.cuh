@@ -9,14 +9,14 @@ struct TargetNumbers {
 // `columns` is from `build_kernel`.
 extern "C" __global__ void __launch_bounds__(DENSE_THREADS, DENSE_BLOCKS)
 place_targets(const real* __restrict__ given_rule, const index_t* __restrict__ starts, const int* __restrict__ bins,
-              const real* __restrict__ masses, const double* __restrict__ totals, const int* __restrict__ which,
-              const double* __restrict__ columns, int m, real* placed, double* __restrict__ numbers) {
+              const real* __restrict__ masses, const double* __restrict__ totals, const double* __restrict__ columns,
+              int m, real* placed, double* __restrict__ numbers) {
     const Rule& rule = *reinterpret_cast<const Rule*>(given_rule);
-    const Row row({starts, bins, masses, totals}, which[blockIdx.x]);
+    const Row row({starts, bins, masses, totals}, blockIdx.x);
     real* b = placed + index_t(blockIdx.x) * m;
     FOR_OWN(j, m) b[j] = 0;
     __syncthreads();
-    TargetNumbers found = {totals[which[blockIdx.x]], 0, 0, 0};
+    TargetNumbers found = {totals[blockIdx.x], 0, 0, 0};
     FOR_OWN(k, row.size) {
         const double shift = columns[2 * row.bins[k]];
         const double range = columns[2 * row.bins[k] + 1];
@@ -35,12 +35,12 @@ place_targets(const real* __restrict__ given_rule, const index_t* __restrict__ s
 
 // A place is a bin or, if the source `is_trimmed`, an entry of its support. The padding then repeats the first bin.
 // `placed` gets the masses, the resistances if there are any, and the source's term if there are any, one after another.
-// `terms` has a row of `width` for each of the `term_rows`.
+// `terms` has a row of `width` for each source.
 extern "C" __global__ void __launch_bounds__(DENSE_THREADS, DENSE_BLOCKS)
 place_sources(const index_t* __restrict__ starts, const int* __restrict__ bins, const real* __restrict__ masses,
               const double* __restrict__ totals, const int* __restrict__ which, int is_trimmed, int n,
               const real* __restrict__ resistances, int has_resistances, const real* __restrict__ terms, int has_terms,
-              const int* __restrict__ term_rows, int width, int* __restrict__ placed_bins, real* placed) {
+              int width, int* __restrict__ placed_bins, real* placed) {
     const Row row({starts, bins, masses, totals}, which[blockIdx.x]);
     const index_t array = index_t(gridDim.x) * n;
     real* own = placed + index_t(blockIdx.x) * n;
@@ -49,7 +49,7 @@ place_sources(const index_t* __restrict__ starts, const int* __restrict__ bins, 
         placed_bins[index_t(blockIdx.x) * n + i] = bin;
         own[i] = 0;
         own[array + i] = 0;
-        own[2 * array + i] = has_terms ? terms[index_t(term_rows[blockIdx.x]) * width + bin] : 0;
+        own[2 * array + i] = has_terms ? terms[index_t(which[blockIdx.x]) * width + bin] : 0;
     }
     __syncthreads();
     FOR_OWN(k, row.size) {

@@ -14,11 +14,11 @@ from dsink.solvers.cuda.dense.kernels import Kernels, kernels_for, max_kernel_en
 from dsink.solvers.cuda.dense.launch import Build, Launcher
 from dsink.solvers.cuda.dense.part import Results, solve_runs
 from dsink.solvers.cuda.dense.stage import ROW_SHARE, ProductMethod, Stage
-from dsink.solvers.cuda.dense.warm_start import find_start, warm_start_pays
+from dsink.solvers.cuda.dense.warm_start import start_for, warm_start_pays
 from dsink.solvers.cuda.finish import finish_rectangle
 from dsink.solvers.cuda.laplacian import resistances_for
 from dsink.solvers.cuda.launch import FUSED
-from dsink.solvers.cuda.pair.runs import LEAST_TARGET, SOURCE, Runs, runs_of_list, runs_of_rectangle
+from dsink.solvers.cuda.pair.runs import Runs, runs_of_list, runs_of_rectangle
 from dsink.solvers.kernels import SeparableKernel
 from dsink.solvers.rectangle import RectangleBatch, RectangleSolution, Started
 from dsink.solvers.rows import renumbered
@@ -54,9 +54,9 @@ class DenseSolver:
         return np.full(batch.size, self._suits(batch, stop))
 
     def accepts_rectangle(self, batch: RectangleBatch, stop: StoppingRule) -> bool:
-        """Whether `start` can take it: the card must hold all of K, and the rectangle's rows."""
+        """Whether `start` can take it: the card must hold all of K, and all the rows."""
         bins = batch.corner.geometry.cost.bins
-        has_room = sum(batch.rectangle.shape) <= self._max_rows(bins)
+        has_room = batch.corner.sources.shape[0] + batch.corner.targets.shape[0] <= self._max_rows(bins)
         most = max_kernel_entries(self.device, np.dtype(self.dtype), stop, self._has_coarse(stop))
         return has_room and (self._is_separable(batch.corner) or bins**2 <= most) and self._suits(batch.corner, stop)
 
@@ -70,7 +70,7 @@ class DenseSolver:
             stage = self._stage(batch, stop, kernels, launch, group)
             for which in _with_few_rows(batch, group.which, self._max_rows(max(kernels.shape))):
                 check_cancelled()
-                pairs = batch.take(which)
+                pairs = batch.take(which).on_own_rows()
                 runs = runs_of_list(pairs, pairs.size, None)
                 results = self._solve_runs(stage, pairs, runs, pairs.size, check_cancelled, potentials)
                 solution.values[which] = self.device.download(results.values)
@@ -127,21 +127,14 @@ class DenseSolver:
         potentials: bool = False,
     ) -> Results:
         """Solve `runs`, which take the place of the batch's own pairs, and whose rows fit on the card together."""
-        source = np.unique(runs.table[:, SOURCE])
-        target, listed = renumbered(runs.targets)
-        runs.table[:, LEAST_TARGET] = np.searchsorted(target, runs.table[:, LEAST_TARGET])
         sources = stage.sources(batch.sources)
         if self.dtype == "float32":
             sources = sources._replace(resistances=resistances_for(batch, pair_count, stage.rule.stop, self.device))
-        targets = stage.targets(batch.targets, target)
-
+        targets = stage.targets(batch.targets)
         start = None
-        pair_work = pair_count * (sources.sizes[source].mean() / stage.kernels.shape[0] if stage.is_trimmed else 1)
-        if warm_start_pays(len(source), len(target), pair_work) if self.warm is None else self.warm:
-            rows = batch.sources[source], batch.targets[target]
-            repaid_by = np.inf if self.warm else pair_count
-            start = find_start(stage, rows, source, sources, targets, repaid_by, check_cancelled)
-        runs = runs._replace(targets=listed)
+        pair_work = pair_count * (sources.sizes.mean() / stage.kernels.shape[0] if stage.is_trimmed else 1)
+        if warm_start_pays(batch, pair_work) if self.warm is None else self.warm:
+            start = start_for(stage, batch, sources, targets, np.inf if self.warm else pair_count, check_cancelled)
         return solve_runs(stage, sources, targets, runs, start, check_cancelled, with_potentials=potentials)
 
     def _is_separable(self, batch: PairBatch) -> bool:

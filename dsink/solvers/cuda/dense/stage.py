@@ -21,8 +21,8 @@ from dsink.solvers.rule import Rule
 ProductMethod = Literal["fine", "coarse", "trimmed", "fused"]
 
 ROW_SHARE = 1 / 8  # The rows may take this share of a batch's memory, and their terms as much again.
-MAX_PART_ENTRIES = 2**26  # Of a part's u. A larger part would make no product faster.
-MAX_PADDING = 1 / 8  # Trimmed sources share a part if the shortest needs at most this share of padding.
+MAX_PART_ENTRIES = 2**28  # Of a part's u. A larger part would make no product faster.
+MAX_PADDING = 1 / 4  # Trimmed sources share a part if the shortest needs at most this share of padding.
 PROBES = 1 + MODES  # Measuring a source's modes takes one iteration of this many pairs.
 
 # Tensor cores round each sum towards zero. A coarse product is low by at most this share for each term of its sums.
@@ -86,14 +86,14 @@ class Stage(NamedTuple):
         on_card = DeviceRows.of(rows, self.launch.device, self.launch.dtype.name, self.source_bins)
         return Sources(on_card, np.diff(rows.indptr))
 
-    def targets(self, rows: sparse.csr_array, which: np.ndarray) -> Targets:
-        """The rows that `which` names."""
+    def targets(self, rows: sparse.csr_array) -> Targets:
         launch = self.launch
+        count = rows.shape[0]
         m = self.kernels.shape[1]
         on_card = DeviceRows.of(rows, launch.device, launch.dtype.name, self.target_bins)
-        targets = Targets(launch.empty(len(which), m), launch.device.xp.empty((len(which), 4)))
-        given = self.rule_on_card(), *on_card, launch.upload(which), self.kernels.columns, m
-        launch("place_targets", len(which), m, *given, *targets)
+        targets = Targets(launch.empty(count, m), launch.device.xp.empty((count, 4)))
+        given = self.rule_on_card(), *on_card, self.kernels.columns, m
+        launch("place_targets", count, m, *given, *targets)
         return targets
 
     def parts(self, runs: Runs, sources: Sources, has_modes: bool) -> Iterator[tuple[Runs, int]]:
@@ -113,10 +113,19 @@ class Stage(NamedTuple):
             run_numbers = length * _pair_numbers(n, 0 if is_fused else m) + 4 * n
             run_numbers += has_modes * (MODE_ROWS * n + PROBES * (2 * n + m))
             run_numbers += 3 * n * m * (self.is_trimmed and not is_fused)
-            similar = int(np.count_nonzero(places[order] >= (1 - MAX_PADDING) * n + is_fused * MAX_PADDING * n))
+            similar = int(np.count_nonzero(places[order] > self._next_size(n)))
             most = max(min(room // run_numbers, MAX_PART_ENTRIES // (n * length)), 1)
             part, order = np.split(order, [-(-similar // -(-similar // most))])
             yield runs._replace(table=runs.table[part], offsets=runs.offsets[part]), n
+
+    def _next_size(self, n: int) -> float:
+        """Sources with this many places or fewer do not share a part with one that has `n`.
+
+        The fused kernel skips the padding, but takes shared memory for it, and two blocks are faster than one.
+        """
+        fused_sizes = [FusedProducts.most_places(self.launch.device, blocks) for blocks in (1, 2)]
+        below = [size for size in fused_sizes if size < n and self.is_fused(size)]
+        return max([*below, 0 if self.is_fused(n) else (1 - MAX_PADDING) * n])
 
 
 def _pair_numbers(n: int, m: int) -> int:

@@ -3,12 +3,15 @@
 No pair can start from the one before it. So a source has a term too, which is its f against the mean of the targets.
 """
 
+import weakref
+from collections.abc import Hashable
+
 import numpy as np
 from scipy import sparse
 
 from dsink.solvers.acceleration.preconditioner import MAX_TERMS, basis_of
 from dsink.solvers.acceleration.warm_start import mean_row, rule_for_terms
-from dsink.solvers.base import CheckCancelled
+from dsink.solvers.base import CheckCancelled, PairBatch
 from dsink.solvers.cuda.dense.part import Results, Start, solve_runs
 from dsink.solvers.cuda.dense.stage import PROBES, Sources, Stage, Targets
 from dsink.solvers.cuda.pair.runs import Runs
@@ -18,48 +21,60 @@ MAX_TERM_SHARE = 1 / 6  # Warm starts do not repay their terms if those are more
 FEWEST_ITERATIONS = 3.5  # The modes save about half of the iterations that a term takes beyond this many.
 
 
-def warm_start_pays(n_sources: int, n_targets: int, pair_work: float) -> bool:
-    """Whether to find the terms, if all the pairs take as long as `pair_work` of them."""
-    return n_sources + n_targets <= MAX_TERM_SHARE * pair_work
+def warm_start_pays(batch: PairBatch, pair_work: float) -> bool:
+    """Whether to find the terms of all the batch's rows, if its pairs take as long as `pair_work` of them."""
+    return batch.sources.shape[0] + batch.targets.shape[0] <= MAX_TERM_SHARE * pair_work
 
 
-def find_start(
-    stage: Stage,
-    rows: tuple[sparse.csr_array, sparse.csr_array],
-    source: np.ndarray,
-    sources: Sources,
-    targets: Targets,
-    n_pairs: float,
-    check_cancelled: CheckCancelled,
+def start_for(
+    stage: Stage, batch: PairBatch, sources: Sources, targets: Targets, n_pairs: float, check_cancelled: CheckCancelled
 ) -> Start:
-    """Solve the rows `source` against the mean target, and the mean source against every target.
+    """The start of any pairs of the batch's rows. It has a basis only if modes would pay on `n_pairs`.
 
-    `rows` has those sources and targets on the host. There is a basis only if modes would pay on `n_pairs`.
+    The card keeps the last start of some targets, since the next strips of a matrix have the same rows.
     """
+    kept: dict[Hashable, tuple[weakref.ref[sparse.csr_array], Start]] = stage.launch.device.cached(
+        batch.targets, "start", dict
+    )
+    key = batch.geometry, stage.rule, stage.launch.dtype
+    is_whole = stage.source_bins is None and stage.target_bins is None
+    if is_whole and (found := kept.get(key)) and found[0]() is batch.sources:
+        return found[1]
+    start = _find_start(stage, batch, sources, targets, n_pairs, check_cancelled)
+    if is_whole:
+        stage.launch.device.download(start.mean_term)  # This waits for the card, since other streams will read it.
+        kept[key] = weakref.ref(batch.sources), start
+    return start
+
+
+def _find_start(
+    stage: Stage, batch: PairBatch, sources: Sources, targets: Targets, n_pairs: float, check_cancelled: CheckCancelled
+) -> Start:
+    """Solve every source against the mean target, and the mean source against every target."""
     launch = stage.launch
-    mean_source, mean_target = map(mean_row, rows)
+    mean_source = mean_row(batch.sources)
     loose = stage._replace(rule=stage.rule._replace(stop=rule_for_terms(stage.rule.stop)), finishes=False)
     loose = loose._replace(method="coarse") if stage.is_trimmed else loose
 
-    def solved(stage: Stage, sources: Sources, source: np.ndarray, targets: Targets) -> Results:
+    def solved(sources: Sources, targets: Targets) -> Results:
+        source = np.arange(len(sources.sizes))
         width = len(targets.b)
         zeros = np.zeros_like(source)
         table = np.column_stack([source, zeros, zeros + width, zeros, width * np.arange(len(source))])
         runs = Runs(table, zeros, np.arange(width), np.arange(width), np.zeros(width), len(source) * width)
-        return solve_runs(stage, sources, targets, runs, None, check_cancelled, with_potentials=True)
+        return solve_runs(loose, sources, targets, runs, None, check_cancelled, with_potentials=True)
 
-    only = np.zeros(1, int)
-    mean = stage.targets(mean_target, only)
-    of_sources = solved(loose, sources, source, mean)
-    of_targets = solved(loose, stage.sources(mean_source), only, targets)
+    mean = stage.targets(mean_row(batch.targets))
+    of_sources = solved(sources, mean)
+    of_targets = solved(stage.sources(mean_source), targets)
     terms = of_targets.potentials
     assert terms is not None
     mean_term = launch.device.multiply(launch.upload(np.full((1, len(terms)), 1 / len(terms))), terms)
     ratio = float(np.median(np.nan_to_num(launch.device.download(of_targets.ratios), nan=COST_TO_DUAL_RATIO)))
-    start = Start(source, of_sources.potentials, terms, mean_term, ratio, None, mean)
+    start = Start(of_sources.potentials, terms, mean_term, ratio, None, mean)
 
     saved = (launch.device.download(of_targets.n_iter).mean() - FEWEST_ITERATIONS) / 2
-    if n_pairs < np.inf and saved * n_pairs < PROBES * len(source):
+    if n_pairs < np.inf and saved * n_pairs < PROBES * len(sources.sizes):
         return start
     masses = np.zeros(terms.shape[1])
     bins = mean_source.indices

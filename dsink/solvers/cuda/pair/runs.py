@@ -11,7 +11,6 @@ from dsink.solvers.rectangle import RectangleBatch
 SOURCE = 0
 FIRST = 1
 END = 2
-LEAST_TARGET = 3
 
 
 class Runs(NamedTuple):
