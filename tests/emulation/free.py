@@ -97,7 +97,7 @@ class FreeMachine(Machine):
             out[...] = 0
 
     def _empty(self, shape, dtype=float):
-        """A card's pool hands out memory at no cost. So all large arrays lie in the same pages, which stay untouched."""
+        """A card's pool hands out memory at no cost. So all large arrays lie in the same untouched pages."""
         is_large = np.prod(shape) * np.dtype(dtype).itemsize > SMALL_BYTES
         return to_device(self, np.ndarray(shape, dtype, self._pool) if is_large else np.zeros(shape, dtype))
 
