@@ -26,6 +26,7 @@ from tests.problems import all_pairs, make_evaluator, random_rows, true_value
 
 COSTS = ("plane", "squared", "line", "middling gaps", "outlier", "many features", "random", "asymmetric", "two levels")
 MASSES = ("flat", "sparse", "peaked", "counts", "near-duplicate", "spiky", "two masses")
+MOST_BINS = 200
 
 # Each is given the card. With many sources and few targets, a CPU proves its bound by the trace.
 SOLVERS = {
@@ -73,7 +74,7 @@ def draw(seed, most_bins):
     return cost, lam, str(rng.choice(["sinkhorn", "sinkhorn", "objective", "divergence"])), rows
 
 
-def judge(seed, name, most_bins=200, device=None):
+def judge(seed, name, most_bins=MOST_BINS, device=None):
     make_solver, n_sources, n_targets = SOLVERS[name]
     cost, lam, value, make_rows = draw(seed, most_bins)
     rows = make_rows(n_sources + n_targets)
@@ -115,6 +116,7 @@ def judge(seed, name, most_bins=200, device=None):
 
 def main(count=315, first_seed=0):
     seeds = range(first_seed, first_seed + count)
+    is_sinkhorn = np.array([draw(seed, MOST_BINS)[2] == "sinkhorn" for seed in seeds])
     largest = 0
     with ProcessPoolExecutor(initializer=threadpool_limits, initargs=(1,)) as pool:
         for name in SOLVERS:
@@ -122,7 +124,8 @@ def main(count=315, first_seed=0):
             largest = max(largest, errors.max())
             print(
                 f"{name}: {values.sum():,.0f} values, {sooner.sum():,.0f} of them sooner; "
-                f"largest error {errors.max():.2f} of the promise, at seed {seeds[errors.argmax()]}",
+                f"largest error {errors[is_sinkhorn].max():.2f} of the promise for sinkhorn, "
+                f"and {errors[~is_sinkhorn].max():.2f} otherwise, the worst at seed {seeds[errors.argmax()]}",
                 flush=True,
             )
     return bool(largest > 1)
