@@ -23,9 +23,9 @@ Name = TypeVar("Name")
 logger = logging.getLogger(__name__)
 
 
-def winner(entrants: Mapping[Name, Solver], batch: PairBatch, stop: StoppingRule, device: Device) -> Name:
-    """The name of the solver that takes the least time on a sample of the pairs of the batch's rows."""
-    sample = _sample(batch, least_sample(device))
+def winner(entrants: Mapping[Name, Solver], batch: PairBatch, count: int, stop: StoppingRule) -> Name:
+    """The name of the solver that takes the least time on `count` of the pairs of the batch's rows."""
+    sample = _sample(batch, count)
     stop = stop._replace(max_iter=min(stop.max_iter, MAX_ITER))
     seconds = {name: _seconds(solver, sample, stop) for name, solver in entrants.items()}
     for name, solver in entrants.items():
@@ -39,12 +39,22 @@ def least_sample(device: Device) -> int:
     return MIN_PAIRS_PER_PROCESSOR * device.card.limits.processors
 
 
-def _sample(batch: PairBatch, least: int) -> PairBatch:
+def sample_size(batch: PairBatch, pair_count: int, device: Device) -> int:
+    """The number of pairs in a race. It is at most about the `pair_count` that are to be solved, unless that is tiny.
+
+    It is a power of four, so that a job races again only when its batches have grown much larger.
+    """
+    sources = batch.sources.shape[0]
+    most = min(
+        SAMPLE_ENTRIES * sources / batch.sources.nnz, SAMPLE_SHARE * sources * batch.targets.shape[0], pair_count
+    )
+    return max(4 ** round(math.log(max(most, 1), 4)), least_sample(device))
+
+
+def _sample(batch: PairBatch, count: int) -> PairBatch:
     """The first sources against the last targets. It is square, so that warm starts repay their set-up as in a job."""
     sources = batch.sources.shape[0]
     targets = batch.targets.shape[0]
-    most = min(SAMPLE_ENTRIES * sources // batch.sources.nnz, int(SAMPLE_SHARE * sources * targets))
-    count = max(most, least)
     height = min(math.isqrt(count), sources)
     width = -(-count // height)
     source, target = np.divmod(np.arange(count), width)

@@ -19,7 +19,8 @@ allowances for rounding and underflow, is within the tolerance:
   f may be far wider, and an objective's error uses that if it is. This is an estimate, and not a proof.
 - To second order, an objective's error is at most the *gap* of `second_order.py`, which is proved. The transport cost
   is first order in the residual r, but adding f.r to it takes out most of that. What is left is estimated as
-  `gap + min(4 * relative_error + gap, sqrt(gap / 2))`. The *relative error* is the root of the sum of r^2 / a.
+  `relative_error + sqrt(gap / 8) + 2 * gap`, where the *relative error* is the root of the sum of r^2 / a. The second
+  term is needed on long chains of bins, along which the derivative of the transport cost strays ever further from f.
 
 The sweeps in `tests/benchmarks` test both on hard problems. After each iteration, the *policy* gives a pair its status:
 

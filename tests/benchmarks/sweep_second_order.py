@@ -24,8 +24,8 @@ from dsink.solvers.cuda.dense.solver import DenseSolver
 from tests.emulation.machine import Machine
 from tests.problems import all_pairs, make_evaluator, random_rows, true_value
 
-COSTS = ("plane", "squared", "line", "middling gaps", "outlier", "many features", "random", "asymmetric", "two levels")
-MASSES = ("flat", "sparse", "peaked", "counts", "near-duplicate", "spiky", "two masses")
+COSTS = ("plane", "squared", "chain", "middling gaps", "outlier", "many features", "random", "asymmetric", "two levels")
+MASSES = ("flat", "sparse", "peaked", "counts", "near-duplicate", "spiky", "two masses", "tilted")
 MOST_BINS = 200
 
 # Each is given the card. With many sources and few targets, a CPU proves its bound by the trace.
@@ -53,7 +53,9 @@ def draw(seed, most_bins):
     kind = COSTS[seed % len(COSTS)]
     masses = MASSES[seed % len(MASSES)]
     lam = float(np.exp(rng.uniform(np.log(0.2), np.log(100))))
-    points = rng.standard_normal((bins, {"line": 1, "many features": 30}.get(kind, 2)))
+    points = rng.standard_normal((bins, 30 if kind == "many features" else 2))
+    if kind == "chain":
+        points = np.linspace(-2, 2, bins)[:, None]
     if kind == "middling gaps":  # Most bins are in one cluster, and the others are 3 to 30 times reg from it.
         points[: bins // 5 + 1] += 2 + rng.uniform(3, 30) * 1.7 / lam
     if kind == "outlier":
@@ -69,6 +71,8 @@ def draw(seed, most_bins):
     def rows(count):
         if masses == "two masses":
             return np.where(points[:, 0] > 0, rng.uniform(0.5, 2, (count, 1)), 1)
+        if masses == "tilted":  # Nearly equal rows that differ along the slowest mode.
+            return np.exp(10 ** rng.uniform(-4, -1) * rng.standard_normal((count, 1)) * points[:, 0])
         return random_rows(rng, masses, count, bins)
 
     return cost, lam, str(rng.choice(["sinkhorn", "sinkhorn", "objective", "divergence"])), rows

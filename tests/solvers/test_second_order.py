@@ -1,9 +1,12 @@
 """The second-order bound: the theorem itself, and each device's way to its energy."""
 
+from itertools import product
+from pathlib import Path
+
 import numpy as np
 import pytest
 from numba import njit
-from scipy.special import logsumexp
+from scipy.special import logsumexp, softmax
 
 from dsink.solvers.cpu.laplacians import overlaps_of
 from dsink.solvers.cpu.loops.arguments import Rows
@@ -13,7 +16,7 @@ from dsink.solvers.cuda.laplacian import find_resistances
 from dsink.solvers.second_order import OVERLAP_MARGIN, resistances_by_trace
 from tests import reference
 from tests.benchmarks.sweep_second_order import draw
-from tests.problems import all_pairs, make_evaluator
+from tests.problems import all_pairs, assert_promise, make_evaluator, solve_all, true_matrix
 
 SEEDS = range(27)
 
@@ -110,3 +113,32 @@ def test_resistances_bound_the_energy_and_many_sources_get_some(device):
             assert np.linalg.eigvalsh(found[:, None] * laplacian * found)[1] >= 1
             proved += 1
     assert proved > len(SEEDS) / 3
+
+
+@pytest.mark.parametrize("length", [2, 4, 16, 64])
+def test_the_estimate_of_a_transport_costs_error_holds_in_the_worst_direction_on_a_chain(length):
+    """Any positive matrix is an optimal plan. To first order the error is the residual times `slopes`."""
+    steps = np.arange(length)[:, None] - np.arange(length)
+    worst = 0
+    for gap, drift in product([0.5, 1, 2, 4, 8], [0, 0.5, 0.9, 1]):
+        cost = gap * (np.abs(steps) - drift * steps)
+        plan = softmax(-cost)
+        a = plan.sum(axis=1)
+        b = plan.sum(axis=0)
+        hessian = np.diag(a) - (plan / b) @ plan.T + np.outer(a, a)
+        slopes = np.linalg.solve(hessian, (plan * (cost - (plan * cost).sum(axis=0) / b)).sum(axis=1)) + np.log(a)
+        weights = np.outer(a, a) / np.cosh(np.ptp(cost[:, None] - cost, axis=2) / 4) ** 2
+        inverse = np.linalg.inv(np.diag(weights.sum(axis=1)) - weights + np.outer(a, a))
+        for smoothing in np.logspace(-6, 2, 9):
+            residual = np.linalg.solve(np.diag(1 / a) + smoothing * inverse, slopes - a @ slopes)
+            estimate = np.sqrt(residual**2 @ (1 / a)) + np.sqrt(residual @ inverse @ residual / 2 / 8)
+            worst = max(worst, abs(slopes @ residual) / estimate)
+    assert 0.2 < worst < 0.9
+
+
+@pytest.mark.parametrize("name", ["symmetric", "asymmetric"])
+def test_near_duplicates_across_middling_gaps_keep_the_promise(name, device):
+    """A search found these, on which four times the relative error falls short of the transport cost's error."""
+    case = np.load(Path(__file__).parents[1] / "cases" / "near-duplicates" / f"{name}.npz")
+    found, _ = solve_all(make_evaluator(case["C"], reg=1.0, device=device), case["a"], case["B"])
+    assert_promise(found, true_matrix(case["a"], case["C"], 1.0, others=case["B"]), case["C"])

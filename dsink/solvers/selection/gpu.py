@@ -20,7 +20,7 @@ from dsink.solvers.cuda.launch import ARRAYS
 from dsink.solvers.cuda.pair.variants import LayoutName
 from dsink.solvers.cuda.points import CudaPointSolver
 from dsink.solvers.kernels import SeparableKernel
-from dsink.solvers.race import least_sample, winner
+from dsink.solvers.race import least_sample, sample_size, winner
 from dsink.solvers.selection.attempts import Attempt, Method, last_resort
 from dsink.solvers.selection.cpu import cpu_attempts
 from dsink.solvers.stopping import StoppingRule
@@ -115,7 +115,8 @@ def fastest_on_gpu(batch: PairBatch, pair_count: int, device: Device, stop: Stop
         return _fastest_on_clouds(cost.origin or cost, batch, device, stop, dtype)
     methods: list[Method]
     if not _is_faster_by_axes(batch):
-        methods = [_plain_method(batch, device), *_tensor_methods(batch, pair_count)]
+        has_room = stop.relative > 0  # The rule for self terms leaves none for the rounding of tensor cores.
+        methods = [_plain_method(batch, device), *(_tensor_methods(batch, pair_count) if has_room else ())]
     elif cost.bins <= MAX_BLOCK_GRID_BINS:
         methods = ["grid", "tensor_grid", "batched"] if dtype == "float32" else ["grid", "batched"]
     else:
@@ -123,7 +124,8 @@ def fastest_on_gpu(batch: PairBatch, pair_count: int, device: Device, stop: Stop
     if len(methods) == 1:
         return methods[0]
     solvers = {method: solver for method in methods if (solver := histogram_solver(method, dtype, device))}
-    return _fastest_of(solvers, batch.geometry, batch, stop, device) or methods[0]
+    count = sample_size(batch, pair_count, device)
+    return _fastest_of(solvers, batch.geometry, batch, count, stop, device) or methods[0]
 
 
 def _plain_method(batch: PairBatch, device: Device) -> Method:
@@ -166,19 +168,25 @@ def _fastest_on_clouds(job: object, batch: PairBatch, device: Device, stop: Stop
         "points": CudaPointSolver(dtype, device),
         "point_strips": CudaPointSolver(dtype, device, layout="point_strips"),
     }
-    return _fastest_of(solvers, job, batch, stop, device) or "points"
+    return _fastest_of(solvers, job, batch, least_sample(device), stop, device) or "points"
 
 
 def _fastest_of(
-    solvers: Mapping[Method, Solver], owner: object, batch: PairBatch, stop: StoppingRule, device: Device
+    solvers: Mapping[Method, Solver], owner: object, batch: PairBatch, count: int, stop: StoppingRule, device: Device
 ) -> Method | None:
-    """Which of the solvers that can take the batch is the fastest. The answer is kept for as long as `owner` lives."""
+    """Which of the solvers that can take the batch is the fastest on `count` pairs.
+
+    For as long as `owner` lives, the answer serves every batch that would have no larger race.
+    """
     able = {method: solver for method, solver in solvers.items() if solver.accepts(batch.take(slice(1)), stop).all()}
     if len(able) < 2:
         return next(iter(able), None)
-    return device.cached(
-        owner, tuple(solver.name for solver in able.values()), partial(winner, able, batch, stop, device)
-    )
+    names = tuple(solver.name for solver in able.values())
+    winners: dict[int, Method] = device.cached(owner, names, dict)
+    if count > max(winners, default=0):
+        # The card's other thread waits for this race, and so does not slow it.
+        winners[count] = device.cached(owner, (names, count), partial(winner, able, batch, count, stop))
+    return winners[max(winners)]
 
 
 def _mean_sizes(batch: PairBatch) -> tuple[float, float]:

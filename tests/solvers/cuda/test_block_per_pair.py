@@ -328,11 +328,15 @@ def test_a_grid_goes_to_whichever_solver_was_timed_the_fastest(monkeypatch, mode
     assert timed == [*seconds]
 
 
-@pytest.mark.parametrize(("rows", "sources", "pairs"), [(3, 3, 100), (512, 64, 4096), (4096, 512, 2**18)])
-def test_a_race_takes_a_square_sample_that_grows_with_the_job(rows, sources, pairs):
+@pytest.mark.parametrize(
+    ("rows", "wanted", "sources", "pairs"),
+    [(3, 9, 3, 16), (512, 2**18, 64, 4096), (4096, 2**20, 512, 2**18), (4096, 4096, 64, 4096)],
+)
+def test_a_race_takes_a_square_sample_that_grows_with_the_job(rows, wanted, sources, pairs):
     evaluator = make_evaluator(Grid(64), lam=2)
     given = sparse.csr_array(np.ones((rows, 64)))
-    sample = race._sample(evaluator.batch(given, given, [0], [0]), least=100)
+    batch = evaluator.batch(given, given, [0], [0])
+    sample = race._sample(batch, race.sample_size(batch, wanted, Machine().device()))
     assert sample.size == pairs and len(set(sample.source)) == sources and (np.diff(sample.source) >= 0).all()
     assert sample.targets.shape[0] == len(set(sample.target)) == min(pairs // sources, rows)
 

@@ -181,7 +181,7 @@ def test_coarse_products_alone_give_most_values_of_ordinary_images(digits, metho
 
     machine = Machine()
     found = solved(machine, CHECKS)
-    assert found.flags.mean() < 0.1
+    assert found.flags.mean() < 1 / 3
     assert sum(not is_coarse for is_coarse, _ in machine.products) == 1  # The mean term.
     which = np.flatnonzero(found.flags == 0)[::4]
     true = true_matrix(rows[:1], cost, reg, value, rows[1 + which])[0]
@@ -255,3 +255,21 @@ def test_tensor_cores_are_used_only_if_they_were_timed_the_fastest(monkeypatch, 
         for count, expected in (1, names[0]), (3, fastest), (3, fastest):
             assert [*solve_pairs(evaluator, rows[:count], rows[-3 * count :]).solvers] == [expected]
         assert timed == names
+
+
+def test_a_start_for_a_separable_k_is_not_taken_for_a_matrix_of_another_width(images):
+    grid = Grid((11, 11), "cityblock")
+    evaluator = make_evaluator(grid, lam=4)
+    batch = evaluator.batch(*all_pairs(evaluator, images[:2], images[2:6]))
+    device = Machine().device()
+    solvers = [DenseSolver("float32", device, method, warm=True) for method in ("fine", "fused")]
+    by_axes, fused = (solver.solve(batch, evaluator.stop, never_cancelled).values for solver in solvers)
+    np.testing.assert_allclose(fused, by_axes, rtol=1e-3, equal_nan=False)
+
+
+def test_self_terms_run_no_race_for_tensor_cores(images, monkeypatch):
+    monkeypatch.setattr(selection.gpu, "MIN_TENSOR_PAIRS", 4)
+    monkeypatch.setattr(selection.gpu, "MIN_TENSOR_PLAN_ENTRIES", 100**2)
+    monkeypatch.setattr(race, "_seconds", None)
+    evaluator = make_evaluator(PIXELS, lam=2, value="divergence", device=Machine().device())
+    assert [*evaluator.self_terms(weights(images[:5])).solvers] == ["cuda.dense/float32"]

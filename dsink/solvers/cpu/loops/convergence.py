@@ -121,7 +121,7 @@ def balanced_value(slot: Slot, cost: float, rule: Rule) -> tuple[float, bool]:
     if slot.gap < np.inf and slot.underflow < MAX_SECOND_ORDER_UNDERFLOW:
         second_order = slot.gap
         if stop.transport:
-            second_order += min(4 * slot.relative_error + slot.gap, np.sqrt(slot.gap / 2))
+            second_order += slot.relative_error + np.sqrt(slot.gap / 8) + slot.gap
         second_order += value_error(stop, rule.precision, 0.0, widest, slot.dual)
         if second_order < error:
             error = second_order

@@ -35,6 +35,9 @@ METHODS: dict[ProductMethod, tuple[str, tuple[str, ...]]] = {
     "fused": ("fused_tf32", (TENSOR, TRIMMED, FUSED)),  # A source that is too long for its kernel is trimmed.
 }
 
+# A set-up is kept for a rectangle's rows. At least this share of all their pairs is likely to follow, and repay it.
+LIKELY_SHARE = 1 / 8
+
 
 @dataclass(frozen=True)
 class DenseSolver:
@@ -91,7 +94,8 @@ class DenseSolver:
         kernels = whole_kernels(corner.geometry, self._is_separable(corner), stop, self._has_coarse(stop), launch)
         stage = self._stage(corner, stop, kernels, launch)
         runs = runs_of_rectangle(batch, batch.rectangle.shape[1], None)
-        results = self._solve_runs(stage, corner, runs, batch.rectangle.size, check_cancelled)
+        pair_count = max(batch.rectangle.size, int(LIKELY_SHARE * corner.sources.shape[0] * corner.targets.shape[0]))
+        results = self._solve_runs(stage, corner, runs, pair_count, check_cancelled)
         return finish_rectangle(self.device, batch, results.values, results.n_iter)
 
     def _suits(self, batch: PairBatch, stop: StoppingRule) -> bool:

@@ -36,7 +36,7 @@ def start_for(
     kept: dict[Hashable, tuple[weakref.ref[sparse.csr_array], Start]] = stage.launch.device.cached(
         batch.targets, "start", dict
     )
-    key = batch.geometry, stage.rule, stage.launch.dtype
+    key = batch.geometry, stage.rule, stage.launch.dtype, stage.kernels.shape
     is_whole = stage.source_bins is None and stage.target_bins is None
     if is_whole and (found := kept.get(key)) and found[0]() is batch.sources:
         return found[1]

@@ -52,7 +52,7 @@ INLINE Value<real> balanced_value(const Iterate& found, real cost, const PairInf
     if (SECOND_ORDER && found.gap < real(infinity()) && found.underflow < real(MAX_SECOND_ORDER_UNDERFLOW)) {
         real second_order = found.gap + value_error(rule, 0, widest, found.dual);
         if (rule.transport)
-            second_order += at_most(4 * found.relative_error + found.gap, quick_root(found.gap / 2)) + found.correction_error;
+            second_order += found.relative_error + quick_root(found.gap / 8) + found.gap + found.correction_error;
         if (second_order < error) {
             error = second_order;
             value += rule.transport ? found.correction : 0;

@@ -25,11 +25,12 @@ INLINE void add_second_order(real (&sums)[16], real a, real f, real residual, re
 }
 
 // Lane k has the total of sum k. An objective's gap is proved, so it takes the whole of the noise. A transport cost's
-// error is an estimate, and takes the noise as independent of the residual.
+// error is an estimate, and takes the typical noise, as if it were independent of the residual.
 INLINE void set_second_order(Iterate& found, real totals, const Noise& noise, const Rule& rule) {
     const real worst = noise.worst + rule.rounding;
     const real energy = from_lane(totals, ENERGY);
-    const real noise_energy = worst * worst * from_lane(totals, MASS_ENERGY);
+    const real charged = rule.transport ? noise.typical + rule.rounding : worst;
+    const real noise_energy = charged * charged * from_lane(totals, MASS_ENERGY);
     const real cross_term = rule.transport ? 0 : 2 * quick_root(energy) * quick_root(noise_energy);
     const real kappa = 1 - quick_root(quick_root(quick_root(from_lane(totals, SHORTFALL_POWERS) + rule.tiny))) - worst;
     found.gap = kappa > 0 ? quick_ratio(energy + cross_term + noise_energy, 2 * kappa * kappa) : real(infinity());
