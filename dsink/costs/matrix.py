@@ -12,6 +12,8 @@ from dsink.costs.median import streamed_median
 from dsink.devices import require_memory
 from dsink.errors import InputError
 
+BAND_ENTRIES = 2**16  # A band of rows stays in the cache while it is checked.
+MIN_BAND_ROWS = 32  # A narrower band's mirror image would use little of each line of the cache.
 FORBIDDING_RATIO = 100
 ROUNDING_SHARE = 1e-5  # This share of the median is a tenth of what the promise allows, and above float32's rounding.
 
@@ -45,11 +47,15 @@ class Matrix(Cost):
         self._ceiling = 0.0
         for band in self._bands():
             part = self.values[band]
-            finite = np.isfinite(part)
-            self.has_infinite = self.has_infinite or not finite.all()
-            self._ceiling = max(self._ceiling, float(part.max(where=finite, initial=0)))
+            highest = float(part.max())
+            if highest == np.inf:
+                self.has_infinite = True
+                highest = float(part.max(where=part < np.inf, initial=0))
+            self._ceiling = max(self._ceiling, highest)
             # Distances that come from a matrix product differ from their mirror images by rounding.
-            self.symmetric = self.symmetric and np.allclose(part, self.values[:, band].T, rtol=1e-6, atol=0)
+            mirror = self.values[:, band].T
+            if self.symmetric and not np.array_equal(part, mirror):
+                self.symmetric = np.allclose(part, mirror, rtol=1e-6, atol=0)
 
     def _round_up_to_zero(self) -> None:
         """Take negative entries as 0 if they are as small as rounding, as those of 1 - V @ V.T are, or refuse them."""
@@ -63,7 +69,7 @@ class Matrix(Cost):
         self.values = np.maximum(self.values, 0)
 
     def _bands(self) -> Iterator[slice]:
-        step = max(1, 2**20 // self.bins)
+        step = max(MIN_BAND_ROWS, BAND_ENTRIES // self.bins)
         return (slice(start, start + step) for start in range(0, self.bins, step))
 
     def block(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:

@@ -96,15 +96,17 @@ def _write_pairs(group: zarr.Group, pairs: ListedPairs) -> None:
 
 
 def _write_rows(group: zarr.Group, rows: Collection) -> None:
-    for name, dtype in (("indptr", "int64"), ("weights", "float64"), ("totals", "float64")):
-        create_array(group, name, (1,), dtype)
+    entries = rows.stats.entries
+    create_array(group, "indptr", (len(rows) + 1,), "int64")
+    create_array(group, "weights", (entries,), "float64")
+    create_array(group, "totals", (len(rows),), "float64")
     if rows.place_shape:
         (features,) = rows.place_shape
         chunks = max(1, CHUNK_ENTRIES // features), features
-        create_array(group, "points", (1, features), "float64", chunks=chunks, fill_value=np.nan)
+        create_array(group, "points", (entries, features), "float64", chunks=chunks, fill_value=np.nan)
         create_array(group, "annotations", (1,), str, chunks=(ANNOTATIONS_PER_CHUNK,))
     else:
-        create_array(group, "indices", (1,), "int32")
+        create_array(group, "indices", (entries,), "int32")
     append_rows(group, 0, rows)
 
 
@@ -118,10 +120,10 @@ def append_rows(group: Any, before: int, rows: Collection) -> None:
     row_ends = [indptr[before : before + 1]]
     row_totals = []
     entries = int(row_ends[0][0]) + rows.stats.entries
-    indptr.resize((before + len(rows) + 1,))
-    places.resize((entries, *rows.place_shape))
-    weights.resize((entries,))
-    totals.resize((before + len(rows),))
+    count = before + len(rows)
+    for array, length in (indptr, count + 1), (places, entries), (weights, entries), (totals, count):
+        if array.shape[0] != length:
+            array.resize((length, *array.shape[1:]))
 
     def write_blocks() -> Iterator[Block]:
         """Write each block and pass it on, so that what was written can be hashed."""
