@@ -20,7 +20,7 @@ from dsink.problem.sizing import ENTRIES_PER_PAIR
 from dsink.samples.clouds import Rows
 from dsink.search import backend
 from dsink.search.backend import DualBounds, SearchBackend
-from dsink.search.dual_loop import dual_bounds, kernel_in_strips
+from dsink.search.dual_loop import Strips, dual_bounds
 from dsink.search.low_rank import RANK, LowRankBounds
 from dsink.search.rough_solves import entropic_evaluator, exact_bounds, rough_duals
 from dsink.solvers.array.bounds import (
@@ -31,7 +31,7 @@ from dsink.solvers.array.bounds import (
     dense_planes,
     on_used_bins,
 )
-from dsink.solvers.base import CheckCancelled
+from dsink.solvers.base import CheckCancelled, SearchHints
 from dsink.solvers.geometry import COST_BLOCK_ENTRIES, WHOLE_BINS, KeptCost
 from dsink.solvers.stopping import ABSOLUTE_TOLERANCE
 from dsink.solvers.values import SELF_TERM_SHARE, Evaluator, PairValues
@@ -151,10 +151,13 @@ class Bounds:
         if planes is None:
             planes = self.planes(rows, as_targets)
         if planes is not None:
+            # The second bound reads 32-bit indices, and would otherwise make a copy of them at every call.
+            assert isinstance(rows, sparse.csr_array)
+            rows = sparse.csr_array((rows.data, *sparse.safely_cast_index_arrays(rows, np.int32)), rows.shape)
             bounds = DenseDualBounds(rows, evaluator.geometry, as_targets, planes)
             is_large = as_targets and group.size >= MIN_LOW_RANK_ROWS and spec.cost.bins > 2 * RANK
             low_rank = LowRankBounds.of(bounds, offsets) if is_large and spec.has_dual_bound else None
-            return group._replace(dual_bounds=bounds, low_rank=low_rank)
+            return group._replace(rows=rows, dual_bounds=bounds, low_rank=low_rank)
         if spec.has_transport_bound:
             return group._replace(dual_bounds=NearestBinBounds(rows, evaluator.geometry, as_targets))
         return group._replace(dual_bounds=self.backend.dual_bounds(rows, evaluator.geometry, as_targets, self.is_dense))
@@ -255,9 +258,20 @@ class Bounds:
             return exact_bounds(evaluator, self._entropic, *rows, query, candidate, check_cancelled)
         return np.full(len(query), -np.inf)
 
+    def hints(
+        self, candidates: RowGroup, used: np.ndarray, query_limits: np.ndarray, candidate_limits: np.ndarray
+    ) -> SearchHints | None:
+        """What speeds up pairs whose targets are the `used` candidates, and whose rows have these limits."""
+        spec = self.evaluator.spec
+        if not (spec.has_dual_bound and self.evaluator.device.is_host):
+            return None
+        bounds = candidates.dual_bounds
+        planes = bounds.planes if self.has_few_bins and isinstance(bounds, DenseDualBounds) else None
+        return SearchHints(query_limits, candidate_limits, planes, used)
+
     @cached_property
-    def _kernel(self) -> np.ndarray:
-        return kernel_in_strips(self.evaluator.geometry)
+    def _kernel(self) -> Strips:
+        return Strips.of(self.evaluator.geometry)
 
     @cached_property
     def _entropic(self) -> Evaluator:

@@ -11,20 +11,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dsink.solvers.array.bounds import DenseDualBounds
+from dsink.solvers.array.bounds import MAX_BOUND, DenseDualBounds
 from dsink.solvers.cpu.denormals import denormals_flushed
 from dsink.solvers.cpu.loops.jit import entry_point, inlined
 from dsink.solvers.cpu.loops.simd import (
     LANES,
+    Vector,
     aligned_zeros,
     at_least,
     entry,
     exp,
     fma,
+    in_strips,
     largest,
     load,
     log,
     padded,
+    prefetch,
     splat,
     store,
     total,
@@ -36,6 +39,7 @@ STEP = 1.3  # The guess goes this many times the way to the target's plane, sinc
 MIN_POTENTIAL = -60.0  # Below the highest.
 UNDERFLOW = 1e-30  # More than a float32 sum can lose. Adding it can only lower the bound.
 EPSILON = float(np.finfo(np.float32).eps)
+FETCHED_AHEAD = 2  # A target's row is fetched this many pairs before its turn.
 SLOTS = 4  # This many pairs share each read of K.
 
 
@@ -59,16 +63,44 @@ class Side(NamedTuple):
 class Slots(NamedTuple):
     """The pairs that wait for one pass over K. `u` and `b` have a row for each."""
 
-    a: np.ndarray  # On the source's support, as `f` and `u` are.
+    a: np.ndarray  # On the source's support, as the next three are.
+    own_plane: np.ndarray
     f: np.ndarray
     u: np.ndarray
-    b: np.ndarray  # On every bin.
+    b: np.ndarray  # On every column of the strips.
     a_dot_f: np.ndarray
     pairs: np.ndarray
+    strips: np.ndarray  # Where each strip begins in which some slot's target has mass.
+    left: np.ndarray  # The source's pairs that its own plane does not rule out.
+
+
+class Strips(NamedTuple):
+    """K in strips of LANES columns, so that a product reads neighbouring memory.
+
+    A strip's bins are near each other, and so a row that fills one region has mass in few strips.
+    """
+
+    entries: np.ndarray
+    places: np.ndarray  # Each bin's column, counted through the strips.
+
+    @classmethod
+    def of(cls, geometry: Geometry) -> "Strips":
+        order = _in_near_runs(np.minimum(geometry.whole, MAX_BOUND), np.arange(geometry.cost.bins))
+        return cls(in_strips(geometry.whole_kernel[:, order], np.float32), np.argsort(order))
+
+
+def _in_near_runs(cost: np.ndarray, bins: np.ndarray) -> np.ndarray:
+    """The bins, halved again and again between two that are far apart, until the parts are LANES long."""
+    if len(bins) <= LANES:
+        return bins
+    one_end = bins[cost[bins[0], bins].argmax()]
+    other_end = bins[cost[one_end, bins].argmax()]
+    ordered = bins[np.argsort(cost[one_end, bins] - cost[other_end, bins], kind="stable")]
+    return np.concatenate([_in_near_runs(cost, part) for part in np.split(ordered, [padded(len(bins) // 2)])])
 
 
 def dual_bounds(
-    kernel: np.ndarray,
+    kernel: Strips,
     sources: DenseDualBounds,
     targets: DenseDualBounds,
     source: np.ndarray,
@@ -76,27 +108,19 @@ def dual_bounds(
     limits: np.ndarray,
 ) -> np.ndarray:
     """A bound for each pair. They are sorted by source. One that its two planes put above its limit is left at that."""
-    width = len(kernel) * LANES
-    vectors = (aligned_zeros(shape, np.float32) for shape in ((width,), (width,), (SLOTS, width), (SLOTS, width)))
-    a, f, u, b = vectors
-    slots = Slots(a, f, u, b, np.zeros(SLOTS), np.zeros(SLOTS, np.int64))
+    width = len(kernel.entries) * LANES
+    a, own_plane, f = aligned_zeros((3, width), np.float32)
+    u, b = aligned_zeros((2, SLOTS, width), np.float32)
+    lists = (np.zeros(length, np.int64) for length in (SLOTS, len(kernel.entries), len(source)))
+    slots = Slots(a, own_plane, f, u, b, np.zeros(SLOTS), *lists)
     bounds = np.empty(len(source))
     with denormals_flushed():
         _bound_pairs(kernel, Side.of(sources), Side.of(targets), source, target, limits, slots, bounds)
     return bounds
 
 
-def kernel_in_strips(geometry: Geometry) -> np.ndarray:
-    """K as `dual_bounds` takes it: strips of LANES columns. A product then reads neighbouring memory."""
-    bins = geometry.cost.bins
-    strips = aligned_zeros((padded(bins) // LANES, bins, LANES), np.float32)
-    whole = np.pad(geometry.whole_kernel, ((0, 0), (0, padded(bins) - bins)))
-    strips[...] = whole.reshape(bins, -1, LANES).swapaxes(0, 1)
-    return strips
-
-
 def _bound_pairs(
-    kernel: np.ndarray,
+    kernel: Strips,
     sources: Side,
     targets: Side,
     source: np.ndarray,
@@ -105,20 +129,38 @@ def _bound_pairs(
     slots: Slots,
     bounds: np.ndarray,
 ) -> None:
-    filled = 0
-    for k in range(len(source)):
-        i = source[k]
-        j = target[k]
-        bounds[k] = _plane_bound(sources.planes[i], targets, j)
-        if bounds[k] <= limits[k]:
-            bounds[k] = max(bounds[k], _plane_bound(targets.planes[j], sources, i))
-        if bounds[k] <= limits[k]:
-            slots.pairs[filled] = k
-            _fill_slot(slots, filled, sources, i, targets, j)
-            filled += 1
-        if filled == SLOTS or (filled and (k + 1 == len(source) or source[k + 1] != i)):
-            _finish_slots(kernel, sources.bins[sources.indptr[i] : sources.indptr[i + 1]], slots, filled, bounds)
-            filled = 0
+    """A target's row and its plane are seldom in the cache, so each pair fetches those of a later one."""
+    end = 0
+    while end < len(source):
+        i = source[end]
+        count = 0
+        while end < len(source) and source[end] == i:
+            ahead = target[min(end + FETCHED_AHEAD, len(target) - 1)]
+            prefetch(targets.bins, targets.indptr[ahead], targets.indptr[ahead + 1])
+            prefetch(targets.masses, targets.indptr[ahead], targets.indptr[ahead + 1])
+            bounds[end] = _plane_bound(sources.planes[i], targets, target[end])
+            slots.left[count] = end
+            count += bounds[end] <= limits[end]
+            end += 1
+
+        support = sources.bins[sources.indptr[i] : sources.indptr[i + 1]]
+        _gather(sources.planes[i], support, slots.own_plane)
+        for place in range(padded(len(support))):
+            slots.a[place] = sources.masses[sources.indptr[i] + place] if place < len(support) else 0.0
+        filled = 0
+        for at in range(count):
+            k = slots.left[at]
+            if at + 1 < count and len(support):
+                prefetch(targets.planes[target[slots.left[at + 1]]], support[0], support[-1] + 1)
+            _gather(targets.planes[target[k]], support, slots.f)
+            bounds[k] = max(bounds[k], _guess(slots, len(support)))
+            if bounds[k] <= limits[k]:
+                slots.pairs[filled] = k
+                _fill_slot(slots, filled, len(support), targets, target[k], kernel.places)
+                filled += 1
+            if filled == SLOTS or (filled and at + 1 == count):
+                _finish_slots(kernel.entries, support, slots, filled, bounds)
+                filled = 0
 
 
 @inlined
@@ -136,22 +178,33 @@ def _plane_bound(plane: np.ndarray, rows: Side, row: int) -> float:
 
 
 @inlined
-def _fill_slot(slots: Slots, slot: int, sources: Side, source: int, targets: Side, target: int) -> None:
-    """Guess a pair's f, with its highest entry at 0, and put its u and its b in a slot."""
-    first = sources.indptr[source]
-    n = sources.indptr[source + 1] - first
-    own_plane = sources.planes[source]
-    other_plane = targets.planes[target]
-    highest = np.float32(-np.inf)
-    for i in range(n):
-        own = entry(own_plane, entry(sources.bins, first + i))
-        guess = own + np.float32(STEP) * (entry(other_plane, entry(sources.bins, first + i)) - own)
-        slots.f[np.uintp(i)] = guess
-        slots.a[np.uintp(i)] = entry(sources.masses, first + i)
-        highest = max(highest, guess)
-    for i in range(n, padded(n)):
-        slots.f[i] = highest
-        slots.a[i] = 0
+def _gather(plane: np.ndarray, support: np.ndarray, out: np.ndarray) -> None:
+    """The padding repeats the last bin."""
+    for i in range(len(support)):
+        out[np.uintp(i)] = entry(plane, entry(support, i))
+    for i in range(len(support), padded(len(support))):
+        out[i] = out[i - 1]
+
+
+@inlined
+def _guess(slots: Slots, n: int) -> float:
+    """Replace the target's plane in `f` by the guess, and return that plane's bound."""
+    sums = splat(slots.a_dot_f, 0.0)
+    for i in range(0, n, LANES):
+        own = load(slots.own_plane, i)
+        other = load(slots.f, i)
+        sums = sums + widen(load(slots.a, i) * other)
+        store(slots.f, i, fma(other - own, STEP, own))
+    return total(sums)
+
+
+@inlined
+def _fill_slot(slots: Slots, slot: int, n: int, targets: Side, target: int, places: np.ndarray) -> None:
+    """Put a pair's u and its b in a slot. Its f is shifted so that the highest entry is 0."""
+    highs = splat(slots.f, -np.inf)
+    for i in range(0, n, LANES):
+        highs = at_least(highs, load(slots.f, i))
+    highest = largest(highs)
     a_dot_f = splat(slots.a_dot_f, 0.0)
     for i in range(0, n, LANES):
         f = at_least(load(slots.f, i) - highest, MIN_POTENTIAL)
@@ -159,41 +212,56 @@ def _fill_slot(slots: Slots, slot: int, sources: Side, source: int, targets: Sid
         a_dot_f = a_dot_f + widen(load(slots.a, i) * f)
     slots.a_dot_f[slot] = total(a_dot_f)
     for at in range(targets.indptr[target], targets.indptr[target + 1]):
-        slots.b[slot, np.uintp(entry(targets.bins, at))] = entry(targets.masses, at)
+        slots.b[slot, np.uintp(entry(places, entry(targets.bins, at)))] = entry(targets.masses, at)
 
 
 @inlined
 def _finish_slots(kernel: np.ndarray, support: np.ndarray, slots: Slots, filled: int, bounds: np.ndarray) -> None:
-    """Take t = K'u on the bins where some slot's target has mass, raise the bounds to the duals, and clear b."""
+    """Take t = K'u on the strips where some slot's target has mass, raise the bounds to the duals, and clear b."""
     width = len(kernel) * LANES
-    zero = splat(kernel, 0.0)
-    sum0 = sum1 = sum2 = sum3 = splat(bounds, 0.0)
+    count = 0
     for j in range(0, width, LANES):
-        b0 = load(slots.b, j)
-        b1 = load(slots.b, width + j)
-        b2 = load(slots.b, 2 * width + j)
-        b3 = load(slots.b, 3 * width + j)
-        if largest(b0 + b1 + b2 + b3) == 0:
-            continue
-        t0 = t1 = t2 = t3 = zero + UNDERFLOW
-        strip = kernel[j // LANES]
+        masses = load(slots.b, j)
+        for slot in range(1, SLOTS):
+            masses = masses + load(slots.b, slot * width + j)
+        slots.strips[count] = j
+        count += largest(masses) > 0
+    sum0 = sum1 = sum2 = sum3 = splat(bounds, 0.0)
+    # Two strips go at a time, so that eight sums are under way. A strip that goes twice has no mass the second time.
+    for at in range(0, count, 2):
+        j = slots.strips[at]
+        k = slots.strips[min(at + 1, count - 1)]
+        first = kernel[j // LANES]
+        second = kernel[k // LANES]
+        t0 = t1 = t2 = t3 = w0 = w1 = w2 = w3 = splat(kernel, UNDERFLOW)
         for i in range(len(support)):
-            row = load(strip, entry(support, i) * LANES)
-            t0 = fma(row, entry(slots.u, i), t0)
-            t1 = fma(row, entry(slots.u, width + i), t1)
-            t2 = fma(row, entry(slots.u, 2 * width + i), t2)
-            t3 = fma(row, entry(slots.u, 3 * width + i), t3)
-        sum0 = sum0 + widen(b0 * log(t0))
-        sum1 = sum1 + widen(b1 * log(t1))
-        sum2 = sum2 + widen(b2 * log(t2))
-        sum3 = sum3 + widen(b3 * log(t3))
-        for slot in range(SLOTS):
-            store(slots.b, slot * width + j, zero)
+            rows = load(first, entry(support, i) * LANES), load(second, entry(support, i) * LANES)
+            t0, w0 = _added(rows, entry(slots.u, i), t0, w0)
+            t1, w1 = _added(rows, entry(slots.u, width + i), t1, w1)
+            t2, w2 = _added(rows, entry(slots.u, 2 * width + i), t2, w2)
+            t3, w3 = _added(rows, entry(slots.u, 3 * width + i), t3, w3)
+        sum0 = sum0 + _spent(slots.b, j, t0) + _spent(slots.b, k, w0)
+        sum1 = sum1 + _spent(slots.b, width + j, t1) + _spent(slots.b, width + k, w1)
+        sum2 = sum2 + _spent(slots.b, 2 * width + j, t2) + _spent(slots.b, 2 * width + k, w2)
+        sum3 = sum3 + _spent(slots.b, 3 * width + j, t3) + _spent(slots.b, 3 * width + k, w3)
     b_dot_log_t = total(sum0), total(sum1), total(sum2), total(sum3)
     for slot in range(filled):
         a_dot_f = slots.a_dot_f[slot]
         rounding = EPSILON * (len(support) + 8 * (1 + abs(a_dot_f) + abs(b_dot_log_t[slot])))
         bounds[slots.pairs[slot]] = max(bounds[slots.pairs[slot]], a_dot_f - b_dot_log_t[slot] - rounding)
+
+
+@inlined
+def _added(rows: tuple[Vector, Vector], weight: float, first: Vector, second: Vector) -> tuple[Vector, Vector]:
+    return fma(rows[0], weight, first), fma(rows[1], weight, second)
+
+
+@inlined
+def _spent(b: np.ndarray, at: int, t: Vector) -> Vector:
+    """One vector of b * log(t). That vector of b becomes 0."""
+    masses = load(b, at)
+    store(b, at, 0.0)
+    return widen(masses * log(t))
 
 
 # The name of a cached loop must change with its code, and `entry_point` hashes only the solvers' files.

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dsink.devices import Array
 from dsink.problem.flags import Flag
 from dsink.problem.neighborhood import Neighborhood, SolvedPairs
 from dsink.search.bounds import Bounds, RowGroup
@@ -87,28 +86,24 @@ class BandSearch:
         self.nearest.add(query, pairs.columns, PairValues(pairs.values, pairs.flags, pairs.marginal_errors, {}))
         self._remember(query, pairs.columns)
 
-    def search(self, group: RowGroup, columns: slice | None = None) -> None:
-        """Find the neighbours among the `columns` of a group, or among all of its rows."""
-        columns = columns or slice(0, group.size)
+    def search(self, group: RowGroup, runs: list[slice] | None = None) -> None:
+        """Find the neighbours among some `runs` of a group's rows, or among all of them."""
+        runs = runs or [slice(0, group.size)]
         if self._allowed is not None:
             query, column = np.divmod(self._allowed, 1 << KEY_BITS)
-            is_here = (column >= group.start + columns.start) & (column < group.start + columns.stop)
-            self._solve(group, query[is_here], column[is_here] - group.start)
+            for run in runs:
+                is_here = (column >= group.start + run.start) & (column < group.start + run.stop)
+                self._solve(group, query[is_here], column[is_here] - group.start)
             return
-        parts = -(-(columns.stop - columns.start) // MAX_COLUMNS)
-        edges = np.linspace(columns.start, columns.stop, parts + 1).astype(int).tolist()
-        for part in map(slice, edges, edges[1:]):
-            width = part.stop - part.start
-            bounds = None
-            if width > self._widest_in_vain:
-                own_places = self._rows - group.start - part.start if self._against_itself else -1 - self._rows
-                bounds = self._bounds.first(self._queries, group, part, own_places, self._check_cancelled)
-            is_pruned = bounds is not None and self._solve_in_rounds(bounds, group, part)
-            if not is_pruned:
-                self._widest_in_vain = max(self._widest_in_vain, width)
-                self._solve_all(group, part)
-            if not is_pruned or self.nearest.wanted.k is None:  # A radius is the same limit for both rows of a pair.
-                self.covered.append((group.start + part.start, group.start + part.stop))
+        for parts in _bundles(runs, self._bounds.backend.device.is_host):
+            width = sum(map(_width, parts))
+            is_pruned = width > self._widest_in_vain and self._solve_in_rounds(group, parts)
+            for part in parts:
+                if not is_pruned:
+                    self._widest_in_vain = max(self._widest_in_vain, width)
+                    self._solve_all(group, part)
+                if not is_pruned or self.nearest.wanted.k is None:  # A radius is one limit for both rows of a pair.
+                    self.covered.append((group.start + part.start, group.start + part.stop))
 
     def restrict(self, query: np.ndarray, column: np.ndarray) -> None:
         """Rank only these pairs, and all of them. Call this before anything else."""
@@ -124,36 +119,48 @@ class BandSearch:
         limits = self.nearest.limits
         return (limits + np.abs(limits) * np.finfo(self.nearest.dtype).eps) / self._bounds.evaluator.spec.reg
 
-    def _solve_in_rounds(self, bounds: Array, group: RowGroup, columns: slice) -> bool:
+    def _solve_in_rounds(self, group: RowGroup, parts: list[slice]) -> bool:
         """Each query takes its most promising candidates first, in rounds that grow. False if too many are left."""
-        width = columns.stop - columns.start
+        matrices = []
+        for part in parts:
+            own_places = self._rows - group.start - part.start if self._against_itself else -1 - self._rows
+            matrices.append(self._bounds.first(self._queries, group, part, own_places, self._check_cancelled))
+            if matrices[-1] is None:
+                return False
+        width = sum(map(_width, parts))
         k = self.nearest.wanted.k or width
         is_on_host = self._bounds.backend.device.is_host
         is_rough = bool(np.isinf(self.nearest.limits).any())  # The first round then only finds some limit.
-        count = k if is_rough and is_on_host else 2 * k + 2
+        # The highest of only k values would often be one whose bound was loose, and so a poor limit.
+        count = k + k // 2 + 1 if is_rough and is_on_host else 2 * k + 2
         length = MIN_SHORTLIST
         if is_rough:
             length = k + 1 if self._bounds.has_rough_solves else 3 * k + 4
         shares_left = iter(MAX_SHARES_LEFT if not is_rough else (1.0, *MAX_SHARES_LEFT))
-        unfinished = np.arange(self._queries.size)
-        left = Shortlist(unfinished[:0], unfinished[:0], np.empty(0))
+        every_query = np.arange(self._queries.size)
+        unfinished = [every_query] * len(parts)  # For each part, the queries that may have more candidates in it.
+        left = Shortlist(every_query[:0], every_query[:0], np.empty(0))
         taken = 0
-        while len(unfinished) or len(left.query):
+        while any(map(len, unfinished)) or len(left.query):
             self._check_cancelled()
             limits = self._limits
             most = next(shares_left, MAX_SHARES_LEFT[-1]) * self._queries.size * width
-            if len(unfinished):
-                length = length if is_on_host else count  # A GPU keeps the bounds, so its pairs are solved at once.
-                new = Shortlist(*self._bounds.backend.shortlist(bounds, unfinished, limits[unfinished], length))
-                unfinished = np.flatnonzero(np.bincount(new.query) == length)
-                if self._bounds.has_rough_solves and taken + len(new.query) > most:
-                    return False
-                left = left.joined(self._tightened(group, new._replace(candidate=new.candidate + columns.start)))
+            length = length if is_on_host else count  # A GPU keeps the bounds, so its pairs are solved at once.
+            new = left.take(every_query[:0])
+            for at, (part, matrix, queries) in enumerate(zip(parts, matrices, unfinished, strict=True)):
+                if len(queries):
+                    query, place, bound = self._bounds.backend.shortlist(matrix, queries, limits[queries], length)
+                    unfinished[at] = np.flatnonzero(np.bincount(query) == length)
+                    new = new.joined(Shortlist(query, place + part.start, bound))
+            if self._bounds.has_rough_solves and taken + len(new.query) > most:
+                return False
+            if len(new.query):
+                left = left.joined(self._tightened(group, new.take(np.argsort(new.query, kind="stable"))))
             left = left.take(left.bound <= limits[left.query])
             if taken + len(left.query) > most:
                 return False
             chosen, left = left.split(count)
-            self._solve(group, chosen.query, chosen.candidate)
+            self._solve(group, chosen.query, chosen.candidate, may_drop=True)
             taken += len(chosen.query)
             count *= 2
             length = max(4 * length, MIN_SHORTLIST)
@@ -172,8 +179,18 @@ class BandSearch:
             query, place = np.divmod(np.arange(self._queries.size * width), width)
             self._solve(group, query, place + start, slice(start, start + width))
 
-    def _solve(self, group: RowGroup, query: np.ndarray, candidate: np.ndarray, block: slice | None = None) -> None:
-        """Solve those of the pairs that are new. With `block`, they are all the pairs of those columns."""
+    def _solve(
+        self,
+        group: RowGroup,
+        query: np.ndarray,
+        candidate: np.ndarray,
+        block: slice | None = None,
+        may_drop: bool = False,
+    ) -> None:
+        """Solve those of the pairs that are new. With `block`, they are all the pairs of those columns.
+
+        If it `may_drop`, a pair is left unsolved as soon as its iterations prove that it is beyond the limit.
+        """
         first = self._queries.start
         column = candidate + group.start
         is_new = self._is_new(query, column)
@@ -184,7 +201,12 @@ class BandSearch:
         query, column, is_inside = query[is_new], column[is_new], is_inside[is_new]
         if not len(query):
             return
-        solved = self._values(group, query, column - group.start)
+        solved = self._values(group, query, column - group.start, may_drop)
+        if may_drop:
+            is_solved = solved.values != np.inf
+            query = query[is_solved]
+            column = column[is_solved]
+            solved = solved.take(is_solved)
         self.nearest.count(solved)
         pairs = SolvedPairs(query + first, column, solved.values, solved.flags, solved.marginal_errors)
         if block is None:
@@ -232,19 +254,19 @@ class BandSearch:
     def _remember(self, query: np.ndarray, column: np.ndarray) -> None:
         self._known = np.sort(np.concatenate([self._known, _keys(query, column)]))
 
-    def _values(self, group: RowGroup, query: np.ndarray, candidate: np.ndarray) -> PairValues:
+    def _values(self, group: RowGroup, query: np.ndarray, candidate: np.ndarray, may_drop: bool) -> PairValues:
         # After a fixed number of iterations a value depends on which row is the source. In a mirrored matrix that is
         # the earlier row, and a search must agree with the matrix.
         is_reversed = candidate + group.start < query + self._queries.start
         if not (self._is_symmetric and self._bounds.evaluator.stop.fixed_iterations and is_reversed.any()):
-            return self._values_between(self._queries, query, group, candidate)
+            return self._values_between(self._queries, query, group, candidate, may_drop)
         parts = [self._values_between(group, candidate[is_reversed], self._queries, query[is_reversed])]
         if not is_reversed.all():
             parts.append(self._values_between(self._queries, query[~is_reversed], group, candidate[~is_reversed]))
         return PairValues.joined(parts).take(np.argsort(np.argsort(~is_reversed, kind="stable")))
 
     def _values_between(
-        self, sources: RowGroup, source: np.ndarray, targets: RowGroup, target: np.ndarray
+        self, sources: RowGroup, source: np.ndarray, targets: RowGroup, target: np.ndarray, may_drop: bool = False
     ) -> PairValues:
         """Solve pairs on only the rows that they use, since a solver's set-up grows with the rows that it is given."""
         used_sources, source = renumbered(source)
@@ -253,7 +275,31 @@ class BandSearch:
         if sources.self_terms and targets.self_terms:
             self_terms = sources.self_terms.take(used_sources), targets.self_terms.take(used_targets)
         rows = sources.rows[used_sources], targets.rows[used_targets]
-        return self._bounds.evaluator.solve(*rows, source, target, self._check_cancelled, self_terms)
+        hints = None
+        if may_drop:
+            limits = self._limits
+            column = used_targets + targets.start
+            is_query = self._is_query(column)  # Such a pair serves both of its rows.
+            target_limits = np.full(len(column), -np.inf)
+            target_limits[is_query] = limits[column[is_query] - sources.start]
+            hints = self._bounds.hints(targets, used_targets, limits[used_sources], target_limits)
+        return self._bounds.evaluator.solve(*rows, source, target, self._check_cancelled, self_terms, hints=hints)
+
+
+def _bundles(runs: list[slice], may_join: bool) -> list[list[slice]]:
+    """The runs in parts, and those in bundles of up to MAX_COLUMNS. A wider bundle gives lower first limits."""
+    bundles: list[list[slice]] = []
+    for run in runs:
+        edges = np.linspace(run.start, run.stop, -(-_width(run) // MAX_COLUMNS) + 1).astype(int).tolist()
+        for part in map(slice, edges, edges[1:]):
+            if not (may_join and bundles and sum(map(_width, [*bundles[-1], part])) <= MAX_COLUMNS):
+                bundles.append([])
+            bundles[-1].append(part)
+    return bundles
+
+
+def _width(columns: slice) -> int:
+    return columns.stop - columns.start
 
 
 def _keys(query: np.ndarray, column: np.ndarray) -> np.ndarray:

@@ -21,6 +21,19 @@ def never_cancelled() -> None:
     """The `check_cancelled` of work that nobody can cancel."""
 
 
+class SearchHints(NamedTuple):
+    """What a search for the nearest rows knows of a batch's rows, in units of reg. A solver may ignore it.
+
+    A pair's *limit* is the higher of its two rows' limits. A solver may *drop* a pair whose objective, less its offset,
+    is proved to be above that. Its value is then infinite.
+    """
+
+    source_limits: np.ndarray
+    target_limits: np.ndarray
+    planes: np.ndarray | None  # A target's row is near the f of its pairs, on every bin.
+    plane_rows: np.ndarray  # The row of `planes` for each target.
+
+
 class PairBatch(NamedTuple):
     """Pair k moves row `source[k]` of `sources` to row `target[k]` of `targets`. The pairs are sorted by source."""
 
@@ -31,6 +44,7 @@ class PairBatch(NamedTuple):
     source: np.ndarray
     target: np.ndarray
     offset: np.ndarray  # A divergence subtracts this from each value, and the tolerance is that of the difference.
+    hints: SearchHints | None = None  # Whoever replaces the rows must drop these.
 
     @property
     def size(self) -> int:

@@ -60,7 +60,9 @@ class Geometry:
     def whole(self) -> np.ndarray:
         """All of C in float64, for a geometry that `keeps_whole`."""
         bins = np.arange(self.cost.bins)
-        return self.cost.block(bins, bins) / self.reg
+        whole = self.cost.block(bins, bins)
+        whole /= self.reg
+        return whole
 
     @cached_property
     def whole_kernel(self) -> np.ndarray:

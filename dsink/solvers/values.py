@@ -15,11 +15,12 @@ from dsink.problem.settings import DEFAULT_MAX_ITER
 from dsink.problem.solver_stats import SolverStats, total_stats
 from dsink.problem.spec import DistanceSpec
 from dsink.samples.clouds import Rows
-from dsink.solvers.base import CheckCancelled, PairBatch, Solution, Solver, never_cancelled
+from dsink.solvers.base import CheckCancelled, PairBatch, SearchHints, Solution, Solver, never_cancelled
 from dsink.solvers.chain import run_chain
 from dsink.solvers.geometry import Geometry
 from dsink.solvers.rows import are_equal, has_empty_rows, renumbered
 from dsink.solvers.selection import Method, last_resort, select_solvers
+from dsink.solvers.selection.cpu import turned_if_faster
 from dsink.solvers.stopping import ABSOLUTE_TOLERANCE, RELATIVE_TOLERANCE, StoppingRule
 
 SELF_TERM_SHARE = 0.25  # The two self terms of a divergence get this share of its absolute tolerance.
@@ -111,20 +112,21 @@ class Evaluator:
         check_cancelled: CheckCancelled = never_cancelled,
         self_terms: SelfTerms | None = None,
         failed: Solver | None = None,
+        hints: SearchHints | None = None,
     ) -> PairValues:
         """Pair k moves row `source[k]` of `sources` to row `target[k]` of `targets`. They may come in any order.
 
         A caller that has the `self_terms` of both sets of rows can save solving them again. If a solver has `failed`
-        on all these pairs, it is not tried again.
+        on all these pairs, it is not tried again. A pair that `hints` put beyond its limit may get an infinite value.
         """
+        options = check_cancelled, self_terms, failed, hints
         if self.spec.is_between_clouds:
             evaluator, sources, targets = self.on_bins(sources, targets)
-            return evaluator.solve(sources, targets, source, target, check_cancelled, self_terms, failed)
+            return evaluator.solve(sources, targets, source, target, *options)
         if (source[1:] < source[:-1]).any():
             order = np.lexsort((target, source))
-            found = self.solve(sources, targets, source[order], target[order], check_cancelled, self_terms, failed)
-            return found.take(np.argsort(order))
-        batch = self.batch(sources, targets, source, target)
+            return self.solve(sources, targets, source[order], target[order], *options).take(np.argsort(order))
+        batch = self.batch(sources, targets, source, target)._replace(hints=hints)
         if not self.needs_self_terms:
             return self._run(batch, self.stop, check_cancelled, failed)
         if self_terms is None:
@@ -174,6 +176,11 @@ class Evaluator:
         """Choose the solvers, run them, and bring the values into the cost's units."""
         if has_empty_rows(batch.sources) or has_empty_rows(batch.targets):
             return self._run_without_empty_rows(batch, stop, check_cancelled, failed)
+        given_order: np.ndarray | slice = slice(None)
+        if self.device.is_host and (turned := turned_if_faster(batch)):
+            order = np.argsort(turned.source, kind="stable")
+            batch = turned.take(order)
+            given_order = np.argsort(order, kind="stable")
 
         def work() -> tuple[Solution, dict[str, SolverStats]]:
             attempts = select_solvers(self.spec, self.device, batch, stop, self.method) if batch.size else []
@@ -181,7 +188,7 @@ class Evaluator:
 
         solution, stats = self.device.run(work)
         values = np.maximum(np.multiply(solution.values, self.spec.reg, dtype=np.float64), self.least_value)
-        return PairValues(values, solution.flags, solution.marginal_errors, stats)
+        return PairValues(values, solution.flags, solution.marginal_errors, stats).take(given_order)
 
     def _run_without_empty_rows(
         self, batch: PairBatch, stop: StoppingRule, check_cancelled: CheckCancelled, failed: Solver | None
@@ -193,7 +200,7 @@ class Evaluator:
         used_targets, target = renumbered(pairs.target)
         sources = batch.sources[used_sources]
         targets = batch.targets[used_targets]
-        pairs = pairs._replace(sources=sources, targets=targets, source=source, target=target)
+        pairs = pairs._replace(sources=sources, targets=targets, source=source, target=target, hints=None)
         solved = self._run(pairs, stop, check_cancelled, failed)
         values = np.full(batch.size, np.nan)
         flags = np.full(batch.size, Flag.EMPTY_ROW, np.uint8)

@@ -8,7 +8,9 @@ from dsink.devices import CPU
 from dsink.search import backend, low_rank
 from dsink.search import bounds as search_bounds
 from dsink.search.bounds import Bounds
+from dsink.search.dual_loop import Strips
 from dsink.solvers.base import never_cancelled
+from dsink.solvers.cpu.loops.simd import LANES
 from dsink.solvers.cuda import search as cuda
 from tests.problems import draw, make_evaluator, rows_with, solve_all, true_matrix, weights
 
@@ -83,6 +85,13 @@ def test_the_second_bound_is_nearly_the_value(digits, value, share):
     true = solve_all(evaluator, digits[:12])[0]
     first, second = bounds(evaluator, digits[:12]).sum(axis=(1, 2)) / true.sum()
     assert first < share < second <= 1
+
+
+def test_the_bins_of_a_strip_of_the_kernel_are_near_each_other():
+    places = Strips.of(make_evaluator(Grid((28, 28))).geometry).places
+    assert sorted(places) == [*range(784)]
+    strips = np.indices((28, 28)).reshape(2, -1)[:, np.argsort(places)].reshape(2, -1, LANES)
+    assert np.ptp(strips, axis=2).max(axis=0).mean() < 1.5 * LANES**0.5
 
 
 def test_low_rank_bounds_are_below_the_planes_and_near_them(digits, monkeypatch):

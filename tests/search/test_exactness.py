@@ -62,13 +62,15 @@ def small_limits(monkeypatch):
 
 @pytest.fixture
 def solved(monkeypatch):
-    """How often each pair has been given to a solver, whichever way round."""
+    """How often each pair has been solved, whichever way round. One that its iterations rule out has no value."""
     counts = Counter()
     values = knn.BandSearch._values
 
-    def counted(self, group, query, candidate):
-        counts.update(map(frozenset, zip(query + self._queries.start, candidate + group.start, strict=True)))
-        return values(self, group, query, candidate)
+    def counted(self, group, query, candidate, may_drop):
+        found = values(self, group, query, candidate, may_drop)
+        pairs = np.column_stack([query + self._queries.start, candidate + group.start])
+        counts.update(map(frozenset, pairs[found.values != np.inf].tolist()))
+        return found
 
     monkeypatch.setattr(knn.BandSearch, "_values", counted)
     return counts
@@ -115,6 +117,18 @@ def test_a_search_in_another_collection_gives_the_matrixs_answer(kind, digits, s
     found = dsink.extend(store, given(rows, slice(11, 20)))
     assert_same_answer(found, matrix, False, result._store.manifest.median)
     np.testing.assert_array_equal(found.distances[:11], before)
+
+
+@pytest.mark.parametrize(("metric", "lam"), [("euclidean", 9), ("sqeuclidean", 300)])
+def test_a_search_of_many_rounds_is_exact_and_the_same_with_any_workers(digits, metric, lam, monkeypatch):
+    monkeypatch.setattr(bounds, "MAX_GROUP_ROWS", 1000)
+    monkeypatch.setattr(knn, "MAX_COLUMNS", 100)
+    job = {"cost": dsink.Grid((8, 8), metric), "lam": lam, "value": "divergence"}
+    result = dsink.pairwise(digits[:250], **job)
+    one, three = (dsink.neighbors(digits[:250], **job, k=4, tile=32, workers=workers) for workers in (1, 3))
+    assert_same_answer(one, result.to_numpy(), True, result._store.manifest.median)
+    np.testing.assert_array_equal(one.indices, three.indices)
+    np.testing.assert_array_equal(one.distances, three.distances)
 
 
 def test_a_radius_of_zero_finds_the_duplicates(digits):

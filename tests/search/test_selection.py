@@ -15,8 +15,8 @@ from tests.emulation.machine import Machine, needs_compiler
 from tests.problems import make_evaluator, weights
 
 
-@pytest.mark.parametrize(("width", "count"), [(1, 3), (37, 5), (37, 37), (1500, 1), (1500, 300)])
-def test_the_smallest_entries_are_those_that_a_stable_sort_gives(card, width, count):
+@pytest.mark.parametrize(("width", "count"), [(1, 3), (37, 5), (37, 37), (1500, 1), (1500, 20), (1500, 300)])
+def test_the_smallest_entries_are_those_that_a_stable_sort_gives(device, width, count):
     rng = np.random.default_rng(width)
     matrix = rng.standard_normal((6, width)) * 10.0 ** rng.integers(-30, 30, (6, width))
     matrix[1] = rng.choice([-np.inf, -1, -0.0, 0.0, 1, np.nextafter(1, 2), np.inf, np.nan], width)
@@ -24,12 +24,11 @@ def test_the_smallest_entries_are_those_that_a_stable_sort_gives(card, width, co
     matrix[4] = 1 + rng.integers(9, size=width) * 2.0**-52
     rows, limits = np.array([0, 1, 2, 4, 5]), np.array([0.5, np.inf, 1, 1 + 2.0**-50, -np.inf])
     orders = [[j for j in np.argsort(matrix[i], kind="stable") if matrix[i, j] < top] for i, top in zip(rows, limits)]  # noqa: B905
-    for device in (CPU, card):
-        left = device.upload(matrix.copy())
-        for start in (0, count):
-            expected = [(i, j) for k, i in enumerate(rows) for j in sorted(orders[k][start : start + count])]
-            found = SearchBackend(device).take_smallest(left, rows, limits, count)
-            assert [*zip(*found, strict=True)] == expected
+    left = device.upload(matrix.copy())
+    for start in (0, count):
+        expected = [(i, j) for k, i in enumerate(rows) for j in sorted(orders[k][start : start + count])]
+        found = SearchBackend(device).take_smallest(left, rows, limits, count)
+        assert [*zip(*found, strict=True)] == expected
 
 
 def test_the_k_best_break_ties_by_index_in_whatever_order_they_come(device, monkeypatch):

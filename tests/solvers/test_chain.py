@@ -11,7 +11,8 @@ from dsink.problem.flags import Flag
 from dsink.solvers import base
 from dsink.solvers.base import Solution, never_cancelled
 from dsink.solvers.chain import run_chain
-from tests.problems import assert_promise, make_evaluator, rows_with, solve_pairs, true_matrix, weights
+from dsink.solvers.selection.cpu import turned_if_faster
+from tests.problems import all_pairs, assert_promise, make_evaluator, rows_with, solve_pairs, true_matrix, weights
 
 
 @dataclass
@@ -87,6 +88,29 @@ def test_the_solver_follows_the_supports_and_needs_no_fallback(side, filled, met
 def test_the_solver_follows_the_settings(digits, settings, solver):
     work = solve_pairs(make_evaluator(Grid((8, 8)), **settings), digits[:1], digits[1:3]).solvers
     assert {name: stats.pairs for name, stats in work.items()} == {solver: 2}
+
+
+@pytest.mark.parametrize("value", ["sinkhorn", "divergence"])
+@pytest.mark.parametrize("is_one_set", [False, True])
+def test_the_sparser_rows_become_the_sources_only_if_no_value_changes(value, is_one_set):
+    grid = Grid((14, 14))
+    cost = grid.block(np.arange(196), np.arange(196))
+    rows = rows_with(196, *[180] * 33, *[60] * 33)
+    sides = (rows, rows) if is_one_set else (rows[:33], rows[33:])
+
+    def pairs_of(evaluator):
+        sources, targets, source, target = all_pairs(evaluator, *sides)
+        return (sources, sources, *np.triu_indices(66)) if is_one_set else (sources, targets, source, target)
+
+    evaluator = make_evaluator(grid, reg=2.0, value=value)
+    pairs = pairs_of(evaluator)
+    assert np.less_equal(*turned_if_faster(evaluator.batch(*pairs)).support_sizes()).all()
+    some = slice(None, None, 97)
+    chosen = zip(sides[0][pairs[2][some]], sides[1][pairs[3][some]], strict=True)
+    true = [true_matrix(a[None], cost, 2.0, value, b[None]).item() for a, b in chosen]
+    assert_promise(evaluator.solve(*pairs).values[some], np.array(true), cost)
+    for other in (make_evaluator(cost + np.triu(cost)), make_evaluator(grid, iterations=3)):
+        assert turned_if_faster(other.batch(*pairs_of(other))) is None
 
 
 def test_a_pair_too_large_for_a_slab_is_solved_by_axes(monkeypatch):

@@ -18,7 +18,7 @@ from dsink.problem.flags import Flag
 from dsink.problem.neighborhood import SolvedPairs
 from dsink.problem.solver_stats import SolverStats, total_stats
 from dsink.runtime.worker.candidates import Candidates, Work
-from dsink.search.knn import MAX_COLUMNS, BandSearch
+from dsink.search.knn import BandSearch
 from dsink.storage.neighbors import Found, Half, NeighborTiles
 from dsink.storage.store import Store
 from dsink.tiling import FIRST_HALF, Tile
@@ -82,8 +82,8 @@ class NeighborsContext:
                 wanted = self._take_first_halves(band, tile.row)
             elif not is_retry:
                 self._take_earlier(band, tile.row)
-            for number, columns in self._runs(band, wanted, self._tiling.tile_shape(tile)[0]):
-                band.search(self._candidates.group(number, work, check_cancelled), columns)
+            for number, runs in self._runs(band, wanted, self._tiling.tile_shape(tile)[0]).items():
+                band.search(self._candidates.group(number, work, check_cancelled), runs)
             yield tile, self._contents(band, tile), total_stats([*work, band.nearest.solvers])
 
     def _begin(self, tile: Tile, work: Work, check_cancelled: Callable[[], None]) -> BandSearch:
@@ -126,8 +126,8 @@ class NeighborsContext:
         band.take_over(shared.pairs.take(given))
         return ~self._tiling.owned_bands(number) & ~shared.covered[number]
 
-    def _runs(self, band: BandSearch, wanted: np.ndarray | None, height: int) -> list[tuple[int, slice]]:
-        """Each run of `wanted` bands of candidates, as a group's number and columns in it. The widest comes first."""
+    def _runs(self, band: BandSearch, wanted: np.ndarray | None, height: int) -> dict[int, list[slice]]:
+        """The runs of `wanted` bands of candidates, as columns in each group, by its number. The widest comes first."""
         size = self._tiling.size
         count = self._tiling.shape[1]
         group_size = self._candidates.group_size
@@ -139,11 +139,14 @@ class NeighborsContext:
         runs: list[range] = []
         for start in starts.tolist():
             stop = min(start + size, count)
-            if runs and runs[-1].stop == start and start % group_size and stop - runs[-1].start <= MAX_COLUMNS:
+            if runs and runs[-1].stop == start and start % group_size:
                 start = runs.pop().start
             runs.append(range(start, stop))
-        places = ((*divmod(run.start, group_size), len(run)) for run in sorted(runs, key=len, reverse=True))
-        return [(number, slice(first, first + width)) for number, first, width in places]
+        by_group: dict[int, list[slice]] = {}
+        for run in sorted(runs, key=len, reverse=True):
+            number, first = divmod(run.start, group_size)
+            by_group.setdefault(number, []).append(slice(first, first + len(run)))
+        return by_group
 
     def _contents(self, band: BandSearch, tile: Tile) -> Found | Half:
         nearest = band.nearest

@@ -45,7 +45,7 @@ class WarmStart(NamedTuple):
         mean = mean_row(batch.sources[np.unique(batch.source)])
         target = np.unique(batch.target)
         pairs = batch._replace(sources=mean, source=np.zeros_like(target), target=target, offset=np.zeros(len(target)))
-        solution = solve(pairs, rule_for_terms(stop))
+        solution = solve(pairs._replace(hints=None), rule_for_terms(stop))
         assert solution.potentials is not None
 
         solved = np.flatnonzero(~np.isnan(solution.values))

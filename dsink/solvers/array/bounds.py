@@ -149,15 +149,18 @@ class NearestBinBounds(SparseDualBounds):
 
 def dense_planes(rows: sparse.csr_array, geometry: Geometry, as_targets: bool) -> np.ndarray:
     bins = geometry.cost.bins
-    apply_kernel: Callable[[np.ndarray], np.ndarray]
+    to_own_bins: Callable[[np.ndarray], np.ndarray]
     if SeparableKernel.is_faster(geometry.cost, bins, bins):
-        apply_kernel = SeparableKernel.of(geometry, np.float64, CPU).to_targets
+        to_own_bins = to_every_bin = SeparableKernel.of(geometry, np.float64, CPU).to_targets
     else:
-        apply_kernel = whole_kernel(geometry, as_targets).__rmatmul__
-    planes = np.empty(rows.shape, np.float32)
+        own_bins, rows = on_used_bins(rows)
+        kernel = whole_kernel(geometry, as_targets)[own_bins]
+        to_own_bins = kernel.take(own_bins, axis=1).__rmatmul__
+        to_every_bin = kernel.__rmatmul__
+    planes = np.empty((rows.shape[0], bins), np.float32)
     for part, a in dense_parts(rows):
-        u, a_dot_f = _self_scaling(a, apply_kernel)
-        planes[part] = _lowered(a_dot_f + _safe_g(apply_kernel(u), u.sum(axis=1, keepdims=True), bins), bins)
+        u, a_dot_f = _self_scaling(a, to_own_bins)
+        planes[part] = _lowered(a_dot_f + _safe_g(to_every_bin(u), u.sum(axis=1, keepdims=True), bins), bins)
     return planes
 
 
@@ -194,7 +197,7 @@ def whole_kernel(geometry: Geometry, as_targets: bool) -> np.ndarray:
 
 def dense_parts(rows: sparse.csr_array) -> Iterator[tuple[slice, np.ndarray]]:
     """The rows as dense arrays, a few at a time."""
-    step = max(1, COST_BLOCK_ENTRIES // 8 // rows.shape[1])
+    step = max(1, COST_BLOCK_ENTRIES // 8 // max(rows.shape[1], 1))
     for start in range(0, rows.shape[0], step):
         part = slice(start, start + step)
         yield part, rows[part].toarray()

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+SAMPLE_STEP = 8  # A long row with no limit takes one from the smallest of one entry in this many.
+
 
 def take_smallest(
     matrix: np.ndarray, rows: np.ndarray, limits: np.ndarray, count: int
@@ -20,13 +22,22 @@ def smallest_places(
     matrix: np.ndarray, rows: np.ndarray, limits: np.ndarray, count: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """As `take_smallest`, but the matrix stays as it is. The limits must be in its precision."""
-    values = matrix if len(rows) == len(matrix) else matrix[rows]
-    is_taken = values < limits[:, None]
-    for numbers, taken in zip(values, is_taken, strict=True):
-        if np.count_nonzero(taken) > count:
-            cut = np.partition(numbers, count - 1)[count - 1]
-            np.less_equal(numbers, cut, out=taken)
-            if surplus := np.count_nonzero(taken) - count:
-                taken[np.flatnonzero(numbers == cut)[-surplus:]] = False
-    place, column = np.divmod(np.flatnonzero(is_taken), matrix.shape[1])
-    return rows[place], column
+    columns = [_smallest_in(matrix[row], limit, count) for row, limit in zip(rows, limits, strict=True)]
+    return np.repeat(rows, [*map(len, columns)]), np.concatenate([rows[:0], *columns])
+
+
+def _smallest_in(numbers: np.ndarray, limit: np.floating, count: int) -> np.ndarray:
+    """A row is taken by itself, since it then stays in the cache."""
+    if limit == np.inf and len(numbers) >= 4 * SAMPLE_STEP * count:
+        sampled = np.partition(numbers[::SAMPLE_STEP], count - 1)[count - 1]
+        with np.errstate(over="ignore"):
+            limit = np.fmin(np.nextafter(sampled, limit), limit)
+    columns = np.flatnonzero(numbers < limit)
+    if len(columns) <= count:
+        return columns
+    numbers = numbers[columns]
+    cut = np.partition(numbers, count - 1)[count - 1]
+    is_taken = numbers <= cut
+    if surplus := np.count_nonzero(is_taken) - count:
+        is_taken[np.flatnonzero(numbers == cut)[-surplus:]] = False
+    return columns[is_taken]

@@ -34,7 +34,7 @@ class BoundedSolver:
     ) -> Solution:
         solution = Solution.unsolved(batch)
         rule = Rule.of(batch, stop, self.dtype)
-        for stage in slab_stages(batch, self.dtype, 1, HISTORY, check_cancelled):
+        for stage in slab_stages(batch, stop, self.dtype, 1, HISTORY, check_cancelled):
             arguments = stage.arguments(batch, stage.group.which)
             with denormals_flushed():
                 solve_bounded(*arguments, rule.for_search_rounds(), rule, Output.of(solution))

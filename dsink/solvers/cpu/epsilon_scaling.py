@@ -30,7 +30,7 @@ class EpsilonScalingSolver:
         self, batch: PairBatch, stop: StoppingRule, check_cancelled: CheckCancelled, *, potentials: bool = False
     ) -> Solution:
         solution = Solution.unsolved(batch, potentials)
-        for stage in slab_stages(batch, self.dtype, 1, LONG_HISTORY, check_cancelled):
+        for stage in slab_stages(batch, stop, self.dtype, 1, LONG_HISTORY, check_cancelled):
             solve_stage_by_scaling(stage, batch, stop, solution)
         return solution.flagged_where_nan()
 

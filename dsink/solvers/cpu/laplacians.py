@@ -13,6 +13,8 @@ from dsink.solvers.second_order import overlaps_from, overlaps_under_metric, res
 # A batch repays the overlaps if its plans have this many entries for each entry that finding them reads.
 PLAN_ENTRIES_PER_READ = 0.25
 METRIC_READS = 64  # Under a metric, an overlap takes as long as this many reads.
+BINS_PER_PAIR = 4  # A source repays its factorisation if it has a pair for this many of its bins.
+BINS_PER_NEAR_PAIR = 12  # A search's first pairs have small tolerances, and none is dropped, so they gain more.
 MIN_TRACE_PAIRS = 8  # A source's two products with the overlaps must be repaid by this many plans of their size.
 
 
@@ -29,10 +31,12 @@ def laplacian_for(pairs: PairBatch, source_bins: np.ndarray, empty: Laplacian) -
     dtype = empty.shares.dtype
 
     laplacian = empty
-    is_factorised = repays_factors.py_func(supports, np.bincount(pairs.source, minlength=count))
+    are_nearest = pairs.hints is not None and np.isinf(pairs.hints.source_limits).all()
+    bins_per_pair = BINS_PER_NEAR_PAIR if are_nearest else BINS_PER_PAIR
+    is_factorised = repays_factors.py_func(supports, np.bincount(pairs.source, minlength=count), bins_per_pair)
     if is_factorised.any():
         shares = aligned(padded(int(supports[is_factorised].max())) ** 2, dtype)
-        laplacian = laplacian._replace(overlaps=overlaps, bins=source_bins, shares=shares)
+        laplacian = laplacian._replace(overlaps=overlaps, bins=source_bins, bins_per_pair=bins_per_pair, shares=shares)
     by_trace = ~is_factorised & (np.bincount(pairs.source, entries, count) >= MIN_TRACE_PAIRS * bins**2)
     if by_trace.any():
         rows = pairs.sources[by_trace]

@@ -79,7 +79,7 @@ class PointSolver:
         output = Output(
             np.empty(batch.size), np.empty(batch.size, np.int32), np.empty(m[large].sum()), potential_starts
         )
-        pairs = Pairs(batch.target[large], batch.source[large], np.zeros(len(large)), large)
+        pairs = Pairs.of(batch._replace(source=batch.target, target=batch.source, offset=np.zeros(batch.size)), large)
         self._run(space, targets, sources, pairs, no_potentials, rule.for_summaries(), output, check_cancelled)
         return Start(targets, output.potentials, potential_starts)
 

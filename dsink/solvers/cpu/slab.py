@@ -31,6 +31,6 @@ class SlabSolver:
         self, batch: PairBatch, stop: StoppingRule, check_cancelled: CheckCancelled, *, potentials: bool = False
     ) -> Solution:
         solution = Solution.unsolved(batch, potentials and not stop.fixed_iterations)
-        for stage in slab_stages(batch, self.dtype, self.slots, HISTORY, check_cancelled):
+        for stage in slab_stages(batch, stop, self.dtype, self.slots, HISTORY, check_cancelled):
             solve_stage(stage, batch, stop, solution)
         return solution.flagged_where_nan()

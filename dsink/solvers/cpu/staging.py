@@ -1,6 +1,7 @@
 """Handing a batch to the compiled loops."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from dsink.solvers.cpu.loops.arguments import Output, Pairs, Rows
 from dsink.solvers.cpu.loops.fixed_loop import run_fixed
 from dsink.solvers.cpu.loops.pair_loop import solve_pairs
 from dsink.solvers.cpu.loops.scaling_loop import count_steps, solve_by_scaling
-from dsink.solvers.cpu.loops.simd import LANES
+from dsink.solvers.cpu.loops.simd import LANES, in_strips
 from dsink.solvers.cpu.loops.slab_kernel import SlabKernel
 from dsink.solvers.cpu.loops.workspace import Kernel, Workspace
 from dsink.solvers.rule import Rule
@@ -25,6 +26,7 @@ from dsink.solvers.stopping import StoppingRule
 
 GROUP_ENTRIES = 2**25  # Of a block of the cost. The more sources share a block, the fewer costs are computed twice.
 MAX_WASTE = 4  # Scattered pairs use little of their block, so one that is this many times their plans is split.
+MIN_WHOLE_SHARE = 0.5  # Targets that fill this share of a small cost's bins use all of it, which is kept.
 MEAN_SLAB_SLOWDOWN = 3  # The mean of the sources has so large a slab that each entry takes this many times as long.
 
 
@@ -48,19 +50,26 @@ class Stage(NamedTuple):
 
 
 def slab_stages(
-    batch: PairBatch, dtype: Any, n_slots: int, max_depth: int, check_cancelled: CheckCancelled
+    batch: PairBatch, stop: StoppingRule, dtype: Any, n_slots: int, max_depth: int, check_cancelled: CheckCancelled
 ) -> Iterator[Stage]:
     """A stage for each group of pairs that shares a block of the cost."""
+    geometry = batch.geometry
+    every_bin = np.arange(geometry.cost.bins if geometry.keeps_whole else 0)
     for group in batch.compact_groups(GROUP_ENTRIES, MAX_WASTE):
         check_cancelled()
-        columns = np.pad(group.target_bins, (0, -len(group.target_bins) % LANES), "edge")
-        cost = batch.geometry.block_as(group.source_bins, columns, dtype)
         pairs = batch.take(group.which)
         source_sizes = pairs.support_sizes()[0]
         has_terms = warm_start_pays(pairs, source_sizes.mean() / len(group.source_bins) / MEAN_SLAB_SLOWDOWN)
         n = len(group.source_bins) if has_terms else int(source_sizes.max())  # The terms' source has every bin.
-        work = Workspace.allocate(n_slots, n, len(columns), dtype, max_depth, check_cancelled)
-        yield Stage(group, SlabKernel.allocate(cost, n), work, has_terms)
+        if geometry.keeps_whole and len(group.target_bins) >= MIN_WHOLE_SHARE * len(every_bin):
+            group = PairGroup(group.which, every_bin, every_bin)
+            cost = geometry.derived(f"strips in {np.dtype(dtype)}", partial(in_strips, geometry.whole, dtype))
+        else:
+            columns = np.pad(group.target_bins, (0, -len(group.target_bins) % LANES), "edge")
+            block = geometry.block_as(group.source_bins, columns, dtype)
+            cost = block.reshape(len(block), -1, LANES).swapaxes(0, 1)
+        work = Workspace.allocate(n_slots, n, len(cost) * LANES, dtype, max_depth, check_cancelled)
+        yield Stage(group, SlabKernel.allocate(cost, n, stop.transport), work, has_terms)
 
 
 def grid_stage(batch: PairBatch, kernel: Kernel, dtype: Any, check_cancelled: CheckCancelled) -> Stage:
@@ -80,22 +89,28 @@ def solve_stage(stage: Stage, batch: PairBatch, stop: StoppingRule, solution: So
         return
 
     pairs = batch.take(which)
+    planes = _planes_for(stage, batch)
     ranks = np.zeros(batch.targets.shape[0], np.int64)
-    if stage.starts_warm or len(stage.work.slots) > 1:  # Similar targets also share most of their rows of a slab.
+    # Similar targets also share most of their rows of a slab. Those that a search has chosen are similar already.
+    if stage.starts_warm or (len(stage.work.slots) > 1 and planes is None):
         ranks = target_ranks(pairs.targets, np.unique(pairs.target))
 
     def run(batch: PairBatch, which: np.ndarray, start: WarmStart, stop: StoppingRule, solution: Solution) -> Solution:
         order = which[np.argsort(batch.source[which] * len(ranks) + ranks[batch.target[which]], kind="stable")]
-        arguments = stage.arguments(batch, order)
+        *arguments, ordered = stage.arguments(batch, order)
+        if batch.hints:
+            ordered = ordered.with_hints(batch.hints, starts_from_planes=planes is not None)
         with denormals_flushed():
-            solve_pairs(*arguments, start, Rule.of(batch, stop, stage.dtype), Output.of(solution))
+            solve_pairs(*arguments, ordered, start, Rule.of(batch, stop, stage.dtype), Output.of(solution))
         return solution
 
     def potentials_of(batch: PairBatch, stop: StoppingRule) -> Solution:
         return run(batch, np.arange(batch.size), WarmStart.cold(stage.dtype), stop, Solution.unsolved(batch, True))
 
     start = WarmStart.cold(stage.dtype)
-    if stage.starts_warm:
+    if planes is not None:
+        start = start._replace(terms=planes)
+    elif stage.starts_warm:
         start = WarmStart.find(pairs, stage.group.source_bins, stop, stage.dtype, potentials_of)
     if start.term_iterations < MAX_EASY_ITERATIONS:
         shorten_history(stage.work.scalars, SHORT_HISTORY)
@@ -103,6 +118,14 @@ def solve_stage(stage: Stage, batch: PairBatch, stop: StoppingRule, solution: So
         laplacian = laplacian_for(pairs, stage.group.source_bins, stage.work.laplacian)
         stage = stage._replace(work=stage.work._replace(laplacian=laplacian))
     run(batch, which, start, stop, solution)
+
+
+def _planes_for(stage: Stage, batch: PairBatch) -> np.ndarray | None:
+    """A search's planes, if they can serve as the targets' terms and the stage would not repay better ones."""
+    planes = batch.hints.planes if batch.hints and not stage.starts_warm else None
+    if planes is None or planes.dtype != stage.dtype or planes.shape[1] != len(stage.group.source_bins):
+        return None
+    return np.require(planes, None, ["C", "W"])
 
 
 def solve_stage_by_scaling(stage: Stage, batch: PairBatch, stop: StoppingRule, solution: Solution) -> None:

@@ -40,6 +40,9 @@ TYPICAL_ITERATIONS = 8
 CACHED_PLAN_ENTRIES = 100_000  # The kernel of a pair up to this size stays in the second-level cache.
 CACHED_SLAB_ENTRIES = 1_200_000  # On a larger slab, four slots are bound by memory.
 
+MIN_TURNED_PAIRS = 1000  # A smaller batch would not repay the second estimate.
+MAX_TURNED_SHARE = 0.95  # Of the time that the pairs should take as they were given.
+
 # With a higher cost than this, in units of reg, pairs are slow or fail. A slab is then the better choice on a CPU,
 # since it has the preconditioner, and stops trying where pair after pair fails.
 MAX_BATCHED_COST = 200
@@ -79,9 +82,34 @@ def _scaling_attempts(method: Method, dtypes: list[Dtype]) -> list[Attempt]:
 
 def fastest_on_cpu(batch: PairBatch) -> Method:
     """The method in which one iteration of a typical pair should take the least time."""
-    cost = batch.geometry.cost
-    if isinstance(cost, SamplePoints):
+    if isinstance(batch.geometry.cost, SamplePoints):
         return "points"
+    nanoseconds = _nanoseconds(batch)
+    return min(nanoseconds, key=nanoseconds.__getitem__)
+
+
+def turned_if_faster(batch: PairBatch) -> PairBatch | None:
+    """The same pairs with sources and targets exchanged, if that gives the same values sooner. They are not sorted.
+
+    Slots waste work on the empty bins of a target, but not on those of a source. So the sparser row is the better
+    source, unless that leaves each source few pairs. Among one set of rows, each pair is turned or not by itself.
+    """
+    cost = batch.geometry.cost
+    is_symmetric = cost.symmetric and isinstance(batch.formulation, Balanced) and not batch.formulation.iterations
+    if not is_symmetric or batch.size < MIN_TURNED_PAIRS or batch.hints or isinstance(cost, SamplePoints):
+        return None
+    turned = batch._replace(sources=batch.targets, targets=batch.sources, source=batch.target, target=batch.source)
+    if batch.sources is batch.targets:
+        is_turned = np.greater(*batch.support_sizes())
+        source, target = np.where(is_turned, (batch.target, batch.source), (batch.source, batch.target))
+        turned = batch._replace(source=source, target=target)
+    is_faster = min(_nanoseconds(turned).values()) < MAX_TURNED_SHARE * min(_nanoseconds(batch).values())
+    return turned if is_faster else None
+
+
+def _nanoseconds(batch: PairBatch) -> dict[Method, float]:
+    """How long one iteration of a typical pair should take, in each method that suits the batch."""
+    cost = batch.geometry.cost
     n, m = (float(sizes.mean()) for sizes in batch.support_sizes())
     all_n, all_m = (len(bins) for bins in batch.used_bins())
     pairs_per_source = batch.size / np.count_nonzero(np.bincount(batch.source))
@@ -102,7 +130,7 @@ def fastest_on_cpu(batch: PairBatch) -> Method:
     if cost.axis_lengths:
         padded_lengths = sum(map(row_stride, cost.axis_lengths))
         nanoseconds["grid"] = cost.bins * (GRID_NS_PER_AXIS_ENTRY * padded_lengths + GRID_NS_PER_BIN)
-    return min(nanoseconds, key=nanoseconds.__getitem__)
+    return nanoseconds
 
 
 def _bins_of_four_targets(batch: PairBatch) -> float:

@@ -7,7 +7,8 @@ import pytest
 
 from dsink import Grid
 from dsink.solvers.acceleration import warm_start
-from dsink.solvers.base import never_cancelled
+from dsink.solvers.array.bounds import dense_planes
+from dsink.solvers.base import SearchHints, never_cancelled
 from dsink.solvers.cpu import staging
 from dsink.solvers.cpu.grid import GridSolver
 from dsink.solvers.cpu.slab import SlabSolver
@@ -43,6 +44,41 @@ def test_a_warm_start_halves_the_iterations_of_similar_sources(digits, kind, mon
     cold = kind("float32").solve(batch, evaluator.stop, never_cancelled)
     assert warm.n_iter.sum() < cold.n_iter.sum() / 2
     assert not warm.flags.any()
+
+
+def near_pairs(digits, dtype="float32"):
+    """A few rows against noisy copies of themselves, as a search would choose them, and hints that say nothing."""
+    evaluator = make_evaluator(GRID, reg=2.0, value="objective", dtype=dtype)
+    source = np.repeat(np.arange(6), 5)
+    copies = digits[source] * np.random.default_rng(0).uniform(0.8, 1.2, (30, 8, 8))
+    batch = evaluator.batch(*all_pairs(evaluator, digits[:6], copies)[:2], source, np.arange(30))
+    true = [true_matrix(digits[[i]], COST, 2.0, "objective", copies[source == i])[0] for i in range(6)]
+    hints = SearchHints(np.full(6, np.inf), np.full(30, -np.inf), None, np.arange(30))
+    return evaluator, batch._replace(hints=hints), np.concatenate(true) / 2.0
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_pair_is_dropped_only_if_it_is_beyond_both_of_its_limits(digits, kind, dtype):
+    evaluator, batch, true = near_pairs(digits, dtype)
+    offset = np.linspace(0, 1, 30)
+    source_limits = np.median((true - offset).reshape(6, 5), axis=1) + 1e-9
+    target_limits = np.where(np.arange(30) % 4, -np.inf, true - offset + 1e-9)
+    hints = batch.hints._replace(source_limits=source_limits, target_limits=target_limits)
+    solution = kind(dtype).solve(batch._replace(offset=offset, hints=hints), evaluator.stop, never_cancelled)
+    is_dropped = solution.values == np.inf
+    is_beyond = true - offset > np.maximum(source_limits[batch.source], target_limits)
+    assert not solution.flags.any() and not (is_dropped & ~is_beyond).any() and is_dropped.sum() > is_beyond.sum() / 2
+    assert_promise(2.0 * solution.values[~is_dropped], 2.0 * true[~is_dropped], COST)
+
+
+def test_near_pairs_start_from_their_targets_planes(digits, kind):
+    evaluator, batch, true = near_pairs(digits)
+    planes = dense_planes(batch.targets, evaluator.geometry, True)[::-1]
+    hints = batch.hints._replace(planes=planes, plane_rows=np.arange(30)[::-1])
+    cold = kind("float32").solve(batch, evaluator.stop, never_cancelled)
+    warm = kind("float32").solve(batch._replace(hints=hints), evaluator.stop, never_cancelled)
+    assert warm.n_iter.sum() < 0.9 * cold.n_iter.sum()
+    assert_promise(2.0 * warm.values, 2.0 * true, COST)
 
 
 def test_the_preconditioner_saves_a_fifth_of_the_iterations_at_a_small_reg(digits, kind, monkeypatch):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from dsink.solvers.base import PairBatch, Solution
+from dsink.solvers.base import PairBatch, SearchHints, Solution
 from dsink.solvers.cpu.loops.jit import inlined
 
 
@@ -20,6 +20,8 @@ class Rows(NamedTuple):
     @classmethod
     def on(cls, rows: sparse.csr_array, bins: np.ndarray) -> "Rows":
         """The rows on the block that has these bins. A row with mass in any other bin must not be used."""
+        if len(bins) == rows.shape[1]:
+            return cls.of(rows)
         positions = np.zeros(rows.shape[1], np.int64)
         positions[bins] = np.arange(len(bins))
         return cls.of(rows)._replace(bins=positions[rows.indices])
@@ -45,10 +47,18 @@ class Pairs(NamedTuple):
     target: np.ndarray
     offset: np.ndarray
     position: np.ndarray  # Where each pair's results go in the `Output`.
+    limit: np.ndarray  # A pair is dropped once its dual passes this.
+    term: np.ndarray  # The row of a warm start's terms that each pair starts from.
 
     @classmethod
     def of(cls, batch: PairBatch, which: np.ndarray) -> "Pairs":
-        return cls(batch.source[which], batch.target[which], batch.offset[which], which)
+        target = batch.target[which]
+        return cls(batch.source[which], target, batch.offset[which], which, np.full(len(which), np.inf), target)
+
+    def with_hints(self, hints: SearchHints, starts_from_planes: bool) -> "Pairs":
+        limits = np.maximum(hints.source_limits[self.source], hints.target_limits[self.target])
+        term = hints.plane_rows[self.target] if starts_from_planes else self.term
+        return self._replace(limit=limits + self.offset, term=term)
 
 
 class Output(NamedTuple):

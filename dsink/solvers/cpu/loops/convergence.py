@@ -34,6 +34,7 @@ SLOT = np.dtype(
         # These describe the pair.
         ("target", np.int64),
         ("offset", np.float64),
+        ("limit", np.float64),  # A search has no use for the pair if its objective is above this.
         ("source_total", np.float64),  # The rows' masses before they were normalised.
         ("target_total", np.float64),
         ("shift", np.float64),  # This and the next are the parts of the dual that are in the kernel.

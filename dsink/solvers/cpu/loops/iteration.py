@@ -4,12 +4,12 @@ import numpy as np
 
 from dsink.solvers.cpu.loops.anderson import advance, was_mixed
 from dsink.solvers.cpu.loops.cancellation import count_work
-from dsink.solvers.cpu.loops.convergence import judge, settle
-from dsink.solvers.cpu.loops.jit import compiled
+from dsink.solvers.cpu.loops.convergence import Slot, judge, settle, value_error
+from dsink.solvers.cpu.loops.jit import compiled, inlined
 from dsink.solvers.cpu.loops.measures import measure_balanced, measure_unbalanced
 from dsink.solvers.cpu.loops.workspace import Kernel, Workspace, sum_targets
 from dsink.solvers.rule import Rule
-from dsink.solvers.stopping import READY, RUNNING
+from dsink.solvers.stopping import READY, RUNNING, SOLVED
 
 
 @compiled
@@ -34,6 +34,8 @@ def converge(kernel: Kernel, work: Workspace, n: int, m: int, rule: Rule, max_it
                 else:
                     measure_balanced(slot, work.states[number], n, m, flushed_mass, work.laplacian, rule)
                 judge(slot, was_mixed(work.scalars[number]), rule)
+                if slot.dual > slot.limit:
+                    _drop_if_above_limit(slot, rule)
             is_running |= slot.status == RUNNING
             is_waiting |= slot.status == READY
 
@@ -52,3 +54,12 @@ def converge(kernel: Kernel, work: Workspace, n: int, m: int, rule: Rule, max_it
             if slot.status == RUNNING:
                 state = work.states[number]
                 advance(state, work.scalars[number], n, slot.dual, rule.step_precision, rule.exponent, work.modes)
+
+
+@inlined
+def _drop_if_above_limit(slot: Slot, rule: Rule) -> None:
+    """Any dual is at most the objective, but for rounding, and for underflow, which can raise it by the mass hidden."""
+    allowance = value_error(rule.stop, rule.precision, 0.0, slot.cost_range, slot.dual) + 2 * slot.underflow
+    if slot.status == RUNNING and slot.dual - allowance > slot.limit:
+        slot.status = SOLVED
+        slot.value = np.inf

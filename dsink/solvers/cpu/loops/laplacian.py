@@ -31,7 +31,6 @@ from dsink.solvers.cpu.loops.simd import (
 )
 
 MAX_FACTORISED_BINS = 640  # Larger factors would push the slab out of the cache.
-BINS_PER_PAIR = 4  # A source repays its factorisation if it has a pair for this many of its bins.
 BAND_ROWS = 8  # This many rows of the cost stay in the first-level cache while the others pass by.
 
 # How the present source's Laplacian is known.
@@ -55,6 +54,7 @@ class Laplacian(NamedTuple):
     overlaps: np.ndarray  # Between all the bins of the cost. It is empty if no source is to be factorised.
     bins: np.ndarray  # The bin of the cost for each of the stage's source bins.
     known_resistances: np.ndarray  # For each entry of the sources. It is empty if there are none.
+    bins_per_pair: int  # A source repays its factorisation if it has a pair for this many of its bins.
     source: np.ndarray  # One record with the fields of SOURCE.
     resistances: np.ndarray  # If there are factors, these are the inverse roots of the pivots.
     shares: np.ndarray  # It is flat, with a row for each place.
@@ -70,6 +70,7 @@ class Laplacian(NamedTuple):
             overlaps=np.zeros((0, 0), np.float32),
             bins=np.zeros(0, np.int64),
             known_resistances=np.zeros(0, dtype),
+            bins_per_pair=0,
             source=np.zeros(1, SOURCE),
             resistances=resistances,
             shares=np.zeros(0, dtype),
@@ -80,9 +81,9 @@ class Laplacian(NamedTuple):
 
 
 @inlined
-def repays_factors(support: Any, pairs: Any) -> Any:
+def repays_factors(support: Any, pairs: Any, bins_per_pair: int) -> Any:
     """Whether a source that fills `support` bins and has this many `pairs` should be factorised."""
-    return (support <= MAX_FACTORISED_BINS) & (support <= BINS_PER_PAIR * pairs)
+    return (support <= MAX_FACTORISED_BINS) & (support <= bins_per_pair * pairs)
 
 
 @compiled
@@ -94,7 +95,7 @@ def place_laplacian(
     support = sources.indptr[source + 1] - first
     record = laplacian.source[0]
     record.last = support - 1
-    if len(laplacian.overlaps) and repays_factors(support, pairs):
+    if repays_factors(support, pairs, laplacian.bins_per_pair):
         record.form = BY_FACTORS
         _place_weights(laplacian, sources.bins[first:], a, spare, n)
         _eliminate(laplacian, n)

@@ -10,7 +10,7 @@ from dsink.solvers.cpu.loops.iteration import converge
 from dsink.solvers.cpu.loops.jit import compiled, entry_point, inlined
 from dsink.solvers.cpu.loops.laplacian import place_laplacian
 from dsink.solvers.cpu.loops.modes import place_basis, project, rates_to_gains
-from dsink.solvers.cpu.loops.simd import LANES, absolute, at_least, exp, fma, largest, load, log, splat, store
+from dsink.solvers.cpu.loops.simd import LANES, absolute, at_least, exp, fma, largest, load, log, prefetch, splat, store
 from dsink.solvers.cpu.loops.workspace import Kernel, Workspace
 from dsink.solvers.rule import Rule
 from dsink.solvers.stopping import COST_TO_DUAL_RATIO, FAILED, RUNNING, SOLVED
@@ -71,7 +71,7 @@ def solve_pairs(
                 write_result(kernel, work, number, n, sources, pairs, k + number, output)
                 if work.slots[number].status == SOLVED:
                     failures = 0
-                    if len(start.terms):
+                    if len(start.terms) and work.slots[number].value < np.inf:
                         followed += 1
                         _follow_pair(work, number, n, max(1 / followed, FOLLOWED_SHARE))
 
@@ -107,6 +107,7 @@ def assign(work: Workspace, number: int, sources: Rows, targets: Rows, pairs: Pa
     slot = work.slots[number]
     slot.target = pairs.target[k]
     slot.offset = pairs.offset[k]
+    slot.limit = pairs.limit[k]
     slot.source_total = sources.totals[pairs.source[k]]
     slot.target_total = targets.totals[pairs.target[k]]
     slot.status = RUNNING
@@ -150,7 +151,9 @@ def _start_pair(
         cold_start(state, work.scalars[number], n)
     assign(work, number, sources, targets, pairs, k)
     if len(start.terms):
-        term = start.terms[pairs.target[k]]
+        term = start.terms[pairs.term[k]]
+        next_term = start.terms[pairs.term[min(k + 1, len(pairs.term) - 1)]]
+        prefetch(next_term, 0, len(next_term))  # A search's terms are too many for the cache.
         for i in range(n):
             state[np.uintp(TERM * n + i)] = term[np.uintp(work.source_bins[i])]
         for i in range(0, n, LANES):

@@ -16,8 +16,20 @@ from dsink.solvers.cpu.loops.cancellation import call_python, count_work
 from dsink.solvers.cpu.loops.jit import compiled, entry_point, inlined
 from dsink.solvers.cpu.loops.point_costs import Panels, Space, compute_costs, fill_panels, place_masses, set_centre
 from dsink.solvers.cpu.loops.point_start import Start, absorb_unbalanced, extend_potential
-from dsink.solvers.cpu.loops.simd import LANES, aligned, aligned_zeros, load, padded, store
-from dsink.solvers.cpu.loops.slab_kernel import exponentiate_row, iterate_on_slab, measure_row, transport_costs_on_slab
+from dsink.solvers.cpu.loops.simd import (
+    LANES,
+    aligned,
+    aligned_zeros,
+    at_least,
+    at_most,
+    largest,
+    load,
+    padded,
+    smallest,
+    splat,
+    store,
+)
+from dsink.solvers.cpu.loops.slab_kernel import exponentiate_row, iterate_on_slab, transport_costs_on_slab
 from dsink.solvers.cpu.loops.symmetric import are_same, self_term_range, step_to_mean
 from dsink.solvers.cpu.loops.workspace import Workspace, fit_targets
 from dsink.solvers.rule import Rule
@@ -223,7 +235,14 @@ def _fill_held(kernel: PointKernel, work: Workspace, n: int, m: int) -> None:
 @inlined
 def _measure(kernel: PointKernel, j: int, costs: np.ndarray) -> None:
     """Set a row's shift and cost range. Until a sweep needs it, `row_costs` has the row's highest cost."""
-    shift, low, high = measure_row(costs, kernel.source_shifts, kernel.pair[0].n, kernel.pair[0].scale)
-    kernel.shifts[np.uintp(j)] = shift
-    kernel.cost_ranges[np.uintp(j)] = high - low
-    kernel.row_costs[np.uintp(j)] = high
+    scale = kernel.pair[0].scale
+    low = least = splat(costs, np.inf)
+    high = splat(costs, 0.0)
+    for i in range(0, kernel.pair[0].n, LANES):
+        cost = load(costs, i)
+        low = at_most(low, cost)
+        high = at_least(high, cost)
+        least = at_most(least, cost * scale - load(kernel.source_shifts, i))
+    kernel.shifts[np.uintp(j)] = smallest(least)
+    kernel.cost_ranges[np.uintp(j)] = largest(high) - smallest(low)
+    kernel.row_costs[np.uintp(j)] = largest(high)

@@ -21,6 +21,7 @@ _CPU_FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None e
 
 # A vector of float32 fills one register of AVX-512 or of AVX2, and LLVM splits it among narrower ones.
 LANES = 16 if "+avx512f" in _CPU_FEATURES else 8
+CACHE_LINE_BYTES = 64
 
 Vector = Any  # This names a vector in the annotations of compiled functions.
 _I32 = ir.IntType(32)
@@ -88,6 +89,22 @@ def entry(typer: Any, array: Any, index: Any) -> Any:
         return builder.load(builder.gep(context.make_array(array)(context, builder, values[0]).data, [values[1]]))
 
     return array.dtype(array, types.intp), emit
+
+
+@intrinsic
+def prefetch(typer: Any, array: Any, start: Any, stop: Any) -> Any:
+    """Begin to bring `array.flat[start:stop]` into the cache, without waiting for it."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        data = context.make_array(array)(context, builder, values[0]).data
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        step = values[1].type(CACHE_LINE_BYTES * 8 // array.dtype.bitwidth)
+        with cgutils.for_range_slice(builder, values[1], values[2], step) as (index, _):
+            line = builder.bitcast(builder.gep(data, [index]), cgutils.voidptr_t)
+            builder.call(function, [line, _I32(0), _I32(3), _I32(1)])  # It is data, to be read, and kept near.
+
+    return types.void(array, types.intp, types.intp), emit
 
 
 @intrinsic
@@ -242,10 +259,21 @@ def padded(length: int) -> int:
 def aligned(size: int, dtype: Any) -> np.ndarray:
     """Uninitialised memory in which no vector straddles two cache lines, which would take two loads."""
     memory = np.empty(size + 16, dtype)
-    return memory[-memory.ctypes.data % 64 // memory.itemsize :][:size]
+    return memory[-memory.ctypes.data % CACHE_LINE_BYTES // memory.itemsize :][:size]
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     array = aligned(math.prod(shape), dtype).reshape(shape)
     array[...] = 0
     return array
+
+
+def in_strips(matrix: np.ndarray, dtype: Any) -> np.ndarray:
+    """A copy as strips x rows x `LANES` columns, so that the vectors of a strip lie together. Its padding is 0."""
+    height, width = matrix.shape
+    strips = aligned_zeros((padded(width) // LANES, height, LANES), dtype)
+    with np.errstate(over="ignore"):
+        for number, strip in enumerate(strips):
+            columns = matrix[:, number * LANES : (number + 1) * LANES]
+            strip[:, : columns.shape[1]] = columns
+    return strips

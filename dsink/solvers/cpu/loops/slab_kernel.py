@@ -13,11 +13,12 @@ from dsink.solvers.cpu.loops.simd import (
     aligned,
     at_least,
     at_most,
+    entry,
     exp,
     largest,
     load,
     padded,
-    smallest,
+    prefetch,
     splat,
     store,
     widen,
@@ -26,34 +27,40 @@ from dsink.solvers.cpu.loops.workspace import Workspace, fit_targets, slot_total
 from dsink.solvers.rule import Rule
 
 FORBIDDEN_COST = 1e30  # It replaces an infinite cost where that would make a NaN.
-TO_FILL = -1.0  # In `cost_ranges`, this marks a row of the slab that is needed.
 UNUSED = -1
+FIRST_LEVEL_BYTES = 2**15  # Two blocks of rows, with each slot's u and s, should fit in a cache of this size.
 
 
 class SlabKernel(NamedTuple):
     """A `Kernel` for any cost. A slab is flat, with one row of `n` entries for each target bin."""
 
-    cost: np.ndarray  # A block of C the other way round, with a column for each target bin.
-    cost_starts: np.ndarray  # Where each of the source's rows of `cost` begins.
+    cost: np.ndarray  # A block of C, flat.
+    strip_stride: int
+    bin_stride: int
+    cost_starts: np.ndarray  # Where each of the source's bins is, from the start of a strip.
     entries: np.ndarray  # The slab of K.
-    weighted: np.ndarray  # The slab of K * C.
+    weighted: np.ndarray  # The slab of K * C. It is empty unless the value is a transport cost.
     shifts: np.ndarray  # For each row of the slab, the cost that was taken out of it.
     cost_ranges: np.ndarray
+    is_needed: np.ndarray  # While the slab is being filled, whether a target has mass in each row.
     rows: np.ndarray  # The rows in which any slot's target has mass, in the order of `b`.
     row_starts: np.ndarray  # Where each of those begins.
     places: np.ndarray  # While `rows` is being listed, each row's place in it, or UNUSED.
 
     @classmethod
-    def allocate(cls, cost: np.ndarray, n: int) -> "SlabKernel":
-        """Room for sources of up to `n` bins. The width of `cost` must be a multiple of `LANES`."""
-        height = cost.shape[1]
+    def allocate(cls, cost: np.ndarray, n: int, transport: bool) -> "SlabKernel":
+        """Room for sources of up to `n` bins. `cost` is strips x source bins x the `LANES` target bins of a strip."""
+        height = len(cost) * LANES
         return cls(
-            cost=cost,
+            cost=cost.ravel("K"),
+            strip_stride=cost.strides[0] // cost.itemsize,
+            bin_stride=cost.strides[1] // cost.itemsize,
             cost_starts=np.zeros(padded(n), np.int64),
             entries=aligned(height * padded(n), cost.dtype),
-            weighted=aligned(height * padded(n), cost.dtype),
+            weighted=aligned(height * padded(n) if transport else 0, cost.dtype),
             shifts=np.zeros(height),
             cost_ranges=np.zeros(height),
+            is_needed=np.zeros(height, cost.dtype),
             rows=np.zeros(height, np.int64),
             row_starts=np.zeros(height, np.int64),
             places=np.full(height, UNUSED),
@@ -67,7 +74,7 @@ class SlabKernel(NamedTuple):
         for i in range(n):
             work.source_bins[i] = sources.bins[first + i if i < support else first]
             work.states[0, A * n + i] = sources.masses[first + i] if i < support else 0.0
-            self.cost_starts[i] = work.source_bins[i] * self.cost.shape[1]
+            self.cost_starts[i] = work.source_bins[i] * self.bin_stride
         return n
 
     def place_of(self, number: int, source_bin: int) -> int:
@@ -144,13 +151,15 @@ def iterate_on_slab(entries: np.ndarray, row_starts: np.ndarray, work: Workspace
     for number in range(n_slots):
         for i in range(0, n, LANES):
             store(work.states[number], S * n + i, 0.0)
-    for j in range(0, m + block, block):
+    # Short rows are added one block behind, so that the sums and the division before that have time to finish.
+    lag = block if 2 * (block + n_slots) * n * entries.itemsize <= FIRST_LEVEL_BYTES else 0
+    for j in range(0, m + lag, block):
         if j < m:
             for part in range(j, j + block, LANES // n_slots):
                 t = row_products(entries, row_starts, part, work.states, U * n, n, work.slot_numbers)
                 fit_targets(work, part * n_slots, t, rule)
-        if j > 0:  # This runs one block behind, so that the sums and the division above have time to finish.
-            add_rows(entries, row_starts, j - block, work.states, S * n, n, work.slot_numbers, work.v)
+        if j >= lag:
+            add_rows(entries, row_starts, j - lag, work.states, S * n, n, work.slot_numbers, work.v)
 
 
 @inlined
@@ -167,37 +176,33 @@ def transport_costs_on_slab(weighted: np.ndarray, row_starts: np.ndarray, work: 
 @compiled
 def _fill(slab: SlabKernel, absorbed: np.ndarray, n: int, targets: Rows, target: np.ndarray, scale: float) -> None:
     """Rows that none of the targets uses may be overwritten."""
-    for row in range(len(slab.cost_ranges)):
-        slab.cost_ranges[row] = 0.0
     for index in target:
         for row in targets.bins[targets.indptr[index] : targets.indptr[index + 1]]:
-            slab.cost_ranges[np.uintp(row)] = TO_FILL
-    for first in range(0, len(slab.cost_ranges), LANES):
-        if smallest(load(slab.cost_ranges, first)) != TO_FILL:
+            slab.is_needed[np.uintp(row)] = 1.0
+    costs = slab.weighted if len(slab.weighted) else slab.entries
+    for first in range(0, len(slab.is_needed), LANES):
+        if largest(load(slab.is_needed, first)) == 0:
             continue
-        # The slab is the transpose of `cost`. Its costs are fetched in squares, and wait in `weighted`.
+        # The slab is the transpose of a strip, where a vector has an entry of each row. So all are measured at once.
+        columns = slab.cost[first // LANES * slab.strip_stride :]
+        low = least = splat(costs, np.inf)
+        high = splat(costs, 0.0)
+        for i in range(n):
+            cost = load(columns, entry(slab.cost_starts, i))
+            low = at_most(low, cost)
+            high = at_least(high, cost)
+            least = at_most(least, cost * scale - entry(absorbed, i))
+        store(slab.shifts, first, widen(least))
+        store(slab.cost_ranges, first, widen(high) - at_most(widen(low), FORBIDDEN_COST))
         for i in range(0, n, LANES):
-            transpose(slab.cost[0, first:], slab.cost_starts, i, slab.weighted, first * n + i, n)
+            transpose(columns, slab.cost_starts, i, costs, first * n + i, n)
         for row in range(first, first + LANES):
-            if slab.cost_ranges[row] == TO_FILL:
-                costs = slab.weighted[row * n :]
-                shift, low, high = measure_row(costs, absorbed, n, scale)
-                exponentiate_row(slab.entries[row * n :], costs, absorbed, n, scale, shift)
-                slab.shifts[row] = shift
-                slab.cost_ranges[row] = high - min(low, FORBIDDEN_COST)
-
-
-@inlined
-def measure_row(costs: np.ndarray, absorbed: np.ndarray, n: int, scale: float) -> tuple[float, float, float]:
-    """A row's shift, which is the least of `scale * C - absorbed`, and its lowest and highest C."""
-    low = least = splat(costs, np.inf)
-    high = splat(costs, 0.0)
-    for i in range(0, n, LANES):
-        cost = load(costs, i)
-        low = at_most(low, cost)
-        high = at_least(high, cost)
-        least = at_most(least, cost * scale - load(absorbed, i))
-    return smallest(least), smallest(low), largest(high)
+            for i in range(row - first, n, LANES):  # The next strip arrives while the exponentials are computed.
+                ahead = entry(slab.cost_starts, i) + slab.strip_stride
+                prefetch(columns, ahead, ahead + 1)
+            if entry(slab.is_needed, row):
+                exponentiate_row(slab.entries[row * n :], costs[row * n :], absorbed, n, scale, entry(slab.shifts, row))
+        store(slab.is_needed, first, 0.0)
 
 
 @inlined
@@ -211,6 +216,6 @@ def exponentiate_row(
     finite_shift = min(shift, FORBIDDEN_COST)
     for i in range(0, n, LANES):
         cost = load(costs, i)
-        entry = exp(finite_shift - (cost * scale - load(absorbed, i)))
-        store(costs, i, entry * at_most(cost, FORBIDDEN_COST))
-        store(entries, i, entry)
+        kernel = exp(finite_shift - (cost * scale - load(absorbed, i)))
+        store(costs, i, kernel * at_most(cost, FORBIDDEN_COST))
+        store(entries, i, kernel)
