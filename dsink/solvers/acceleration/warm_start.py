@@ -27,6 +27,7 @@ class WarmStart(NamedTuple):
     terms: np.ndarray  # It has a row for each of the batch's targets.
     basis: np.ndarray  # Of the preconditioner.
     term_iterations: float = np.inf  # The mean number that a term took, which tells how hard the pairs are.
+    follows: bool = True  # Whether a pair on a CPU draws on its source's last ones. If not, equal targets tie exactly.
 
     @classmethod
     def cold(cls, dtype: Any) -> "WarmStart":

@@ -109,7 +109,7 @@ def solve_stage(stage: Stage, batch: PairBatch, stop: StoppingRule, solution: So
 
     start = WarmStart.cold(stage.dtype)
     if planes is not None:
-        start = start._replace(terms=planes)
+        start = start._replace(terms=planes, follows=False)
     elif stage.starts_warm:
         start = WarmStart.find(pairs, stage.group.source_bins, stop, stage.dtype, potentials_of)
     if start.term_iterations < MAX_EASY_ITERATIONS:

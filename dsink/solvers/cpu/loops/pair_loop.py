@@ -71,7 +71,7 @@ def solve_pairs(
                 write_result(kernel, work, number, n, sources, pairs, k + number, output)
                 if work.slots[number].status == SOLVED:
                     failures = 0
-                    if len(start.terms) and work.slots[number].value < np.inf:
+                    if len(start.terms) and start.follows and work.slots[number].value < np.inf:
                         followed += 1
                         _follow_pair(work, number, n, max(1 / followed, FOLLOWED_SHARE))
 
@@ -147,8 +147,10 @@ def _start_pair(
 ) -> None:
     """Start pair k in a slot, from its two terms if there are any. A pair that failed leaves no history."""
     state = work.states[number]
-    if not len(start.terms) or work.slots[number].status == FAILED:
+    if not (len(start.terms) and start.follows) or work.slots[number].status == FAILED:
         cold_start(state, work.scalars[number], n)
+    if not start.follows:
+        work.slots[number].energy_ratio = 0.0
     assign(work, number, sources, targets, pairs, k)
     if len(start.terms):
         term = start.terms[pairs.term[k]]
