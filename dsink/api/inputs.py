@@ -11,7 +11,8 @@ from scipy import sparse
 from dsink import readers
 from dsink.api.clouds import Clouds, collection_of
 from dsink.arrays import dense_array
-from dsink.costs.base import METRICS, Cost
+from dsink.costs.base import Cost
+from dsink.costs.metrics import METRICS
 from dsink.errors import InputError
 from dsink.labels import are_missing, row_labels
 from dsink.problem.labeled_cost import LabeledCost

@@ -11,9 +11,7 @@ import numpy as np
 
 from dsink.access import PUBLIC, Access
 from dsink.costs.on_device import Embedding
-from dsink.errors import InputError
 
-METRICS = ("euclidean", "sqeuclidean", "cityblock", "cosine", "correlation")
 PIECE_SIDE = 512
 
 Piece = tuple[tuple[slice, slice], np.ndarray]  # A place in a block, and the entries that belong there.
@@ -82,9 +80,3 @@ def places(height: int, width: int) -> Iterator[tuple[slice, slice]]:
     """Where each piece of a block lies, one band of columns after another."""
     for left, top in product(range(0, width, PIECE_SIDE), range(0, height, PIECE_SIDE)):
         yield slice(top, top + PIECE_SIDE), slice(left, left + PIECE_SIDE)
-
-
-def checked_metric(metric: str, owner: str, choices: tuple[str, ...] = METRICS) -> str:
-    if metric not in choices:
-        raise InputError(f"{owner} has no metric {metric!r}; choose from {', '.join(choices)}")
-    return metric

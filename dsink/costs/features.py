@@ -9,10 +9,14 @@ from scipy import sparse
 from scipy.spatial.distance import cdist
 
 from dsink.arrays import BLOCK_ENTRIES
-from dsink.costs.base import checked_metric, places
+from dsink.costs.base import places
 from dsink.costs.matrix import Matrix
+from dsink.costs.metrics import metric_named
 from dsink.devices import require_memory
 from dsink.errors import InputError
+
+# These can be summed up over blocks of rows, so that no column is ever held whole.
+SUMMED_METRICS = ("euclidean", "sqeuclidean", "cityblock", "cosine", "correlation")
 
 
 class RawRows(Protocol):
@@ -57,7 +61,7 @@ class Features:
     source: str | None = None
 
     def __post_init__(self) -> None:
-        checked_metric(self.metric, "Features")
+        metric_named(self.metric, "Features", SUMMED_METRICS)
         if self.source not in (None, "x", "y"):
             raise InputError(f"the source of Features must be 'x' or 'y', not {self.source!r}")
 

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from dsink.costs.base import Cost, checked_metric
+from dsink.costs.base import Cost
 from dsink.costs.median import streamed_median
+from dsink.costs.metrics import metric_named
 from dsink.costs.on_device import Embedding
 from dsink.errors import InputError
 
@@ -59,10 +60,11 @@ class Grid(Cost):
         if not self.spacing or not all(0 < step < math.inf for step in self.spacing):
             raise InputError(f"a grid's spacing must be a positive number, or one an axis, not {spacing!r}")
         # An angle is undefined at the grid's origin, so cosine and correlation would give NaN.
-        self.metric = checked_metric(metric, "Grid", ("euclidean", "sqeuclidean", "cityblock"))
+        self.definition = metric_named(metric, "Grid", ("euclidean", "sqeuclidean", "cityblock"))
+        self.metric = metric
         self.bins = math.prod(self.shape)
-        self.is_metric = metric != "sqeuclidean"
-        self.axis_lengths = self.shape if metric != "euclidean" and len(self.shape) > 1 else ()
+        self.is_metric = self.definition.obeys_triangle_inequality
+        self.axis_lengths = self.shape if self.definition.is_sum_over_axes and len(self.shape) > 1 else ()
         self.is_separable = bool(self.axis_lengths) and 4 * max(self.shape) <= self.bins and self.bins > 2048
 
     def __repr__(self) -> str:
@@ -84,7 +86,7 @@ class Grid(Cost):
         return None if self.bins > MAX_EMBEDDED_BINS else Embedding(self.coordinates, self.metric)
 
     def axis_costs(self) -> list[np.ndarray] | None:
-        if self.metric == "euclidean":
+        if not self.definition.is_sum_over_axes:
             return None
         axes = (step * np.arange(length)[:, None] for length, step in zip(self.shape, self.spacing, strict=True))
         return [cdist(axis, axis, self.metric) for axis in axes]

@@ -31,7 +31,7 @@ def line_of(cost: Cost, median: float) -> Line | None:
         if not _is_monge(values, SLACK_MEDIANS * median):
             return None
         return Line(np.arange(cost.bins), lambda i, j: values[i, j])
-    if not isinstance(cost, Grid | Points) or cost.metric not in ("euclidean", "sqeuclidean", "cityblock"):
+    if not isinstance(cost, Grid | Points) or not cost.definition.norm_and_power:
         return None
     if isinstance(cost, PooledPoints) and cost.coordinates.shape[1] > 1:
         return None  # The points that are not pooled may lie off the line.
@@ -43,9 +43,10 @@ def line_of(cost: Cost, median: float) -> Line | None:
     along = points @ direction
     if np.abs(points - np.outer(along, direction)).max() > 1e-15 * np.abs(cost.coordinates).max() * len(direction):
         return None
-    along *= np.abs(direction).sum() if cost.metric == "cityblock" else 1
-    size = np.square if cost.metric == "sqeuclidean" else np.abs
-    return Line(np.argsort(along, kind="stable"), lambda i, j: size(along[i] - along[j]))
+    norm, power = cost.definition.norm_and_power
+    if norm != 2:  # The direction has length 1 in that norm.
+        along *= np.linalg.norm(direction, norm)
+    return Line(np.argsort(along, kind="stable"), lambda i, j: np.abs(along[i] - along[j]) ** power)
 
 
 def _is_monge(values: np.ndarray, slack: float) -> bool:

@@ -1,16 +1,16 @@
 """The cost between bins that have coordinates."""
 
-from collections.abc import Callable, Iterator
-from functools import cached_property, lru_cache
+from collections.abc import Iterator
+from functools import cached_property
 from itertools import combinations_with_replacement
 from typing import Any
 
 import numpy as np
-from scipy.spatial.distance import cdist
 
 from dsink.arrays import kept_array
-from dsink.costs.base import Cost, Piece, checked_metric, places
+from dsink.costs.base import Cost, Piece, places
 from dsink.costs.median import Parts, streamed_median
+from dsink.costs.metrics import Blocks, metric_named
 from dsink.costs.on_device import Embedding
 from dsink.doubts import OUTER, doubtful_features, outer, sums_and_means
 from dsink.errors import InputError
@@ -19,9 +19,6 @@ from dsink.labels import BinNames, are_missing, as_text, row_labels, shortened
 
 EXACT_MEDIAN_POINTS = 16_384  # The median of more points is taken over this many of them.
 MEDIAN_COORDINATES = 2**22  # The median prepares points with this many coordinates in all at one time.
-PRODUCT_DIMENSIONS = 16  # From this many coordinates on, a matrix product is faster than taking differences.
-SHORT_ROW = 32  # NumPy reduces shorter rows so slowly that a transposed copy pays.
-CANCELLATION_SHARE = 1e-6  # A squared distance under this share of a squared length has lost its digits in a product.
 
 
 class Points(Cost):
@@ -50,12 +47,13 @@ class Points(Cost):
     """
 
     def __init__(self, coordinates: Any, metric: str = "euclidean") -> None:
-        self.metric = checked_metric(metric, "Points")
+        self.definition = metric_named(metric, "Points")
+        self.metric = metric
         points = kept_array(coordinates, "the points' coordinates")
         points = points[:, None] if points.ndim == 1 else points
         if points.ndim != 2 or 0 in points.shape:
             raise InputError(f"the points' coordinates have shape {points.shape}; give one row for each bin")
-        if undefined := undefined_points(points, metric):
+        if undefined := self.definition.first_undefined(points):
             point, fault = undefined
             raise InputError(f"point {point} {fault}; correct it, or drop that bin")
         _refuse_doubts(points, coordinates)
@@ -64,7 +62,7 @@ class Points(Cost):
         self.names = None if names is None else BinNames(names)
         if hasattr(coordinates, "column_names"):
             self.access = coordinates.origin.access
-        self.is_metric = metric in ("euclidean", "cityblock")
+        self.is_metric = self.definition.obeys_triangle_inequality
         self.bins = len(points)
 
     def __repr__(self) -> str:
@@ -72,50 +70,21 @@ class Points(Cost):
 
     @cached_property
     def embedded(self) -> np.ndarray:
-        """Points whose plain differences give the metric: 1 - cos is half the squared chord."""
-        points = self.coordinates
-        if self.metric == "correlation":
-            points = points - points.mean(axis=1, keepdims=True)
-        if self.metric in ("cosine", "correlation"):
-            points = points / np.abs(points).max(axis=1, keepdims=True)
-            points = points / np.linalg.norm(points, axis=1, keepdims=True)
-        return points
-
-    def scale_for(self, reg: float) -> float:
-        """The factor on `embedded` after which its plain distances, or their squares, are the costs over reg."""
-        if self.is_metric:
-            return 1 / reg
-        return (reg if self.metric == "sqeuclidean" else 2 * reg) ** -0.5
+        return self.definition.embedded(self.coordinates)
 
     def block(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         return self._between(rows, columns)(slice(None), slice(None))
 
-    def embedding(self) -> Embedding:
-        if self.metric in ("cosine", "correlation"):
-            return Embedding(self.embedded, "sqeuclidean", 1 / 2)
-        return Embedding(self.embedded, self.metric)
+    def embedding(self) -> Embedding | None:
+        compiled_as = self.definition.compiled_as
+        return Embedding(self.embedded, compiled_as, self.definition.factor) if compiled_as else None
 
     def pieces(self, rows: np.ndarray, columns: np.ndarray) -> Iterator[Piece]:
         part = self._between(rows, columns)
         return ((place, part(*place)) for place in places(len(rows), len(columns)))
 
-    def _between(self, rows: np.ndarray, columns: np.ndarray) -> Callable[[slice, slice], np.ndarray]:
-        """A function that gives any part of a block. It is fastest if the parts of a band of columns come together."""
-        points = self.embedded
-        first = points[rows]
-        if self.metric == "cityblock":
-            return lambda down, across: cdist(first[down], points[columns[across]], "cityblock")
-        squared = _squared_distances(first, points, columns)
-
-        def part(down: slice, across: slice) -> np.ndarray:
-            squares = squared(down, across)
-            if self.metric == "euclidean":
-                np.sqrt(squares, out=squares)
-            elif self.metric != "sqeuclidean":
-                squares /= 2
-            return squares
-
-        return part
+    def _between(self, rows: np.ndarray, columns: np.ndarray) -> Blocks:
+        return self.definition.blocks(self.embedded[rows], self.embedded, columns)
 
     def median(self) -> float:
         return self._median
@@ -144,55 +113,13 @@ class Points(Cost):
 
     @cached_property
     def _ceiling(self) -> float:
-        points = self.coordinates
-        if points.shape[1] < SHORT_ROW:
-            points = np.asfortranarray(points)
-        corners = points.min(axis=0, keepdims=True), points.max(axis=0, keepdims=True)
-        return 2.0 if self.metric in ("cosine", "correlation") else float(cdist(*corners, self.metric)[0, 0])
+        return self.definition.ceiling(self.coordinates)
 
     def description(self) -> dict[str, Any]:
         return {"kind": "points", "metric": self.metric}
 
     def arrays(self) -> dict[str, np.ndarray]:
         return {"coordinates": self.coordinates}
-
-
-def _squared_distances(
-    first: np.ndarray, points: np.ndarray, columns: np.ndarray
-) -> Callable[[slice, slice], np.ndarray]:
-    """From `first` to `points[columns]`. Those are gathered a band at a time, so that they stay in the cache."""
-    dimensions = first.shape[1]
-    if dimensions < PRODUCT_DIMENSIONS:
-        return lambda down, across: cdist(first[down], points[columns[across]], "sqeuclidean")
-    centre = first.mean(axis=0)
-
-    def extended(some: np.ndarray, norms: int) -> np.ndarray:
-        """Two more coordinates make the product add the norms too, which saves reading the result twice more."""
-        longer = np.empty((len(some), dimensions + 2))
-        centred = np.subtract(some, centre, out=longer[:, :-2])
-        longer[:, -2:] = 1
-        longer[:, norms] = np.einsum("ij,ij->i", centred, centred)
-        return longer
-
-    @lru_cache(maxsize=1)
-    def band(start: int | None, stop: int | None) -> tuple[np.ndarray, np.ndarray]:
-        second = points[columns[start:stop]]
-        return second, extended(second, -1)
-
-    left = extended(first, -2)
-    left[:, :-2] *= -2
-
-    def part(down: slice, across: slice) -> np.ndarray:
-        second, right = band(across.start, across.stop)
-        squares = left[down] @ right.T
-        # The product cancels where two points nearly coincide, so those entries are taken directly.
-        close = np.flatnonzero(squares <= CANCELLATION_SHARE * left[down, -2:-1])
-        for some in np.array_split(close, close.size * dimensions // 2**20 + 1):
-            i, j = np.divmod(some, squares.shape[1])
-            squares[i, j] = np.square(first[down][i] - second[j]).sum(axis=1)
-        return squares
-
-    return part
 
 
 def _refuse_doubts(points: np.ndarray, given: Any) -> None:
@@ -215,14 +142,3 @@ def _refuse_doubts(points: np.ndarray, given: Any) -> None:
             f"of the points, {findings}. Choose the coordinates, as in Points(dsink.read(table, role='points', "
             f"columns={kept!r})), or columns=':' for all"
         )
-
-
-def undefined_points(points: np.ndarray, metric: str) -> tuple[int, str] | None:
-    """The first point at which the metric is undefined, and why."""
-    is_finite = np.isfinite(points)
-    faults = {} if is_finite.all() else {"has a coordinate that is NaN or infinite": ~is_finite.all(axis=1)}
-    if metric == "cosine":
-        faults["is all zeros, so it has no cosine distance"] = ~points.any(axis=1)
-    if metric == "correlation":
-        faults["is constant, so it has no correlation distance"] = (points == points[:, :1]).all(axis=1)
-    return next(((int(bad.argmax()), fault) for fault, bad in faults.items() if bad.any()), None)

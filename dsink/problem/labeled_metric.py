@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dsink.costs.base import METRICS
-from dsink.costs.points import undefined_points
+from dsink.costs.metrics import METRICS, Metric
 from dsink.costs.pooled import PooledPoints, pooled_positions
 from dsink.errors import InputError
 from dsink.labels import shortened
@@ -38,7 +37,7 @@ class LabeledMetric(LabeledCost):
         if not isinstance(metric, str) or metric not in METRICS:
             what = shortened(repr(given)) if isinstance(given, str) else f"a {type(given).__name__}"
             raise InputError(f"the cost between clouds is the name of a metric ({', '.join(METRICS)}), not {what}")
-        _require_defined(x, metric)
+        _require_defined(x, METRICS[metric])
         labeled = cls(
             PooledPoints(_pooled(x), metric), x.place_shape, x.feature_names, owner=x.name, annotations=x.annotations
         )
@@ -75,7 +74,7 @@ class LabeledMetric(LabeledCost):
                 raise InputError(
                     f"the points of {self.owner} all coincide, so it has no scale for others; begin with more"
                 )
-        _require_defined(placed, self.cost.metric)
+        _require_defined(placed, self.cost.definition)
         return placed
 
 
@@ -100,8 +99,8 @@ def _is_one_place(cost: PooledPoints) -> bool:
     return not np.ptp(cost.embedded, axis=0).any()
 
 
-def _require_defined(rows: CloudCollection, metric: str) -> None:
+def _require_defined(rows: CloudCollection, metric: Metric) -> None:
     for row, cloud in enumerate(rows.clouds):
-        if undefined := undefined_points(cloud.points, metric):
+        if undefined := metric.first_undefined(cloud.points):
             point, fault = undefined
             raise InputError(f"point {point} of {rows.describe_row(row)} {fault}; drop it, or use another metric")

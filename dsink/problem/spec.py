@@ -1,10 +1,8 @@
 """A ground cost with its settings resolved: all that decides the value of a pair."""
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
-from typing import assert_never
 
 import numpy as np
 
@@ -13,7 +11,7 @@ from dsink.costs.line import Line, line_of
 from dsink.costs.pooled import PooledPoints
 from dsink.devices import require_memory
 from dsink.errors import InputError
-from dsink.problem.formulation import Balanced, Exact, Formulation, Independent, KLBounded, Unbalanced, formulation_of
+from dsink.problem.formulation import Balanced, Exact, Formulation, Independent, Unbalanced, formulation_of
 from dsink.problem.settings import DEFAULT_LAM, Settings
 from dsink.samples.base import Block, Collection
 from dsink.samples.clouds import CloudRows, Rows
@@ -78,9 +76,7 @@ class DistanceSpec:
     @property
     def reg(self) -> float:
         """The unit in which solvers take costs and give values. It is reg, or about the median if there is none."""
-        if isinstance(self.formulation, Exact):
-            return 2.0 ** round(math.log2(self.median))  # Dividing by a power of two rounds nothing.
-        return self.settings.reg or self.median
+        return self.formulation.unit(self.settings.reg, self.median)
 
     @cached_property
     def line(self) -> Line | None:
@@ -103,7 +99,7 @@ class DistanceSpec:
     @property
     def needs_whole_plan(self) -> bool:
         """Whether solving a pair takes an array with an entry for each source bin and target bin."""
-        if self.is_between_clouds and isinstance(self.formulation, Balanced | Unbalanced):
+        if isinstance(self.cost, PooledPoints) and self.cost.definition.compiled_as and self.formulation.has_fixed_reg:
             return False  # A large kernel is computed from the points a block at a time.
         return not (isinstance(self.formulation, Independent) or self.is_exact_on_line or self.is_solved_by_axes)
 
@@ -112,14 +108,14 @@ class DistanceSpec:
         """Whether duality bounds the value from below, which lets a search rule pairs out unsolved."""
         if self.is_between_clouds:
             return False  # The bound reads all of a pair's kernel, which takes about as long as solving the pair.
-        return self.formulation in (Balanced("objective"), Balanced("divergence"))
+        return self.formulation.has_dual_bound
 
     @property
     def has_transport_bound(self) -> bool:
         """Whether the value of two histograms is at least their exact distance, and takes long enough to bound."""
         if self.is_between_clouds or self.is_exact_on_line:
             return False
-        return self.formulation == Balanced("sinkhorn") or isinstance(self.formulation, Exact | KLBounded)
+        return self.formulation.is_above_exact
 
     @property
     def has_mean_bound(self) -> bool:
@@ -131,25 +127,13 @@ class DistanceSpec:
         settings = self.settings
         if not isinstance(self.cost, PooledPoints) or settings.unbalanced or settings.iterations:
             return False
-        if settings.value == "divergence":
-            return self.cost.metric == "sqeuclidean"
-        return self.cost.metric in ("sqeuclidean", "euclidean", "cityblock")
+        norm_and_power = self.cost.definition.norm_and_power
+        return norm_and_power == (2, 2) if settings.value == "divergence" else norm_and_power is not None
 
     @property
     def relative_time(self) -> float:
         """Roughly how many times as long a pair takes as at the default settings. It sizes the tiles."""
-        match self.formulation:
-            case Independent():
-                return 0.01
-            case Exact() | KLBounded():
-                return 100.0
-            case Balanced(iterations=int(iterations)):
-                return iterations / 8
-            case Balanced() | Unbalanced():
-                for_lam = min(max(self.median / self.reg / DEFAULT_LAM, 1), 1000) ** 0.8
-                return for_lam * (10 if isinstance(self.formulation, Unbalanced) else 1)
-            case _:
-                assert_never(self.formulation)
+        return self.formulation.relative_time(self.median / self.reg)
 
     def require_packages(self) -> None:
         """Refuse a value that needs a library which this process lacks."""
@@ -182,11 +166,11 @@ class DistanceSpec:
     def rows(self, block: Block) -> Rows:
         """A block as an `Evaluator` takes it: its rows sum to 1, unless the problem is unbalanced."""
         masses = block.weights
-        if isinstance(self.formulation, Unbalanced):
+        if self.formulation.keeps_totals:
             masses = masses.copy()
             masses.data *= np.repeat(block.totals, np.diff(masses.indptr))
         return masses if block.points is None else CloudRows.of(block.points, masses)
 
     def masses(self, rows: Rows) -> np.ndarray:
         """The total of each of `rows`. The absolute tolerance of a pair is multiplied by the mean of its two."""
-        return rows.sum(axis=1) if isinstance(self.formulation, Unbalanced) else np.ones(rows.shape[0])
+        return rows.sum(axis=1) if self.formulation.keeps_totals else np.ones(rows.shape[0])

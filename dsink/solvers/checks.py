@@ -71,7 +71,8 @@ def _check_distances(device: Device) -> None:
     columns = np.arange(3, 69)
     for metric, dtype in zip(on_device.METRICS, map(np.dtype, ("float32", "float64", "float64")), strict=True):
         cost = Points(points, metric)
-        found = device.download(on_device.distances_on(device, cost, cost.embedding(), rows, columns, dtype))
+        embedding = on_device.Embedding(points, metric)
+        found = device.download(on_device.distances_on(device, cost, embedding, rows, columns, dtype))
         if not np.allclose(found, cost.block(rows, columns), rtol=100 * np.finfo(dtype).eps, atol=0):
             raise WrongResultError(f"the {metric} distances between some points differ from the CPU's")
 

@@ -25,20 +25,18 @@ Where mass must cross a costly gap, L is nearly singular and the bound is useles
 
 import numpy as np
 
-from dsink.problem.formulation import Balanced
 from dsink.solvers.base import PairBatch
 from dsink.solvers.geometry import Geometry
-from dsink.solvers.stopping import StoppingRule
 
 OVERLAP_MARGIN = 0.99  # Every overlap is lowered by this factor, which covers the rounding of all that is made from it.
 SPREAD_ROUNDING = 2**-21  # A spread from float32 costs may be too low by this share of the highest cost.
 GAMMA_ROUNDING = 2e-4  # This is taken off every gamma, for the rounding of its proof in float32.
 
 
-def has_second_order(batch: PairBatch, stop: StoppingRule) -> bool:
+def has_second_order(batch: PairBatch) -> bool:
     """Whether the bound holds for a batch, and the overlaps of all its bins can be kept."""
-    is_converging = isinstance(batch.formulation, Balanced) and not stop.fixed_iterations
-    return is_converging and batch.geometry.keeps_whole and not batch.geometry.cost.has_infinite
+    geometry = batch.geometry
+    return batch.formulation.is_converged_balanced and geometry.keeps_whole and not geometry.cost.has_infinite
 
 
 def spread_rounding(geometry: Geometry) -> float:

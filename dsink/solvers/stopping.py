@@ -37,7 +37,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dsink.problem.formulation import KLBounded, Unbalanced
+from dsink.problem.formulation import KLBounded
 from dsink.problem.spec import DistanceSpec
 
 # The accuracy promise: a value is within RELATIVE_TOLERANCE * |true| + ABSOLUTE_TOLERANCE * median(cost) of the truth.
@@ -97,7 +97,7 @@ class StoppingRule(NamedTuple):
         max_cost_range = np.inf
         if cost.has_infinite:
             max_cost_range = cost.ceiling() * cost.bins / spec.reg  # The longest detour goes through every bin.
-            if not isinstance(spec.formulation, Unbalanced):  # An unbalanced pair always has a plan.
+            if not spec.formulation.keeps_totals:  # An unbalanced pair always has a plan.
                 max_marginal_error = min(max_marginal_error, FEASIBLE_MARGINAL_ERROR)
         share = 1.0
         if isinstance(spec.formulation, KLBounded):

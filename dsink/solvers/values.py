@@ -10,7 +10,6 @@ from scipy import sparse
 from dsink.costs.pooled import PooledPoints
 from dsink.devices import CPU, Device
 from dsink.problem.flags import Flag
-from dsink.problem.formulation import Balanced
 from dsink.problem.settings import DEFAULT_MAX_ITER
 from dsink.problem.solver_stats import SolverStats, total_stats
 from dsink.problem.spec import DistanceSpec
@@ -79,7 +78,7 @@ class Evaluator:
     @property
     def least_value(self) -> float:
         """A solver's value is raised to this. The dual approaches from below, and no balanced objective is negative."""
-        return 0.0 if isinstance(self.spec.formulation, Balanced) and not self.stop.fixed_iterations else -np.inf
+        return 0.0 if self.spec.formulation.is_converged_balanced else -np.inf
 
     @property
     def needs_self_terms(self) -> bool:

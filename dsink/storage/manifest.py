@@ -24,8 +24,7 @@ from dsink.storage.files import Files
 from dsink.tiling import Tiling
 from dsink.version import __version__
 
-FIRST_FORMAT = 1  # A store has this format wherever dsink 0.1.0 would read it rightly.
-FORMAT = 2
+FORMAT = 2  # Every manifest is written with this, the newest.
 ROOT = "zarr.json"
 CONSOLIDATED = "consolidated_metadata"
 
@@ -89,19 +88,12 @@ class Manifest(msgspec.Struct, frozen=True):
             has_empty_rows=any(rows.stats.has_empty_rows for rows in (problem.x, problem.y) if rows is not None),
         )
         if problem.pairs is None:
-            return manifest.replace()
+            return manifest
         return manifest.replace(kind="pairs", pairs=len(problem.pairs), hashes=hashes | {"pairs": problem.pairs.digest})
 
     def replace(self, **changes: Any) -> "Manifest":
-        """A copy with these changes, and with the format that they call for."""
-        changed = msgspec.structs.replace(self, **changes)
-        return msgspec.structs.replace(changed, format=FORMAT if changed.would_be_misread else FIRST_FORMAT)
-
-    @property
-    def would_be_misread(self) -> bool:
-        """Whether dsink 0.1.0, which knows only format 1, would misread the store."""
-        is_new_kind = self.kind not in ("matrix", "neighbors") or self.radius is not None or self.has_candidates
-        return self.staged or self.holds_clouds or self.has_empty_rows or is_new_kind
+        """A copy with these changes, in the newest format, since an earlier one may not be able to describe them."""
+        return msgspec.structs.replace(self, **changes, format=FORMAT)
 
     @property
     def tiling(self) -> Tiling:
@@ -234,7 +226,7 @@ def _unknown_feature(stored: dict[str, Any]) -> str | None:
 
 def unfinished_root() -> bytes:
     """Root metadata with no manifest, which marks a folder as a store that is being created."""
-    return _encode_root({"zarr_format": 3, "node_type": "group", "attributes": {"dsink": {"format": FIRST_FORMAT}}})
+    return _encode_root({"zarr_format": 3, "node_type": "group", "attributes": {"dsink": {"format": FORMAT}}})
 
 
 def write_manifest(files: Files, manifest: Manifest) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 from scipy.spatial.distance import cdist
 from threadpoolctl import threadpool_limits
 
-from dsink.solvers import second_order
+from dsink.problem.formulation import Balanced
 from dsink.solvers.base import never_cancelled
 from dsink.solvers.cpu.slab import SlabSolver
 from dsink.solvers.cuda import laplacian
@@ -95,7 +95,7 @@ def judge(seed, name, most_bins=MOST_BINS, device=None):
     solve = partial(solver.solve, batch, evaluator.pair_stop._replace(max_iter=100), never_cancelled)
     with np.errstate(all="ignore"), mock.patch.object(laplacian, "BINS_PER_TARGET", 99):
         found = device.run(solve)
-        with mock.patch.object(second_order, "Balanced", type(None)):
+        with mock.patch.object(Balanced, "is_converged_balanced", False):
             first_order = device.run(solve)
     solved = np.flatnonzero(found.flags == 0)
     if not len(solved):

@@ -5,8 +5,8 @@ from scipy.spatial.distance import cdist
 
 from dsink import Features, Grid, InputError, Points
 from dsink.costs import Matrix, points, restore_cost
-from dsink.costs.base import METRICS
 from dsink.costs.median import streamed_median
+from dsink.costs.metrics import METRICS
 from dsink.samples.histograms import Histograms
 
 
@@ -18,7 +18,7 @@ def assert_is(cost, matrix):
     assert restore_cost(cost.description(), cost.arrays()).digest() == cost.digest()
 
 
-@pytest.mark.parametrize("metric", METRICS[:3])
+@pytest.mark.parametrize("metric", [*METRICS][:3])
 @pytest.mark.parametrize(("shape", "spacing"), [((2,), 1), ((5, 8), 0.5), ((3, 1, 4), (1, 2, 3))])
 def test_a_grid_is_scipys_distance_between_its_cells(shape, spacing, metric):
     cells = np.argwhere(np.ones(shape)) * np.array(spacing)

@@ -75,7 +75,7 @@ def test_clouds_of_format_2_open_whole_and_grow(store, client):
     assert_promise(result.to_numpy(), true_cloud_matrix(samples, masses, 5, "divergence"), COST)
     result.export(store.with_suffix(".h5ad"))
     assert anndata.read_h5ad(store.with_suffix(".h5ad")).obs["group"].dropna().to_dict() == {"a": 1, "b": 1, "c": 2}
-    assert zarr.open_group(store, mode="r").attrs["dsink"]["format"] == 2  # dsink 0.1.0 refuses it.
+    assert zarr.open_group(store, mode="r").attrs["dsink"]["format"] == 2
 
 
 def test_a_search_within_a_radius_of_format_2_opens_whole():

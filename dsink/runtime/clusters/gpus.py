@@ -11,7 +11,7 @@ from dask.system import CPU_COUNT
 from dsink.devices import Device, cards_for
 from dsink.devices.gpu import THREADS_PER_GPU
 from dsink.errors import warn
-from dsink.problem.formulation import Exact, formulation_of
+from dsink.problem.formulation import formulation_of
 from dsink.problem.settings import Settings
 from dsink.runtime.current import current_worker
 
@@ -24,9 +24,9 @@ def device_for(settings: Settings, wanted: str, core_seconds: float = math.inf) 
     The exact distance has no GPU solver, so it takes every core. The number of workers plays no part, because a
     result's bits must not depend on it.
     """
-    if isinstance(formulation_of(settings), Exact):
+    if not formulation_of(settings).runs_on_gpu:
         if wanted == "gpu":
-            warn("device is 'gpu', but emd is solved on the CPU")
+            warn(f"device is 'gpu', but {settings.value} is solved on the CPU")
         return "cpu"
     return "cpu" if wanted == "auto" and core_seconds < SMALL_JOB_SECONDS else wanted
 

@@ -13,7 +13,6 @@ from numba.core import event
 
 from dsink.devices import CPU
 from dsink.devices.blas import one_blas_thread
-from dsink.problem.formulation import Exact
 from dsink.problem.spec import DistanceSpec
 from dsink.runtime.clusters.gpus import worker_device
 from dsink.samples.clouds import Rows
@@ -176,7 +175,7 @@ class Benchmark:
         return np.reshape(self._on_threads(solve, range(queries * candidates)), (queries, candidates))
 
     def evaluator(self, spec: DistanceSpec) -> Evaluator:
-        device = CPU if isinstance(spec.formulation, Exact) else worker_device(self.device)[0]
+        device = worker_device(self.device)[0] if spec.formulation.runs_on_gpu else CPU
         return Evaluator(spec, device, self.max_iter)
 
     def time_round(self, work: Callable[[int], Any], seeds: range) -> tuple[list[Any], float]:

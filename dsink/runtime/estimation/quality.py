@@ -8,7 +8,6 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from dsink.errors import InputError
-from dsink.problem.formulation import Unbalanced
 from dsink.problem.matrix import Problem
 from dsink.problem.settings import Settings
 from dsink.problem.spec import DistanceSpec
@@ -90,7 +89,7 @@ def _exact_spec(spec: DistanceSpec, benchmark: Benchmark) -> DistanceSpec:
     """The exact distance under the job's cost. Raises `InputError`, with the reason, if it cannot be sampled."""
     exact = replace(spec, settings=Settings(value="emd", dtype=spec.settings.dtype))
     exact.require_packages()
-    if isinstance(spec.formulation, Unbalanced):
+    if spec.formulation.keeps_totals:
         raise InputError("unbalanced transport has no exact counterpart here")
     plan_entries = math.prod(np.diff(rows.indptr).mean() for rows in (benchmark.sources, benchmark.targets))
     if plan_entries > MAX_EXACT_PLAN_ENTRIES and exact.line is None:

@@ -8,7 +8,6 @@ import numpy as np
 from scipy import sparse
 
 from dsink.devices import CPU
-from dsink.problem.formulation import Balanced
 from dsink.problem.settings import Dtype
 from dsink.solvers.base import CheckCancelled, PairBatch, PairGroup, Solution
 from dsink.solvers.cpu.denormals import denormals_flushed
@@ -35,7 +34,7 @@ class BatchedSolver:
         return f"cpu.batched/{self.dtype}"
 
     def accepts(self, batch: PairBatch, stop: StoppingRule) -> np.ndarray:
-        return np.full(batch.size, isinstance(batch.formulation, Balanced) and not stop.fixed_iterations)
+        return np.full(batch.size, batch.formulation.is_converged_balanced)
 
     def solve(
         self, batch: PairBatch, stop: StoppingRule, check_cancelled: CheckCancelled, *, potentials: bool = False

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dsink.problem.formulation import Balanced
 from dsink.problem.settings import Dtype
 from dsink.solvers.acceleration.anderson import LONG_HISTORY
 from dsink.solvers.base import CheckCancelled, PairBatch, Solution
@@ -24,7 +23,7 @@ class EpsilonScalingSolver:
         return f"cpu.epsilon_scaling/{self.dtype}"
 
     def accepts(self, batch: PairBatch, stop: StoppingRule) -> np.ndarray:
-        return batch.fits_dense_kernel() & _is_balanced_and_converging(batch, stop)
+        return batch.fits_dense_kernel() & batch.formulation.is_converged_balanced
 
     def solve(
         self, batch: PairBatch, stop: StoppingRule, check_cancelled: CheckCancelled, *, potentials: bool = False
@@ -44,7 +43,7 @@ class LogGridSolver:
         return "cpu.log_grid/float64"
 
     def accepts(self, batch: PairBatch, stop: StoppingRule) -> np.ndarray:
-        return np.full(batch.size, _is_balanced_and_converging(batch, stop) and bool(batch.geometry.cost.axis_lengths))
+        return np.full(batch.size, batch.formulation.is_converged_balanced and bool(batch.geometry.cost.axis_lengths))
 
     def solve(
         self, batch: PairBatch, stop: StoppingRule, check_cancelled: CheckCancelled, *, potentials: bool = False
@@ -53,7 +52,3 @@ class LogGridSolver:
         stage = grid_stage(batch, LogGridKernel.of(batch.geometry), np.float64, check_cancelled)
         solve_stage_by_scaling(stage, batch, stop, solution)
         return solution.flagged_where_nan()
-
-
-def _is_balanced_and_converging(batch: PairBatch, stop: StoppingRule) -> bool:
-    return isinstance(batch.formulation, Balanced) and not stop.fixed_iterations

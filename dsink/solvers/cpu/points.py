@@ -21,6 +21,7 @@ from dsink.solvers.cpu.loops.simd import padded
 from dsink.solvers.cpu.loops.workspace import Workspace
 from dsink.solvers.cpu.staging import run_scaling
 from dsink.solvers.cpu.sweeps import sweep
+from dsink.solvers.point_forms import has_form
 from dsink.solvers.rule import Rule, suits_pair_loop
 from dsink.solvers.stopping import PATIENCE, StoppingRule
 
@@ -42,7 +43,7 @@ class PointSolver:
 
     def accepts(self, batch: PairBatch, stop: StoppingRule) -> np.ndarray:
         has_loop = suits_pair_loop(batch, self.dtype) and not (self.scaling and stop.fixed_iterations)
-        return np.full(batch.size, has_loop and isinstance(batch.geometry.cost, SamplePoints))
+        return np.full(batch.size, has_loop and has_form(batch.geometry.cost))
 
     def solve(
         self, batch: PairBatch, stop: StoppingRule, check_cancelled: CheckCancelled, *, potentials: bool = False

@@ -114,7 +114,7 @@ def solve_stage(stage: Stage, batch: PairBatch, stop: StoppingRule, solution: So
         start = WarmStart.find(pairs, stage.group.source_bins, stop, stage.dtype, potentials_of)
     if start.term_iterations < MAX_EASY_ITERATIONS:
         shorten_history(stage.work.scalars, SHORT_HISTORY)
-    if isinstance(stage.kernel, SlabKernel) and has_second_order(batch, stop):
+    if isinstance(stage.kernel, SlabKernel) and has_second_order(batch):
         laplacian = laplacian_for(pairs, stage.group.source_bins, stage.work.laplacian)
         stage = stage._replace(work=stage.work._replace(laplacian=laplacian))
     run(batch, which, start, stop, solution)

@@ -160,7 +160,7 @@ class BlockPerPairSolver:
             start = Start(launches[0].potentials, int(target[0]), *basis)
             length = max(length, MIN_WARM_RUN)
         runs = make_runs(length, ranks)
-        resistances = resistances_for(batch, pair_count, stop, device) if variant.has_second_order else None
+        resistances = resistances_for(batch, pair_count, device) if variant.has_second_order else None
         launches.append(queue(variant, device, layout, batch, runs, stop, start, potentials, resistances))
         return launches
 

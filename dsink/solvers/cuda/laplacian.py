@@ -10,7 +10,6 @@ from dsink.solvers.cuda.launch import LAPLACIAN, MAX_THREADS, ROW_THREADS, WARP,
 from dsink.solvers.cuda.pair.layouts import DeviceRows
 from dsink.solvers.geometry import Geometry
 from dsink.solvers.second_order import GAMMA_ROUNDING, OVERLAP_MARGIN, has_second_order, spread_rounding
-from dsink.solvers.stopping import StoppingRule
 
 MIN_PAIRS_PER_ROW = 32  # Rows with fewer pairs than this do not repay their resistances.
 MAX_FACTORISED_BINS = 512
@@ -30,10 +29,10 @@ CONSTANTS = {
 }
 
 
-def resistances_for(batch: PairBatch, pair_count: int, stop: StoppingRule, device: Device) -> Array | None:
+def resistances_for(batch: PairBatch, pair_count: int, device: Device) -> Array | None:
     """A float32 number for each entry of the batch's sources, if `pair_count` of their pairs would repay them."""
     pays = pair_count >= MIN_PAIRS_PER_ROW * batch.sources.shape[0]
-    if not (pays and has_second_order(batch, stop) and LAPLACIAN in device.kernels):
+    if not (pays and has_second_order(batch) and LAPLACIAN in device.kernels):
         return None
     if batch.geometry.whole_on(device, np.float32) is None:
         return None

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from dsink.devices import CPU, Device
-from dsink.problem.formulation import Balanced, Independent, KLBounded, Unbalanced
+from dsink.problem.formulation import Independent, KLBounded
 from dsink.problem.settings import Dtype
 from dsink.problem.spec import DistanceSpec
 from dsink.solvers.base import PairBatch, Solver
@@ -28,7 +28,7 @@ def select_solvers(
     A GPU's attempts are followed by the CPU's, so that no pair is flagged there which a CPU would solve.
     """
     dtypes = _dtypes(spec, stop)
-    if not isinstance(batch.formulation, Balanced | Unbalanced):
+    if not batch.formulation.has_fixed_reg:
         fast: list[Attempt] = []
         if isinstance(batch.formulation, KLBounded) and method != "last_resort":
             fast = [
@@ -47,7 +47,7 @@ def rectangle_solver(
     """The first solver of a rectangle, if it can take the rectangle whole."""
     if isinstance(spec.formulation, Independent) and not spec.cost.has_infinite:
         return IndependenceSolver(device)
-    if device.is_host or not isinstance(spec.formulation, Balanced | Unbalanced):
+    if device.is_host or not spec.formulation.has_fixed_reg:
         return None
     dtype = _dtypes(spec, stop)[0]
     method = method or fastest_on_gpu(batch.corner, batch.rectangle.size, device, stop, dtype)

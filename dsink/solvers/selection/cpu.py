@@ -8,7 +8,6 @@ import numpy as np
 
 from dsink.costs import SamplePoints
 from dsink.devices import CPU
-from dsink.problem.formulation import Balanced
 from dsink.problem.settings import Dtype
 from dsink.problem.spec import DistanceSpec
 from dsink.solvers.base import PairBatch
@@ -19,6 +18,7 @@ from dsink.solvers.cpu.loops.grid_kernel import row_stride
 from dsink.solvers.cpu.loops.simd import LANES
 from dsink.solvers.cpu.points import PointSolver
 from dsink.solvers.cpu.slab import SlabSolver
+from dsink.solvers.point_forms import has_form
 from dsink.solvers.rows import filled_bins
 from dsink.solvers.selection.attempts import Attempt, Method, last_resort
 
@@ -82,7 +82,7 @@ def _scaling_attempts(method: Method, dtypes: list[Dtype]) -> list[Attempt]:
 
 def fastest_on_cpu(batch: PairBatch) -> Method:
     """The method in which one iteration of a typical pair should take the least time."""
-    if isinstance(batch.geometry.cost, SamplePoints):
+    if has_form(batch.geometry.cost):
         return "points"
     nanoseconds = _nanoseconds(batch)
     return min(nanoseconds, key=nanoseconds.__getitem__)
@@ -95,7 +95,7 @@ def turned_if_faster(batch: PairBatch) -> PairBatch | None:
     source, unless that leaves each source few pairs. Among one set of rows, each pair is turned or not by itself.
     """
     cost = batch.geometry.cost
-    is_symmetric = cost.symmetric and isinstance(batch.formulation, Balanced) and not batch.formulation.iterations
+    is_symmetric = cost.symmetric and batch.formulation.is_converged_balanced
     if not is_symmetric or batch.size < MIN_TURNED_PAIRS or batch.hints or isinstance(cost, SamplePoints):
         return None
     turned = batch._replace(sources=batch.targets, targets=batch.sources, source=batch.target, target=batch.source)
@@ -123,7 +123,7 @@ def _nanoseconds(batch: PairBatch) -> dict[Method, float]:
         "slab": n * m * slab_ns_per_entry + fill_ns,
         "slab_x4": n * _bins_of_four_targets(batch) * idle_slots * x4_ns_per_entry + X4_NS_PER_BIN * all_m + fill_ns,
     }
-    is_converging = isinstance(batch.formulation, Balanced) and not batch.formulation.iterations
+    is_converging = batch.formulation.is_converged_balanced
     if is_converging and cost.ceiling() <= MAX_BATCHED_COST * batch.geometry.reg:
         nanoseconds["batched"] = BATCHED_NS_PER_ENTRY * batched_n * all_m + BATCHED_NS_PER_BIN * (batched_n + all_m)
         nanoseconds["batched"] += BATCHED_NS_PER_CALL / batch.size

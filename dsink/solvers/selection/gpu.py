@@ -20,6 +20,7 @@ from dsink.solvers.cuda.launch import ARRAYS
 from dsink.solvers.cuda.pair.variants import LayoutName
 from dsink.solvers.cuda.points import CudaPointSolver
 from dsink.solvers.kernels import SeparableKernel
+from dsink.solvers.point_forms import has_form
 from dsink.solvers.race import least_sample, sample_size, winner
 from dsink.solvers.selection.attempts import Attempt, Method, last_resort
 from dsink.solvers.selection.cpu import cpu_attempts
@@ -102,7 +103,7 @@ def _if_arrays_work(device: Device, solver: Solver) -> Iterator[Solver]:
 def cpu_attempts_after_gpu(spec: DistanceSpec, batch: PairBatch) -> list[Attempt]:
     """Few pairs get this far, so the method need only be one that can hold them."""
     method: Method = "grid" if _is_faster_by_axes(batch) else "slab"
-    return cpu_attempts(spec, "points" if isinstance(spec.cost, SamplePoints) else method, ["float64"])
+    return cpu_attempts(spec, "points" if has_form(spec.cost) else method, ["float64"])
 
 
 def fastest_on_gpu(batch: PairBatch, pair_count: int, device: Device, stop: StoppingRule, dtype: Dtype) -> Method:
@@ -111,7 +112,7 @@ def fastest_on_gpu(batch: PairBatch, pair_count: int, device: Device, stop: Stop
     The methods for a grid, those for large clouds and those on tensor cores are timed once for a job.
     """
     cost = batch.geometry.cost
-    if isinstance(cost, SamplePoints):
+    if isinstance(cost, SamplePoints) and has_form(cost):
         return _fastest_on_clouds(cost.origin or cost, batch, device, stop, dtype)
     methods: list[Method]
     if not _is_faster_by_axes(batch):

@@ -17,7 +17,7 @@ from dsink.solvers.cpu.loops.arguments import Rows, entries_of
 from dsink.solvers.cpu.loops.blocks import Writer
 from dsink.solvers.cpu.loops.jit import compiled, inlined
 from dsink.solvers.cpu.loops.simd import LANES, call_llvm, fma, load, padded, splat, store
-from dsink.solvers.point_forms import ABSOLUTES, PRODUCTS, ROOT_OF_SQUARES, SQUARES, form_of, term_count
+from dsink.solvers.point_forms import ABSOLUTES, PRODUCTS, ROOT_OF_SQUARES, SQUARES, form_of, scale_for, term_count
 
 # A loop takes this many source panels, and as many target points as keep half of the registers for their sums. It then
 # loads fewer numbers than it multiplies.
@@ -37,7 +37,7 @@ class Space(NamedTuple):
     def of(cls, cost: Points, reg: float, points: np.ndarray) -> "Space":
         """`points` are like `cost.embedded`."""
         points = np.require(points, np.float64, ["C", "W"])
-        return cls(points, cost.scale_for(reg), form_of(cost), term_count(cost), np.zeros(points.shape[1]))
+        return cls(points, scale_for(cost, reg), form_of(cost), term_count(cost), np.zeros(points.shape[1]))
 
 
 class Panels(NamedTuple):

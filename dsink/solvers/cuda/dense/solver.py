@@ -133,7 +133,7 @@ class DenseSolver:
         """Solve `runs`, which take the place of the batch's own pairs, and whose rows fit on the card together."""
         sources = stage.sources(batch.sources)
         if self.dtype == "float32":
-            sources = sources._replace(resistances=resistances_for(batch, pair_count, stage.rule.stop, self.device))
+            sources = sources._replace(resistances=resistances_for(batch, pair_count, self.device))
         targets = stage.targets(batch.targets)
         start = None
         pair_work = pair_count * (sources.sizes.mean() / stage.kernels.shape[0] if stage.is_trimmed else 1)

@@ -15,7 +15,7 @@ from dsink.solvers.base import PairBatch
 from dsink.solvers.cuda.launch import ROW_GROUP, WARP, round_up
 from dsink.solvers.cuda.pair.variants import LOG_OF_ZERO, MATRIX_BITS, SOURCE_ARRAYS, STORE_ARRAYS, Variant
 from dsink.solvers.geometry import Geometry, block_entries
-from dsink.solvers.point_forms import form_of, term_count
+from dsink.solvers.point_forms import form_of, scale_for, term_count
 from dsink.solvers.stopping import Precision
 
 PACK_BYTES = 16
@@ -121,7 +121,7 @@ def point_layout(variant: Variant, geometry: Geometry, points: np.ndarray, devic
     """As `PointCosts` in point_costs.cuh reads it. The points stay in float64 until a block has centred them."""
     cost = geometry.cost
     assert isinstance(cost, Points)
-    scaled = (points * cost.scale_for(geometry.reg)).ravel()
+    scaled = (points * scale_for(cost, geometry.reg)).ravel()
     shape = np.array([points.shape[1], term_count(cost), form_of(cost)], np.int32)
     return Layout(device.upload(scaled.view(variant.dtype)), device.upload(shape))
 

@@ -4,7 +4,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from dsink.costs import Cost, SamplePoints
+from dsink.costs import Cost
 from dsink.devices import Device, Gpu
 from dsink.problem.settings import Dtype
 from dsink.solvers import point_forms
@@ -77,7 +77,7 @@ class Variant(NamedTuple):
     def suits(self, cost: Cost, device: Device) -> bool:
         """Whether the layout can hold this cost, on this device."""
         if self.is_on_points:
-            return isinstance(cost, SamplePoints)
+            return point_forms.has_form(cost)
         lengths = cost.axis_lengths
         if self.layout == "tensor_grid":
             has_tf32 = isinstance(device, Gpu) and device.card.has_tf32
