@@ -14,7 +14,7 @@ from dsink.errors import ConvergenceError, InputError
 from dsink.problem.flags import Flag
 from dsink.problem.labeled_metric import LabeledMetric
 from dsink.problem.limits import BYTES_PER_PLAN_ENTRY, require_solvable
-from dsink.problem.matrix import placed_on_cost
+from dsink.problem.problem import placed_on_cost
 from dsink.problem.settings import (
     DEFAULT_MAX_ITER,
     Dtype,

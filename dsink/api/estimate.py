@@ -16,7 +16,7 @@ from dsink.api.options import DeviceName, Execution, Place, as_keywords
 from dsink.api.pairwise import pairwise
 from dsink.api.results.estimate import Choice, Estimate
 from dsink.errors import InputError, without_warnings
-from dsink.problem.matrix import Problem
+from dsink.problem.problem import Problem
 from dsink.problem.settings import (
     DEFAULT_MAX_ITER,
     Dtype,

@@ -16,8 +16,8 @@ from dsink.devices.cores import sharing_cores
 from dsink.errors import StoreError, warn
 from dsink.problem.flags import Flag, describe_flags
 from dsink.problem.limits import require_solvable
-from dsink.problem.matrix import placed_on_cost
 from dsink.problem.neighborhood import Neighborhood
+from dsink.problem.problem import placed_on_cost
 from dsink.problem.settings import DEFAULT_MAX_ITER, Dtype, Negatives, Settings, UnknownBins, Value, positive_count
 from dsink.problem.sizing import row_sizes, tile_for
 from dsink.samples.additions import new_rows
@@ -27,7 +27,7 @@ from dsink.search.held import HeldSearch
 from dsink.solvers.held_matrix import solve_matrix
 from dsink.solvers.values import Evaluator
 from dsink.storage.files import Files, files_at
-from dsink.storage.index import OWNER, Contents, Prepared, append_to_index, read_index, write_index
+from dsink.storage.index import OWNER, IndexContents, Prepared, append_to_index, read_index, write_index
 from dsink.storage.lease import lease
 from dsink.storage.manifest import Manifest
 from dsink.storage.store import published_manifest
@@ -58,7 +58,7 @@ class Index:
     [['right']]
     """
 
-    def __init__(self, contents: Contents, prepared: Prepared | None = None) -> None:
+    def __init__(self, contents: IndexContents, prepared: Prepared | None = None) -> None:
         self._contents = contents
         self._saved: _Saved | None = None
         if prepared is not None:
@@ -438,7 +438,7 @@ class Index:
             self._saved = _Saved(files, append_to_index(files, manifest, new, prepared, is_sound))
         self._become(self._contents._replace(rows=old.followed_by(new)), prepared)
 
-    def _become(self, contents: Contents, prepared: Prepared | None) -> None:
+    def _become(self, contents: IndexContents, prepared: Prepared | None) -> None:
         self._contents = contents
         for name in ("ids", "_rows", "_prepared", "_search"):
             vars(self).pop(name, None)
@@ -455,7 +455,7 @@ def contents_of(
     negatives: Negatives,
     unknown_bins: UnknownBins,
     owner: str = OWNER,
-) -> Contents:
+) -> IndexContents:
     """Check and copy an index's rows, and fix their cost. Later messages call the rows `owner`."""
     settings = Settings.within(settings)
     max_iter = positive_count(max_iter, "max_iter") or DEFAULT_MAX_ITER
@@ -465,7 +465,7 @@ def contents_of(
     spec = labeled_cost.spec(settings)
     require_solvable(spec, loaded)
     labeled_cost = labeled_cost.for_later_rows(owner, spec.median)
-    return Contents(replace(loaded, name=owner), labeled_cost, spec, max_iter, negatives, unknown_bins)
+    return IndexContents(replace(loaded, name=owner), labeled_cost, spec, max_iter, negatives, unknown_bins)
 
 
 def _labels(rows: LoadedRows) -> np.ndarray:

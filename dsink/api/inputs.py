@@ -16,9 +16,9 @@ from dsink.costs.metrics import METRICS
 from dsink.errors import InputError
 from dsink.labels import are_missing, row_labels
 from dsink.problem.labeled_cost import LabeledCost
-from dsink.problem.matrix import Problem
 from dsink.problem.neighborhood import Neighborhood
 from dsink.problem.pairs import ListedPairs
+from dsink.problem.problem import Problem
 from dsink.problem.settings import Negatives, PairsAre, Settings, UnknownBins, one_of
 from dsink.readers import Hints, is_path
 from dsink.readers.hints import Role, Selection

@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
 from dsink.errors import InputError
-from dsink.problem.clusters import MAX_WORKERS
+from dsink.problem.cluster_tables import MAX_WORKERS
 from dsink.problem.settings import one_of, positive_count
 
 DeviceName = Literal["auto", "cpu", "gpu"]

@@ -20,7 +20,7 @@ from dsink.api.results.base import StoredResult
 from dsink.devices.memory import describe_exhaustion, workers_elsewhere
 from dsink.errors import InputError, JobError, warn
 from dsink.problem.limits import storing_at
-from dsink.problem.matrix import Problem
+from dsink.problem.problem import Problem
 from dsink.problem.settings import DEFAULT_MAX_ITER
 from dsink.runtime.clusters.connect import (
     ClusterChoice,

@@ -10,8 +10,8 @@ from cyclopts import App, ArgumentCollection, Token
 from dsink.api.options import Execution, Storing
 from dsink.cli.sources import Sources
 from dsink.errors import InputError
+from dsink.problem.job_tables import FileName, checked_table
 from dsink.problem.settings import PairsAre, Settings
-from dsink.problem.tables import FileName, checked_table
 
 OPTION_GROUPS = (Sources, Settings, Storing, Execution)
 KEYS: dict[str, Any] = {  # The type of each key.
@@ -73,7 +73,7 @@ def read_job(name: str) -> dict[str, Any]:
     """The keys that a job file gives, with their paths made absolute."""
     import tomllib  # These two are not at the top, so that --help does not load them.
 
-    from dsink.problem.clusters import described_cluster
+    from dsink.problem.cluster_tables import described_cluster
 
     path = Path(name).expanduser().absolute()
     try:

@@ -11,8 +11,8 @@ from cyclopts import Parameter
 
 from dsink.errors import InputError
 from dsink.labels import are_missing, as_text, counted, listed
+from dsink.problem.job_tables import FileName
 from dsink.problem.settings import Negatives, UnknownBins
-from dsink.problem.tables import FileName
 
 if TYPE_CHECKING:
     from dsink.readers import Hints, Table

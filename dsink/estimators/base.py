@@ -14,7 +14,7 @@ from dsink.api.inputs import collection
 from dsink.api.options import Execution, as_keywords
 from dsink.api.run import UnsharedFolderError
 from dsink.errors import InputError, warn
-from dsink.problem.clusters import Local
+from dsink.problem.cluster_tables import Local
 from dsink.problem.settings import Negatives, Settings, UnknownBins
 from dsink.problem.sizing import pair_seconds
 from dsink.samples.base import Collection

@@ -11,7 +11,7 @@ from dsink.extras import optional
 from dsink.headings import is_annotation
 from dsink.labels import as_text, is_positional
 from dsink.readers.files import parsing
-from dsink.readers.raw import Column, ColumnKind, Contents, RawTable
+from dsink.readers.raw import Column, ColumnKind, RawTable, TableContents
 
 NUMERIC = ("integer", "floating", "mixed-integer-float", "decimal")  # As pandas infers types.
 FIRST_CELLS = 400
@@ -62,7 +62,7 @@ class FrameTable(RawTable):
     def first_cells(self, at: int) -> list[str]:
         return as_text(self.column(at).iloc[:FIRST_CELLS])
 
-    def read(self, numbers: Sequence[int], labels: Sequence[int]) -> Contents:
+    def read(self, numbers: Sequence[int], labels: Sequence[int]) -> TableContents:
         try:
             values = self.values(numbers)
         except (TypeError, ValueError):
@@ -74,7 +74,7 @@ class FrameTable(RawTable):
                             "it holds lists, which are read only from a table with no other numbers"
                         ) from None
             raise
-        return Contents(values, {at: labels_of(self.column(at)) for at in labels})
+        return TableContents(values, {at: labels_of(self.column(at)) for at in labels})
 
     def cell_blocks(self, places: Sequence[int], rows: int) -> Iterator[list[np.ndarray]]:
         columns = [np.asarray(self.column(at)) for at in places]

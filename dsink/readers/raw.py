@@ -56,7 +56,7 @@ def plain(value: Any) -> Any:
     return value if isinstance(value, int) else as_text([value])[0]
 
 
-class Contents(NamedTuple):
+class TableContents(NamedTuple):
     """Some columns of numbers as a matrix, which stays on disk if it is large, and some columns of labels."""
 
     values: Any
@@ -97,7 +97,7 @@ class RawTable(ABC):
         """The top of a column, as it is written."""
 
     @abstractmethod
-    def read(self, numbers: Sequence[int], labels: Sequence[int]) -> Contents: ...
+    def read(self, numbers: Sequence[int], labels: Sequence[int]) -> TableContents: ...
 
     @abstractmethod
     def cell_blocks(self, places: Sequence[int], rows: int) -> Iterator[list[np.ndarray]]:

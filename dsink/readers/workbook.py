@@ -9,7 +9,7 @@ from typing import Any
 from dsink.extras import optional
 from dsink.readers.files import parsing, pick
 from dsink.readers.hints import Hints
-from dsink.readers.text.lines import Line, as_lines
+from dsink.readers.text.lines import TextLine, as_lines
 from dsink.readers.text.notation import CellKind, count
 from dsink.readers.text.table import TextTable
 
@@ -34,7 +34,7 @@ def _opened(path: Path, data_only: bool = False) -> Any:
     return closing(optional("openpyxl", "formats").load_workbook(path, read_only=True, data_only=data_only))
 
 
-def _lines(path: Path, title: str) -> Iterator[Line]:
+def _lines(path: Path, title: str) -> Iterator[TextLine]:
     """openpyxl gives either the formulas or their saved values, and only both together show a value to be missing."""
     with parsing(path, "a workbook", KeyError, SyntaxError), _opened(path) as formulas, _opened(path, True) as values:
         sheets = formulas[title], values[title]

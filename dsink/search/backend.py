@@ -42,7 +42,7 @@ class SearchBackend(NamedTuple):
     def dual_bounds(self, rows: sparse.csr_array, geometry: Geometry, as_targets: bool, is_dense: bool) -> DualBounds:
         if self.device.is_host:
             return (bounds.DenseDualBounds if is_dense else bounds.SparseDualBounds)(rows, geometry, as_targets)
-        kind = cuda.DenseDualBounds if is_dense else cuda.SparseDualBounds
+        kind = cuda.CudaDenseBounds if is_dense else cuda.CudaSparseBounds
         return self.device.run(lambda: kind(self.device, rows, geometry, as_targets))
 
     def lower_bounds(

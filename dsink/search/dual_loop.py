@@ -5,8 +5,6 @@ iteration, and the dual is then short of the objective by only the square of the
 iterations rule out more pairs, but take longer than solving those does.
 """
 
-import hashlib
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -43,7 +41,7 @@ FETCHED_AHEAD = 2  # A target's row is fetched this many pairs before its turn.
 SLOTS = 4  # This many pairs share each read of K.
 
 
-class Side(NamedTuple):
+class PlaneRows(NamedTuple):
     """Some rows as the loop reads them."""
 
     indptr: np.ndarray
@@ -52,7 +50,7 @@ class Side(NamedTuple):
     planes: np.ndarray
 
     @classmethod
-    def of(cls, bounds: DenseDualBounds) -> "Side":
+    def of(cls, bounds: DenseDualBounds) -> "PlaneRows":
         rows = bounds.rows
         indptr = rows.indptr.astype(np.int64, copy=False)
         return cls(
@@ -115,14 +113,15 @@ def dual_bounds(
     slots = Slots(a, own_plane, f, u, b, np.zeros(SLOTS), *lists)
     bounds = np.empty(len(source))
     with denormals_flushed():
-        _bound_pairs(kernel, Side.of(sources), Side.of(targets), source, target, limits, slots, bounds)
+        _bound_pairs(kernel, PlaneRows.of(sources), PlaneRows.of(targets), source, target, limits, slots, bounds)
     return bounds
 
 
+@entry_point
 def _bound_pairs(
     kernel: Strips,
-    sources: Side,
-    targets: Side,
+    sources: PlaneRows,
+    targets: PlaneRows,
     source: np.ndarray,
     target: np.ndarray,
     limits: np.ndarray,
@@ -164,7 +163,7 @@ def _bound_pairs(
 
 
 @inlined
-def _plane_bound(plane: np.ndarray, rows: Side, row: int) -> float:
+def _plane_bound(plane: np.ndarray, rows: PlaneRows, row: int) -> float:
     """Two partial sums let the additions overlap."""
     first = rows.indptr[row]
     end = rows.indptr[row + 1]
@@ -199,7 +198,7 @@ def _guess(slots: Slots, n: int) -> float:
 
 
 @inlined
-def _fill_slot(slots: Slots, slot: int, n: int, targets: Side, target: int, places: np.ndarray) -> None:
+def _fill_slot(slots: Slots, slot: int, n: int, targets: PlaneRows, target: int, places: np.ndarray) -> None:
     """Put a pair's u and its b in a slot. Its f is shifted so that the highest entry is 0."""
     highs = splat(slots.f, -np.inf)
     for i in range(0, n, LANES):
@@ -262,8 +261,3 @@ def _spent(b: np.ndarray, at: int, t: Vector) -> Vector:
     masses = load(b, at)
     store(b, at, 0.0)
     return widen(masses * log(t))
-
-
-# The name of a cached loop must change with its code, and `entry_point` hashes only the solvers' files.
-_bound_pairs.__qualname__ += hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:12]
-_bound_pairs = entry_point(_bound_pairs)

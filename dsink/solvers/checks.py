@@ -199,8 +199,8 @@ def _check_search(device: Device) -> None:
     rows = batch.sources
     numbers = np.arange(3.0), np.arange(3.0) / 2, np.arange(3) - 1
     for on_host, on_card in (
-        (bounds.DenseDualBounds, search.DenseDualBounds),
-        (bounds.SparseDualBounds, search.SparseDualBounds),
+        (bounds.DenseDualBounds, search.CudaDenseBounds),
+        (bounds.SparseDualBounds, search.CudaSparseBounds),
     ):
         expected = bounds.combined_bounds(*_both_bounds(partial(on_host, rows, batch.geometry)), *numbers)
         found = search.combined_bounds(device, *_both_bounds(partial(on_card, device, rows, batch.geometry)), *numbers)

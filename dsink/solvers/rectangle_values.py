@@ -90,7 +90,7 @@ class StartedRectangle:
         rectangle = self._rectangle
         if not self._launched:
             values = np.full(rectangle.shape, np.nan, self._finishing.dtype)
-            return self._solve_rest(RectangleSolution(values), None, None)
+            return self._solve_as_lists(RectangleSolution(values), None, None)
 
         began = time.perf_counter()
         solver, started = self._launched
@@ -103,7 +103,7 @@ class StartedRectangle:
             nowhere = np.zeros(0, np.int64)
             flags = np.zeros(rectangle.shape, np.uint8)
             return RectangleValues(solution.values, flags, (nowhere, nowhere), np.zeros(0), work, solution.mirror)
-        found = self._solve_rest(solution, np.isnan(solution.values), None if self._is_brief else solver)
+        found = self._solve_as_lists(solution, np.isnan(solution.values), None if self._is_brief else solver)
         return found._replace(solvers=total_stats([work, found.solvers]))
 
     def _remove_noise(self, solution: RectangleSolution) -> None:
@@ -112,7 +112,7 @@ class StartedRectangle:
         pairs = self._corner._replace(source=source, target=target)
         solution.enter(small, self._evaluator.without_noise(solution.values[small], pairs))
 
-    def _solve_rest(
+    def _solve_as_lists(
         self, solution: RectangleSolution, among: np.ndarray | None, failed: Solver | None
     ) -> RectangleValues:
         """Fill in `solution` from lists of the wanted pairs, or of those `among` them that a solver has `failed` on."""

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from dsink.access import Access
 from dsink.errors import DamagedStoreError, InputError, StoreError
-from dsink.problem.matrix import Problem
+from dsink.problem.problem import Problem
 from dsink.storage.copying import write_annotations
 from dsink.storage.files import Files
 from dsink.storage.lease import lease

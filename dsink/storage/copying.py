@@ -10,8 +10,8 @@ import zarr
 from zarr.codecs import Crc32cCodec, ZstdCodec
 
 from dsink.errors import InputError
-from dsink.problem.matrix import Problem
 from dsink.problem.pairs import ListedPairs
+from dsink.problem.problem import Problem
 from dsink.samples.annotations import Annotation
 from dsink.samples.base import Block, Collection, stats_of_blocks
 from dsink.storage.inputs import AXES

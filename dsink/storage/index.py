@@ -15,7 +15,7 @@ import numpy as np
 
 from dsink.errors import DamagedStoreError, InputError
 from dsink.problem.labeled_cost import COST, LabeledCost
-from dsink.problem.matrix import Problem
+from dsink.problem.problem import Problem
 from dsink.problem.settings import Negatives, UnknownBins
 from dsink.problem.spec import DistanceSpec
 from dsink.samples.loaded import LoadedRows, joined_blocks
@@ -34,7 +34,7 @@ OWNER = "the index"
 Prepared = Mapping[str, np.ndarray]  # Each array has an entry for each row.
 
 
-class Contents(NamedTuple):
+class IndexContents(NamedTuple):
     """All that an index answers from, apart from what is prepared. The last two are how it reads later rows."""
 
     rows: LoadedRows
@@ -54,7 +54,7 @@ class _Attributes(msgspec.Struct):
     needs_names: bool = False  # This is no longer used, but dsink 0.2.0 opens no index without it.
 
 
-def write_index(files: Files, contents: Contents, prepare: Callable[[], Prepared], overwrite: bool) -> Manifest:
+def write_index(files: Files, contents: IndexContents, prepare: Callable[[], Prepared], overwrite: bool) -> Manifest:
     """Make a store for the index, unless it is there already. `prepare` is called once the store is held."""
     rows = contents.rows
     tiling = Tiling((len(rows), len(rows)), MAX_TILE, mirrored=False)
@@ -105,7 +105,7 @@ def append_to_index(files: Files, old: Manifest, rows: LoadedRows, prepared: Pre
     return append_inputs(Store(files, old.replace(hashes=hashes)), rows, grown(old, rows)).manifest
 
 
-def read_index(files: Files, manifest: Manifest) -> tuple[Contents, Prepared | None]:
+def read_index(files: Files, manifest: Manifest) -> tuple[IndexContents, Prepared | None]:
     """Everything in the store, checked against the manifest's hashes. What is prepared is None if it is damaged."""
     if manifest.kind != "index":
         raise InputError(f"{files.url} holds a job, and no index; open it with dsink.open")
@@ -120,7 +120,7 @@ def read_index(files: Files, manifest: Manifest) -> tuple[Contents, Prepared | N
     owner = COST if attributes.named_by_cost else OWNER
     labeled_cost = replace(labeled_cost, owner=owner)
     spec = DistanceSpec(labeled_cost.cost, manifest.median, manifest.settings)
-    contents = Contents(rows, labeled_cost, spec, manifest.max_iter, attributes.negatives, attributes.unknown_bins)
+    contents = IndexContents(rows, labeled_cost, spec, manifest.max_iter, attributes.negatives, attributes.unknown_bins)
     return contents, _read_prepared(inputs)
 
 
@@ -135,7 +135,7 @@ def _read_prepared(inputs: Inputs) -> Prepared | None:
     return None
 
 
-def _holds(files: Files, manifest: Manifest, contents: Contents) -> bool:
+def _holds(files: Files, manifest: Manifest, contents: IndexContents) -> bool:
     """Whether a store with the same rows, cost and settings is sound, and agrees with `contents` in all else."""
     try:
         stored, prepared = read_index(files, manifest)
@@ -145,7 +145,7 @@ def _holds(files: Files, manifest: Manifest, contents: Contents) -> bool:
     return there == here and prepared is not None
 
 
-def _attributes(contents: Contents) -> _Attributes:
+def _attributes(contents: IndexContents) -> _Attributes:
     cost = contents.labeled_cost
     return _Attributes(contents.negatives, contents.unknown_bins, cost.owner == COST)
 

@@ -16,8 +16,8 @@ import msgspec
 
 from dsink.errors import DamagedStoreError, InputError
 from dsink.problem.candidates import candidates_digest
-from dsink.problem.matrix import Problem
 from dsink.problem.neighborhood import Neighborhood
+from dsink.problem.problem import Problem
 from dsink.problem.settings import Dtype, Settings, Value
 from dsink.samples.base import Collection
 from dsink.storage.files import Files

@@ -17,7 +17,7 @@ from dsink.problem.flags import Flag
 from dsink.problem.neighborhood import NeighborLists, SolvedPairs
 from dsink.storage.files import Batch
 from dsink.storage.records import PairList, Record, TileStats, error_entries
-from dsink.storage.tiles import Layout, Tiles
+from dsink.storage.tiles import ArrayFormat, Tiles
 from dsink.tiling import FIRST_HALF, Tile
 
 FAILURES = "work/failures"
@@ -61,8 +61,8 @@ class NeighborTiles(Tiles[Found | Half]):
     dimensions = ("row", "neighbor")
 
     @property
-    def layouts(self) -> dict[str, Layout]:
-        return super().layouts | {"indices": Layout(np.dtype("<i8"), -1)}
+    def layouts(self) -> dict[str, ArrayFormat]:
+        return super().layouts | {"indices": ArrayFormat(np.dtype("<i8"), -1)}
 
     @property
     def array_names(self) -> list[str]:

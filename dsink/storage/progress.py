@@ -117,7 +117,7 @@ class Activity(msgspec.Struct):
     waiting_for: str | None = None
 
 
-class Summary(msgspec.Struct):
+class SavedProgress(msgspec.Struct):
     """`TileProgress` on disk. The fields are keys there; dsink 0.1.0 requires those with no default."""
 
     job_id: str
@@ -155,7 +155,7 @@ class TileProgress:
         """The progress as the summary has it, which may be a moment behind. Empty if the summary is unusable."""
         progress = cls(tiles)
         try:
-            summary = msgspec.json.decode(zlib.decompress(tiles.files.read(SUMMARY) or b""), type=Summary)
+            summary = msgspec.json.decode(zlib.decompress(tiles.files.read(SUMMARY) or b""), type=SavedProgress)
         except (zlib.error, msgspec.DecodeError):
             return progress
         if summary.job_id != tiles.manifest.job_id:
@@ -218,7 +218,7 @@ class TileProgress:
 
     def save(self) -> None:
         """Write the summary. Needs the lease."""
-        summary = Summary(
+        summary = SavedProgress(
             job_id=self.tiles.manifest.job_id,
             shape=self.tiles.manifest.shape,
             done=np.packbits(self.done.ravel(self._bit_order)).tobytes(),

@@ -5,7 +5,7 @@ only once they have the recorded hashes, so a wrong file changes nothing.
 """
 
 from dsink.errors import DamagedStoreError, InputError, warn
-from dsink.problem.matrix import Problem
+from dsink.problem.problem import Problem
 from dsink.samples.base import Collection
 from dsink.storage.extension import append_inputs, fingerprint, grown, rows_new_to
 from dsink.storage.files import Files, files_at

@@ -6,7 +6,7 @@ from typing import assert_never
 from rich import filesize
 
 from dsink.errors import InputError
-from dsink.problem.matrix import Problem
+from dsink.problem.problem import Problem
 from dsink.samples.base import Collection
 from dsink.storage.copying import input_chunk_count
 from dsink.storage.files import Files

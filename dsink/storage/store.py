@@ -8,7 +8,7 @@ from typing import Any, assert_never
 import zarr
 
 from dsink.errors import IncompleteError, InputError
-from dsink.problem.matrix import Problem
+from dsink.problem.problem import Problem
 from dsink.storage.copying import write_inputs
 from dsink.storage.files import Files
 from dsink.storage.inputs import AXES, Inputs

@@ -29,7 +29,7 @@ TRANSPOSED_ROWS = 128  # At a time.
 TileContents = TypeVar("TileContents")
 
 
-class Layout(NamedTuple):
+class ArrayFormat(NamedTuple):
     """The type of an array's entries, and what an unwritten entry reads as."""
 
     dtype: np.dtype
@@ -76,10 +76,10 @@ class Tiles(ABC, Generic[TileContents]):
         self._folder.retries = files.retries
 
     @property
-    def layouts(self) -> dict[str, Layout]:
+    def layouts(self) -> dict[str, ArrayFormat]:
         """The layout of each array that has a chunk for each tile, by the array's name."""
         values = np.dtype(self.manifest.settings.dtype).newbyteorder("<")
-        return {"distances": Layout(values, np.nan), "flags": Layout(np.dtype("u1"), 0)}
+        return {"distances": ArrayFormat(values, np.nan), "flags": ArrayFormat(np.dtype("u1"), 0)}
 
     @property
     def array_names(self) -> list[str]:

@@ -13,7 +13,7 @@ import dsink
 import dsink.estimators
 from dsink.cli import app
 from dsink.cli.jobfile import KEYS
-from dsink.problem.clusters import KINDS
+from dsink.problem.cluster_tables import KINDS
 
 PROTOCOLS = ("__array__", "__getitem__", "__len__")
 ROWS = [[1, 0, 0], [0, 1, 0], [0, 0, 1]]

@@ -88,7 +88,7 @@ def test_the_timing_tells_a_tiles_set_up_from_its_pairs_and_from_compiling(monke
             compiled.append(numba.njit(lambda: 1)())
             took += 20
         clock[0] += took
-        return benchmark.Strip(height, took, 0.01 * (height + width), 0)
+        return benchmark.TimedStrip(height, took, 0.01 * (height + width), 0)
 
     monkeypatch.setattr(benchmark.Benchmark, "_solve_strip", strip)
     monkeypatch.setattr(benchmark.Benchmark, "evaluator", lambda *_: None)

@@ -12,7 +12,7 @@ import pytest
 import dsink
 from dsink.cli import main
 from dsink.cli.jobfile import read_job
-from dsink.problem.clusters import Address, Local, Slurm
+from dsink.problem.cluster_tables import Address, Local, Slurm
 from tests.processes import DIGITS
 from tests.services import ROOT
 

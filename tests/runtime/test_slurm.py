@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 import dsink
-from dsink.problem.clusters import Slurm
+from dsink.problem.cluster_tables import Slurm
 from dsink.runtime.clusters import allocations
 from dsink.runtime.clusters.slurm import slurm_tasks
 from dsink.storage.files import files_at

@@ -21,7 +21,7 @@ FIRST_ROWS = 1000  # Most columns show within so many rows that they are neither
 
 
 @dataclass
-class Samples:
+class TableSamples:
     """What is kept of one table: its samples, subsampled, and what all their rows showed of each column.
 
     Attributes
@@ -51,7 +51,7 @@ class Samples:
         masses: Sequence[Any],
         descriptions: Sequence[str],
         preparation: Preparation,
-    ) -> "Samples":
+    ) -> "TableSamples":
         """`members` has the rows of each sample, and `descriptions` what messages call it."""
         first_rows = np.array([rows[0] for rows in members])
         first_of_row = np.empty(len(table.points), np.intp)
@@ -92,7 +92,7 @@ def _is_constant(cells: np.ndarray, first_of_row: np.ndarray) -> bool:
 
 
 def collection_of(
-    parts: Sequence[Samples], ids: Sequence[str] | None, preparation: Preparation, access: Access
+    parts: Sequence[TableSamples], ids: Sequence[str] | None, preparation: Preparation, access: Access
 ) -> CloudCollection:
     """The samples on their features. A column that may be no feature is refused."""
     varying = {
@@ -137,7 +137,7 @@ def collection_of(
     return CloudCollection(clouds, common, annotations, ids, access=access)
 
 
-def _feature_places(part: Samples, described: Sequence[str]) -> list[int]:
+def _feature_places(part: TableSamples, described: Sequence[str]) -> list[int]:
     """The columns of points less the ids and those that describe whole samples, unless nothing else is left."""
     table = part.table
     everything = [*range(table.points.shape[1])]
@@ -148,7 +148,7 @@ def _feature_places(part: Samples, described: Sequence[str]) -> list[int]:
 
 
 def _judge_features(
-    parts: Sequence[Samples], places: Sequence[list[int]], clouds: Sequence[Cloud], names: Sequence[str] | None
+    parts: Sequence[TableSamples], places: Sequence[list[int]], clouds: Sequence[Cloud], names: Sequence[str] | None
 ) -> None:
     """Apply the rules to all the samples together. They are in the order of the first table's features."""
     first = parts[0]
@@ -163,6 +163,6 @@ def _judge_features(
     _refuse_doubts(first, places[0], {first.table.places[places[0][at]]: why for at, why in found.items()})
 
 
-def _refuse_doubts(part: Samples, kept: Sequence[int], found: doubts.Doubts) -> None:
+def _refuse_doubts(part: TableSamples, kept: Sequence[int], found: doubts.Doubts) -> None:
     if found:
         raise part.table.axis.refusal(found, [part.table.places[at] for at in kept])

@@ -14,7 +14,7 @@ from dsink.labels import listed, loosely, natural_order, numbered, shortened
 from dsink.readers.arrays import is_zarr
 from dsink.readers.clouds.annotated import from_anndata, read_anndata
 from dsink.readers.clouds.fcs import FCS_SUFFIXES, is_fcs, read_fcs
-from dsink.readers.clouds.features import Samples, collection_of
+from dsink.readers.clouds.features import TableSamples, collection_of
 from dsink.readers.clouds.table import PointTable, from_array, from_raw
 from dsink.readers.dispatch import TABLE_READERS, access_of, is_path, open_source, origin_of, split_name
 from dsink.readers.files import files_below, format_suffix, note_left_out
@@ -73,7 +73,7 @@ def from_table(source: Any, rep: str | None, hints: Hints, preparation: Preparat
     descriptions = [f"{numbered('sample', position, ids)} of {table.axis.origin}" for position in range(len(ids))]
     weights = [None if masses is None else masses[rows] for rows in members]
     return collection_of(
-        [Samples.of(table, members, weights, descriptions, preparation)], ids, preparation, access_of(source)
+        [TableSamples.of(table, members, weights, descriptions, preparation)], ids, preparation, access_of(source)
     )
 
 
@@ -109,11 +109,11 @@ def _point_table(source: Any, origin: object, hints: Hints, rep: str | None = No
     return table
 
 
-def _one_sample(table: PointTable, masses: Any, preparation: Preparation) -> Samples:
+def _one_sample(table: PointTable, masses: Any, preparation: Preparation) -> TableSamples:
     sample = str(table.axis.origin)
     if not len(table.points):
         raise InputError(f"{sample} has no points; drop it")
-    return Samples.of(table, [np.arange(len(table.points))], [masses], [sample], preparation)
+    return TableSamples.of(table, [np.arange(len(table.points))], [masses], [sample], preparation)
 
 
 def _sample_files(given: Any) -> tuple[list[Path], list[str]]:

@@ -11,15 +11,15 @@ from dsink.errors import InputError
 from dsink.labels import are_named_alike, from_cell, key, listed
 from dsink.readers.hints import NONE, Hints
 from dsink.readers.text.first_row import can_be_ids, is_header_of_numbers
-from dsink.readers.text.lines import Line
+from dsink.readers.text.lines import TextLine
 from dsink.readers.text.notation import CellKind, count, kind_of, marks_of
 
 
-class Layout(NamedTuple):
+class TextLayout(NamedTuple):
     """What the head of a file, which is its first few hundred lines, shows. `body` has the lines of data in it."""
 
-    header: Line | None
-    body: list[Line]
+    header: TextLine | None
+    body: list[TextLine]
     headings: list[str] | None
 
     @property
@@ -27,10 +27,10 @@ class Layout(NamedTuple):
         return len(self.headings) if self.headings else _usual_width(self.body)
 
 
-def find_layout(path: Path, head: list[Line], hints: Hints, count_lines: Callable[[int], int]) -> Layout:
+def find_layout(path: Path, head: list[TextLine], hints: Hints, count_lines: Callable[[int], int]) -> TextLayout:
     """`count_lines` gives how many lines the file has from a given one on, for a cost or points that must fit."""
     given = hints.header or next((line.number for line in head if _holds_keys(line, hints.keys)), None)
-    header: Line | None
+    header: TextLine | None
     if given not in (None, NONE):
         header, body = _given_header(path, head, str(given), hints)
     elif hints.role == "pairs":
@@ -44,34 +44,34 @@ def find_layout(path: Path, head: list[Line], hints: Hints, count_lines: Callabl
     body = [line for line in body if holds_data(line, width, hints)]
     if not body:
         raise InputError(f"{path} has no row of {'pairs' if hints.role == 'pairs' else 'numbers'}")
-    return Layout(header, body, header and _headings(path, header, body, hints))
+    return TextLayout(header, body, header and _headings(path, header, body, hints))
 
 
-def holds_data(line: Line, width: int, hints: Hints) -> bool:
+def holds_data(line: TextLine, width: int, hints: Hints) -> bool:
     """A comment that numbers fill as they would a row of data is taken for one, and is then refused for its name."""
     return not line.is_comment or (hints.role != "pairs" and _is_mostly_numbers(line, width))
 
 
-def _is_mostly_numbers(line: Line, width: int) -> bool:
+def _is_mostly_numbers(line: TextLine, width: int) -> bool:
     return 2 * count(CellKind.NUMBER, line.cells) >= width
 
 
-def _usual_width(lines: Sequence[Line]) -> int:
+def _usual_width(lines: Sequence[TextLine]) -> int:
     widths = Counter(len(line.cells) for line in lines)
     return max(widths, key=lambda width: (widths[width], width), default=0)
 
 
-def _holds_keys(line: Line, keys: Sequence[str]) -> bool:
+def _holds_keys(line: TextLine, keys: Sequence[str]) -> bool:
     return bool(keys) and {*map(key, keys)} <= {key(from_cell(cell)) for cell in _uncommented(line)}
 
 
-def _uncommented(line: Line) -> list[str]:
+def _uncommented(line: TextLine) -> list[str]:
     """The cells of a line without its comment mark, since NumPy writes a header as a comment."""
     first, *others = line.cells
     return others if line.is_comment and first == "#" and others else [first.removeprefix("# "), *others]
 
 
-def _headings(path: Path, header: Line, body: list[Line], hints: Hints) -> list[str]:
+def _headings(path: Path, header: TextLine, body: list[TextLine], hints: Hints) -> list[str]:
     width = _usual_width(body)
     names = [from_cell(cell) for cell in _uncommented(header)]
     if names[0] == "#":
@@ -89,7 +89,7 @@ def _headings(path: Path, header: Line, body: list[Line], hints: Hints) -> list[
     return names
 
 
-def _given_header(path: Path, head: list[Line], given: str, hints: Hints) -> tuple[Line, list[Line]]:
+def _given_header(path: Path, head: list[TextLine], given: str, hints: Hints) -> tuple[TextLine, list[TextLine]]:
     for at, line in enumerate(head):
         if str(line.number) == given:
             below = head[at + 1 :]
@@ -101,7 +101,7 @@ def _given_header(path: Path, head: list[Line], given: str, hints: Hints) -> tup
     )
 
 
-def _is_subheading(cells: list[str], below: list[Line]) -> bool:
+def _is_subheading(cells: list[str], below: list[TextLine]) -> bool:
     """Whether a line holds units or more headings. An id beside nothing but NA is damaged data instead."""
     above_numbers = [
         cell for cell, lower in zip(cells, below[0].cells if below else (), strict=False) if marks_of(lower)
@@ -113,7 +113,7 @@ def _is_subheading(cells: list[str], below: list[Line]) -> bool:
     return bool(has_words) and not count(CellKind.NUMBER, cells) and not is_named_like_a_row
 
 
-def _header_of_pairs(head: list[Line], may_have_one: bool) -> tuple[Line | None, list[Line]]:
+def _header_of_pairs(head: list[TextLine], may_have_one: bool) -> tuple[TextLine | None, list[TextLine]]:
     """More than two columns need a header. With two, only the rows that the first line names can tell."""
     lines = [line for line in head if not line.is_comment]
     if may_have_one and _usual_width(lines) > 2:
@@ -123,8 +123,8 @@ def _header_of_pairs(head: list[Line], may_have_one: bool) -> tuple[Line | None,
 
 
 def _found_header(
-    path: Path, head: list[Line], hints: Hints, count_lines: Callable[[int], int]
-) -> tuple[Line | None, list[Line]]:
+    path: Path, head: list[TextLine], hints: Hints, count_lines: Callable[[int], int]
+) -> tuple[TextLine | None, list[TextLine]]:
     """The header, if there is one, and the lines of data. They begin where numbers, or marks such as NA, abound."""
     counts = [sum(kind_of(cell) is not CellKind.TEXT for cell in line.cells if cell.strip()) for line in head]
     least = max(1, max(counts, default=0) / 2)
@@ -135,10 +135,10 @@ def _found_header(
         return None, body
     width = _usual_width(body)
 
-    def rank(line: Line) -> tuple[int, bool]:
+    def rank(line: TextLine) -> tuple[int, bool]:
         return 1 + sum(bool(cell.strip()) for cell in _uncommented(line)[1:]), not line.is_comment
 
-    def could_be_header(line: Line) -> bool:
+    def could_be_header(line: TextLine) -> bool:
         """A title or a note fills fewer cells than a header, and a comment that fills more is prose."""
         filled, _ = rank(line)
         return filled == width if line.is_comment else 2 * filled > width or filled == width - 1
@@ -169,7 +169,7 @@ def _found_header(
     return (headers[0], head[head.index(headers[0]) + 1 :]) if headers else (None, head[first:])
 
 
-def _begins_like_data(line: Line, body: list[Line]) -> bool:
+def _begins_like_data(line: TextLine, body: list[TextLine]) -> bool:
     """Whether a line above the data is a damaged row: it is all numbers, or has an id like the next row's."""
     corner = line.cells[0].strip()
     is_id = kind_of(corner) is CellKind.TEXT and any(map(str.isdigit, corner)) and not line.is_comment

@@ -19,7 +19,7 @@ SPACED_CELL = re.compile(r'"([^"]*)"(?=\s|$)|(\S+)', re.ASCII)
 DECLARED_SEPARATOR = re.compile(r'"?sep=(.)"?[\r\n]*')  # Excel's convention for a first line.
 
 
-class Line(NamedTuple):
+class TextLine(NamedTuple):
     """A line that is not blank. Empty cells at its end are left out."""
 
     number: int
@@ -72,7 +72,7 @@ def split_at_spaces(text: str) -> list[str]:
     return [quoted or bare for quoted, bare in SPACED_CELL.findall(text)]
 
 
-def read_lines(path: Path, separator: str, hints: Hints) -> Iterator[Line]:
+def read_lines(path: Path, separator: str, hints: Hints) -> Iterator[TextLine]:
     with reading(path, hints) as file:
         if separator == " ":
             yield from as_lines(enumerate(map(split_at_spaces, file), 1), is_spaced=True)
@@ -81,11 +81,11 @@ def read_lines(path: Path, separator: str, hints: Hints) -> Iterator[Line]:
             yield from as_lines((reader.line_num, cells) for cells in reader)
 
 
-def as_lines(rows: Iterable[tuple[int, list[str]]], is_spaced: bool = False) -> Iterator[Line]:
+def as_lines(rows: Iterable[tuple[int, list[str]]], is_spaced: bool = False) -> Iterator[TextLine]:
     """Numbered rows of cells, less the blank ones. A comment begins with "# ", so `#,a,b` is not one."""
     for number, cells in rows:
         while cells and not cells[-1].strip():
             cells.pop()
         if cells:
             is_mark = cells[0] == "#" and (is_spaced or len(cells) == 1)
-            yield Line(number, cells, is_mark or cells[0].startswith(("# ", "sep=")))
+            yield TextLine(number, cells, is_mark or cells[0].startswith(("# ", "sep=")))

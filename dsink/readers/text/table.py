@@ -16,11 +16,11 @@ from dsink.labels import from_cell, key, shortened
 from dsink.readers.files import refuse_name
 from dsink.readers.foreign import refuse_foreign_text
 from dsink.readers.hints import Hints
-from dsink.readers.raw import Column, ColumnKind, Contents, RawTable
+from dsink.readers.raw import Column, ColumnKind, RawTable, TableContents
 from dsink.readers.selection import Axis
 from dsink.readers.table import Table
 from dsink.readers.text.layout import find_layout, holds_data
-from dsink.readers.text.lines import Line, find_separator, opening_lines, read_lines
+from dsink.readers.text.lines import TextLine, find_separator, opening_lines, read_lines
 from dsink.readers.text.notation import MISSING, NOTATIONS, TO_PYTHON, is_padded, marks_of, number
 from dsink.readers.text.vectors import read_vectors, vector_format
 from dsink.samples.source import stack
@@ -46,7 +46,9 @@ def open_text_table(path: Path, name: str | None, hints: Hints) -> "TextTable | 
 class TextTable(RawTable):
     """`lines` starts a new reading of the file. `separator` is None for a sheet, whose numbers have decimal points."""
 
-    def __init__(self, path: Path, lines: Callable[[], Iterator[Line]], separator: str | None, hints: Hints) -> None:
+    def __init__(
+        self, path: Path, lines: Callable[[], Iterator[TextLine]], separator: str | None, hints: Hints
+    ) -> None:
         self.path = path
         self.origin = path
         self.lines = lines
@@ -59,7 +61,7 @@ class TextTable(RawTable):
         if 2 * self.kinds.count(ColumnKind.PADDED) > self.width:  # The numbers are written in a fixed width.
             self.kinds = [ColumnKind.NUMBERS if kind is ColumnKind.PADDED else kind for kind in self.kinds]
 
-    def _head(self) -> list[Line]:
+    def _head(self) -> list[TextLine]:
         head = []
         cells = 0
         for line in islice(self.lines(), HEAD_LINES.stop):
@@ -79,7 +81,7 @@ class TextTable(RawTable):
         advice = "" if row else f" (if that line holds units or headings, give {self.hints.flag('header', 'LINE')})"
         return f"on line {self.layout.body[row].number}{advice}"
 
-    def _body(self) -> Iterator[Line]:
+    def _body(self) -> Iterator[TextLine]:
         """The lines of data, each as wide as the table."""
         header = self.layout.header
         start = self.layout.body[0].number
@@ -102,7 +104,7 @@ class TextTable(RawTable):
         while block := [*islice(cells, rows)]:
             yield [*np.array(block, object).T]
 
-    def read(self, numbers: Sequence[int], labels: Sequence[int]) -> Contents:
+    def read(self, numbers: Sequence[int], labels: Sequence[int]) -> TableContents:
         self._value_places = numbers
         self._pick_values = itemgetter(*numbers, 0)  # The extra cell makes even one value a tuple.
         distinct: dict[int, dict[str, int]] = {at: {} for at in labels}
@@ -128,7 +130,7 @@ class TextTable(RawTable):
 
         values = np.concatenate([*blocks()]) if self.hints.role == "clouds" else stack(blocks())
         columns = {at: Column(np.array(codes[at]), np.array([*map(from_cell, distinct[at])], object)) for at in labels}
-        return Contents(values, columns, np.array(lines))
+        return TableContents(values, columns, np.array(lines))
 
     def typed(self, column: Column, as_written: bool = False) -> Column:
         merged: dict[str, int] = {}  # Cells that differ only in spaces or in how accents are stored are one label.
@@ -146,7 +148,7 @@ class TextTable(RawTable):
         mark = marks.pop() if len(marks) == 1 else self._decimal_mark
         return column._replace(values=np.array([number(label, mark) for label in merged], float))
 
-    def _numbers(self, line: Line) -> list[float]:
+    def _numbers(self, line: TextLine) -> list[float]:
         cells = self._pick_values(line.cells)[:-1]
         text = "".join(cells)
         mark = self._decimal_mark if "." in text or "," in text else "."
@@ -160,7 +162,7 @@ class TextTable(RawTable):
             for column, value in zip(self._value_places, values, strict=True)
         ]
 
-    def _gap(self, line: Line, column: int, mark: str) -> float:
+    def _gap(self, line: TextLine, column: int, mark: str) -> float:
         """A cell that is no number is refused. Among clouds a gap is NaN, since its column may describe samples."""
         cell = shortened(line.cells[column].strip())
         if self.hints.role == "clouds" and MISSING.fullmatch(cell):

@@ -14,7 +14,7 @@ import psutil
 from distributed import Client
 
 from dsink.errors import JobError
-from dsink.problem.clusters import Slurm
+from dsink.problem.cluster_tables import Slurm
 from dsink.runtime.clusters.dask_tasks import DaskTasks
 from dsink.runtime.driver.tasks import Demand
 

@@ -13,7 +13,7 @@ from distributed import Client, Future, Security
 
 from dsink.devices.forks import after_fork
 from dsink.errors import InputError
-from dsink.problem.clusters import Address
+from dsink.problem.cluster_tables import Address
 from dsink.runtime.clusters.versions import scheduler_mismatch
 from dsink.runtime.driver.worker_pool import VERSION_QUERY, describe, version_fault
 

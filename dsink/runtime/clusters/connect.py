@@ -9,7 +9,7 @@ from distributed import Client, LocalCluster, Scheduler
 
 from dsink.devices import cards_for
 from dsink.errors import InputError
-from dsink.problem.clusters import Address, Local, Slurm, described_cluster
+from dsink.problem.cluster_tables import Address, Local, Slurm, described_cluster
 from dsink.runtime.clusters.card_processes import CardProcesses
 from dsink.runtime.clusters.clients import active_client, checked_client, is_client_or_cluster, workers_can_write
 from dsink.runtime.clusters.dask_tasks import DaskTasks

@@ -20,7 +20,7 @@ from distributed.deploy.utils import nprocesses_nthreads
 
 from dsink.devices.gpu import THREADS_PER_GPU
 from dsink.errors import InputError
-from dsink.problem.clusters import Slurm
+from dsink.problem.cluster_tables import Slurm
 from dsink.runtime.clusters.allocations import SlurmTasks
 from dsink.runtime.clusters.clients import client_of
 

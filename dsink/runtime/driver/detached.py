@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from distributed import Client, Security
 
 from dsink.errors import DsinkError, InputError, JobError
-from dsink.problem.clusters import Local, Slurm
+from dsink.problem.cluster_tables import Local, Slurm
 from dsink.runtime.clusters.children import child_environment
 from dsink.runtime.clusters.clients import client_of
 from dsink.runtime.clusters.connect import ClusterChoice, open_cluster

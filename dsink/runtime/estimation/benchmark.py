@@ -48,7 +48,7 @@ class CloudTiming(NamedTuple):
     peak_bytes: int
 
 
-class Strip(NamedTuple):
+class TimedStrip(NamedTuple):
     """The measurements of one strip: a block of random pairs that is as wide as a tile, and at most as tall."""
 
     height: int
@@ -79,7 +79,7 @@ class Benchmark:
         # An untimed strip first builds what the evaluator keeps from one tile to the next.
         self._on_threads(partial(self._solve_strip, evaluator, 1, min(width, 2)), [0])
 
-        strips: list[Strip] = []
+        strips: list[TimedStrip] = []
         height = min(max(1, tile_height // 16), 16)
         seconds_left = seconds
         for round_number in range(MAX_ROUNDS):
@@ -191,7 +191,7 @@ class Benchmark:
                 break
         return results, time.perf_counter() - began
 
-    def _solve_strip(self, evaluator: Evaluator, height: int, width: int, seed: int) -> Strip:
+    def _solve_strip(self, evaluator: Evaluator, height: int, width: int, seed: int) -> TimedStrip:
         rng = np.random.default_rng(seed)
         sources = self.sources[np.sort(rng.choice(self.sources.shape[0], height, replace=False))]
         targets = self.targets[np.sort(rng.choice(self.targets.shape[0], width, replace=False))]
@@ -201,7 +201,7 @@ class Benchmark:
             self_terms = (evaluator.self_terms(sources), evaluator.self_terms(targets))
         pairs_began = time.perf_counter()
         flags = evaluator.solve(sources, targets, *_every_pair(height, width), self_terms=self_terms).flags
-        return Strip(height, time.perf_counter() - pairs_began, pairs_began - began, int(np.count_nonzero(flags)))
+        return TimedStrip(height, time.perf_counter() - pairs_began, pairs_began - began, int(np.count_nonzero(flags)))
 
     def _on_threads(self, function: Callable[[int], Any], arguments: Iterable[int]) -> list[Any]:
         """Call `function` with each argument on the threads, and meanwhile record the process's peak memory."""
@@ -217,7 +217,7 @@ class Benchmark:
                 pool.shutdown(cancel_futures=True)
 
 
-def _fit_timing(strips: Sequence[Strip], width: int, peak_bytes: int) -> Timing:
+def _fit_timing(strips: Sequence[TimedStrip], width: int, peak_bytes: int) -> Timing:
     """Fit a line to the strips' seconds against their heights. Its intercept is the set-up of a tile."""
     heights, pair_seconds, self_term_seconds, flagged_pairs = np.array(strips).T
     pairs = heights.sum() * width

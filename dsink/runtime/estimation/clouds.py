@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from dsink.problem.matrix import Problem
+from dsink.problem.problem import Problem
 from dsink.problem.sizing import row_sizes, tile_for
 from dsink.problem.spec import DistanceSpec
 from dsink.runtime.estimation.benchmark import Benchmark, CloudTiming, Timing

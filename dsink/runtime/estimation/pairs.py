@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from dsink.problem.matrix import Problem
+from dsink.problem.problem import Problem
 from dsink.runtime.estimation.benchmark import Benchmark
 from dsink.runtime.estimation.sampling import rows_at
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from dsink.errors import InputError
-from dsink.problem.matrix import Problem
+from dsink.problem.problem import Problem
 from dsink.problem.settings import Settings
 from dsink.problem.spec import DistanceSpec
 from dsink.runtime.estimation.benchmark import Benchmark

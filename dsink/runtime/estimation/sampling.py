@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dsink.problem.matrix import Problem
+from dsink.problem.problem import Problem
 from dsink.problem.spec import DistanceSpec
 from dsink.samples.base import Collection
 from dsink.samples.clouds import Rows, stack_rows

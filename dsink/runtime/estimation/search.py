@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dsink.problem.matrix import Problem
 from dsink.problem.neighborhood import Neighborhood
+from dsink.problem.problem import Problem
 from dsink.problem.sizing import row_sizes, tile_for
 from dsink.problem.spec import DistanceSpec
 from dsink.runtime.estimation.benchmark import Benchmark, Timing

@@ -8,8 +8,8 @@ import numpy as np
 from dask.system import CPU_COUNT
 
 from dsink.errors import InputError
-from dsink.problem.clusters import Local, Slurm
-from dsink.problem.matrix import Problem
+from dsink.problem.cluster_tables import Local, Slurm
+from dsink.problem.problem import Problem
 from dsink.problem.spec import DistanceSpec
 from dsink.runtime.clusters.connect import ClusterChoice
 from dsink.runtime.clusters.gpus import local_layout

@@ -24,7 +24,7 @@ GPU_GROUPS_KEPT = 2
 Work = list[dict[str, SolverStats]]
 
 
-class Block(NamedTuple):
+class CandidateBlock(NamedTuple):
     """Some whole tiles' rows, which one thread prepares."""
 
     rows: Rows
@@ -81,7 +81,7 @@ class Candidates:
                 self._steps.pop(number, None)
         return group
 
-    def _block(self, side: str, start: int, work: Work, check_cancelled: Callable[[], None]) -> Block:
+    def _block(self, side: str, start: int, work: Work, check_cancelled: Callable[[], None]) -> CandidateBlock:
         manifest = self._store.manifest
         evaluator = self.bounds.evaluator
         stop = min(start + self._block_size, manifest.shape[side == "y"])
@@ -91,10 +91,10 @@ class Candidates:
             key = "x" if manifest.against_itself else side, start
             (self_terms,) = self._self_terms.get([(key, rows)], check_cancelled)
             work.append(self_terms.solvers)
-        return Block(rows, self_terms, self.bounds.planes(rows, side == "y" or self._is_symmetric))
+        return CandidateBlock(rows, self_terms, self.bounds.planes(rows, side == "y" or self._is_symmetric))
 
     def _joined(
-        self, number: int, blocks: list[Block], check_cancelled: Callable[[], None]
+        self, number: int, blocks: list[CandidateBlock], check_cancelled: Callable[[], None]
     ) -> tuple[RowGroup, list[Callable[[], None]]]:
         """The group, and the work that is left to do on it."""
         rows = stack_rows([block.rows for block in blocks])

@@ -11,11 +11,11 @@ from dsink.solvers.acceleration.scaling import SCALING_PATIENCE
 from dsink.solvers.acceleration.summaries import Summaries
 from dsink.solvers.base import CheckCancelled, PairBatch, Solution
 from dsink.solvers.cpu.denormals import denormals_flushed
-from dsink.solvers.cpu.loops.arguments import Output, Pairs, Rows
+from dsink.solvers.cpu.loops.arguments import Output, PairArrays, Rows
 from dsink.solvers.cpu.loops.fixed_loop import run_fixed
 from dsink.solvers.cpu.loops.point_costs import Space
 from dsink.solvers.cpu.loops.point_kernel import PointKernel
-from dsink.solvers.cpu.loops.point_start import NO_POTENTIAL, Start
+from dsink.solvers.cpu.loops.point_start import NO_POTENTIAL, CoarseStart
 from dsink.solvers.cpu.loops.scaling_loop import count_steps
 from dsink.solvers.cpu.loops.simd import padded
 from dsink.solvers.cpu.loops.workspace import Workspace
@@ -55,10 +55,10 @@ class PointSolver:
         rule = Rule.of(batch, stop, self.dtype, SCALING_PATIENCE if self.scaling else PATIENCE)
         sources = Rows.of(batch.sources)
         targets = Rows.of(batch.targets)
-        pairs = Pairs.of(batch, np.arange(batch.size))
+        pairs = PairArrays.of(batch, np.arange(batch.size))
         if self.scaling or stop.fixed_iterations:
             space = Space.of(cost, batch.geometry.reg, cost.embedded)
-            start = Start(Rows.of(batch.targets[:0]), np.empty(0), np.empty(0, np.int64))
+            start = CoarseStart(Rows.of(batch.targets[:0]), np.empty(0), np.empty(0, np.int64))
         else:
             summaries = Summaries.of(batch)
             space = Space.of(cost, batch.geometry.reg, summaries.points)
@@ -68,29 +68,31 @@ class PointSolver:
 
     def _coarse_start(
         self, space: Space, summaries: Summaries, batch: PairBatch, rule: Rule, check_cancelled: CheckCancelled
-    ) -> Start:
+    ) -> CoarseStart:
         """Solve the summaries of the large pairs. They go the other way round, so that their f is the target's g."""
         sources = Rows.of(summaries.sources)
         targets = Rows.of(summaries.targets)
         m = summaries.between(batch).support_sizes()[1]
         large = np.flatnonzero(summaries.are_worth_solving(batch))
         potential_starts = np.full(batch.size, NO_POTENTIAL, np.int64)
-        no_potentials = Start(sources, np.empty(0), potential_starts.copy())
+        no_potentials = CoarseStart(sources, np.empty(0), potential_starts.copy())
         potential_starts[large] = np.cumsum(m[large]) - m[large]
         output = Output(
             np.empty(batch.size), np.empty(batch.size, np.int32), np.empty(m[large].sum()), potential_starts
         )
-        pairs = Pairs.of(batch._replace(source=batch.target, target=batch.source, offset=np.zeros(batch.size)), large)
+        pairs = PairArrays.of(
+            batch._replace(source=batch.target, target=batch.source, offset=np.zeros(batch.size)), large
+        )
         self._run(space, targets, sources, pairs, no_potentials, rule.for_summaries(), output, check_cancelled)
-        return Start(targets, output.potentials, potential_starts)
+        return CoarseStart(targets, output.potentials, potential_starts)
 
     def _run(
         self,
         space: Space,
         sources: Rows,
         targets: Rows,
-        pairs: Pairs,
-        start: Start,
+        pairs: PairArrays,
+        start: CoarseStart,
         rule: Rule,
         output: Output,
         check_cancelled: CheckCancelled,
@@ -110,7 +112,7 @@ class PointSolver:
             held = int(entries.max(where=chosen & (entries <= max_held), initial=0))
             work = Workspace.allocate(1, *shape, self.dtype, depth, check_cancelled)
             kernel = PointKernel.allocate(space, sources, start, rule, id(run_sweep), shape, held, self.dtype)
-            arguments = kernel, work, sources, targets, Pairs(*(array[chosen] for array in pairs))
+            arguments = kernel, work, sources, targets, PairArrays(*(array[chosen] for array in pairs))
             if rule.stop.fixed_iterations:
                 with denormals_flushed():
                     run_fixed(*arguments, rule, output)

@@ -13,13 +13,13 @@ from dsink.solvers.base import CheckCancelled, PairBatch, PairGroup, Solution
 from dsink.solvers.cpu.denormals import denormals_flushed
 from dsink.solvers.cpu.laplacians import laplacian_for
 from dsink.solvers.cpu.loops.anderson import shorten_history
-from dsink.solvers.cpu.loops.arguments import Output, Pairs, Rows
+from dsink.solvers.cpu.loops.arguments import Output, PairArrays, Rows
 from dsink.solvers.cpu.loops.fixed_loop import run_fixed
 from dsink.solvers.cpu.loops.pair_loop import solve_pairs
 from dsink.solvers.cpu.loops.scaling_loop import count_steps, solve_by_scaling
 from dsink.solvers.cpu.loops.simd import LANES, in_strips
 from dsink.solvers.cpu.loops.slab_kernel import SlabKernel
-from dsink.solvers.cpu.loops.workspace import Kernel, Workspace
+from dsink.solvers.cpu.loops.workspace import LoopKernel, Workspace
 from dsink.solvers.rule import Rule
 from dsink.solvers.second_order import has_second_order
 from dsink.solvers.stopping import StoppingRule
@@ -34,7 +34,7 @@ class Stage(NamedTuple):
     """Some pairs of a batch, with a kernel and a workspace that have room for them."""
 
     group: PairGroup
-    kernel: Kernel
+    kernel: LoopKernel
     work: Workspace
     starts_warm: bool  # Whether warm starts would repay their set-up.
 
@@ -42,11 +42,11 @@ class Stage(NamedTuple):
     def dtype(self) -> Any:
         return self.work.states.dtype
 
-    def arguments(self, batch: PairBatch, which: np.ndarray) -> tuple[Kernel, Workspace, Rows, Rows, Pairs]:
+    def arguments(self, batch: PairBatch, which: np.ndarray) -> tuple[LoopKernel, Workspace, Rows, Rows, PairArrays]:
         """The arguments with which every loop begins."""
         sources = Rows.on(batch.sources, self.group.source_bins)
         targets = Rows.on(batch.targets, self.group.target_bins)
-        return self.kernel, self.work, sources, targets, Pairs.of(batch, which)
+        return self.kernel, self.work, sources, targets, PairArrays.of(batch, which)
 
 
 def slab_stages(
@@ -72,7 +72,7 @@ def slab_stages(
         yield Stage(group, SlabKernel.allocate(cost, n, stop.transport), work, has_terms)
 
 
-def grid_stage(batch: PairBatch, kernel: Kernel, dtype: Any, check_cancelled: CheckCancelled) -> Stage:
+def grid_stage(batch: PairBatch, kernel: LoopKernel, dtype: Any, check_cancelled: CheckCancelled) -> Stage:
     """The one stage of a batch whose kernel is on every bin of a grid."""
     check_cancelled()
     every_bin = np.arange(batch.geometry.cost.bins)
@@ -135,7 +135,7 @@ def solve_stage_by_scaling(stage: Stage, batch: PairBatch, stop: StoppingRule, s
 
 
 def run_scaling(
-    arguments: tuple[Kernel, Workspace, Rows, Rows, Pairs], rule: Rule, n_steps: int, output: Output
+    arguments: tuple[LoopKernel, Workspace, Rows, Rows, PairArrays], rule: Rule, n_steps: int, output: Output
 ) -> None:
     """Run the loop of epsilon scaling, with this many steps before the last."""
     previous_f = np.empty_like(arguments[1].absorbed)

@@ -20,9 +20,9 @@ from dsink.solvers.base import CheckCancelled, PairBatch, Solution
 from dsink.solvers.cuda.finish import finish_rectangle
 from dsink.solvers.cuda.laplacian import resistances_for
 from dsink.solvers.cuda.pair.launches import (
+    BlockStart,
     Potentials,
     Queued,
-    Start,
     can_take,
     cancel,
     enter_results,
@@ -30,7 +30,7 @@ from dsink.solvers.cuda.pair.launches import (
     queue,
     results_of,
 )
-from dsink.solvers.cuda.pair.layouts import Layout, layouts_of, whole_layout
+from dsink.solvers.cuda.pair.layouts import KernelLayout, layouts_of, whole_layout
 from dsink.solvers.cuda.pair.runs import Runs, runs_of_list, runs_of_rectangle
 from dsink.solvers.cuda.pair.variants import MIN_BLOCKS, NAMES, VARIANTS, LayoutName, Loop, Variant
 from dsink.solvers.rectangle import RectangleBatch, RectangleSolution, Started
@@ -133,7 +133,7 @@ class BlockPerPairSolver:
 
     def _start(
         self,
-        layout: Layout,
+        layout: KernelLayout,
         batch: PairBatch,
         target: np.ndarray,
         pair_count: int,
@@ -157,7 +157,7 @@ class BlockPerPairSolver:
             key = "basis", variant, batch.geometry.reg
             basis = device.cached(batch.sources, key, partial(self._basis, batch, target, stop, check_cancelled))
             launches.append(self._queue_terms(layout, batch, target, stop))
-            start = Start(launches[0].potentials, int(target[0]), *basis)
+            start = BlockStart(launches[0].potentials, int(target[0]), *basis)
             length = max(length, MIN_WARM_RUN)
         runs = make_runs(length, ranks)
         resistances = resistances_for(batch, pair_count, device) if variant.has_second_order else None
@@ -191,7 +191,7 @@ class BlockPerPairSolver:
         zeros = np.zeros_like(target)
         return batch._replace(sources=self._mean_source(batch), source=zeros, target=target, offset=zeros)
 
-    def _queue_terms(self, layout: Layout, batch: PairBatch, target: np.ndarray, stop: StoppingRule) -> Queued:
+    def _queue_terms(self, layout: KernelLayout, batch: PairBatch, target: np.ndarray, stop: StoppingRule) -> Queued:
         """Each target's f against the mean of the sources, by bin, in the row that is its distance from the first."""
         pairs = self._against_mean(batch, target)
         runs = runs_of_list(pairs, self._run_length(pairs.size), None)

@@ -12,16 +12,16 @@ from dsink.problem.settings import Dtype
 from dsink.solvers.acceleration.summaries import Summaries
 from dsink.solvers.base import CheckCancelled, PairBatch, Solution
 from dsink.solvers.cuda.pair.launches import (
+    BlockStart,
     Potentials,
     Queued,
-    Start,
     can_take,
     enter_results,
     max_scratch_bytes,
     queue,
     results_of,
 )
-from dsink.solvers.cuda.pair.layouts import Layout, point_layout
+from dsink.solvers.cuda.pair.layouts import KernelLayout, point_layout
 from dsink.solvers.cuda.pair.runs import runs_of_list
 from dsink.solvers.cuda.pair.variants import NAMES, VARIANTS, LayoutName, Loop, Variant
 from dsink.solvers.rule import Rule, suits_pair_loop
@@ -95,7 +95,7 @@ class CudaPointSolver:
         return np.array_split(np.arange(batch.size), min(count, batch.size))
 
     def _queue_from_summaries(
-        self, layout: Layout, pairs: PairBatch, summaries: Summaries, stop: StoppingRule, wanted: Potentials
+        self, layout: KernelLayout, pairs: PairBatch, summaries: Summaries, stop: StoppingRule, wanted: Potentials
     ) -> list[Queued]:
         """The summaries are solved first unless no pair is large. Their potentials never leave the card."""
         no_potentials = self.device.xp.empty((pairs.size, 0), dtype=self.dtype)
@@ -109,18 +109,18 @@ class CudaPointSolver:
                 sources=coarse.targets, targets=coarse.sources, source=coarse.target[order], target=coarse.source[order]
             )
             coarse_stop = Rule.of(pairs, stop, self.dtype).for_summaries().stop
-            start = Start(no_potentials, 0, None)
+            start = BlockStart(no_potentials, 0, None)
             launches.append(self._queue(layout, swapped, coarse_stop, start, Potentials(width), order))
-        start = Start(launches[0].potentials if launches else no_potentials, pairs.targets.shape[0], None)
+        start = BlockStart(launches[0].potentials if launches else no_potentials, pairs.targets.shape[0], None)
         with_summaries = pairs._replace(targets=_one_below_the_other(pairs.targets, summaries.targets))
         return [*launches, self._queue(layout, with_summaries, stop, start, wanted)]
 
     def _queue(
         self,
-        layout: Layout,
+        layout: KernelLayout,
         pairs: PairBatch,
         stop: StoppingRule,
-        start: Start | None,
+        start: BlockStart | None,
         wanted: Potentials,
         outputs: np.ndarray | None = None,
     ) -> Queued:

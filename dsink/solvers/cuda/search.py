@@ -38,7 +38,7 @@ CONSTANTS = {
 }
 
 
-class DenseDualBounds:
+class CudaDenseBounds:
     def __init__(self, device: Device, rows: sparse.csr_array, geometry: Geometry, as_targets: bool) -> None:
         xp = device.xp
         bins = geometry.cost.bins
@@ -63,18 +63,18 @@ class DenseDualBounds:
             sizes = np.int32(bins), np.float64(product_rounding(bins))
             launch("dense_planes", a, f, u, apply_kernel(u), *sizes, self.coefficients[part], self.masses[part])
 
-    def __getitem__(self, part: slice) -> "DenseDualBounds":
+    def __getitem__(self, part: slice) -> "CudaDenseBounds":
         some = copy(self)
         some.masses = self.masses[part]
         some.coefficients = self.coefficients[part]
         return some
 
-    def against(self, others: "DenseDualBounds", check_cancelled: CheckCancelled) -> Array:
+    def against(self, others: "CudaDenseBounds", check_cancelled: CheckCancelled) -> Array:
         check_cancelled()
         return self.device.multiply(self.coefficients, others.masses.T)
 
 
-class SparseDualBounds:
+class CudaSparseBounds:
     def __init__(self, device: Device, rows: sparse.csr_array, geometry: Geometry, as_targets: bool) -> None:
         xp = device.xp
         rows = rows if rows.has_sorted_indices else rows.sorted_indices()
@@ -100,13 +100,13 @@ class SparseDualBounds:
             shape = len(which), MIN_ENTRIES_PER_THREAD * len(places) // len(which)
             _launch(device, shape, "sparse_self_scaling", *cost, *own_rows, *results)
 
-    def __getitem__(self, part: slice) -> "SparseDualBounds":
+    def __getitem__(self, part: slice) -> "CudaSparseBounds":
         some = copy(self)
         some.indptr = self.indptr[part.start : part.stop + 1]
         some.sums = self.sums[part]
         return some
 
-    def against(self, others: "SparseDualBounds", check_cancelled: CheckCancelled) -> Array:
+    def against(self, others: "CudaSparseBounds", check_cancelled: CheckCancelled) -> Array:
         device = self.device
         n_bins = len(self.bins)
         bounds = device.xp.empty((len(self.sums), len(others.sums)))

@@ -40,7 +40,7 @@ def entries_of(rows: Rows, row: int) -> slice:
     return slice(rows.indptr[row], rows.indptr[row + 1])
 
 
-class Pairs(NamedTuple):
+class PairArrays(NamedTuple):
     """The pairs of one call, as in `PairBatch`."""
 
     source: np.ndarray
@@ -51,11 +51,11 @@ class Pairs(NamedTuple):
     term: np.ndarray  # The row of a warm start's terms that each pair starts from.
 
     @classmethod
-    def of(cls, batch: PairBatch, which: np.ndarray) -> "Pairs":
+    def of(cls, batch: PairBatch, which: np.ndarray) -> "PairArrays":
         target = batch.target[which]
         return cls(batch.source[which], target, batch.offset[which], which, np.full(len(which), np.inf), target)
 
-    def with_hints(self, hints: SearchHints, starts_from_planes: bool) -> "Pairs":
+    def with_hints(self, hints: SearchHints, starts_from_planes: bool) -> "PairArrays":
         limits = np.maximum(hints.source_limits[self.source], hints.target_limits[self.target])
         term = hints.plane_rows[self.target] if starts_from_planes else self.term
         return self._replace(limit=limits + self.offset, term=term)

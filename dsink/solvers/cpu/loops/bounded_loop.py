@@ -13,23 +13,23 @@ from dsink.solvers.acceleration.scale_search import (
     OVERSHOOT,
 )
 from dsink.solvers.cpu.loops.anderson import A, F, S, U
-from dsink.solvers.cpu.loops.arguments import Output, Pairs, Rows
+from dsink.solvers.cpu.loops.arguments import Output, PairArrays, Rows
 from dsink.solvers.cpu.loops.convergence import is_accurate
 from dsink.solvers.cpu.loops.jit import compiled, entry_point, inlined
 from dsink.solvers.cpu.loops.pair_loop import assign, place_source
 from dsink.solvers.cpu.loops.scaling_loop import absorb, solve_at
-from dsink.solvers.cpu.loops.workspace import Kernel, Workspace
+from dsink.solvers.cpu.loops.workspace import LoopKernel, Workspace
 from dsink.solvers.rule import Rule
 from dsink.solvers.stopping import COST_TO_DUAL_RATIO, SOLVED
 
 
 @entry_point
 def solve_bounded(
-    kernel: Kernel,
+    kernel: LoopKernel,
     work: Workspace,
     sources: Rows,
     targets: Rows,
-    pairs: Pairs,
+    pairs: PairArrays,
     round_rule: Rule,
     rule: Rule,
     output: Output,
@@ -48,7 +48,7 @@ def solve_bounded(
 @compiled
 def _search(
     scale: float,
-    kernel: Kernel,
+    kernel: LoopKernel,
     work: Workspace,
     n: int,
     targets: Rows,

@@ -3,19 +3,19 @@
 import numpy as np
 
 from dsink.solvers.cpu.loops.anderson import A, S, U
-from dsink.solvers.cpu.loops.arguments import Output, Pairs, Rows
+from dsink.solvers.cpu.loops.arguments import Output, PairArrays, Rows
 from dsink.solvers.cpu.loops.cancellation import count_work
 from dsink.solvers.cpu.loops.convergence import is_accurate, underflow_bound, value_error
 from dsink.solvers.cpu.loops.jit import compiled, entry_point
 from dsink.solvers.cpu.loops.pair_loop import assign, end_of_source, place_source
 from dsink.solvers.cpu.loops.simd import LANES, at_least, load, log, splat, store, total, widen
-from dsink.solvers.cpu.loops.workspace import Kernel, Workspace, sum_targets
+from dsink.solvers.cpu.loops.workspace import LoopKernel, Workspace, sum_targets
 from dsink.solvers.rule import Rule
 
 
 @entry_point
 def run_fixed(
-    kernel: Kernel, work: Workspace, sources: Rows, targets: Rows, pairs: Pairs, rule: Rule, output: Output
+    kernel: LoopKernel, work: Workspace, sources: Rows, targets: Rows, pairs: PairArrays, rule: Rule, output: Output
 ) -> None:
     end = np.int64(0)
     while end < len(pairs.source):
@@ -36,7 +36,7 @@ def run_fixed(
 
 
 @compiled
-def _value_after_iterations(kernel: Kernel, work: Workspace, n: int, m: int, rule: Rule) -> float:
+def _value_after_iterations(kernel: LoopKernel, work: Workspace, n: int, m: int, rule: Rule) -> float:
     """It is NaN if this precision cannot give it."""
     state = work.states[0]
     slot = work.slots[0]

@@ -7,13 +7,13 @@ from dsink.solvers.cpu.loops.cancellation import count_work
 from dsink.solvers.cpu.loops.convergence import Slot, judge, settle, value_error
 from dsink.solvers.cpu.loops.jit import compiled, inlined
 from dsink.solvers.cpu.loops.measures import measure_balanced, measure_unbalanced
-from dsink.solvers.cpu.loops.workspace import Kernel, Workspace, sum_targets
+from dsink.solvers.cpu.loops.workspace import LoopKernel, Workspace, sum_targets
 from dsink.solvers.rule import Rule
 from dsink.solvers.stopping import READY, RUNNING, SOLVED
 
 
 @compiled
-def converge(kernel: Kernel, work: Workspace, n: int, m: int, rule: Rule, max_iter: int) -> None:
+def converge(kernel: LoopKernel, work: Workspace, n: int, m: int, rule: Rule, max_iter: int) -> None:
     """A slot that is READY keeps its u until none is RUNNING, and then all the transport costs are computed at once.
 
     It ends with every slot SOLVED, or FAILED, or RUNNING after `max_iter` iterations.

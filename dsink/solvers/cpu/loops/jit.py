@@ -15,17 +15,10 @@ from dsink.devices.code_cache import cached
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}
 _NOT_CALLED_FROM_PYTHON = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
-# The files whose functions, named tuples and constants end up in compiled code.
-_PATTERNS = (
-    "cpu/**/*.py",
-    "acceleration/*.py",
-    "point_forms.py",
-    "rule.py",
-    "stopping.py",
-    "newton/unbalanced_value.py",
-)
-_SOLVER_FILES = sorted(path for pattern in _PATTERNS for path in Path(__file__).parents[2].glob(pattern))
-_SOURCE_HASH = hashlib.sha256(b"".join(path.read_bytes() for path in _SOLVER_FILES)).hexdigest()[:12]
+# Compiled code holds functions, named tuples and constants from these two packages, and from no other.
+_PACKAGE = Path(__file__).parents[3]
+_SOURCES = sorted(path for name in ("solvers", "search") for path in (_PACKAGE / name).rglob("*.py"))
+_SOURCE_HASH = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
 
 Interface = TypeVar("Interface", bound=type)
 

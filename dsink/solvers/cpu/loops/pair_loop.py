@@ -1,17 +1,17 @@
-"""The loop over a batch's pairs, for any `Kernel`: a source at a time, and as many of its pairs as there are slots."""
+"""The loop over a batch's pairs, for any kernel: a source at a time, and as many of its pairs as there are slots."""
 
 import numpy as np
 
 from dsink.solvers.acceleration.preconditioner import MIN_PAIRS, MODE_TRIES, MODES, PROBE_MOVE
 from dsink.solvers.acceleration.warm_start import FOLLOWED_SHARE, WarmStart
 from dsink.solvers.cpu.loops.anderson import PLAIN, TERM, WORK, A, F, S, U, cold_start, warm_start
-from dsink.solvers.cpu.loops.arguments import Output, Pairs, Rows
+from dsink.solvers.cpu.loops.arguments import Output, PairArrays, Rows
 from dsink.solvers.cpu.loops.iteration import converge
 from dsink.solvers.cpu.loops.jit import compiled, entry_point, inlined
 from dsink.solvers.cpu.loops.laplacian import place_laplacian
 from dsink.solvers.cpu.loops.modes import place_basis, project, rates_to_gains
 from dsink.solvers.cpu.loops.simd import LANES, absolute, at_least, exp, fma, largest, load, log, prefetch, splat, store
-from dsink.solvers.cpu.loops.workspace import Kernel, Workspace
+from dsink.solvers.cpu.loops.workspace import LoopKernel, Workspace
 from dsink.solvers.rule import Rule
 from dsink.solvers.stopping import COST_TO_DUAL_RATIO, FAILED, RUNNING, SOLVED
 
@@ -25,11 +25,11 @@ RETRY_INTERVAL = 8
 
 @entry_point
 def solve_pairs(
-    kernel: Kernel,
+    kernel: LoopKernel,
     work: Workspace,
     sources: Rows,
     targets: Rows,
-    pairs: Pairs,
+    pairs: PairArrays,
     start: WarmStart,
     rule: Rule,
     output: Output,
@@ -77,7 +77,7 @@ def solve_pairs(
 
 
 @inlined
-def end_of_source(pairs: Pairs, first: int) -> int:
+def end_of_source(pairs: PairArrays, first: int) -> int:
     """The first pair after this one that has another source."""
     end = first
     while end < len(pairs.source) and pairs.source[end] == pairs.source[first]:
@@ -86,7 +86,7 @@ def end_of_source(pairs: Pairs, first: int) -> int:
 
 
 @compiled
-def place_source(kernel: Kernel, work: Workspace, sources: Rows, source: int) -> int:
+def place_source(kernel: LoopKernel, work: Workspace, sources: Rows, source: int) -> int:
     """Put a source in every slot, with nothing absorbed, and return its padded length."""
     n = kernel.place_source(work, sources, source)
     for i in range(0, n, LANES):
@@ -102,7 +102,7 @@ def place_source(kernel: Kernel, work: Workspace, sources: Rows, source: int) ->
 
 
 @inlined
-def assign(work: Workspace, number: int, sources: Rows, targets: Rows, pairs: Pairs, k: int) -> None:
+def assign(work: Workspace, number: int, sources: Rows, targets: Rows, pairs: PairArrays, k: int) -> None:
     """Make pair k the one that a slot is to solve."""
     slot = work.slots[number]
     slot.target = pairs.target[k]
@@ -119,7 +119,7 @@ def assign(work: Workspace, number: int, sources: Rows, targets: Rows, pairs: Pa
 
 @inlined
 def write_result(
-    kernel: Kernel, work: Workspace, number: int, n: int, sources: Rows, pairs: Pairs, k: int, output: Output
+    kernel: LoopKernel, work: Workspace, number: int, n: int, sources: Rows, pairs: PairArrays, k: int, output: Output
 ) -> None:
     position = pairs.position[k]
     output.values[position] = work.slots[number].value
@@ -139,7 +139,7 @@ def _start_pair(
     n: int,
     sources: Rows,
     targets: Rows,
-    pairs: Pairs,
+    pairs: PairArrays,
     k: int,
     start: WarmStart,
     rule: Rule,
@@ -173,7 +173,7 @@ def _follow_pair(work: Workspace, number: int, n: int, share: float) -> None:
 
 
 @compiled
-def _find_modes(kernel: Kernel, work: Workspace, n: int, m: int, basis: np.ndarray, rule: Rule) -> None:
+def _find_modes(kernel: LoopKernel, work: Workspace, n: int, m: int, basis: np.ndarray, rule: Rule) -> None:
     """Set the source's modes and their gains, from a pair that is in every slot and near its solution."""
     modes = work.modes
     n_slots = len(work.slot_numbers)

@@ -15,7 +15,7 @@ from dsink.solvers.cpu.loops.blocks import add_rows, row_products
 from dsink.solvers.cpu.loops.cancellation import call_python, count_work
 from dsink.solvers.cpu.loops.jit import compiled, entry_point, inlined
 from dsink.solvers.cpu.loops.point_costs import Panels, Space, compute_costs, fill_panels, place_masses, set_centre
-from dsink.solvers.cpu.loops.point_start import Start, absorb_unbalanced, extend_potential
+from dsink.solvers.cpu.loops.point_start import CoarseStart, absorb_unbalanced, extend_potential
 from dsink.solvers.cpu.loops.simd import (
     LANES,
     aligned,
@@ -60,7 +60,7 @@ class PointKernel(NamedTuple):
 
     panels: Panels
     sources: Rows
-    starts: Start
+    starts: CoarseStart
     rho_over_reg: float  # It is infinite for a balanced pair.
     sweeper: int  # The address of a Python function that runs a streamed pair's sweep. The caller keeps it alive.
     pair: np.ndarray  # One record of PAIR.
@@ -78,7 +78,7 @@ class PointKernel(NamedTuple):
         cls,
         space: Space,
         sources: Rows,
-        starts: Start,
+        starts: CoarseStart,
         rule: Rule,
         sweeper: int,
         shape: tuple[int, int],

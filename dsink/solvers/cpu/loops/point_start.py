@@ -15,7 +15,7 @@ from dsink.solvers.cpu.loops.workspace import Workspace
 NO_POTENTIAL = -1
 
 
-class Start(NamedTuple):
+class CoarseStart(NamedTuple):
     """A pair starts from the f that is best for a potential g on its target's summary."""
 
     summaries: Rows  # It has a row for each target, or none if pairs start from f = 0.
@@ -25,7 +25,7 @@ class Start(NamedTuple):
 
 @compiled
 def extend_potential(
-    start: Start, position: int, panels: Panels, block: np.ndarray, work: Workspace, n: int, exponent: float
+    start: CoarseStart, position: int, panels: Panels, block: np.ndarray, work: Workspace, n: int, exponent: float
 ) -> None:
     """Set `absorbed` to the plain step from the start's g, which is a soft minimum over the target's summary."""
     summaries = start.summaries

@@ -7,11 +7,11 @@ import numpy as np
 
 from dsink.solvers.acceleration.scaling import ABSORPTIONS, FIRST_COST, SCALE_FACTOR, STEP_MAX_ITER
 from dsink.solvers.cpu.loops.anderson import PLAIN, A, F, cold_start
-from dsink.solvers.cpu.loops.arguments import Output, Pairs, Rows
+from dsink.solvers.cpu.loops.arguments import Output, PairArrays, Rows
 from dsink.solvers.cpu.loops.iteration import converge
 from dsink.solvers.cpu.loops.jit import compiled, entry_point, inlined
 from dsink.solvers.cpu.loops.pair_loop import assign, place_source, write_result
-from dsink.solvers.cpu.loops.workspace import Kernel, Workspace
+from dsink.solvers.cpu.loops.workspace import LoopKernel, Workspace
 from dsink.solvers.rule import Rule
 from dsink.solvers.stopping import RUNNING, SOLVED
 
@@ -23,11 +23,11 @@ def count_steps(max_cost: float) -> int:
 
 @entry_point
 def solve_by_scaling(
-    kernel: Kernel,
+    kernel: LoopKernel,
     work: Workspace,
     sources: Rows,
     targets: Rows,
-    pairs: Pairs,
+    pairs: PairArrays,
     previous_f: np.ndarray,
     n_steps: int,
     step_rule: Rule,
@@ -61,7 +61,14 @@ def solve_by_scaling(
 
 @compiled
 def solve_at(
-    scale: float, kernel: Kernel, work: Workspace, n: int, targets: Rows, target: np.ndarray, rule: Rule, is_final: bool
+    scale: float,
+    kernel: LoopKernel,
+    work: Workspace,
+    n: int,
+    targets: Rows,
+    target: np.ndarray,
+    rule: Rule,
+    is_final: bool,
 ) -> None:
     """Iterate from the f that is absorbed, within what is left of the pair's iterations."""
     slot = work.slots[0]

@@ -74,7 +74,7 @@ class Workspace(NamedTuple):
 
 
 @compiled_methods
-class Kernel(Protocol):
+class LoopKernel(Protocol):
     """K, as the loops use it. `n` and `m` are the padded lengths of the two sides, and the padding has no mass."""
 
     def place_source(self, work: Workspace, sources: Rows, source: int) -> int:

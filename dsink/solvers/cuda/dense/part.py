@@ -18,7 +18,7 @@ from dsink.solvers.cuda.dense.kernels import ALIGNMENT, MatrixKernel
 from dsink.solvers.cuda.dense.launch import MODE_ROWS, PAUSED, PROGRESS_NUMBERS, STATE_FIELDS
 from dsink.solvers.cuda.dense.listing import Listing
 from dsink.solvers.cuda.dense.products import FusedProducts, LibraryProducts, Products
-from dsink.solvers.cuda.dense.stage import PROBES, Sources, Stage, Targets
+from dsink.solvers.cuda.dense.stage import PROBES, DenseStage, StageSources, StageTargets
 from dsink.solvers.cuda.launch import iteration_limit, round_up
 from dsink.solvers.cuda.pair.runs import END, FIRST, SOURCE, Runs
 from dsink.solvers.stopping import COST_TO_DUAL_RATIO, READY
@@ -27,7 +27,7 @@ LARGE_PRODUCT = 2**31  # A product with this many multiply-adds takes longer tha
 MIN_PRODUCT_ROWS = 32  # A product with fewer rows takes as long as one with this many, since K must still be read.
 
 
-class Start(NamedTuple):
+class DenseStart(NamedTuple):
     """A warm start, on the card. A pair's f starts as its source's term plus its target's, less the `mean_term`."""
 
     source_terms: Array
@@ -35,7 +35,7 @@ class Start(NamedTuple):
     mean_term: Array
     ratio: float  # The first estimate of a pair's transport cost over its dual.
     basis: Array | None  # Of the preconditioner.
-    mean_target: Targets  # A source's modes are measured against it.
+    mean_target: StageTargets  # A source's modes are measured against it.
 
 
 class Results(NamedTuple):
@@ -47,7 +47,7 @@ class Results(NamedTuple):
     ratios: Array | None  # These come with the potentials.
 
     @classmethod
-    def empty(cls, stage: Stage, count: int, with_potentials: bool) -> "Results":
+    def empty(cls, stage: DenseStage, count: int, with_potentials: bool) -> "Results":
         launch = stage.launch
         potentials = launch.empty(count, stage.kernels.shape[0]) if with_potentials else None
         ratios = launch.empty(count) if with_potentials else None
@@ -55,11 +55,11 @@ class Results(NamedTuple):
 
 
 def solve_runs(
-    stage: Stage,
-    sources: Sources,
-    targets: Targets,
+    stage: DenseStage,
+    sources: StageSources,
+    targets: StageTargets,
     runs: Runs,
-    start: Start | None,
+    start: DenseStart | None,
     check_cancelled: CheckCancelled,
     *,
     with_potentials: bool = False,
@@ -83,12 +83,12 @@ class Part:
 
     def __init__(
         self,
-        stage: Stage,
-        sources: Sources,
-        targets: Targets,
+        stage: DenseStage,
+        sources: StageSources,
+        targets: StageTargets,
         runs: Runs,
         n: int,
-        start: Start | None,
+        start: DenseStart | None,
         results: Results,
     ) -> None:
         launch = stage.launch

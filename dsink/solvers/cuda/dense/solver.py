@@ -13,7 +13,7 @@ from dsink.solvers.base import CheckCancelled, PairBatch, PairGroup, Solution
 from dsink.solvers.cuda.dense.kernels import Kernels, kernels_for, max_kernel_entries, whole_kernels
 from dsink.solvers.cuda.dense.launch import Build, Launcher
 from dsink.solvers.cuda.dense.part import Results, solve_runs
-from dsink.solvers.cuda.dense.stage import ROW_SHARE, ProductMethod, Stage
+from dsink.solvers.cuda.dense.stage import ROW_SHARE, DenseStage, ProductMethod
 from dsink.solvers.cuda.dense.warm_start import start_for, warm_start_pays
 from dsink.solvers.cuda.finish import finish_rectangle
 from dsink.solvers.cuda.laplacian import resistances_for
@@ -112,18 +112,18 @@ class DenseSolver:
 
     def _stage(
         self, batch: PairBatch, stop: StoppingRule, kernels: Kernels, launch: Launcher, group: PairGroup | None = None
-    ) -> Stage:
+    ) -> DenseStage:
         stop = stop._replace(max_marginal_error=stop.max_marginal_error - self._drift(batch))
         source_bins, target_bins = (
             None if bins is None or len(bins) == batch.geometry.cost.bins else bins
             for bins in (group[1:] if group else (None, None))
         )
         rule = Rule.of(batch, stop, self.dtype)
-        return Stage(kernels, source_bins, target_bins, self.method, self.finishes, rule, launch)
+        return DenseStage(kernels, source_bins, target_bins, self.method, self.finishes, rule, launch)
 
     def _solve_runs(
         self,
-        stage: Stage,
+        stage: DenseStage,
         batch: PairBatch,
         runs: Runs,
         pair_count: int,

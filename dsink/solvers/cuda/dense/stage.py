@@ -30,18 +30,18 @@ DRIFT_PER_TERM = 2**-24
 COARSE_DUAL_ROUNDING = 2**-14  # Two duals from coarse products are compared no more closely than this.
 
 
-class Sources(NamedTuple):
+class StageSources(NamedTuple):
     rows: DeviceRows
     sizes: np.ndarray  # Of their supports.
     resistances: Array | None = None  # For each of their entries.
 
 
-class Targets(NamedTuple):
+class StageTargets(NamedTuple):
     b: Array  # Dense rows, on the kernel's bins.
     numbers: Array  # A `TargetNumbers` of rows.cuh for each.
 
 
-class Stage(NamedTuple):
+class DenseStage(NamedTuple):
     kernels: Kernels
     source_bins: np.ndarray | None  # These are None if K is on every bin.
     target_bins: np.ndarray | None
@@ -82,21 +82,21 @@ class Stage(NamedTuple):
             rule = rule._replace(stop=stop, step_precision=rule.step_precision._replace(rounding=rounding))
         return self.launch.upload(rule_numbers(rule, self.launch.dtype))
 
-    def sources(self, rows: sparse.csr_array) -> Sources:
+    def sources(self, rows: sparse.csr_array) -> StageSources:
         on_card = DeviceRows.of(rows, self.launch.device, self.launch.dtype.name, self.source_bins)
-        return Sources(on_card, np.diff(rows.indptr))
+        return StageSources(on_card, np.diff(rows.indptr))
 
-    def targets(self, rows: sparse.csr_array) -> Targets:
+    def targets(self, rows: sparse.csr_array) -> StageTargets:
         launch = self.launch
         count = rows.shape[0]
         m = self.kernels.shape[1]
         on_card = DeviceRows.of(rows, launch.device, launch.dtype.name, self.target_bins)
-        targets = Targets(launch.empty(count, m), launch.device.xp.empty((count, 4)))
+        targets = StageTargets(launch.empty(count, m), launch.device.xp.empty((count, 4)))
         given = self.rule_on_card(), *on_card, self.kernels.columns, m
         launch("place_targets", count, m, *given, *targets)
         return targets
 
-    def parts(self, runs: Runs, sources: Sources, has_modes: bool) -> Iterator[tuple[Runs, int]]:
+    def parts(self, runs: Runs, sources: StageSources, has_modes: bool) -> Iterator[tuple[Runs, int]]:
         """As many runs at a time as fit in memory, with the number of places that each of their sources gets."""
         n, m = self.kernels.shape
         room = int((1 - 2 * ROW_SHARE) * self.launch.device.batch_bytes) // self.launch.dtype.itemsize

@@ -12,8 +12,8 @@ from scipy import sparse
 from dsink.solvers.acceleration.preconditioner import MAX_TERMS, basis_of
 from dsink.solvers.acceleration.warm_start import mean_row, rule_for_terms
 from dsink.solvers.base import CheckCancelled, PairBatch
-from dsink.solvers.cuda.dense.part import Results, Start, solve_runs
-from dsink.solvers.cuda.dense.stage import PROBES, Sources, Stage, Targets
+from dsink.solvers.cuda.dense.part import DenseStart, Results, solve_runs
+from dsink.solvers.cuda.dense.stage import PROBES, DenseStage, StageSources, StageTargets
 from dsink.solvers.cuda.pair.runs import Runs
 from dsink.solvers.stopping import COST_TO_DUAL_RATIO
 
@@ -27,13 +27,18 @@ def warm_start_pays(batch: PairBatch, pair_work: float) -> bool:
 
 
 def start_for(
-    stage: Stage, batch: PairBatch, sources: Sources, targets: Targets, n_pairs: float, check_cancelled: CheckCancelled
-) -> Start:
+    stage: DenseStage,
+    batch: PairBatch,
+    sources: StageSources,
+    targets: StageTargets,
+    n_pairs: float,
+    check_cancelled: CheckCancelled,
+) -> DenseStart:
     """The start of any pairs of the batch's rows. It has a basis only if modes would pay on `n_pairs`.
 
     The card keeps the last start of some targets, since the next strips of a matrix have the same rows.
     """
-    kept: dict[Hashable, tuple[weakref.ref[sparse.csr_array], Start]] = stage.launch.device.cached(
+    kept: dict[Hashable, tuple[weakref.ref[sparse.csr_array], DenseStart]] = stage.launch.device.cached(
         batch.targets, "start", dict
     )
     key = batch.geometry, stage.rule, stage.launch.dtype, stage.kernels.shape
@@ -48,15 +53,20 @@ def start_for(
 
 
 def _find_start(
-    stage: Stage, batch: PairBatch, sources: Sources, targets: Targets, n_pairs: float, check_cancelled: CheckCancelled
-) -> Start:
+    stage: DenseStage,
+    batch: PairBatch,
+    sources: StageSources,
+    targets: StageTargets,
+    n_pairs: float,
+    check_cancelled: CheckCancelled,
+) -> DenseStart:
     """Solve every source against the mean target, and the mean source against every target."""
     launch = stage.launch
     mean_source = mean_row(batch.sources)
     loose = stage._replace(rule=stage.rule._replace(stop=rule_for_terms(stage.rule.stop)), finishes=False)
     loose = loose._replace(method="coarse") if stage.is_trimmed else loose
 
-    def solved(sources: Sources, targets: Targets) -> Results:
+    def solved(sources: StageSources, targets: StageTargets) -> Results:
         source = np.arange(len(sources.sizes))
         width = len(targets.b)
         zeros = np.zeros_like(source)
@@ -71,7 +81,7 @@ def _find_start(
     assert terms is not None
     mean_term = launch.device.multiply(launch.upload(np.full((1, len(terms)), 1 / len(terms))), terms)
     ratio = float(np.median(np.nan_to_num(launch.device.download(of_targets.ratios), nan=COST_TO_DUAL_RATIO)))
-    start = Start(of_sources.potentials, terms, mean_term, ratio, None, mean)
+    start = DenseStart(of_sources.potentials, terms, mean_term, ratio, None, mean)
 
     saved = (launch.device.download(of_targets.n_iter).mean() - FEWEST_ITERATIONS) / 2
     if n_pairs < np.inf and saved * n_pairs < PROBES * len(sources.sizes):

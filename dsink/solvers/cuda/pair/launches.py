@@ -10,7 +10,7 @@ from dsink.solvers.acceleration.scaling import SCALING_PATIENCE
 from dsink.solvers.base import PairBatch, Solution
 from dsink.solvers.cuda.finish import read_back
 from dsink.solvers.cuda.launch import WARP, iteration_limit, round_up, rule_numbers
-from dsink.solvers.cuda.pair.layouts import PACK_BYTES, DeviceRows, Layout, pair_size
+from dsink.solvers.cuda.pair.layouts import PACK_BYTES, DeviceRows, KernelLayout, pair_size
 from dsink.solvers.cuda.pair.runs import SOURCE, Runs
 from dsink.solvers.cuda.pair.time_limit import allowed_iterations, has_time, iteration_entries, run_lengths
 from dsink.solvers.cuda.pair.variants import CANCELLED_RUNS, MIN_BLOCKS, Variant
@@ -25,7 +25,7 @@ SCRATCH_SHARE = 1 / 4  # Of a batch's memory.
 SHARED_STEP = 256  # A multiprocessor hands out shared memory in multiples of this, or of less.
 
 
-class Start(NamedTuple):
+class BlockStart(NamedTuple):
     """A `WarmStart` on the card, whose `terms` begin at the row `first_target`, or a coarse start. See pair.cu."""
 
     terms: Array
@@ -77,11 +77,11 @@ def can_take(variant: Variant, device: Gpu, geometry: Geometry, stop: StoppingRu
 def queue(
     variant: Variant,
     device: Gpu,
-    layout: Layout,
+    layout: KernelLayout,
     batch: PairBatch,
     runs: Runs,
     stop: StoppingRule,
-    start: Start | None = None,
+    start: BlockStart | None = None,
     potentials: Potentials = Potentials(),  # noqa: B008 - It is immutable.
     resistances: Array | None = None,
 ) -> Queued:
@@ -137,7 +137,7 @@ def queue(
         xp.empty(runs.results, dtype="int32"),
         xp.empty((runs.results, potentials.width), dtype=dtype),
     )
-    terms, first_target, basis = start or Start(None, 0, None)
+    terms, first_target, basis = start or BlockStart(None, 0, None)
     warm = (
         *(argument for array in (terms, basis) for argument in _optional(array, scratch)),
         np.int64(terms.shape[1] if start else 0),
@@ -192,7 +192,7 @@ def _block_shape(device: Gpu, registers: int, threads: int, wanted_bytes: int) -
     return BlockShape(threads, min(shared_bytes, limits.block_shared), blocks * limits.processors)
 
 
-def _both_rules(variant: Variant, batch: PairBatch, stop: StoppingRule, start: Start | None) -> np.ndarray:
+def _both_rules(variant: Variant, batch: PairBatch, stop: StoppingRule, start: BlockStart | None) -> np.ndarray:
     """Two of `Rule` in state.cuh: that of a pair, and that of a step of epsilon scaling or of a search's round."""
     is_scaling = variant.loop == "scaling" or (variant.is_on_points and start is None)
     first = Rule.of(batch, stop, variant.dtype, SCALING_PATIENCE if is_scaling else PATIENCE)

@@ -50,7 +50,7 @@ class DeviceRows(NamedTuple):
         return cls(*map(device.upload, arrays))
 
 
-class Layout(NamedTuple):
+class KernelLayout(NamedTuple):
     """The two arguments from which a block makes its kernel, and the bins that they cover, if not all."""
 
     numbers: Array
@@ -99,7 +99,7 @@ def pair_size(variant: Variant, geometry: Geometry, n: Any, m: Any) -> PairSize:
     )
 
 
-def whole_layout(variant: Variant, geometry: Geometry, device: Device) -> Layout | None:
+def whole_layout(variant: Variant, geometry: Geometry, device: Device) -> KernelLayout | None:
     """The layout for every bin, which the card keeps. There is none if the card has no room for all of C."""
     if variant.layout != "matrix":
         return device.cached(geometry, (variant.layout, variant.dtype), partial(_grid, variant, geometry, device))
@@ -107,7 +107,7 @@ def whole_layout(variant: Variant, geometry: Geometry, device: Device) -> Layout
     return None if whole is None else _matrix(whole, device)
 
 
-def layouts_of(variant: Variant, batch: PairBatch, device: Device) -> Iterator[tuple[np.ndarray | slice, Layout]]:
+def layouts_of(variant: Variant, batch: PairBatch, device: Device) -> Iterator[tuple[np.ndarray | slice, KernelLayout]]:
     """Groups of the batch's pairs, each with a layout that covers its bins."""
     if whole := whole_layout(variant, batch.geometry, device):
         yield slice(None), whole
@@ -117,17 +117,17 @@ def layouts_of(variant: Variant, batch: PairBatch, device: Device) -> Iterator[t
         yield which, layout._replace(source_bins=source_bins, target_bins=target_bins)
 
 
-def point_layout(variant: Variant, geometry: Geometry, points: np.ndarray, device: Device) -> Layout:
+def point_layout(variant: Variant, geometry: Geometry, points: np.ndarray, device: Device) -> KernelLayout:
     """As `PointCosts` in point_costs.cuh reads it. The points stay in float64 until a block has centred them."""
     cost = geometry.cost
     assert isinstance(cost, Points)
     scaled = (points * scale_for(cost, geometry.reg)).ravel()
     shape = np.array([points.shape[1], term_count(cost), form_of(cost)], np.int32)
-    return Layout(device.upload(scaled.view(variant.dtype)), device.upload(shape))
+    return KernelLayout(device.upload(scaled.view(variant.dtype)), device.upload(shape))
 
 
-def _matrix(cost: Array, device: Device) -> Layout:
-    return Layout(cost, device.upload(np.array([cost.shape[1]], np.int32)))
+def _matrix(cost: Array, device: Device) -> KernelLayout:
+    return KernelLayout(cost, device.upload(np.array([cost.shape[1]], np.int32)))
 
 
 def _axis_multiple(variant: Variant) -> int:
@@ -135,7 +135,7 @@ def _axis_multiple(variant: Variant) -> int:
     return TILE_SIDE if variant.layout == "tensor_grid" else PACK_BYTES // variant.itemsize
 
 
-def _grid(variant: Variant, geometry: Geometry, device: Device) -> Layout:
+def _grid(variant: Variant, geometry: Geometry, device: Device) -> KernelLayout:
     """As `GridLayout` in grid_layout.cuh reads it. A place that only pads an axis never has mass."""
     costs = [np.pad(axis, (0, -len(axis) % _axis_multiple(variant)), "edge") for axis in geometry.axis_costs()]
     cost_ranges = reduce(np.add.outer, [cost.max(axis=0) for cost in costs])
@@ -151,4 +151,4 @@ def _grid(variant: Variant, geometry: Geometry, device: Device) -> Layout:
         parts = [part.reshape(-1, TILE_SIDE, part.shape[1]).swapaxes(1, 2) for part in parts]
     numbers = np.concatenate([part.ravel() for part in parts]).astype(variant.dtype)
     shape = np.array([len(costs), cost_ranges.size, *geometry.cost.axis_lengths], np.int32)
-    return Layout(device.upload(numbers), device.upload(shape))
+    return KernelLayout(device.upload(numbers), device.upload(shape))

@@ -6,24 +6,24 @@ from typing import Annotated, Any
 import msgspec
 
 from dsink.errors import InputError
-from dsink.problem.tables import FileName, checked_table
+from dsink.problem.job_tables import FileName, checked_table
 
 MAX_WORKERS = 1024  # On one machine.
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
 
 
-class Table(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
+class ClusterTable(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
     """A checked `[cluster]` table. There is a subclass for each `kind`, whose fields are that kind's keys."""
 
 
-class Local(Table, tag="local", frozen=True):
+class Local(ClusterTable, tag="local", frozen=True):
     """Workers that dsink starts as threads of the calling process."""
 
     workers: Annotated[int, msgspec.Meta(ge=1, le=MAX_WORKERS)] | None = None
 
 
-class Address(Table, tag="address", frozen=True, kw_only=True):
+class Address(ClusterTable, tag="address", frozen=True, kw_only=True):
     """A running scheduler. What is not given here for TLS comes from Dask's own configuration."""
 
     address: str
@@ -32,7 +32,7 @@ class Address(Table, tag="address", frozen=True, kw_only=True):
     tls_key: FileName | None = None
 
 
-class Slurm(Table, tag="slurm", frozen=True, kw_only=True):
+class Slurm(ClusterTable, tag="slurm", frozen=True, kw_only=True):
     """Workers in Slurm jobs that dsink submits and cancels. `cores`, `memory` and `walltime` are those of one job."""
 
     cores: Count
@@ -53,10 +53,10 @@ class Slurm(Table, tag="slurm", frozen=True, kw_only=True):
     logs: FileName = "dsink-logs"
 
 
-KINDS: dict[str, type[Table]] = {"local": Local, "address": Address, "slurm": Slurm}
+KINDS: dict[str, type[ClusterTable]] = {"local": Local, "address": Address, "slurm": Slurm}
 
 
-def described_cluster(table: Mapping[str, Any], where: str, folder: str) -> Table:
+def described_cluster(table: Mapping[str, Any], where: str, folder: str) -> ClusterTable:
     """The cluster that a table describes. Its `kind` may be left out for an address, and for a local cluster."""
     keys = dict(table)
     kind = keys.pop("kind", "address" if "address" in keys else "local")
