@@ -1,5 +1,6 @@
 """The tiles that a run has yet to hand out, and how many go into each task."""
 
+import math
 from collections import Counter, deque
 from collections.abc import Iterable
 from itertools import islice
@@ -68,7 +69,7 @@ class TileQueue:
         seconds = min(max(TASK_SECONDS, threads / TASKS_PER_SECOND), MAX_TASK_SECONDS)
         wanted = rate * seconds if rate else FIRST_TASK_TILES
         left = self._ordinary_work
-        share = max(left / (4 * threads), min(rate * MIN_TASK_SECONDS, left / threads + 1))
+        share = max(left / (4 * threads), min(rate * MIN_TASK_SECONDS, math.ceil(left / threads)))
         waiting = [*islice(self._returned, MAX_TASK_TILES)]
         if not waiting:
             waiting = [Tile(*divmod(place, self._across)) for place in self._fresh[:MAX_TASK_TILES].tolist()]
