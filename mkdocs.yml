@@ -10,37 +10,48 @@ extra_css: [site.css]
 
 nav:
   - Overview: index.md
-  - Usage: usage.md
+  - Tutorial: tutorial.md
   - Guides:
-      - Cells: guides/cells.md
-      - Patients: guides/patients.md
-      - Documents: guides/documents.md
-      - Digits: guides/digits.md
-  - Topics:
-      - Input files: files.md
-      - Samples with their own points: clouds.md
-      - Values and costs: values.md
-      - Estimating a job: estimate.md
-      - Neighbours: neighbors.md
-      - An index, and lists of pairs: queries.md
-      - Exports and plots: outputs.md
-      - GPUs: gpu.md
-      - Clusters: clusters.md
-      - Reliability: reliability.md
-      - Performance: performance.md
-      - The paper, reproduced: paper.md
-  - API reference:
-      - Computing distances: reference/computing.md
-      - An index: reference/querying.md
-      - Inputs and costs: reference/inputs.md
-      - Results: reference/results.md
-      - Jobs and stores: reference/jobs.md
-      - scikit-learn: reference/estimators.md
-      - Errors: reference/errors.md
+      - Clustering patients: guides/patients.md
+      - Clustering cells: guides/cells.md
+      - Classifying and searching documents: guides/documents.md
+      - Classifying images: guides/digits.md
+      - Reading your files: guides/files.md
+      - Comparing clouds of points: guides/clouds.md
+      - Choosing a cost, a value and lam: guides/choosing.md
+      - Estimating a job: guides/estimating.md
+      - Finding neighbours: guides/neighbors.md
+      - Querying an index: guides/queries.md
+      - Solving a list of pairs: guides/pairs.md
+      - Reading, exporting and plotting: guides/outputs.md
+      - Resuming, repairing and extending: guides/stores.md
+      - Using a GPU: guides/gpu.md
+      - Running on a cluster: guides/clusters.md
+  - Reference:
+      - Terms: reference/terms.md
+      - "API: computing distances": reference/computing.md
+      - "API: an index": reference/querying.md
+      - "API: inputs and costs": reference/inputs.md
+      - "API: results": reference/results.md
+      - "API: jobs and stores": reference/jobs.md
+      - "API: scikit-learn": reference/estimators.md
+      - "API: errors": reference/errors.md
+      - Commands: reference/commands.md
+      - Values and costs: reference/values.md
+      - Rules for input files: reference/files.md
+      - Rules for clouds: reference/clouds.md
+      - Store format: reference/store.md
+      - The promise, and flags: reference/promise.md
+      - Faults: reference/faults.md
+      - Limits: reference/limits.md
   - Internals:
-      - Store format: store.md
-      - Architecture: architecture.md
-      - Contributing: contributing.md
+      - Architecture: internals/architecture.md
+      - Solvers: internals/solvers.md
+      - Solvers on a GPU: internals/gpu.md
+      - How a search works: internals/search.md
+      - Measurements: performance.md
+      - The paper, reproduced: paper.md
+      - Contributing: internals/contributing.md
 
 # `make docs` is strict, so each of these fails the build.
 validation:

@@ -1,4 +1,4 @@
-"""The rules by which a column or a row of a table may not be data. `docs/files.md` states them.
+"""The rules by which a column or a row of a table may not be data. `docs/reference/files.md` states them.
 
 Each rule gives the positions that it doubts, with the reason in the words of the refusal.
 """

@@ -32,7 +32,7 @@ Kind = Literal["matrix", "neighbors", "pairs", "index"]
 
 
 class Manifest(msgspec.Struct, frozen=True):
-    """The description of a job. The fields are keys on disk, and docs/store.md explains them."""
+    """The description of a job. The fields are keys on disk, and docs/reference/store.md explains them."""
 
     format: int
     kind: Kind

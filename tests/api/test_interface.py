@@ -26,7 +26,7 @@ COMMANDS = {
 }
 FUNCTIONS = [*COMMANDS, "distance", "transport_plan"]
 
-# The table under "Flags and arguments" in docs/usage.md says what stands for each of these on the other side.
+# "Flags and arguments" in docs/reference/commands.md says what stands for each of these on the other side.
 ONLY_IN_PYTHON = {"x", "y", "ids", "y_ids"}
 COST_FLAGS = {"against", "cost", "grid", "spacing", "points", "features", "features_from", "metric"}
 CLOUD_FLAGS = {"by", "clouds", "weights", "asinh", "max_points", "seed", "annotations", "compensate"}

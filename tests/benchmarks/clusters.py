@@ -1,4 +1,4 @@
-"""The figures in docs/clusters.md, on real scheduler and worker processes. Linux only.
+"""The figures in docs/performance.md, on real scheduler and worker processes. Linux only.
 
 python -m tests.benchmarks.clusters scaling | task | workers | inputs | fill STORE | restart STORE
 """

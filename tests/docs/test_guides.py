@@ -1,7 +1,6 @@
-"""The guides' own code, on small files of the kinds that they name."""
+"""The code of the tutorial and of the guides, on fewer rows, and on small files of the kinds that they name."""
 
 import re
-import shlex
 from pathlib import Path
 
 import anndata
@@ -9,27 +8,32 @@ import flowio
 import numpy as np
 import pandas as pd
 import pytest
+import scanpy
 from matplotlib import pyplot
+from sklearn import datasets
 
+import dsink
 from dsink.cli import main
-from tests.processes import DIGITS
-
-GUIDES = Path(__file__).parents[2] / "docs" / "guides"
-
-
-def block(guide, language):
-    return "".join(re.findall(rf"```{language}\n(.*?)```", (GUIDES / f"{guide}.md").read_text("utf-8"), re.S))
+from tests.docs import pages
+from tests.docs.pictures import pictures_of
 
 
 @pytest.fixture
-def follow(client, tmp_path, monkeypatch):
-    def run(guide):
-        with client.as_current():
-            exec(block(guide, "python"), names := {})
+def follow(tmp_path, monkeypatch):
+    """Follows a page with only the first `digits` of scikit-learn's, and checks that it draws its pictures."""
+
+    def run(page, digits=240, **options):
+        few = datasets.load_digits()
+        few.update({key: few[key][:digits] for key in ("images", "data", "target")})
+        monkeypatch.setattr(datasets, "load_digits", lambda: few)
+        names = pages.follow(page, **options)
+        assert all(Path(name).exists() for name in pictures_of(page))
         return names
 
     monkeypatch.chdir(tmp_path)
-    return run
+    pages.save_digits()
+    yield run
+    pyplot.close("all")
 
 
 def grouped_counts(rows, bins):
@@ -38,33 +42,36 @@ def grouped_counts(rows, bins):
     return np.random.default_rng(0).poisson(np.where(groups[:, None] == np.arange(bins) % 3, 6, 0.3)), groups
 
 
-def test_cells(follow):
-    counts, types = grouped_counts(15, 30)
-    pd.DataFrame(np.log2(counts + 1)).T.add_prefix("cell").add_prefix("gene", axis=0).to_csv("cells.csv.gz")
-    found = follow("cells")
-    assert len({*zip(found["clusters"], types, strict=True)}) == 3 and found["score"] > 0.5
-    for line in block("cells", "sh").splitlines():
-        assert main(shlex.split(line)[1:]) == 0
-    assert [*anndata.read_h5ad("all.h5ad").obs_names] == [*found["result"].row_ids]
+def test_every_guide_has_a_test():
+    tested = {name.removeprefix("test_") for name in globals()} | {"neighbors"}  # That one has its own file.
+    assert {page.stem for page in pages.DOCS.glob("guides/*.md")} <= tested
 
 
-def test_patients(follow, active_client, monkeypatch):
-    monkeypatch.setattr(pyplot, "show", pyplot.close)
-    sample = np.repeat(range(6), 20)
-    points = np.random.default_rng(0).normal(5 * (sample % 2)[:, None], 1, (120, 2))
-    obs = pd.DataFrame({"sample": sample, "patient": np.array(["a", "b"])[sample % 2]}).rename(index=str)
-    anndata.AnnData(obs=obs, obsm={"X_pca": points}).write_h5ad("cells.h5ad")
-    follow("patients")
-    samples = anndata.read_h5ad("samples.h5ad")
-    assert [*samples.obs["patient"]] == [*"ababab"] and (samples.X[::2, ::2].max() < samples.X[::2, 1::2]).all()
+def test_tutorial(follow):
+    found = follow("tutorial.md", digits=500)
+    assert found["result"][0, 10] < found["result"][0, 1]
+    assert np.mean(found["digits"].target[found["nearest"]] == found["digits"].target) > 0.95
+    assert pd.read_csv("sharp.csv", index_col=0).shape == (500, 500)
 
+
+def test_cells(follow, monkeypatch):
+    few = scanpy.datasets.pbmc68k_reduced()[:40].copy()
+    monkeypatch.setattr(scanpy.datasets, "pbmc68k_reduced", lambda: few)
+    counts, _ = grouped_counts(15, 30)
+    table = pd.DataFrame(np.log2(counts + 1)).T.add_prefix("cell").add_prefix("gene", axis=0)
+    table.to_csv("cells.csv.gz")
+    assert [*follow("guides/cells.md")["result"].row_ids] == [*few.obs_names]
+    assert [*anndata.read_h5ad("all.h5ad").obs_names] == [*table.columns]
+
+
+def test_patients(follow):
     Path("fcs").mkdir()
-    for number in range(3):
+    for number, points in enumerate(np.random.default_rng(0).normal(0, 100, (3, 20, 2))):
         with open(f"fcs/{number}.fcs", "wb") as file:
-            flowio.create_fcs(file, 100 * points[sample == number].ravel(), ["FL1", "FL2"], ["CD4", "CD8"])
-    for line in block("patients", "sh").splitlines():
-        assert main(shlex.split(line)[1:]) == 0
-    assert Path("fcs.png").exists()
+            flowio.create_fcs(file, points.ravel(), ["FL1", "FL2"], ["CD4", "CD8"])
+    obs = follow("guides/patients.md")["adata"].obs
+    assert sorted(pd.crosstab(obs["cluster"], obs["diagnosis"]).to_numpy().ravel()) == [0, 0, 6, 6]
+    assert dsink.open("fcs.zarr").shape == (3, 3)
 
 
 @pytest.mark.filterwarnings("ignore:.*bins that the cost lacks")
@@ -79,7 +86,7 @@ def test_documents(follow, active_client):
     Path("articles").mkdir()
     for name, text in zip("abcde", [*texts, f"{texts[1]} unheard", "A goal by the striker"], strict=True):
         Path(f"articles/{name}.txt").write_text(text, "utf-8")
-    found = follow("documents")
+    found = follow("guides/documents.md")
     assert next(iter(found["nearest"])) == "e" and [*found["distinct"]] == [*"abce"]
     assert found["score"] == 1
     by_name = found["model"][0].fit_transform(found["counts"][:3])
@@ -87,8 +94,65 @@ def test_documents(follow, active_client):
 
 
 def test_digits(follow):
-    with np.load(DIGITS) as digits:
-        chosen = np.flatnonzero(digits["labels"] < 3)[:40]
-        np.savez("digits.npz", images=digits["images"][chosen], labels=digits["labels"][chosen])
-    assert follow("digits")["score"] >= 0.9
+    found = follow("guides/digits.md")
+    assert np.mean(found["predicted"] == found["test_labels"]) > 0.9 and found["score"] > 0.7
     assert len([*Path("folds").iterdir()]) == 6  # two for each fold, the refit and the test, whatever t and C
+
+
+def test_files(follow):
+    counts = pd.DataFrame(grouped_counts(12, 9)[0]).add_prefix("gene").add_prefix("cell", axis=0)
+    counts[:9].to_csv("train.csv")
+    counts[9:].to_csv("test.csv")
+    assert [*follow("guides/files.md")["result"].row_ids] == ["north", "south", "hill"]
+    assert dsink.open("test.zarr").reg == dsink.open("train.zarr").reg
+
+
+def test_clouds(follow):
+    assert follow("guides/clouds.md")["plan"].shape == (40, 25)
+
+
+def test_choosing(follow):
+    assert round(follow("guides/choosing.md")["exact"]) == 93
+
+
+def test_estimating(follow, capsys):
+    follow("guides/estimating.md")
+    assert "same neighbours" in capsys.readouterr().out
+
+
+def test_queries(follow):
+    found = follow("guides/queries.md")
+    assert len(found["index"]) == 220 and len(dsink.Index.open("shell.zarr")) == 65
+    assert found["model"][0].index_.reg == pytest.approx(found["index"].reg * 9 / 20)
+
+
+def test_pairs(follow):
+    assert len(follow("guides/pairs.md")["changes"]) == 10
+    assert [*pd.read_parquet("values.parquet")["column"]] == [10, 1, 3]
+
+
+def test_outputs(follow):
+    result = follow("guides/outputs.md")["result"]
+    np.testing.assert_array_equal(np.load("spectra.npy"), result.condensed())
+
+
+def test_stores(follow):
+    follow("guides/stores.md")
+    assert dsink.open("digits.zarr").shape == (65, 65)
+
+
+def test_gpu(follow):
+    follow("guides/gpu.md")
+
+
+def test_clusters(follow, client):
+    here = {"/shared/": "", "tls://scheduler:8786": client.scheduler.address}
+    assert follow("guides/clusters.md", replacements=here)["result"].shape == (60, 60)
+    assert dsink.status("out.zarr").state == "complete"
+
+
+def test_the_job_file_for_slurm(tmp_path):
+    (job,) = re.findall(r"```toml\n(.*?)```", (pages.DOCS / "guides/clusters.md").read_text("utf-8"), re.S)
+    (tmp_path / "job.toml").write_text(job, "utf-8")
+    anndata.AnnData(grouped_counts(6, 9)[0]).write_h5ad(tmp_path / "cells.h5ad")
+    assert main(["estimate", str(tmp_path / "job.toml"), "--lams", "none"]) == 0
