@@ -1,5 +1,6 @@
 """The code of the tutorial and of the guides, on fewer rows, and on small files of the kinds that they name."""
 
+import os
 import re
 from pathlib import Path
 
@@ -151,7 +152,12 @@ def test_clusters(follow, client):
     assert dsink.status("out.zarr").state == "complete"
 
 
-def test_the_job_file_for_slurm(tmp_path):
+def test_the_job_file_for_slurm(tmp_path, monkeypatch):
+    sbatch = tmp_path / "sbatch"  # An estimate asks Slurm to try the job, and must not reach a real one.
+    sbatch.write_text("#!/bin/sh\n")
+    sbatch.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.chdir(tmp_path)
     (job,) = re.findall(r"```toml\n(.*?)```", (pages.DOCS / "guides/clusters.md").read_text("utf-8"), re.S)
     (tmp_path / "job.toml").write_text(job, "utf-8")
     anndata.AnnData(grouped_counts(6, 9)[0]).write_h5ad(tmp_path / "cells.h5ad")
