@@ -45,6 +45,8 @@ def test_everything_in_each_release_still_exists():
     for release in RELEASES:
         # The changelog has this one: `value` is None unless given, since its default follows from `unbalanced`.
         lines = re.sub(r"value = 'sinkhorn'", "value = None", release.read_text("utf-8")).splitlines()
+        # The docs never showed the members of `Points`, so programs that follow them do not call this one.
+        lines = [line for line in lines if not line.startswith("dsink.Points.scale_for:")]
         assert broken(lines, now) == []
 
 

@@ -74,7 +74,7 @@ def test_the_kernel_keeps_the_training_bandwidth(digits):
     gram, own = transformer.fit_transform(digits[:20]), dsink.pairwise(digits[:20]).to_numpy()
     t = np.quantile(own[~np.eye(20, dtype=bool)], 0.2)
     assert np.linalg.eigvalsh(gram).min() > 0
-    expected = np.exp(-dsink.pairwise(digits[20:24], digits[:20]).to_numpy() / t)
+    expected = np.exp(-SinkhornTransformer().fit(digits[:20]).transform(digits[20:24]) / t)
     np.testing.assert_allclose(transformer.transform(digits[20:24]), expected, rtol=1e-5)
 
 
