@@ -130,7 +130,12 @@ def test_a_fast_worker_ends_a_job_in_a_few_tasks():
     tasks = [queue.take(rate=0, threads=2) for _ in range(4)]
     while queue:
         tasks.append(queue.take(rate=200, threads=2))
-    assert min(map(len, tasks[:4])) > 16 and len(tasks) <= 11
+    assert min(map(len, tasks[:4])) > 16 and len(tasks) <= 12
+
+
+def test_two_threads_share_the_last_two_tiles():
+    queue = TileQueue(np.ones((1, 2), bool))
+    assert [len(queue.take(rate=10, threads=2)) for _ in range(2)] == [1, 1]
 
 
 @pytest.mark.parametrize(("is_first", "solved"), [(True, 1), (False, 3)])

@@ -90,7 +90,10 @@ def test_the_factors_in_float32_give_the_energy(seed):
     a[: len(case.a)] = case.a
     placed[: len(case.a)] = residual = case.residual()
     laplacian = Laplacian.allocate(n, np.float32)._replace(
-        overlaps=overlaps_of(case.batch.geometry), bins=np.arange(len(case.cost)), shares=np.full(n * n, np.nan, "f4")
+        overlaps=overlaps_of(case.batch.geometry),
+        bins=np.arange(len(case.cost)),
+        bins_per_pair=n,
+        shares=np.full(n * n, np.nan, "f4"),
     )
     root = factorised_root(laplacian, Rows.of(case.batch.sources), a, spare, placed)
     energy = case.energy(residual)
