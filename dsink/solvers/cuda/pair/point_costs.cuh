@@ -166,11 +166,13 @@ struct PointCosts {
         FOR_OWN(i, round_up(own.size, WARP)) {
             Total totals[SHARERS];
             real own_shifts[SHARERS];
-            load_packs(own.shifts + i - sharer, own_shifts);
+            if (sizeof(real) == 4) load_packs(own.shifts + i - sharer, own_shifts);
 #pragma unroll 1
             for (int first = sharer * OTHERS; first < other.size; first += SHARERS * OTHERS) {
                 real costs[SHARERS][OTHERS] = {};
                 compute_tile(first_term(own, i - sharer), first_term(other, first), costs);
+                // In float64 there are too few registers to hold these while a tile is computed.
+                if (sizeof(real) == 8) load_packs(own.shifts + i - sharer, own_shifts);
                 Others others;
                 load_packs(other.shifts + first, others.shifts);
                 load_packs(scalings + first, others.scalings);
