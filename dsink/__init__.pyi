@@ -8,7 +8,6 @@ from .api.distance import distance as distance
 from .api.distance import transport_plan as transport_plan
 from .api.estimate import estimate as estimate
 from .api.index import Index as Index
-from .api.inputs import read as read
 from .api.job import Job as Job
 from .api.job import cancel as cancel
 from .api.neighbors import neighbors as neighbors
@@ -17,6 +16,7 @@ from .api.paired import paired as paired
 from .api.paired import submit_paired as submit_paired
 from .api.pairwise import pairwise as pairwise
 from .api.pairwise import submit as submit
+from .api.read import read as read
 from .api.results.estimate import Estimate as Estimate
 from .api.results.matrix import Result as Result
 from .api.results.neighbors import Neighbors as Neighbors

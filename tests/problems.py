@@ -3,19 +3,22 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
 from scipy.linalg import block_diag
 from scipy.spatial.distance import cdist
 from scipy.special import logsumexp
 
+import dsink
+from dsink.api.new_jobs import all_arguments, matrix_kind, read_job
 from dsink.costs import Cost, Matrix
 from dsink.devices import CPU
 from dsink.problem.flags import Flag
 from dsink.problem.settings import DEFAULT_MAX_ITER, Settings
 from dsink.problem.spec import DistanceSpec
 from dsink.samples.histograms import Histograms
+from dsink.samples.rows import Rows
 from dsink.solvers.base import never_cancelled
-from dsink.solvers.values import Evaluator
+from dsink.solvers.evaluator import Evaluator
+from dsink.solvers.pair_sets import PairList
 from tests import reference
 
 COSTS = ("line", "plane", "squared", "clusters", "outlier", "random", "asymmetric", "banded")
@@ -86,8 +89,26 @@ def rows_with(bins, *supports):
 
 
 def weights(rows, spec=None):
-    blocks = Histograms.of(rows, "x").blocks()
-    return sparse.vstack([spec.rows(block) if spec else block.weights for block in blocks], "csr")
+    rows = Rows.joined([*Histograms.of(rows, "x").blocks()])
+    return (rows.with_masses_as_weights() if spec and spec.formulation.keeps_totals else rows).weights
+
+
+def as_rows(masses):
+    return Rows(masses, np.ones(masses.shape[0]))
+
+
+def solve_listed(evaluator, sources, targets, source, target, *others):
+    return evaluator.solve(as_rows(sources), as_rows(targets), PairList(source, target), *others)
+
+
+def self_terms(evaluator, masses):
+    return evaluator.prepare(as_rows(masses)).prepared["self_terms"]
+
+
+def new_job(x, y=None, kind=matrix_kind, function=dsink.pairwise, **options):
+    """The job that a call would start."""
+    arguments = all_arguments(function, x, y, **options)
+    return read_job(kind(arguments), arguments)
 
 
 def make_evaluator(cost, *, device=CPU, method=None, max_iter=DEFAULT_MAX_ITER, **settings):
@@ -96,14 +117,14 @@ def make_evaluator(cost, *, device=CPU, method=None, max_iter=DEFAULT_MAX_ITER, 
 
 
 def all_pairs(evaluator, rows, others=None):
-    """The arguments of `Evaluator.solve` for every ordered pair."""
+    """The arguments of `Evaluator.batch` for every ordered pair."""
     sources = weights(rows, evaluator.spec)
     targets = weights(rows if others is None else others, evaluator.spec)
     return sources, targets, *np.indices((sources.shape[0], targets.shape[0])).reshape(2, -1)
 
 
 def solve_pairs(evaluator, rows, others=None):
-    return evaluator.solve(*all_pairs(evaluator, rows, others))
+    return solve_listed(evaluator, *all_pairs(evaluator, rows, others))
 
 
 def solve_all(evaluator, rows, others=None):

@@ -109,13 +109,13 @@ class DaskProcesses(ExitStack):
 
 HOOK = """
 import os, time
-from dsink.runtime.worker.matrix import MatrixContext
-MatrixContext.plain = getattr(MatrixContext, 'plain', MatrixContext.solve)  # Dask imports a preload twice
+from dsink.kinds.matrix.solve import MatrixSolver
+MatrixSolver.plain = getattr(MatrixSolver, 'plain', MatrixSolver.solve)  # Dask imports a preload twice
 def hooked(self, tiles, check_cancelled):
     for tile, retry in tiles.items():
         {}
         yield from self.plain({{tile: retry}}, check_cancelled)
-MatrixContext.solve = hooked
+MatrixSolver.solve = hooked
 """
 
 

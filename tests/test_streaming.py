@@ -16,19 +16,18 @@ from scipy import sparse
 
 import dsink
 from dsink import arrays
-from dsink.api.inputs import build_problem
 from dsink.readers import lazy
 from dsink.readers.text import table as text_table
 from dsink.samples import source as row_sources
 from dsink.storage.claiming import claim
 from dsink.storage.files import files_at
-from dsink.storage.manifest import Manifest
+from tests.problems import new_job
 from tests.processes import LOOPBACK
 
 
 def copy_into(store, source, cost=None):
-    problem = build_problem(source, cost=cost)
-    with claim(files_at(store), problem, Manifest.of(problem, 100), False) as (opened, _):
+    job = new_job(source, cost=cost)
+    with claim(job.store_at(files_at(store)), job.inputs, False) as (opened, _):
         return opened.manifest.hashes["x"]
 
 
@@ -181,4 +180,4 @@ def test_a_damaged_index_in_a_large_file_is_refused(small_blocks, tmp_path):
     with h5py.File(path, "r+") as file:
         file["X/indices"][-1] = 10**6
     with pytest.raises(dsink.InputError, match="cannot read"):
-        build_problem(path, cost=dsink.Grid(200))
+        new_job(path, cost=dsink.Grid(200))

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from dsink.tiling import Tile, Tiling, default_tile
+from dsink.problem.sizing import default_tile
+from dsink.tiling import Tile, Tiling
 
 
 @pytest.mark.parametrize("seed", range(20))

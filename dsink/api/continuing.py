@@ -4,22 +4,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from dsink.api.inputs import collection
-from dsink.api.options import DeviceName, Execution, Place
+from dsink.api.options import DeviceName, Place
 from dsink.api.results.matrix import Result
 from dsink.api.results.neighbors import Neighbors
 from dsink.api.results.pairs import Pairs
 from dsink.api.run import running
 from dsink.api.store import result_of
-from dsink.errors import InputError, warn
-from dsink.labels import are_missing
-from dsink.problem.limits import require_solvable
+from dsink.errors import InputError
+from dsink.kinds import kind_of, open_store
+from dsink.kinds.extension import require_room_for, with_rows
 from dsink.problem.settings import Negatives, UnknownBins
-from dsink.samples.base import Collection
-from dsink.storage.extension import add_rows, require_room_for, rows_new_to, was_added
 from dsink.storage.files import files_at
 from dsink.storage.lease import lease
 from dsink.storage.restoring import replay_under_way, restore_from_extension
-from dsink.storage.store import Store
 
 
 def resume(
@@ -63,11 +60,11 @@ def resume(
     >>> dsink.resume("line.zarr").status().state
     'complete'
     """
-    execution = Execution(max_iter=max_iter, cluster=cluster, workers=workers, device=device, progress=progress)
+    arguments = locals()
     files = files_at(store)
-    Store.open(files)  # This refuses a folder that is not a store, before the lease is written into it.
-    with running(execution) as runner, lease(files) as token:
-        return result_of(runner.finish(Store.open(files), token))
+    open_store(files)  # This refuses a folder that is not a store, before the lease is written into it.
+    with running(arguments) as runner, lease(files) as token:
+        return result_of(runner.finish(open_store(files), token))
 
 
 def extend(
@@ -127,42 +124,19 @@ def extend(
     >>> dsink.extend("line.zarr", [[0, 1, 0]])[2].round(2)
     array([1., 1., 0.], dtype=float32)
     """
-    execution = Execution(max_iter=max_iter, cluster=cluster, workers=workers, device=device, progress=progress)
+    arguments = locals()
     files = files_at(store)
-    manifest = Store.open(files).manifest
-    if manifest.kind == "pairs":
-        raise InputError(f"{files.url} holds a list of pairs, which cannot be extended; give the new pairs to paired")
-    if manifest.has_candidates:
-        raise InputError(
-            f"{files.url} ranks only given candidates, and new rows have none; search the larger collection instead"
-        )
-    with running(execution) as runner, lease(files) as token:
-        opened = Store.open(files)
+    opened = open_store(files)
+    if reason := kind_of(opened).why_not_extensible(opened):
+        raise InputError(f"{files.url} {reason}")
+    with running(arguments) as runner, lease(files) as token:
+        opened = open_store(files)
         replay = replay_under_way(opened)
         cost = (replay or opened).inputs.labeled_cost()
         given = collection(new, "new", ids, negatives, unknown_bins, cost.names)
         require_room_for(opened, len(given))
         rows = cost.place(given)
-        extended = restore_from_extension(opened, replay, rows) if replay else _with_rows(opened, rows)
+        extended = restore_from_extension(opened, replay, rows) if replay else with_rows(opened, rows)
         result = result_of(runner.finish(extended, token))
     assert not isinstance(result, Pairs)
     return result
-
-
-def _with_rows(store: Store, rows: Collection) -> Store:
-    """The store with those of `rows` that it lacks among its inputs. Nothing is solved yet."""
-    spec = store.inputs.spec()
-    require_solvable(spec, rows)
-    store.inputs.check()
-    is_repeat = was_added(store, rows)
-    is_finished = store.tile_progress().done.sum() == store.manifest.tiling.tile_count
-    if is_repeat and is_finished and len(rows) == 1 and are_missing(rows.ids):
-        raise InputError(
-            f"this row is already in {store.files.url}, which is finished; if it is a new observation that equals an "
-            "earlier one, give it an id"
-        )
-    added = None if is_repeat else rows_new_to(store, rows)
-    if added is None:
-        warn(f"these rows are already in {store.files.url}, and are not added again")
-        return store
-    return add_rows(store, added, spec)

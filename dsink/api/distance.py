@@ -7,28 +7,29 @@ from numba.core.config import NUMBA_NUM_THREADS
 
 from dsink.api.clouds import Clouds
 from dsink.api.inputs import collection, one_histogram, read_cost
+from dsink.api.new_jobs import Arguments
 from dsink.costs import Features
 from dsink.devices import require_memory
 from dsink.devices.cores import sharing_cores
 from dsink.errors import ConvergenceError, InputError
 from dsink.problem.flags import Flag
 from dsink.problem.labeled_metric import LabeledMetric
-from dsink.problem.limits import BYTES_PER_PLAN_ENTRY, require_solvable
-from dsink.problem.problem import placed_on_cost
+from dsink.problem.limits import BYTES_PER_PLAN_ENTRY
+from dsink.problem.problem import Problem
 from dsink.problem.settings import (
-    DEFAULT_MAX_ITER,
     Dtype,
     Negatives,
     Settings,
     UnknownBins,
     Value,
-    positive_count,
-    value_for,
+    checked_max_iter,
 )
 from dsink.samples.base import Collection
-from dsink.samples.clouds import CloudCollection, CloudRows, Rows
-from dsink.samples.loaded import LoadedRows
-from dsink.solvers.values import Evaluator
+from dsink.samples.clouds import CloudCollection
+from dsink.samples.inputs import HeldInputs
+from dsink.samples.rows import Rows
+from dsink.solvers.evaluator import Evaluator
+from dsink.solvers.row_cache import RowCache
 
 
 def distance(
@@ -92,14 +93,9 @@ def distance(
     Cuturi, M. (2013). Sinkhorn distances: Lightspeed computation of optimal transport. Advances in Neural
     Information Processing Systems 26, 2292-2300. arXiv:1306.0895.
     """
-    value = value_for(value, unbalanced)
-    settings = Settings(
-        value=value, reg=reg, lam=lam, alpha=alpha, unbalanced=unbalanced, tol=tol, iterations=iterations, dtype=dtype
-    )
-    evaluator, source, target = _prepare(a, b, cost, settings, max_iter, negatives, unknown_bins)
-    first_row = np.array([0])
+    evaluator, rows = _prepare(locals())
     with sharing_cores(NUMBA_NUM_THREADS):
-        solved = evaluator.solve(source, target, first_row, first_row)
+        solved = RowCache(rows, evaluator, block_rows=1).solve(np.zeros((1, 2), int))
     _require_solved(Flag(solved.flags[0]), "value")
     return float(solved.values[0])
 
@@ -170,11 +166,8 @@ def transport_plan(
     Cuturi, M. (2013). Sinkhorn distances: Lightspeed computation of optimal transport. Advances in Neural
     Information Processing Systems 26, 2292-2300. arXiv:1306.0895.
     """
-    value = value_for(value, unbalanced)
-    settings = Settings(
-        value=value, reg=reg, lam=lam, alpha=alpha, unbalanced=unbalanced, tol=tol, iterations=iterations, dtype=dtype
-    )
-    evaluator, source, target = _prepare(a, b, cost, settings, max_iter, negatives, unknown_bins)
+    evaluator, inputs = _prepare(locals())
+    source, target = (inputs.rows(side, slice(0, 1)) for side in "xy")
     height, rows = _places(a, source)
     width, columns = _places(b, target)
     fix = "give max_points" if isinstance(a, Clouds) else "keep only the bins that a or b uses"
@@ -189,29 +182,26 @@ def transport_plan(
 
 def _places(given: Any, row: Rows) -> tuple[int, np.ndarray]:
     """How many bins or points a sample has, and which of them have mass."""
-    if isinstance(row, CloudRows):
+    if isinstance(given, Clouds):
         (weights,) = given.weights
         return len(weights), np.flatnonzero(weights / weights.sum())
-    return row.shape[1], row.indices
+    return row.weights.shape[1], row.weights.indices
 
 
-def _prepare(
-    a: Any, b: Any, cost: Any, settings: Settings, max_iter: int | None, negatives: Negatives, unknown_bins: UnknownBins
-) -> tuple[Evaluator, Rows, Rows]:
-    """Check the arguments, and return what solves the pair, with a and b as the single rows that it takes."""
-    settings = Settings.within(settings)
-    max_iter = positive_count(max_iter, "max_iter") or DEFAULT_MAX_ITER
+def _prepare(arguments: Arguments) -> tuple[Evaluator, HeldInputs]:
+    """Check the arguments, and return what solves the pair, with a and b as the single rows of x and y."""
+    settings = Settings.among(arguments)
+    max_iter = checked_max_iter(arguments["max_iter"])
+    cost = arguments["cost"]
     if isinstance(cost, Features):
         raise InputError("Features measures its cost across many rows, so it needs pairwise; give another cost")
-    sources = _collection_of_one(a, "a", negatives, unknown_bins)
-    targets = _collection_of_one(b, "b", negatives, unknown_bins)
-    if isinstance(sources, CloudCollection):
-        cost = LabeledMetric.of_clouds(sources, targets, cost, pools_both=True)
-    labeled_cost, *placed = placed_on_cost(sources, targets, read_cost(cost, "a"))
-    source, target = (LoadedRows.of(rows) for rows in placed if rows is not None)
-    spec = labeled_cost.spec(settings)
-    require_solvable(spec, source, target)
-    return Evaluator(spec, max_iter=max_iter, is_for_one_pair=True), spec.rows(source.block), spec.rows(target.block)
+    a, b = (
+        _collection_of_one(arguments[name], name, arguments["negatives"], arguments["unknown_bins"]) for name in "ab"
+    )
+    if isinstance(a, CloudCollection):
+        cost = LabeledMetric.of_clouds(a, b, cost, pools_both=True)
+    problem = Problem.of(a, b, read_cost(cost, "a"), settings, loads=True)
+    return Evaluator(problem.spec, max_iter=max_iter, is_for_one_pair=True), problem.held()
 
 
 def _require_solved(flag: Flag, what: str) -> None:

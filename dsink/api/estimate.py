@@ -8,41 +8,30 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
-from dsink.api.clouds import Clouds
-from dsink.api.inputs import build_paired_problem, build_problem, require_list
-from dsink.api.options import DeviceName, Execution, Place, as_keywords
-from dsink.api.pairwise import pairwise
+from dsink.api.new_jobs import list_kind, matrix_kind, read_job, search_kind
+from dsink.api.options import DeviceName, Execution, Place
 from dsink.api.results.estimate import Choice, Estimate
+from dsink.api.run import running
 from dsink.errors import InputError, without_warnings
-from dsink.problem.problem import Problem
-from dsink.problem.settings import (
-    DEFAULT_MAX_ITER,
-    Dtype,
-    Negatives,
-    PairsAre,
-    Settings,
-    UnknownBins,
-    Value,
-    positive_number,
-    value_for,
-)
-from dsink.problem.spec import DistanceSpec
+from dsink.kinds.matrix.kind import WholeMatrix
+from dsink.kinds.neighbors.kind import NeighborSearch
+from dsink.kinds.new_job import NewJob
+from dsink.kinds.pairs.kind import ListOfPairs
+from dsink.problem.cluster_tables import Local
+from dsink.problem.pairs import ListedPairs
+from dsink.problem.settings import Dtype, Negatives, PairsAre, Settings, UnknownBins, Value, positive_number
 from dsink.runtime.clusters.connect import connect
 from dsink.runtime.clusters.gpus import device_for
-from dsink.runtime.estimation.benchmark import Benchmark
-from dsink.runtime.estimation.clouds import COMPARED_POINTS, forecast_clouds, subsampled
-from dsink.runtime.estimation.pairs import on_listed_pairs
+from dsink.runtime.estimation.forecast import Forecaster
 from dsink.runtime.estimation.quality import Quality, compare_with_exact
-from dsink.runtime.estimation.sampling import middle_tile, sample_rows
-from dsink.runtime.estimation.search import as_matrix, forecast_search
-from dsink.runtime.estimation.time_model import Workers, copying_seconds, forecast_histograms, workers_of
-from dsink.samples.clouds import CloudRows, Rows
-from dsink.storage.files import files_at
-from dsink.storage.manifest import Manifest
-from dsink.storage.space import disk_bytes, file_count, input_bytes
+from dsink.runtime.estimation.sampling import sampled, subsampled
+from dsink.runtime.estimation.workers import Workers, workers_of
+from dsink.storage.claiming import claim
+from dsink.storage.files import Files, files_at
+from dsink.storage.space import file_count, input_bytes
 
+READS_PER_COPY = 3  # Copying the inputs into the store takes about as long as reading them this many times.
 DEFAULT_LAMS = (5.0, 9.0, 20.0, 50.0)
 
 
@@ -82,7 +71,7 @@ def estimate(
 ) -> Estimate:
     """What `pairwise`, `paired` or `neighbors` would take with these arguments: pairs, disk, memory and time.
 
-    The solver is timed for a few seconds on random rows. For each of several values of lam, this also finds the
+    Small jobs on random rows are run for a few seconds. For each of several values of lam, this also finds the
     time, the gap to the exact distance, and how well the nearest neighbours agree with the exact ones. Large
     `Clouds` are timed on subsamples, and the report adds what `max_points` would save.
 
@@ -110,7 +99,7 @@ def estimate(
     Returns
     -------
     Estimate
-        The sizes and times are estimates, and so are the pairs of an exact search. The other counts are exact.
+        The sizes and times are estimates, and so are the pairs of a search. The other counts are exact.
 
     Raises
     ------
@@ -126,93 +115,105 @@ def estimate(
     >>> [choice.lam for choice in found.choices]
     [9.0, 50.0]
     """
-    search: dict[str, Any] = {"k": k, "radius": radius, "candidates": candidates}
-    is_search = any(argument is not None for argument in search.values())
+    arguments = {**locals()}
+    is_search = any(argument is not None for argument in (k, radius, candidates))
     is_list = paired or pairs is not None
-    listing: dict[str, Any] = {"pairs": pairs, "pairs_are": pairs_are, "pairs_header": pairs_header}
-    require_list(**listing)
+    list_kind(arguments)  # This refuses the options of a list if there is none.
     if is_search and is_list:
         raise InputError("k, radius and candidates describe a search, and pairs or paired a list; give only one kind")
-    value = "divergence" if value is None and is_search else value_for(value, unbalanced)
-    settings = Settings(
-        value=value, reg=reg, lam=lam, alpha=alpha, unbalanced=unbalanced, tol=tol, iterations=iterations, dtype=dtype
-    )
-    settings = Settings.within(settings)
-    execution = Execution(max_iter=max_iter, cluster=cluster, workers=workers, device=device).checked()
+    kind_of = (search_kind if is_search else list_kind if is_list else matrix_kind)(arguments)
+    if is_search and value is None:
+        arguments["value"] = "divergence"
+    settings = Settings.among(arguments)
+    execution = Execution.among(arguments)
     lams = _checked_lams(lams, settings)
-    room = files_at(tempfile.gettempdir() if out is None else out).room(replacing=False)
+    files = files_at(tempfile.gettempdir() if out is None else out)
     solving_device = device_for(settings, execution.device)
 
     with connect(execution.cluster, execution.workers, solving_device) as connected:
         began = time.perf_counter()
-        reading: dict[str, Any] = {"ids": ids, "y_ids": y_ids, "negatives": negatives, "unknown_bins": unknown_bins}
-        if is_list:
-            problem = build_paired_problem(x, y, cost=cost, settings=settings, tile=tile, **reading, **listing)
-        else:
-            problem = build_problem(x, y, cost=cost, settings=settings, tile=tile, **reading, **search)
+        job = read_job(kind_of, arguments)
         checking_seconds = time.perf_counter() - began
-        solving_device = device_for(settings, solving_device, problem.pair_seconds * problem.tiling.pair_count)
-        pool = workers_of(connected, solving_device)
-        found, rows = _sampled(problem, lams, pool, solving_device, execution.max_iter or DEFAULT_MAX_ITER)
-
-    notes = found.notes
-    if found.disk_bytes > room:
-        notes += ("A new store of this size does not fit in the free space; make room, or use another disk.",)
-    found = replace(found, notes=notes, free_bytes=int(room) if math.isfinite(room) else None)
-    return found._later_by(checking_seconds + _time_one_pair(problem, settings, rows))
+        solving_device = device_for(settings, solving_device, job.problem.pair_seconds * job.tiling.pair_count)
+        return _estimate_of(job, lams, workers_of(connected, solving_device), solving_device, files)._later_by(
+            checking_seconds
+        )
 
 
-def _sampled(problem: Problem, lams: list[float], pool: Workers, device: str, max_iter: int) -> tuple[Estimate, Rows]:
-    """What copying the inputs, solving and storing would take, and the rows that were drawn to learn it."""
-    unpruned = as_matrix(problem) if problem.wanted else problem
-    sample = sample_rows(problem, unpruned.tiling.size)
-    threads = min(pool.threads, pool.concurrent_tiles, unpruned.tiling.tile_count)
-    benchmark = Benchmark(sample.sources, sample.targets, unpruned.tiling, device, max_iter, threads)
-    specs = [problem.spec, *_specs_for_other_lams(problem.spec, lams)]
-    if problem.spec.is_between_clouds:
-        forecast = forecast_clouds(unpruned, specs, benchmark, pool)
-        benchmark = subsampled(benchmark, COMPARED_POINTS)
-    elif problem.pairs:
-        forecast = forecast_histograms(problem, specs, on_listed_pairs(benchmark, problem, middle_tile(problem)), pool)
-    else:
-        forecast = forecast_histograms(unpruned, specs, benchmark, pool)
-    search = forecast_search(problem, benchmark, pool, forecast.seconds[0]) if problem.wanted else None
-    quality = Quality()
-    if lams:
-        quality = compare_with_exact(problem, specs, benchmark, pool.call, forecast.slowest_pair_seconds)
+def _estimate_of(job: NewJob, lams: list[float], pool: Workers, device: str, files: Files) -> Estimate:
+    """What copying the inputs, solving and storing would take."""
+    problem = job.problem
+    began = time.perf_counter()
+    forecaster = Forecaster(_as_timed(job), pool, device)
+    copying_seconds = READS_PER_COPY * (time.perf_counter() - began)
+    forecast = forecaster.forecast()
+    choices, quality = _compare_lams(forecaster, lams, pool, device) if lams else ([], Quality())
 
-    share = search.seconds / forecast.seconds[0] if search else 1  # Other settings are taken to prune as well.
-    choices = [
-        Choice(spec.settings.lam or spec.median / spec.reg, spec.reg, share * seconds, score.gap, score.agreement)
-        for spec, seconds, score in zip(specs, forecast.seconds, quality.scores, strict=False)
-    ]
-    notes = [*pool.notes, *forecast.notes, *quality.notes]
+    tiles = job.store_at(files).tiles
+    value_bytes = np.dtype(problem.spec.settings.dtype).itemsize
+    result_bytes = math.prod(job.tiling.shape) * value_bytes
+    disk_bytes = tiles.disk_bytes()
+    matrix_seconds = None
+    if isinstance(job.kind, NeighborSearch):
+        rows, columns = problem.shape
+        list_length = min(forecast.stored / rows, job.kind.wanted.k or columns)
+        result_bytes = round(rows * list_length) * (value_bytes + 8)  # Each neighbour also has an int64 index.
+        disk_bytes = job.kind.tiles(files, job.manifest).disk_bytes(min(forecast.longest, job.kind.wanted.k or columns))
+        matrix_seconds = Forecaster(replace(job, kind=WholeMatrix(), tile=None), pool, device).forecast().seconds
+    disk_bytes += input_bytes(job.inputs)
+    room = files.room(replacing=False)
+
+    notes = [*pool.notes, *forecaster.notes(compares=len(choices) > 1), *quality.notes]
     if forecast.flagged:
         notes.append(f"{forecast.flagged:.1%} of the sampled pairs were flagged.")
-    tiling = problem.tiling
-    manifest = Manifest.of(problem, max_iter)
-    value_bytes = np.dtype(problem.spec.settings.dtype).itemsize
-    list_length = math.ceil(search.neighbors / tiling.shape[0]) if search else 0
+    if disk_bytes > room:
+        notes.append("A new store of this size does not fit in the free space; make room, or use another disk.")
     found = Estimate(
         shape=problem.shape,
         bins=problem.bins,
-        pairs=search.pairs if search else tiling.pair_count,
-        tiles=tiling.tile_count,
-        disk_bytes=disk_bytes(manifest, list_length) + input_bytes(problem),
-        memory_bytes=max(forecast.peak_bytes, search.peak_bytes if search else 0),
-        matrix_bytes=search.neighbors * (value_bytes + 8) if search else math.prod(tiling.shape) * value_bytes,
-        seconds=share * forecast.seconds[0],
-        workers=min(pool.concurrent_tiles, tiling.grid[0] if search else tiling.tile_count),
+        pairs=round(forecast.solved),
+        tiles=job.tiling.tile_count,
+        disk_bytes=disk_bytes,
+        memory_bytes=round(forecast.peak_bytes),
+        matrix_bytes=result_bytes,
+        seconds=forecast.seconds,
+        workers=forecaster.workers,
         flagged=forecast.flagged,
         reg=problem.spec.settings.reg,
         choices=tuple(sorted(choices, key=lambda choice: choice.lam)),
         reference=quality.reference,
         notes=tuple(notes),
-        files=file_count(problem),
-        seconds_by_max_points={limit: share * seconds for limit, seconds in forecast.by_max_points.items()},
-        matrix_seconds=forecast.seconds[0] if search else None,
+        files=file_count(tiles, job.inputs),
+        free_bytes=int(room) if math.isfinite(room) else None,
+        seconds_by_max_points=forecaster.by_max_points(),
+        matrix_seconds=matrix_seconds,
     )
-    return found._later_by(copying_seconds(sample)), sample.sources
+    return found._later_by(copying_seconds + _time_one_pair(forecaster.sample))
+
+
+def _as_timed(job: NewJob) -> NewJob:
+    """A search among given candidates solves each of them, so it is timed as a list of those pairs."""
+    if not isinstance(job.kind, NeighborSearch) or job.kind.candidates is None:
+        return job
+    pairs = np.column_stack(job.kind.candidates.nonzero())
+    return replace(job, kind=ListOfPairs(ListedPairs.held(pairs)), tile=math.ceil(len(pairs) / job.tiling.tile_count))
+
+
+def _compare_lams(
+    forecaster: Forecaster, lams: list[float], pool: Workers, device: str
+) -> tuple[list[Choice], Quality]:
+    """The job's own lam, and then each distinct other one."""
+    spec = forecaster.sample.problem.spec
+    regs = {lam: spec.median / lam for lam in lams if not math.isclose(spec.median / lam, spec.reg)}
+    compared = [spec.settings, *(replace(spec.settings, lam=lam, reg=reg) for lam, reg in regs.items())]
+    forecasts = [forecaster.forecast(), *map(forecaster.under, compared[1:])]
+    slowest = max(forecast.pair_seconds for forecast in [forecaster.forecast(forecaster.compared_size), *forecasts[1:]])
+    quality = compare_with_exact(
+        subsampled(forecaster.sample, forecaster.compared_size), compared, pool, device, slowest
+    )
+    regs = {spec.settings.lam or spec.median / spec.reg: spec.reg} | regs
+    rows = zip(regs.items(), forecasts, quality.scores, strict=True)
+    return [Choice(lam, reg, forecast.seconds, *score) for (lam, reg), forecast, score in rows], quality
 
 
 def _checked_lams(given: Sequence[float] | None, settings: Settings) -> list[Any]:
@@ -224,25 +225,16 @@ def _checked_lams(given: Sequence[float] | None, settings: Settings) -> list[Any
     return lams
 
 
-def _specs_for_other_lams(spec: DistanceSpec, lams: Sequence[float]) -> list[DistanceSpec]:
-    """The job's distance at each distinct lam that is not the job's own."""
-    others = []
-    for lam in dict.fromkeys(lams):
-        reg = spec.median / lam
-        if not math.isclose(reg, spec.reg):
-            others.append(replace(spec, settings=replace(spec.settings, lam=lam, reg=reg)))
-    return others
-
-
-def _time_one_pair(problem: Problem, settings: Settings, rows: Rows) -> float:
-    """The seconds that a job of one pair takes, to store and load the cost and to start and stop its workers."""
-    cost = replace(problem.labeled_cost, shape=(problem.bins,), names=None, kept=None)
-    if isinstance(rows, CloudRows):
-        smallest_row = Clouds([rows.clouds[0].points[:1]])
-        cost = replace(cost, annotations=())  # type: ignore[call-arg]
-    else:
-        smallest_row = sparse.csr_array(([1.0], ([0], rows.indices[:1])), (1, problem.bins))
+def _time_one_pair(sample: NewJob) -> float:
+    """The seconds that a job of one small pair takes, to store and load the cost and to start and stop its workers."""
+    job = replace(subsampled(sampled(sample, 1), 1), kind=WholeMatrix(), tile=None)
+    execution = {"cluster": Local(workers=1), "workers": None, "device": "cpu", "max_iter": None, "progress": False}
     began = time.perf_counter()
-    with without_warnings():
-        pairwise(smallest_row, cost=cost, **as_keywords(settings), workers=1, device="cpu", progress=False)
+    with (
+        without_warnings(),
+        tempfile.TemporaryDirectory() as folder,
+        running(execution) as runner,
+        claim(job.store_at(files_at(folder)), job.inputs, overwrite=False) as (store, token),
+    ):
+        runner.finish(store, token)
     return time.perf_counter() - began

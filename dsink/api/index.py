@@ -14,30 +14,30 @@ from dsink.api.results.neighbors import HeldNeighbors, Ids, Neighbors
 from dsink.devices import require_memory
 from dsink.devices.cores import sharing_cores
 from dsink.errors import StoreError, warn
+from dsink.kinds import TILES
 from dsink.problem.flags import Flag, describe_flags
 from dsink.problem.limits import require_solvable
 from dsink.problem.neighborhood import Neighborhood
-from dsink.problem.problem import placed_on_cost
-from dsink.problem.settings import DEFAULT_MAX_ITER, Dtype, Negatives, Settings, UnknownBins, Value, positive_count
+from dsink.problem.problem import Problem
+from dsink.problem.settings import Dtype, Negatives, Settings, UnknownBins, Value, checked_max_iter
 from dsink.problem.sizing import row_sizes, tile_for
 from dsink.samples.additions import new_rows
-from dsink.samples.clouds import Rows
+from dsink.samples.inputs import HeldInputs
 from dsink.samples.loaded import LoadedRows
-from dsink.search.held import HeldSearch
+from dsink.samples.rows import Rows
+from dsink.search.held import HeldSearch, without_planes
+from dsink.solvers.evaluator import Evaluator
 from dsink.solvers.held_matrix import solve_matrix
-from dsink.solvers.values import Evaluator
-from dsink.storage.files import Files, files_at
+from dsink.storage.files import files_at
 from dsink.storage.index import OWNER, IndexContents, Prepared, append_to_index, read_index, write_index
 from dsink.storage.lease import lease
-from dsink.storage.manifest import Manifest
-from dsink.storage.store import published_manifest
+from dsink.storage.store import Store
 
 
 class _Saved(NamedTuple):
     """An index's store, as it was last seen."""
 
-    files: Files
-    manifest: Manifest
+    store: Store
     is_sound: bool = True  # False if what it has prepared is damaged, and had to be computed again.
 
 
@@ -120,16 +120,7 @@ class Index:
         >>> len(dsink.Index.build([[1, 0, 0], [0, 0, 1]], cost=dsink.Grid(3)))
         2
         """
-        settings = Settings(
-            value=value,
-            reg=reg,
-            lam=lam,
-            alpha=alpha,
-            unbalanced=unbalanced,
-            tol=tol,
-            iterations=iterations,
-            dtype=dtype,
-        )
+        settings = Settings.among(locals())
         files = None if out is None else files_at(out)
         index = cls(contents_of(x, ids, cost, settings, max_iter, negatives, unknown_bins))
         if files:
@@ -165,11 +156,10 @@ class Index:
         >>> dsink.Index.open("opened.zarr").reg
         0.5
         """
-        files = files_at(store)
-        manifest = published_manifest(files)
-        contents, prepared = read_index(files, manifest)
+        opened = Store.open(files_at(store), TILES)
+        contents, prepared = read_index(opened)
         index = cls(contents, prepared)
-        index._saved = _Saved(files, manifest, is_sound=prepared is not None)
+        index._saved = _Saved(opened, is_sound=prepared is not None)
         return index
 
     def __len__(self) -> int:
@@ -185,7 +175,7 @@ class Index:
     @property
     def path(self) -> str | None:
         """The store's absolute path or its URL, or None if the index is only in memory."""
-        return self._saved.files.url if self._saved else None
+        return self._saved.store.files.url if self._saved else None
 
     @property
     def value(self) -> str:
@@ -246,8 +236,8 @@ class Index:
         wanted.require_candidates(len(self))
         queries = self._read(rows, "rows", None, negatives, unknown_bins)
         with sharing_cores(NUMBA_NUM_THREADS):
-            nearest = self._search.nearest(self._contents.spec.rows(queries.block), wanted)
-        _warn_of_flags(nearest.failures[:, 2])
+            nearest = self._search.nearest(queries.block, wanted)
+        _warn_of_flags(nearest.failures.flags)
         samples = Ids(_labels(queries), self.ids)
         return HeldNeighbors.of(nearest, self._contents.spec.settings, samples, path=self.path or "")
 
@@ -288,11 +278,9 @@ class Index:
         require_memory(needed, f"a {len(queries):,} x {len(self):,} matrix", "give fewer rows, or use pairwise")
         sizes = row_sizes(self._contents.rows)
         with sharing_cores(NUMBA_NUM_THREADS):
-            sources = spec.rows(queries.block)
-            terms = self._search.self_terms if self._evaluator.needs_self_terms else None
-            values, flags = solve_matrix(self._evaluator, sources, self._rows, terms, tile_for(spec, sizes, sizes))
-        _warn_of_flags(flags[flags > 0])
-        return values
+            found = solve_matrix(self._evaluator, HeldInputs(queries.block, self._rows), tile_for(spec, sizes, sizes))
+        _warn_of_flags(found.flags[found.flags > 0])
+        return found.values
 
     def add(
         self,
@@ -334,8 +322,8 @@ class Index:
         if self._saved is None:
             self._append(new)
             return
-        files = self._saved.files
-        published_manifest(files)  # This refuses a store that has gone, before the lease is written in its place.
+        files = self._saved.store.files
+        Store.open(files, TILES)  # This refuses a store that has gone, before the lease is written in its place.
         with lease(files):
             self._catch_up()
             self._append(new)
@@ -364,8 +352,7 @@ class Index:
         >>> len(dsink.Index.open("saved.zarr"))
         2
         """
-        files = files_at(out)
-        self._saved = _Saved(files, write_index(files, self._contents, lambda: self._prepared, overwrite))
+        self._saved = _Saved(write_index(files_at(out), TILES, self._contents, lambda: self._prepared, overwrite))
 
     def _snapshot(self) -> "Index":
         """The index as it is now, in memory only, which no later `add` to this one affects."""
@@ -380,19 +367,22 @@ class Index:
 
     @cached_property
     def _rows(self) -> Rows:
-        return self._contents.spec.rows(self._contents.rows.block)
+        """The rows as `distances` takes them, which needs no planes."""
+        known = replace(self._contents.rows.block, prepared=vars(self).get("_prepared", {}))
+        with sharing_cores(NUMBA_NUM_THREADS):
+            return self._evaluator.prepare(without_planes(known))
 
     @cached_property
     def _prepared(self) -> Prepared:
-        return self._prepare(self._rows)
+        return self._prepare(self._rows).prepared
 
     @cached_property
     def _search(self) -> HeldSearch:
         search = HeldSearch(self._evaluator)
-        search.add(self._rows, self._prepared)
+        search.add(replace(self._rows, prepared={**self._prepared, **self._rows.prepared}))
         return search
 
-    def _prepare(self, rows: Rows) -> Prepared:
+    def _prepare(self, rows: Rows) -> Rows:
         with sharing_cores(NUMBA_NUM_THREADS):
             return HeldSearch(self._evaluator).prepare(rows)
 
@@ -412,15 +402,15 @@ class Index:
     def _catch_up(self) -> None:
         """Load any rows that another process has added. Needs the lease."""
         assert self._saved is not None
-        files, known, is_sound = self._saved
-        manifest = published_manifest(files)
-        if manifest.job_id != known.job_id:
-            raise StoreError(f"{files.url} was overwritten after this index was opened; open it again")
-        if manifest.shape != known.shape:
-            contents, prepared = read_index(files, manifest)
+        known, is_sound = self._saved
+        store = Store.open(known.files, TILES)
+        if store.manifest.job_id != known.manifest.job_id:
+            raise StoreError(f"{known.files.url} was overwritten after this index was opened; open it again")
+        if store.manifest.shape != known.manifest.shape:
+            contents, prepared = read_index(store)
             self._become(contents, prepared)
             is_sound = prepared is not None
-        self._saved = _Saved(files, manifest, is_sound)
+        self._saved = _Saved(store, is_sound)
 
     def _append(self, given: LoadedRows) -> None:
         """Nothing in memory changes unless the store has taken the rows. Needs the lease of any store."""
@@ -430,13 +420,16 @@ class Index:
             warn("these rows are already in the index, and are not added again")
             return
         new = LoadedRows.of(lacking)
-        added = self._prepare(self._contents.spec.rows(new.block))
-        names = added.keys() & self._prepared.keys()
-        prepared = {name: np.concatenate([self._prepared[name], added[name]]) for name in sorted(names)}
+        added = self._prepare(new.block)
+        names = sorted(added.prepared.keys() & self._prepared.keys())
+        prepared = {name: np.concatenate([self._prepared[name], added.prepared[name]]) for name in names}
         if self._saved:
-            files, manifest, is_sound = self._saved
-            self._saved = _Saved(files, append_to_index(files, manifest, new, prepared, is_sound))
+            self._saved = _Saved(append_to_index(self._saved.store, new, prepared, self._saved.is_sound))
+        search = vars(self).get("_search") if len(names) == len(added.prepared) else None
         self._become(self._contents._replace(rows=old.followed_by(new)), prepared)
+        if search:  # The bounds of the old rows are kept, since they take long to make.
+            search.add(added)
+            self._search = search
 
     def _become(self, contents: IndexContents, prepared: Prepared | None) -> None:
         self._contents = contents
@@ -457,15 +450,12 @@ def contents_of(
     owner: str = OWNER,
 ) -> IndexContents:
     """Check and copy an index's rows, and fix their cost. Later messages call the rows `owner`."""
-    settings = Settings.within(settings)
-    max_iter = positive_count(max_iter, "max_iter") or DEFAULT_MAX_ITER
+    max_iter = checked_max_iter(max_iter)
     rows, _, cost = read_inputs(x, None, cost, ids, None, negatives, unknown_bins)
-    labeled_cost, placed, _ = placed_on_cost(rows, None, cost)
-    loaded = LoadedRows.of(placed)
-    spec = labeled_cost.spec(settings)
-    require_solvable(spec, loaded)
-    labeled_cost = labeled_cost.for_later_rows(owner, spec.median)
-    return IndexContents(replace(loaded, name=owner), labeled_cost, spec, max_iter, negatives, unknown_bins)
+    problem = Problem.of(rows, None, cost, settings, loads=True)
+    loaded = replace(LoadedRows.of(problem.x), name=owner)
+    labeled_cost = problem.labeled_cost.for_later_rows(owner, problem.spec.median)
+    return IndexContents(loaded, labeled_cost, problem.spec, max_iter, negatives, unknown_bins)
 
 
 def _labels(rows: LoadedRows) -> np.ndarray:

@@ -7,15 +7,15 @@ from typing import Any, Literal
 
 from dsink.api import store as stores
 from dsink.api.final_warning import warn_of_unusual_values
-from dsink.api.options import Execution, Place
+from dsink.api.options import Place
 from dsink.api.progress import showing_progress
 from dsink.errors import BusyError, JobError
+from dsink.kinds import TILES, open_store
 from dsink.storage.files import files_at
 from dsink.storage.lease import EXPIRY_SECONDS, ask_to_stop, lease, live_holder
 from dsink.storage.manifest import read_manifest
 from dsink.storage.progress import Status
 from dsink.storage.retries import OutageError, retrying_for
-from dsink.storage.store import Store
 
 CANCEL_TIMEOUT_SECONDS = EXPIRY_SECONDS + 15  # Long enough for the lease of a driver that has died to end.
 MAX_POLL_SECONDS = 2.0
@@ -52,7 +52,7 @@ class Job:
 
     def __init__(self, store: Place) -> None:
         self._files = files_at(store)
-        read_manifest(self._files)  # Refuses what is not a store.
+        read_manifest(self._files, TILES)  # Refuses what is not a store.
 
     @property
     def path(self) -> str:
@@ -165,7 +165,7 @@ class Job:
         if self.status().state in ("incomplete", "failed") and read_manifest(self._files):
             # No driver was running, so none has recorded the cancellation.
             with suppress(BusyError), lease(self._files):
-                progress = Store.open(self._files).tile_progress()
+                progress = open_store(self._files).tile_progress()
                 progress.activity.state = "cancelled"
                 progress.save()
         return self.status()
@@ -213,12 +213,12 @@ class Job:
         BusyError
             The job is running.
         """
+        arguments = locals()
         from dsink.api.run import running  # Not at the top: following a job needs neither Dask nor the solvers.
 
-        execution = Execution(max_iter=max_iter, cluster=cluster, workers=workers, device=device, progress=progress)
-        Store.open(self._files)  # Refuses a store with no job in it, before a lease is written there.
-        with running(execution) as runner, lease(self._files) as token:
-            runner.start(Store.open(self._files), token)
+        open_store(self._files)  # Refuses a store with no job in it, before a lease is written there.
+        with running(arguments) as runner, lease(self._files) as token:
+            runner.start(open_store(self._files), token)
         return self
 
 

@@ -1,16 +1,14 @@
 """Searching for nearest neighbours."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
-from dsink.api.inputs import build_problem
 from dsink.api.job import Job
-from dsink.api.options import DeviceName, Execution, Place, Storing
+from dsink.api.new_jobs import all_arguments, search_kind, with_arguments_of
+from dsink.api.options import DeviceName, Place
 from dsink.api.results.neighbors import Neighbors
 from dsink.api.run import compute, launch
-from dsink.problem.neighborhood import Neighborhood
-from dsink.problem.settings import Dtype, Negatives, Settings, UnknownBins, Value
+from dsink.problem.settings import Dtype, Negatives, UnknownBins, Value
 
 
 def neighbors(
@@ -101,72 +99,18 @@ def neighbors(
     Feydy, J., Séjourné, T., Vialard, F.-X., Amari, S., Trouvé, A. and Peyré, G. (2019). Interpolating between
     optimal transport and MMD using Sinkhorn divergences. AISTATS 22, 2681-2690.
     """
-    _require_search(k, radius, candidates)
-    settings = Settings(
-        value=value, reg=reg, lam=lam, alpha=alpha, unbalanced=unbalanced, tol=tol, iterations=iterations, dtype=dtype
-    )
-    execution = Execution(max_iter=max_iter, cluster=cluster, workers=workers, device=device, progress=progress)
-    read_problem = partial(
-        build_problem,
-        x,
-        y,
-        cost=cost,
-        ids=ids,
-        y_ids=y_ids,
-        negatives=negatives,
-        unknown_bins=unknown_bins,
-        settings=settings,
-        tile=tile,
-        k=k,
-        radius=radius,
-        candidates=candidates,
-    )
-    return compute(Neighbors, read_problem, out, Storing(overwrite=overwrite, tile=tile), execution)
+    return compute(Neighbors, search_kind, locals())
 
 
-def submit_neighbors(
-    x: Any,
-    y: Any = None,
-    *,
-    cost: Any = None,
-    ids: Sequence[Any] | None = None,
-    y_ids: Sequence[Any] | None = None,
-    negatives: Negatives = "error",
-    unknown_bins: UnknownBins = "error",
-    out: Place | None = None,
-    value: Value = "divergence",
-    reg: float | None = None,
-    lam: float | None = None,
-    alpha: float | None = None,
-    unbalanced: float | None = None,
-    tol: float | None = None,
-    iterations: int | None = None,
-    dtype: Dtype = "float32",
-    overwrite: bool = False,
-    tile: int | None = None,
-    max_iter: int | None = None,
-    cluster: Any = None,
-    workers: int | None = None,
-    device: DeviceName = "auto",
-    progress: bool | None = None,
-    k: int | None = None,
-    radius: float | None = None,
-    candidates: Any = None,
-) -> Job:
+@with_arguments_of(neighbors)
+def submit_neighbors(x: Any, y: Any = None, **options: Any) -> Job:
     """Start `neighbors` in the background, as `submit` starts `pairwise`.
 
     Parameters
     ----------
-    x, y, cost, ids, y_ids, negatives, unknown_bins, k, radius, candidates
-        The inputs, and which rows are neighbours, as for `neighbors`.
-    out
-        The store's path or URL. It must be given.
-    value, reg, lam, alpha, unbalanced, tol, iterations, dtype
-        What is computed, as for `neighbors`.
-    overwrite, tile
-        How the store is made, as for `neighbors`.
-    max_iter, cluster, workers, device, progress
-        How the job runs, as for `submit`.
+    x, y, **options
+        The arguments of `neighbors`, of which `out` must be given. `progress` is accepted so that a call can be
+        submitted as it is, and `Job.result` shows the progress.
 
     Returns
     -------
@@ -188,30 +132,4 @@ def submit_neighbors(
     >>> job.result().indices.tolist()
     [[1], [0], [1]]
     """
-    _require_search(k, radius, candidates)
-    settings = Settings(
-        value=value, reg=reg, lam=lam, alpha=alpha, unbalanced=unbalanced, tol=tol, iterations=iterations, dtype=dtype
-    )
-    execution = Execution(max_iter=max_iter, cluster=cluster, workers=workers, device=device, progress=progress)
-    read_problem = partial(
-        build_problem,
-        x,
-        y,
-        cost=cost,
-        ids=ids,
-        y_ids=y_ids,
-        negatives=negatives,
-        unknown_bins=unknown_bins,
-        settings=settings,
-        tile=tile,
-        k=k,
-        radius=radius,
-        candidates=candidates,
-    )
-    return Job(launch(read_problem, out, Storing(overwrite=overwrite, tile=tile), execution))
-
-
-def _require_search(k: int | None, radius: float | None, candidates: Any) -> None:
-    """Refuse a call with none of these, which `build_problem` would take as a request for the whole matrix."""
-    if candidates is None:
-        Neighborhood.of(k, radius)
+    return Job(launch(search_kind, all_arguments(submit_neighbors, x, y, **options)))

@@ -5,7 +5,8 @@ the help written here. The options that decide a job's values are in `dsink.prob
 """
 
 import os
-from dataclasses import dataclass, fields, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from dsink.errors import InputError
@@ -41,18 +42,20 @@ class Execution:
     device: DeviceName = "auto"
     progress: bool | None = None
 
-    def checked(self) -> "Execution":
-        """These options as plain Python values. Raises `InputError` for one that cannot be used."""
-        workers = positive_count(self.workers, "workers")
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> "Execution":
+        """The checked options among a function's arguments, as plain Python values."""
+        workers = positive_count(arguments["workers"], "workers")
         if workers and workers > MAX_WORKERS:
             raise InputError(
                 f"workers is {workers:,}, and the limit is {MAX_WORKERS:,}; more than one a core gain nothing"
             )
-        return replace(
-            self,
-            max_iter=positive_count(self.max_iter, "max_iter"),
+        return cls(
+            max_iter=positive_count(arguments["max_iter"], "max_iter"),
+            cluster=arguments.get("cluster"),
             workers=workers,
-            device=one_of(self.device, "device", DeviceName),
+            device=one_of(arguments["device"], "device", DeviceName),
+            progress=arguments["progress"],
         )
 
 

@@ -1,15 +1,14 @@
 """Computing the values of a list of pairs."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
-from dsink.api.inputs import build_paired_problem
 from dsink.api.job import Job
-from dsink.api.options import DeviceName, Execution, Place, Storing
+from dsink.api.new_jobs import all_arguments, list_kind, with_arguments_of
+from dsink.api.options import DeviceName, Place
 from dsink.api.results.pairs import Pairs
 from dsink.api.run import compute, launch
-from dsink.problem.settings import Dtype, Negatives, PairsAre, Settings, UnknownBins, Value, value_for
+from dsink.problem.settings import Dtype, Negatives, PairsAre, UnknownBins, Value
 
 
 def paired(
@@ -95,60 +94,18 @@ def paired(
     >>> dsink.paired(before, after, cost=dsink.Grid(3)).values.round(2)
     array([2., 1.], dtype=float32)
     """
-    value = value_for(value, unbalanced)
-    settings = Settings(
-        value=value, reg=reg, lam=lam, alpha=alpha, unbalanced=unbalanced, tol=tol, iterations=iterations, dtype=dtype
-    )
-    execution = Execution(max_iter=max_iter, cluster=cluster, workers=workers, device=device, progress=progress)
-    listing = {"pairs": pairs, "pairs_are": pairs_are, "pairs_header": pairs_header}
-    reading = {"cost": cost, "ids": ids, "y_ids": y_ids, "negatives": negatives, "unknown_bins": unknown_bins}
-    read_problem = partial(build_paired_problem, x, y, settings=settings, tile=tile, **listing, **reading)
-    return compute(Pairs, read_problem, out, Storing(overwrite=overwrite, tile=tile), execution)
+    return compute(Pairs, list_kind, locals())
 
 
-def submit_paired(
-    x: Any,
-    y: Any = None,
-    *,
-    pairs: Any = None,
-    pairs_are: PairsAre | None = None,
-    pairs_header: int | str | None = None,
-    cost: Any = None,
-    ids: Sequence[Any] | None = None,
-    y_ids: Sequence[Any] | None = None,
-    negatives: Negatives = "error",
-    unknown_bins: UnknownBins = "error",
-    out: Place | None = None,
-    value: Value | None = None,
-    reg: float | None = None,
-    lam: float | None = None,
-    alpha: float | None = None,
-    unbalanced: float | None = None,
-    tol: float | None = None,
-    iterations: int | None = None,
-    dtype: Dtype = "float32",
-    overwrite: bool = False,
-    tile: int | None = None,
-    max_iter: int | None = None,
-    cluster: Any = None,
-    workers: int | None = None,
-    device: DeviceName = "auto",
-    progress: bool | None = None,
-) -> Job:
+@with_arguments_of(paired)
+def submit_paired(x: Any, y: Any = None, **options: Any) -> Job:
     """Start `paired` in the background, as `submit` starts `pairwise`.
 
     Parameters
     ----------
-    x, y, pairs, pairs_are, pairs_header, cost, ids, y_ids, negatives, unknown_bins
-        The inputs and the list of pairs, as for `paired`.
-    out
-        The store's path or URL. It must be given.
-    value, reg, lam, alpha, unbalanced, tol, iterations, dtype
-        What is computed, as for `paired`.
-    overwrite, tile
-        How the store is made, as for `paired`.
-    max_iter, cluster, workers, device, progress
-        How the job runs, as for `submit`.
+    x, y, **options
+        The arguments of `paired`, of which `out` must be given. `progress` is accepted so that a call can be
+        submitted as it is, and `Job.result` shows the progress.
 
     Returns
     -------
@@ -169,12 +126,4 @@ def submit_paired(
     >>> job.result().values.round(2)
     array([2.], dtype=float32)
     """
-    value = value_for(value, unbalanced)
-    settings = Settings(
-        value=value, reg=reg, lam=lam, alpha=alpha, unbalanced=unbalanced, tol=tol, iterations=iterations, dtype=dtype
-    )
-    execution = Execution(max_iter=max_iter, cluster=cluster, workers=workers, device=device, progress=progress)
-    listing = {"pairs": pairs, "pairs_are": pairs_are, "pairs_header": pairs_header}
-    reading = {"cost": cost, "ids": ids, "y_ids": y_ids, "negatives": negatives, "unknown_bins": unknown_bins}
-    read_problem = partial(build_paired_problem, x, y, settings=settings, tile=tile, **listing, **reading)
-    return Job(launch(read_problem, out, Storing(overwrite=overwrite, tile=tile), execution))
+    return Job(launch(list_kind, all_arguments(submit_paired, x, y, **options)))

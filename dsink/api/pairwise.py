@@ -1,15 +1,14 @@
 """Computing a matrix of distances."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
-from dsink.api.inputs import build_problem
 from dsink.api.job import Job
-from dsink.api.options import DeviceName, Execution, Place, Storing
+from dsink.api.new_jobs import all_arguments, matrix_kind, with_arguments_of
+from dsink.api.options import DeviceName, Place
 from dsink.api.results.matrix import Result
 from dsink.api.run import compute, launch
-from dsink.problem.settings import Dtype, Negatives, Settings, UnknownBins, Value, value_for
+from dsink.problem.settings import Dtype, Negatives, UnknownBins, Value
 
 
 def pairwise(
@@ -155,52 +154,11 @@ def pairwise(
     Chizat, L., Peyré, G., Schmitzer, B. and Vialard, F.-X. (2016). Scaling algorithms for unbalanced transport
     problems. arXiv:1607.05816.
     """
-    value = value_for(value, unbalanced)
-    settings = Settings(
-        value=value, reg=reg, lam=lam, alpha=alpha, unbalanced=unbalanced, tol=tol, iterations=iterations, dtype=dtype
-    )
-    execution = Execution(max_iter=max_iter, cluster=cluster, workers=workers, device=device, progress=progress)
-    read_problem = partial(
-        build_problem,
-        x,
-        y,
-        cost=cost,
-        ids=ids,
-        y_ids=y_ids,
-        negatives=negatives,
-        unknown_bins=unknown_bins,
-        settings=settings,
-        tile=tile,
-    )
-    return compute(Result, read_problem, out, Storing(overwrite=overwrite, tile=tile), execution)
+    return compute(Result, matrix_kind, locals())
 
 
-def submit(
-    x: Any,
-    y: Any = None,
-    *,
-    cost: Any = None,
-    ids: Sequence[Any] | None = None,
-    y_ids: Sequence[Any] | None = None,
-    negatives: Negatives = "error",
-    unknown_bins: UnknownBins = "error",
-    out: Place | None = None,
-    value: Value | None = None,
-    reg: float | None = None,
-    lam: float | None = None,
-    alpha: float | None = None,
-    unbalanced: float | None = None,
-    tol: float | None = None,
-    iterations: int | None = None,
-    dtype: Dtype = "float32",
-    overwrite: bool = False,
-    tile: int | None = None,
-    max_iter: int | None = None,
-    cluster: Any = None,
-    workers: int | None = None,
-    device: DeviceName = "auto",
-    progress: bool | None = None,
-) -> Job:
+@with_arguments_of(pairwise)
+def submit(x: Any, y: Any = None, **options: Any) -> Job:
     """Start `pairwise` in the background, and return once the inputs are in the store.
 
     The job goes on when this process ends, and when any or all of the workers die. Its driver, which hands tiles to
@@ -208,18 +166,9 @@ def submit(
 
     Parameters
     ----------
-    x, y, cost, ids, y_ids, negatives, unknown_bins
-        The inputs, as for `pairwise`.
-    out
-        The store's path or URL. It must be given.
-    value, reg, lam, alpha, unbalanced, tol, iterations, dtype
-        What is computed, as for `pairwise`.
-    overwrite, tile
-        How the store is made, as for `pairwise`.
-    max_iter, cluster, workers, device
-        How the job runs, as for `pairwise`.
-    progress
-        Accepted so that a call of `pairwise` can be submitted as it is. `Job.result` shows the progress.
+    x, y, **options
+        The arguments of `pairwise`, of which `out` must be given. `progress` is accepted so that a call can be
+        submitted as it is, and `Job.result` shows the progress.
 
     Returns
     -------
@@ -240,21 +189,4 @@ def submit(
     >>> print(job.result()[0, 1].round(2))
     2.0
     """
-    value = value_for(value, unbalanced)
-    settings = Settings(
-        value=value, reg=reg, lam=lam, alpha=alpha, unbalanced=unbalanced, tol=tol, iterations=iterations, dtype=dtype
-    )
-    execution = Execution(max_iter=max_iter, cluster=cluster, workers=workers, device=device, progress=progress)
-    read_problem = partial(
-        build_problem,
-        x,
-        y,
-        cost=cost,
-        ids=ids,
-        y_ids=y_ids,
-        negatives=negatives,
-        unknown_bins=unknown_bins,
-        settings=settings,
-        tile=tile,
-    )
-    return Job(launch(read_problem, out, Storing(overwrite=overwrite, tile=tile), execution))
+    return Job(launch(matrix_kind, all_arguments(submit, x, y, **options)))

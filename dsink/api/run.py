@@ -7,21 +7,18 @@ token identifies the run to its workers. Nothing here depends on the kind of job
 
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import TypeVar
 
 from dsink.api.final_warning import warn_of_unusual_values
-from dsink.api.options import Execution, Place, Storing
+from dsink.api.new_jobs import Arguments, KindOf, KindReader, read_job
+from dsink.api.options import Execution, Place
 from dsink.api.progress import showing_progress
 from dsink.api.results.base import StoredResult
 from dsink.devices.memory import describe_exhaustion, workers_elsewhere
 from dsink.errors import InputError, JobError, warn
-from dsink.problem.limits import storing_at
-from dsink.problem.problem import Problem
-from dsink.problem.settings import DEFAULT_MAX_ITER
 from dsink.runtime.clusters.connect import (
     ClusterChoice,
     can_write,
@@ -33,13 +30,13 @@ from dsink.runtime.clusters.connect import (
 from dsink.runtime.clusters.gpus import device_for
 from dsink.runtime.driver.detached import detach
 from dsink.runtime.driver.loop import Driver, resume_advice
-from dsink.runtime.worker.task import TaskSpec
+from dsink.runtime.task import TaskSpec
 from dsink.storage.claiming import claim
 from dsink.storage.files import files_at
-from dsink.storage.manifest import Manifest
+from dsink.storage.manifest import FORMAT
 from dsink.storage.mending import mend
 from dsink.storage.progress import TileProgress
-from dsink.storage.space import disk_bytes, require_room, room_for
+from dsink.storage.space import require_room
 from dsink.storage.store import Store
 from dsink.storage.temporary import TemporaryFolder
 
@@ -47,30 +44,23 @@ logger = logging.getLogger(__name__)
 
 ResultType = TypeVar("ResultType", bound=StoredResult)
 
-# Reading the inputs can take minutes, so it is put off until the cluster and the form of `out` have been checked.
-ProblemReader = Callable[[], Problem]
-
 
 class UnsharedFolderError(InputError):
     """The cluster's workers cannot write to this machine's temporary folder."""
 
 
-def compute(
-    result_type: type[ResultType],
-    read_problem: ProblemReader,
-    out: Place | None,
-    storing: Storing,
-    execution: Execution,
-) -> ResultType:
+def compute(result_type: type[ResultType], read_kind: KindReader, arguments: Arguments) -> ResultType:
     """Run a job to its end. Without `out`, its store is a temporary folder that lasts as long as the result."""
-    with running(execution) as runner:
+    kind_of = read_kind(arguments)
+    out = arguments["out"]
+    with running(arguments) as runner:
         folder = None
         if out is None:
             folder = TemporaryFolder()
             out = folder.path
             if not can_write(runner.cluster, out):
                 raise UnsharedFolderError("a job on this cluster needs out=, a place that every worker can reach")
-        with runner.claim_store(read_problem, out, storing) as (store, token):
+        with _claim_store(kind_of, arguments, out) as (store, token):
             try:
                 return result_type(runner.finish(store, token), keep_alive=folder)
             except JobError as error:
@@ -80,19 +70,33 @@ def compute(
                 raise type(error)(str(error).replace(resume_advice(store.files.url), advice)) from None
 
 
-def launch(read_problem: ProblemReader, out: Place | None, storing: Storing, execution: Execution) -> Place:
+def launch(read_kind: KindReader, arguments: Arguments) -> Place:
     """Start a job in the background, and return where its store is."""
+    kind_of = read_kind(arguments)
+    out = arguments["out"]
     if out is None:
         raise InputError("submit needs out=, the store in which you will find the result")
-    with running(execution) as runner, runner.claim_store(read_problem, out, storing) as (store, token):
+    with running(arguments) as runner, _claim_store(kind_of, arguments, out) as (store, token):
         runner.start(store, token)
     return out
 
 
+def _claim_store(kind_of: KindOf, arguments: Arguments, out: Place) -> AbstractContextManager[tuple[Store, str]]:
+    """Create the job's store, or open it if it holds the same job, and hold its lease.
+
+    Reading the inputs can take minutes, so the cluster and the form of `out` are checked before this.
+    """
+    files = files_at(out)
+    logger.debug("reading and checking the inputs")
+    job = read_job(kind_of, arguments, files)
+    logger.debug("claiming %s for %d x %d pairs, with %s", files.url, *job.tiling.shape, job.manifest.settings)
+    return claim(job.store_at(files), job.inputs, arguments["overwrite"])
+
+
 @contextmanager
-def running(execution: Execution) -> Iterator["Runner"]:
+def running(arguments: Arguments) -> Iterator["Runner"]:
     """Check the options and connect to their cluster, before any store is touched."""
-    execution = execution.checked()
+    execution = Execution.among(arguments)
     with (
         connect(execution.cluster, execution.workers, execution.device) as cluster,
         workers_elsewhere(not is_on_this_machine(cluster)),
@@ -109,19 +113,6 @@ class Runner:
 
     cluster: ClusterChoice
     execution: Execution
-
-    def claim_store(
-        self, read_problem: ProblemReader, out: Place, storing: Storing
-    ) -> AbstractContextManager[tuple[Store, str]]:
-        """Create the problem's store, or open it if it holds the same job, and hold its lease."""
-        files = files_at(out)
-        logger.debug("reading and checking the inputs")
-        with storing_at(files.url, partial(room_for, files)):
-            problem = read_problem()
-        rows, columns = problem.tiling.shape
-        logger.debug("claiming %s for %d x %d pairs, with %s", files.url, rows, columns, problem.spec.settings)
-        manifest = Manifest.of(problem, self.execution.max_iter or DEFAULT_MAX_ITER, storing.tile is not None)
-        return claim(files, problem, manifest, storing.overwrite)
 
     def finish(self, store: Store, token: str) -> Store:
         """Solve the unfinished tiles, with the driver in this process."""
@@ -150,8 +141,11 @@ class Runner:
         if not pending.any():
             progress.save()
             return store, progress, None
-        unfinished_share = 1 - progress.done.sum() / manifest.tiling.tile_count
-        require_room(store.files, manifest, disk_bytes(manifest) * unfinished_share)
-        core_seconds = (manifest.pair_seconds or math.inf) * manifest.tiling.count_pairs(pending)
+        tiling = store.tiles.tiling
+        unfinished_share = 1 - progress.done.sum() / tiling.tile_count
+        require_room(store.files, store.subject, store.tiles.disk_bytes() * unfinished_share)
+        if manifest.format < FORMAT:  # The new tiles will be written in the newest format.
+            store = store.published(manifest.replace())
+        core_seconds = (manifest.pair_seconds or math.inf) * tiling.count_pairs(pending)
         device = device_for(manifest.settings, self.execution.device, core_seconds)
         return store, progress, TaskSpec(store.files.url, manifest.job_id, token, device)

@@ -1,12 +1,17 @@
 """Opening a store, asking how far its job is, and checking it for damage."""
 
-from typing import Any, assert_never
+from typing import Any
 
 from dsink.api.options import Place
 from dsink.api.results.matrix import Result
 from dsink.api.results.neighbors import Neighbors
 from dsink.api.results.pairs import Pairs
 from dsink.errors import BusyError, StoreError
+from dsink.kinds import TILES, kind_of, open_store
+from dsink.kinds.base import JobKind
+from dsink.kinds.matrix.kind import WholeMatrix
+from dsink.kinds.neighbors.kind import NeighborSearch
+from dsink.kinds.pairs.kind import ListOfPairs
 from dsink.problem.settings import positive_count
 from dsink.runtime.verify import Verification, discard_damage, find_damage
 from dsink.storage.files import Files, files_at
@@ -14,7 +19,7 @@ from dsink.storage.index import read_index
 from dsink.storage.lease import lease, live_holder
 from dsink.storage.manifest import read_manifest
 from dsink.storage.progress import Status, current_status
-from dsink.storage.store import Store, published_manifest
+from dsink.storage.store import Store
 
 
 def open(store: Place, *, partial: bool = False) -> Result | Any:
@@ -46,22 +51,14 @@ def open(store: Place, *, partial: bool = False) -> Result | Any:
     >>> round(float(dsink.open("opened.zarr")[0, 1]), 2)
     3.0
     """
-    return result_of(Store.open(files_at(store)), partial)
+    return result_of(open_store(files_at(store)), partial)
 
 
 def result_of(store: Store, partial: bool = False) -> Result | Neighbors | Pairs:
     """The result class that suits the store's kind."""
-    match store.manifest.kind:
-        case "matrix":
-            return Result(store, partial)
-        case "neighbors":
-            return Neighbors(store, partial)
-        case "pairs":
-            return Pairs(store, partial)
-        case "index":
-            raise AssertionError("Store.open refuses an index")
-        case unknown:
-            assert_never(unknown)
+    results: dict[type[JobKind], type[Result | Neighbors | Pairs]]
+    results = {WholeMatrix: Result, NeighborSearch: Neighbors, ListOfPairs: Pairs}
+    return results[kind_of(store)](store, partial)
 
 
 def status(store: Place) -> Status:
@@ -93,9 +90,9 @@ def status(store: Place) -> Status:
 
 
 def status_of(files: Files) -> Status:
-    manifest = read_manifest(files)
+    manifest = read_manifest(files, TILES)
     if manifest is not None:
-        return current_status(Store(files, manifest).tiles)
+        return current_status(Store(files, manifest, TILES).tiles)
     if live_holder(files):
         return Status("running", 0, 0, 0, 0, 0)
     return Status("incomplete", 0, 0, 0, 0, 0, error="the run stopped while copying its inputs; repeat that run")
@@ -134,11 +131,10 @@ def verify(store: Place, *, sample: int = 100) -> Verification:
     True
     """
     files = files_at(store)
-    manifest = published_manifest(files)
-    if manifest.kind == "index":
-        read_index(files, manifest)
+    opened = Store.open(files, TILES)
+    if opened.is_index:
+        read_index(opened)
         return Verification(0, 0, 0, 0.0, {})
-    opened = Store(files, manifest)
     if live_holder(files):
         raise BusyError(f"{files.url} is being written; verify it when that run has ended")
     if sample:
@@ -147,7 +143,7 @@ def verify(store: Place, *, sample: int = 100) -> Verification:
     if found.damaged:
         try:
             with lease(files):
-                if Store.open(files).manifest != opened.manifest:
+                if open_store(files).manifest != opened.manifest:
                     raise BusyError(f"{files.url} changed while it was being verified; verify it again")
                 discard_damage(opened, found)
         except StoreError as error:

@@ -190,10 +190,10 @@ def resume(store: str, /, *, detach: bool = False, execution: ExecutionFlags = E
 
 def _kept_by(store: str) -> tuple[Any, Any]:
     """A store's names for its bins, and its samples' annotations. A damaged one is left for `extend` to restore."""
+    from dsink.kinds import open_store
     from dsink.storage.files import files_at
-    from dsink.storage.store import Store
 
-    inputs = Store.open(files_at(store)).inputs
+    inputs = open_store(files_at(store)).inputs
     try:
         return inputs.bin_names(), inputs.annotations("x")
     except DamagedStoreError:

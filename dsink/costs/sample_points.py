@@ -15,13 +15,8 @@ Summaries = dict[bytes, Any]
 class SamplePoints(Points):
     """The points of some samples, one sample after another, as the bins of one cost.
 
-    A worker makes one for each tile, from its sources and then its targets. Each sample is then a sparse row with its
-    weights on its own bins, which every solver takes. The median is the store's, so make the `DistanceSpec` directly:
-
-        cost = SamplePoints([*source_points, *target_points], metric, summaries)
-        sources = cost.rows(source_weights)
-        targets = cost.rows(target_weights, first=len(source_points))
-        Evaluator(DistanceSpec(cost, median, settings), device).solve(sources, targets, source, target)
+    An `Evaluator` makes one for each batch, from its sources and then its targets. Each sample is then a sparse row
+    with its weights on its own bins, which every solver takes.
 
     Parameters
     ----------

@@ -42,7 +42,7 @@ class TrainingRowsTransformer(TransformerMixin, BaseEstimator):
             self._settings = self._settings_of(x)
             self.index_ = x._snapshot()
         else:
-            self._settings = Settings.within(self)
+            self._settings = Settings.among(vars(self))
             leniency = self.negatives, self.unknown_bins
             owner = "the training rows"
             self.index_ = Index(contents_of(x, None, self.cost, self._settings, self.max_iter, *leniency, owner))
@@ -67,7 +67,7 @@ class TrainingRowsTransformer(TransformerMixin, BaseEstimator):
     def _suits_index(self, rows: Collection) -> bool:
         """Whether these rows are so few that the index, in this process, is done with them sooner than a job."""
         contents = self.index_._contents
-        execution = Execution(**{name: getattr(self, name) for name in EXECUTION_PARAMETERS}).checked()
+        execution = Execution.among(vars(self))
         if execution.device == "gpu" or execution.max_iter not in (None, contents.max_iter):
             return False
         seconds = len(rows) * len(contents.rows) * pair_seconds(contents.spec, contents.rows, contents.rows)
@@ -77,8 +77,6 @@ class TrainingRowsTransformer(TransformerMixin, BaseEstimator):
         """The arguments of a job from `rows` to the training rows, or without them among the training rows."""
         contents = self.index_._contents
         training = contents.rows
-        if not contents.spec.is_between_clouds:
-            training = replace(training, ids=None)  # The stores in users' caches have none.
         collections = {"x": training} if rows is None else {"x": rows, "y": training}
         execution = {name: getattr(self, name) for name in EXECUTION_PARAMETERS}
         execution["max_iter"] = self.max_iter or contents.max_iter

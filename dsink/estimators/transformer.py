@@ -1,10 +1,11 @@
 """Histograms in, and their distances to the training rows out, or a kernel of those distances."""
 
+import hashlib
+import json
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self
 
-import joblib
 import numpy as np
 
 from dsink.analysis.kernels import Kernel
@@ -58,7 +59,6 @@ class SinkhornTransformer(TrainingRowsTransformer):
     -----
     A pickled estimator loads only in the version of dsink that saved it. To keep a fitted one across versions, call
     `index_.save(path)`, and later fit a new one to `dsink.Index.open(path)`.
-    The stores in `cache` stay valid across versions.
 
     Examples
     --------
@@ -205,8 +205,11 @@ class SinkhornTransformer(TrainingRowsTransformer):
         return self._run(pairwise, **job).to_numpy()
 
     def _cache_key(self, job: dict[str, Any]) -> str:
-        """The name of a job's store. Any change to it, or to `repr(Settings)`, orphans every user's cache."""
+        """The name of a job's store. Settings that are not given are left out, so that a new one changes no name."""
         with without_warnings():  # The job will give them.
             sides = [job["cost"].place(job[side]) for side in ("x", "y") if side in job]
-            contents = [(rows.stats.digest, rows.ids) for rows in sides]
-        return joblib.hash((contents, job["cost"].cost.digest(), repr(self._settings)))
+            contents = [(rows.stats.digest, rows.ids and [*rows.ids]) for rows in sides]
+        given = {name: setting for name, setting in vars(self._settings).items() if setting is not None}
+        return hashlib.sha256(json.dumps([contents, job["cost"].digest, given], sort_keys=True).encode()).hexdigest()[
+            :32
+        ]

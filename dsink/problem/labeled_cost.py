@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -87,6 +88,10 @@ class LabeledCost:
             )
         cost, kept = features.measure(rows)
         return cls(cost, rows.bin_shape, rows.bin_names, kept if len(kept) < rows.bins else None, rows.name)
+
+    @cached_property
+    def digest(self) -> str:
+        return self.cost.digest()
 
     def for_later_rows(self, owner: str, median: float) -> "LabeledCost":
         """The cost as an index keeps it. Messages say that the bins are `owner`'s, unless the cost named them."""

@@ -1,12 +1,6 @@
 """Refusing a job that is too large, before any work starts."""
 
-import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-
 import numpy as np
-from rich import filesize
 
 from dsink.costs import Cost, Grid, Matrix
 from dsink.devices import require_memory
@@ -19,32 +13,6 @@ from dsink.tiling import MAX_TILE, MAX_TILES, Tiling
 
 BYTES_PER_PLAN_ENTRY = 48  # A solver that holds a pair's whole plan needs about this much for each entry.
 GRIDS_PER_PAIR = 64  # A solver that works axis by axis holds about this many arrays as large as the grid.
-
-_store: ContextVar[tuple[str, Callable[[int], float]] | None] = ContextVar("store", default=None)
-
-
-@contextmanager
-def storing_at(url: str, room: Callable[[int], float]) -> Iterator[None]:
-    """Within the block, `require_size` also refuses a job whose store has no room.
-
-    `room` is given the bytes that are needed, and says how many are free.
-    """
-    token = _store.set((url, room))
-    try:
-        yield
-    finally:
-        _store.reset(token)
-
-
-def require_size(tiling: Tiling, least_bytes: int) -> None:
-    """Refuse a job from its shape alone, before any row is read. `tiling` has the largest tile that it could get."""
-    require_tile_count(tiling)
-    url, room = _store.get() or ("", lambda _: math.inf)
-    if least_bytes > (free := room(least_bytes)):
-        raise InputError(
-            f"a {tiling.shape[0]:,} x {tiling.shape[1]:,} matrix needs {filesize.decimal(least_bytes)} or more at "
-            f"{url}, and {filesize.decimal(int(free))} is free; make room, or use another disk"
-        )
 
 
 def require_solvable(spec: DistanceSpec, x: Collection, y: Collection | None = None) -> None:

@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dsink.errors import InputError
+from dsink.outcomes import PairValues, PlacedValues
 from dsink.problem.settings import positive_count
+
+MAX_BAND_ROWS = 512  # The lower bounds of a band of queries against a group of candidates are all held at once.
 
 
 class Neighborhood(NamedTuple):
@@ -72,6 +75,10 @@ class NeighborLists(NamedTuple):
     def longest(self) -> int:
         return int(self.counts.max(initial=0))
 
+    def placed(self) -> PlacedValues:
+        """Each row with each of its neighbours."""
+        return PlacedValues.of(self.rows, self.indices, PairValues.unflagged(self.distances))
+
     def padded_indices(self, width: int) -> np.ndarray:
         return self._padded(self.indices, width, -1)
 
@@ -82,36 +89,3 @@ class NeighborLists(NamedTuple):
         padded = np.full((len(self.counts), width), fill, entries.dtype)
         padded[np.arange(width) < self.counts[:, None]] = entries
         return padded
-
-
-class SolvedPairs(NamedTuple):
-    """Some pairs, by their rows and columns in the whole matrix, each with a value or a flag."""
-
-    rows: np.ndarray
-    columns: np.ndarray
-    values: np.ndarray
-    flags: np.ndarray
-    marginal_errors: np.ndarray
-
-    @classmethod
-    def of(cls, lists: NeighborLists, first_row: int) -> "SolvedPairs":
-        count = len(lists.indices)
-        flags = np.zeros(count, np.uint8)
-        return cls(lists.rows + first_row, lists.indices, lists.distances, flags, np.full(count, np.nan))
-
-    @classmethod
-    def of_failures(cls, failures: np.ndarray, marginal_errors: np.ndarray, first_row: int) -> "SolvedPairs":
-        """`failures` has the row, the column and the flag of each pair."""
-        rows, columns, flags = failures.T
-        return cls(rows + first_row, columns, np.full(len(rows), np.nan), flags.astype(np.uint8), marginal_errors)
-
-    @classmethod
-    def joined(cls, parts: Sequence["SolvedPairs"]) -> "SolvedPairs":
-        nothing = cls.of(NeighborLists.empty(0, np.float32), 0)
-        return cls(*map(np.concatenate, zip(nothing, *parts, strict=True)))
-
-    def take(self, which: np.ndarray | slice) -> "SolvedPairs":
-        return SolvedPairs(*(field[which] for field in self))
-
-    def mirrored(self) -> "SolvedPairs":
-        return self._replace(rows=self.columns, columns=self.rows)

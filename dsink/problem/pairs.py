@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -13,7 +13,6 @@ from dsink.labels import BinNames, listed, loosely
 from dsink.samples.base import Collection
 
 BLOCK_PAIRS = 2**19
-KEPT_LIST_ENTRIES = 2**25  # A worker keeps rows with this many entries, since any tile of a list may use any row.
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +34,11 @@ class ListedPairs:
                 yield np.column_stack([np.arange(start, start + len(band)), band])
 
         return cls(blocks)
+
+    @classmethod
+    def held(cls, pairs: np.ndarray) -> "ListedPairs":
+        """M x 2 positions that are in memory."""
+        return cls(partial(iter, [pairs]))
 
     def __len__(self) -> int:
         return self._count_and_digest[0]

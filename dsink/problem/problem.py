@@ -1,95 +1,50 @@
-"""Two collections, the distance between their rows, and the tiles of their matrix."""
+"""Two collections, and the distance between their rows."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-import numpy as np
-from scipy import sparse
-
-from dsink.access import Access
-from dsink.problem.candidates import checked_candidates
 from dsink.problem.labeled_cost import LabeledCost
 from dsink.problem.labeled_metric import LabeledMetric
-from dsink.problem.limits import require_cost_memory, require_size, require_solvable, require_tile_count
-from dsink.problem.neighborhood import Neighborhood
-from dsink.problem.pairs import ListedPairs
-from dsink.problem.settings import Settings, positive_count
-from dsink.problem.sizing import list_tile_for, pair_seconds, row_sizes, search_tiling, tile_for
+from dsink.problem.limits import require_solvable
+from dsink.problem.settings import Settings
+from dsink.problem.sizing import pair_seconds, row_sizes, tile_for
 from dsink.problem.spec import DistanceSpec
 from dsink.samples.base import Collection
 from dsink.samples.clouds import CloudCollection
 from dsink.samples.histograms import Histograms
-from dsink.tiling import (
-    MAX_TILE,
-    MAX_TILE_PAIRS,
-    Tiling,
-)
+from dsink.samples.inputs import HeldInputs
+from dsink.samples.loaded import LoadedRows
+from dsink.samples.rows import Rows
 
 
 @dataclass(frozen=True)
 class Problem:
-    """One collection against itself, if `y` is None, or against another."""
+    """One collection against itself, if `y` is None, or against another. Both are on the cost's bins."""
 
     x: Collection
     y: Collection | None
     spec: DistanceSpec
-    tiling: Tiling
     labeled_cost: LabeledCost
-    wanted: Neighborhood | None = None  # This is set if only each row's nearest are wanted.
-    candidates: sparse.csr_array | None = None  # A mask of the only pairs that a search ranks.
-    pairs: ListedPairs | None = None  # This is set if only these are wanted. The tiling is then that of the list.
 
     @classmethod
-    def of(
-        cls,
-        x: Collection,
-        y: Collection | None,
-        cost: Any,
-        settings: Settings,
-        tile: int | None,
-        wanted: Neighborhood | None = None,
-        candidates: Any = None,
-    ) -> "Problem":
-        """Read and check every input, so that a bad one is refused before a store is made."""
-        tile = positive_count(tile, "tile", MAX_TILE)
-        shape = len(x), len(x if y is None else y)
-        width = 1 if wanted is not None or candidates is not None else shape[1]  # A search keeps only lists.
-        least_bytes = np.dtype(settings.dtype).itemsize * shape[0] * width
-        require_size(Tiling((shape[0], width), tile or MAX_TILE, mirrored=y is None and width > 1), least_bytes)
-        labeled_cost, x, y = placed_on_cost(x, y, cost)
-        targets = x if y is None else y
+    def of(cls, x: Collection, y: Collection | None, cost: Any, settings: Settings, loads: bool = False) -> "Problem":
+        """Read and check every row, and resolve the cost that the user gave. If it `loads`, the rows stay in memory."""
+        labeled_cost = _labeled(cost, x, y)
+        placed = [labeled_cost.place(rows) for rows in (x, y) if rows is not None]
+        x, *others = map(LoadedRows.of, placed) if loads else placed
         spec = labeled_cost.spec(settings)
-        require_cost_memory(spec.cost)
-        require_solvable(spec, x, y)
+        require_solvable(spec, x, *others)
+        return cls(x, others[0] if others else None, spec, labeled_cost)
 
-        size = tile or tile_for(spec, row_sizes(x), row_sizes(targets))
-        tiling = Tiling(shape, size, mirrored=y is None and labeled_cost.cost.symmetric)
-        if candidates is not None:
-            candidates = checked_candidates(candidates, shape, against_itself=y is None)
-            if wanted == Neighborhood():
-                wanted = Neighborhood(int(np.diff(candidates.indptr).max()))
-        if wanted is not None:
-            wanted.require_candidates(shape[1] - (y is None))
-            tiling = search_tiling(tiling, tile, spec, row_sizes(targets).mean())
-        require_tile_count(tiling)
-        return cls(x, y, spec, tiling, labeled_cost, wanted, candidates)
+    @property
+    def collections(self) -> list[Collection]:
+        return [self.x] if self.y is None else [self.x, self.y]
 
-    @classmethod
-    def of_pairs(
-        cls, x: Collection, y: Collection | None, cost: Any, settings: Settings, tile: int | None, pairs: ListedPairs
-    ) -> "Problem":
-        """As `of`, for a list of pairs."""
-        tile = positive_count(tile, "tile", MAX_TILE_PAIRS)
-        if pairs.declared:
-            require_size(Tiling((pairs.declared, 1), tile or MAX_TILE_PAIRS, mirrored=False), 20 * pairs.declared)
-        count = len(pairs)
-        labeled_cost, x, y = placed_on_cost(x, y, cost)
-        spec = labeled_cost.spec(settings)
-        require_cost_memory(spec.cost)
-        require_solvable(spec, x, y)
-        tiling = Tiling((count, 1), tile or list_tile_for(spec, x, y, count), mirrored=False)
-        require_tile_count(tiling)
-        return cls(x, y, spec, tiling, labeled_cost, pairs=pairs)
+    def held(self) -> HeldInputs:
+        """All the rows, in memory."""
+        x, *y = (Rows.joined([*rows.blocks()]) for rows in self.collections)
+        return HeldInputs(x, y[0] if y else None)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -101,21 +56,14 @@ class Problem:
         """The number of the cost's bins, or of the features of clouds."""
         return self.x.place_shape[0] if self.spec.is_between_clouds else self.spec.cost.bins
 
-    @property
-    def access(self) -> Access:
-        """Who may read all the files that the job's store copies."""
-        parts = (self.x, self.y, self.spec.cost, self.pairs)
-        return Access.shared(part.access for part in parts if part is not None)
-
-    @property
+    @cached_property
     def pair_seconds(self) -> float:
-        return pair_seconds(self.spec, self.x, self.x if self.y is None else self.y)
+        return pair_seconds(self.spec, self.x, self.y or self.x)
 
-
-def placed_on_cost(x: Collection, y: Collection | None, cost: Any) -> tuple[LabeledCost, Collection, Collection | None]:
-    """The cost that the user gave, and both collections on its bins."""
-    labeled_cost = _labeled(cost, x, y)
-    return labeled_cost, labeled_cost.place(x), None if y is None else labeled_cost.place(y)
+    @property
+    def square_tile(self) -> int:
+        """The default tile of the whole matrix."""
+        return tile_for(self.spec, row_sizes(self.x), row_sizes(self.y or self.x))
 
 
 def _labeled(cost: Any, x: Collection, y: Collection | None) -> LabeledCost:

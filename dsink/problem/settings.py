@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal, get_args
 
@@ -65,11 +66,11 @@ class Settings:
         return self.value not in UNREGULARISED and self.alpha is None
 
     @classmethod
-    def within(cls, source: Any) -> "Settings":
-        """The checked settings among the attributes of `source`, as plain Python values."""
-        given = Settings(**{field.name: getattr(source, field.name) for field in fields(Settings)})
+    def among(cls, arguments: Mapping[str, Any]) -> "Settings":
+        """The checked settings among a function's arguments, as plain Python values."""
+        given = Settings(**{field.name: arguments[field.name] for field in fields(Settings)})
         settings = Settings(
-            value=one_of(value_for(given.value, given.unbalanced), "value", Value),
+            value=one_of(_value_for(given.value, given.unbalanced), "value", Value),
             reg=positive_number(given.reg, "reg"),
             lam=positive_number(given.lam, "lam"),
             alpha=_checked_alpha(given.alpha),
@@ -105,7 +106,7 @@ class Settings:
             )
 
 
-def value_for(value: Value | None, unbalanced: float | None) -> Value:
+def _value_for(value: Value | None, unbalanced: float | None) -> Value:
     """The value that is given, or else the default. Unbalanced, the transport cost puts the farthest rows nearest."""
     if value is not None:
         return value
@@ -134,6 +135,10 @@ def positive_count(given: Any, name: str, most: int = 2**31 - 1) -> int | None:
     if isinstance(given, bool) or not isinstance(given, numbers.Integral) or not 1 <= int(given) <= most:
         raise InputError(f"{name} must be a whole number from 1 to {most:,}, not {given!r}")
     return int(given)
+
+
+def checked_max_iter(given: Any) -> int:
+    return positive_count(given, "max_iter") or DEFAULT_MAX_ITER
 
 
 def one_of(given: Any, name: str, choices: Any) -> Any:

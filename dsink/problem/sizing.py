@@ -1,30 +1,27 @@
-"""The work of a pair, reckoned from the rows' sizes, and the default tile that follows for each kind of job."""
+"""The work of a pair, reckoned from the rows' sizes, and the default tile of a matrix that follows from it."""
 
 import math
 
 import numpy as np
 
-from dsink.devices import require_memory
-from dsink.problem.pairs import KEPT_LIST_ENTRIES
 from dsink.problem.spec import DistanceSpec
 from dsink.samples.base import Collection
 from dsink.samples.clouds import CloudCollection
 from dsink.samples.loaded import LoadedRows
-from dsink.tiling import (
-    Tiling,
-    default_cloud_tile,
-    default_list_tile,
-    default_tile,
-)
+from dsink.tiling import MAX_TILE, band_totals
 
-GRIDS_PER_BOUND = 8  # Finding the bound of a row takes about this many.
 ENTRIES_PER_AXIS_BIN = 100  # A bin of a separable grid, or of a line, takes as long as this many entries of a plan.
 ENTRIES_PER_PAIR = 5000  # However small a pair is, it takes as long as this many entries of a plan.
 ENTRIES_PER_SECOND = 1e9  # For one core, at the default settings.
 CLOUD_ENTRIES_PER_SECOND = 1e8
-MAX_SEARCH_TILE_ROWS = 512  # A tile's lower bounds against a group of candidates are all held at once.
-MIN_SEARCH_TILE_ROWS = 64  # Fewer would not repay a solver's set-up.
-MIN_SEARCH_TILES = 8
+MAX_TILES_ACROSS = 350  # By default. A mirrored matrix then has 184,000 chunks and records.
+
+# The heaviest tile of clouds has at most one part in CLOUD_TILES of the matrix's work, within these limits. They are in
+# entries of plans, and are about one second and five seconds of a slow core. With less, the light tiles of samples
+# that differ in size would take longer to set up and store than to solve.
+CLOUD_TILES = 100
+MIN_CLOUD_TILE_WORK = 1e8
+MAX_CLOUD_TILE_WORK = 5e8
 
 
 def pair_seconds(spec: DistanceSpec, x: Collection, y: Collection) -> float:
@@ -42,13 +39,43 @@ def tile_for(spec: DistanceSpec, x_sizes: np.ndarray, y_sizes: np.ndarray) -> in
     return default_tile((len(x_sizes), len(y_sizes)), work_per_pair, not spec.is_solved_by_axes)
 
 
-def list_tile_for(spec: DistanceSpec, x: Collection, y: Collection | None, count: int) -> int:
-    numbers_per_entry = math.prod(x.place_shape)
-    entries_per_pair = numbers_per_entry * (row_sizes(x).mean() + row_sizes(y or x).mean())
-    collections = [x] if y is None else [x, y]
-    are_kept = numbers_per_entry * sum(rows.stats.entries for rows in collections) <= KEPT_LIST_ENTRIES
-    unkept_rows = 0 if are_kept or spec.is_between_clouds else sum(map(len, collections))
-    return default_list_tile(count, pair_seconds(spec, x, y or x), entries_per_pair, unkept_rows)
+def default_tile(shape: tuple[int, int], work_per_pair: float, has_slabs: bool) -> int:
+    """A size that gives the workers tiles to share, each some seconds of one core's work at most.
+
+    `work_per_pair` is the size of a typical plan, times how much harder it is than at the default settings. The
+    choice must not depend on the machine or the cluster, because the bits of a result depend on the tile size.
+    """
+    side = math.sqrt(shape[0] * shape[1])
+    across = 5
+    if has_slabs:
+        # Solvers that gather a source's part of the kernel, its slab, need about 64 targets to repay that work.
+        across = min(max(round(side / 64), 3), 5)
+    largest = min(math.sqrt(1e10 / work_per_pair), 1024)
+    size = min(math.ceil(side / across), power_of_two_below(max(largest, 1)))
+    # Smaller tiles than this would make too many files. The second term is for a matrix that is one tile wide.
+    smallest = 16 * math.ceil(max(side / MAX_TILES_ACROSS, max(shape) / 65_536) / 16)
+    return min(max(size, smallest), MAX_TILE)
+
+
+def default_cloud_tile(row_sizes: np.ndarray, column_sizes: np.ndarray, work_per_pair: float) -> int:
+    """As `default_tile`, for samples with these numbers of points.
+
+    One pair may take seconds, and another a thousandth of that, so it is the heaviest tile that must be small.
+    """
+    side = math.sqrt(len(row_sizes) * len(column_sizes))
+    work_per_entry = work_per_pair / (row_sizes.mean() * column_sizes.mean())
+    total = work_per_pair * side**2
+    limit = min(max(total / CLOUD_TILES, MIN_CLOUD_TILE_WORK), MAX_CLOUD_TILE_WORK)
+    size = 256
+    while size > max(side / 512, 1):  # Smaller tiles would make too many files.
+        if work_per_entry * band_totals(row_sizes, size).max() * band_totals(column_sizes, size).max() <= limit:
+            break
+        size //= 2
+    return min(size, max(power_of_two_below(2 * max(len(row_sizes), len(column_sizes))), 16))
+
+
+def power_of_two_below(number: float) -> int:
+    return 2 ** int(math.log2(number))
 
 
 def row_sizes(rows: Collection) -> np.ndarray:
@@ -66,23 +93,3 @@ def _work_per_pair(spec: DistanceSpec, x_support: float, y_support: float) -> fl
     if spec.is_solved_by_axes:
         entries = min(entries, ENTRIES_PER_AXIS_BIN * spec.cost.bins)
     return entries * spec.relative_time
-
-
-def search_tiling(squares: Tiling, tile: int | None, spec: DistanceSpec, support: float) -> Tiling:
-    """The tiles of a neighbour search. Each is some whole rows."""
-    rows, columns = squares.shape
-    if spec.is_between_clouds:  # They share no set-up, so a band has about as many pairs as a square tile.
-        height = max(squares.size**2 // columns, 1)
-    else:
-        height = min(max(-(-rows // MIN_SEARCH_TILES), MIN_SEARCH_TILE_ROWS), MAX_SEARCH_TILE_ROWS)
-    height = min(squares.size, height)
-    if rows > 2 * height:  # A multiple of four bands keeps two or four workers busy to the end.
-        height = math.ceil(rows / (4 * math.ceil(rows / height / 4)))
-    height = tile or height
-    if spec.has_dual_bound and spec.cost.is_separable and support**2 > ENTRIES_PER_AXIS_BIN * spec.cost.bins:
-        held = min(height, rows)  # The bound of each of these well-filled rows has two float32 for every bin.
-        what = f"bounding {held:,} rows on a grid of {spec.cost.bins:,} bins"
-        require_memory(
-            8 * (held + GRIDS_PER_BOUND) * spec.cost.bins, what, "use a smaller tile or grid", on_worker=True
-        )
-    return Tiling(squares.shape, height, mirrored=False, whole_rows=True, halves=squares.mirrored)

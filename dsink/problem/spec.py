@@ -13,8 +13,7 @@ from dsink.devices import require_memory
 from dsink.errors import InputError
 from dsink.problem.formulation import Balanced, Exact, Formulation, Independent, Unbalanced, formulation_of
 from dsink.problem.settings import DEFAULT_LAM, Settings
-from dsink.samples.base import Block, Collection
-from dsink.samples.clouds import CloudRows, Rows
+from dsink.samples.base import Collection
 
 # How many orders of magnitude these settings may lie from the cost's median.
 MAX_ORDERS_FROM_MEDIAN = {"reg": 12, "unbalanced": 9}
@@ -162,15 +161,3 @@ class DistanceSpec:
                     f"{rows.describe_row(int(bad[0]))} sums to {totals[bad[0]]:g}, which gives unbalanced values that "
                     f"{self.settings.dtype} cannot hold; divide every row by one number, such as the mean total"
                 )
-
-    def rows(self, block: Block) -> Rows:
-        """A block as an `Evaluator` takes it: its rows sum to 1, unless the problem is unbalanced."""
-        masses = block.weights
-        if self.formulation.keeps_totals:
-            masses = masses.copy()
-            masses.data *= np.repeat(block.totals, np.diff(masses.indptr))
-        return masses if block.points is None else CloudRows.of(block.points, masses)
-
-    def masses(self, rows: Rows) -> np.ndarray:
-        """The total of each of `rows`. The absolute tolerance of a pair is multiplied by the mean of its two."""
-        return rows.sum(axis=1) if self.formulation.keeps_totals else np.ones(rows.shape[0])

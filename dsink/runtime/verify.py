@@ -1,7 +1,6 @@
 """Checking a store against its own records, and a sample of its values against a fresh solve."""
 
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,9 +9,6 @@ from dsink.storage.losses import lost_metadata
 from dsink.storage.progress import Activity, TileProgress
 from dsink.storage.store import Store
 from dsink.tiling import Tile, tiles_in
-
-if TYPE_CHECKING:
-    from dsink.solvers.values import Evaluator
 
 CHECK_TOL = 1e-9  # So that the check's own error is negligible beside the promised accuracy.
 
@@ -61,7 +57,7 @@ class Verification:
 def find_damage(store: Store, sample: int) -> Verification:
     """Check the inputs and every finished tile, and solve `sample` random pairs again. Writes nothing."""
     store.inputs.check()
-    tiling = store.manifest.tiling
+    tiling = store.tiles.tiling
     sound, damaged = _check_tiles(store)
     checked = int(sound.sum()) + len(damaged)
     errors = _sample_errors(store, sound, sample)
@@ -105,39 +101,28 @@ def _check_tiles(store: Store) -> tuple[np.ndarray, dict[tuple[int, int], str]]:
 
 def _sample_errors(store: Store, sound: np.ndarray, sample: int) -> dict[tuple[Tile, int, int], float]:
     """For random pairs, spread over the `sound` tiles, the stored value's error as a share of what is allowed."""
-    evaluator = _precise_evaluator(store)
+    # These are not at the top, because opening a store needs no solver.
+    from dsink.solvers.evaluator import Evaluator
+    from dsink.solvers.row_cache import RowCache
+
+    spec = store.inputs.spec()
+    tol = None if spec.settings.iterations else min(spec.settings.tol or CHECK_TOL, CHECK_TOL)
+    precise = replace(spec, settings=replace(spec.settings, dtype="float64", tol=tol))
+    evaluator = Evaluator(precise, against_itself=store.manifest.against_itself)
+    rows = RowCache(store.inputs, evaluator, block_rows=1)
+
     rng = np.random.default_rng()
     chosen = [Tile(*place) for place in rng.permutation(np.argwhere(sound))[:sample].tolist()]
     errors = {}
     for turn, tile in enumerate(chosen):
-        entries = store.tiles.entries(tile)
+        stored = store.tiles.pairs(tile, flagged=False)
         share = len(range(turn, sample, len(chosen)))
-        for pick in rng.choice(len(entries.rows), min(share, len(entries.rows)), replace=False):
-            row, column, stored = (part[pick].item() for part in entries)
-            error = _error_of(store, evaluator, row, column, stored)
-            if error is not None:
-                errors[tile, row, column] = error
+        for pick in rng.choice(len(stored.rows), min(share, len(stored.rows)), replace=False):
+            pair = np.array([[stored.rows[pick], stored.columns[pick]]])
+            true = rows.solve(pair).values.item()
+            if np.isnan(true):  # The pair cannot be solved so precisely.
+                continue
+            allowed = evaluator.allowed_error(true, rows.get("x", pair[:, 0]), rows.get("y", pair[:, 1]))
+            error = abs(float(stored.values[pick]) - true) / allowed
+            errors[tile, pair.item(0), pair.item(1)] = float(np.nan_to_num(error, nan=np.inf))
     return errors
-
-
-def _precise_evaluator(store: Store) -> "Evaluator":
-    from dsink.solvers.values import Evaluator  # Not at the top, because opening a store needs no solver.
-
-    spec = store.inputs.spec()
-    tol = None if spec.settings.iterations else min(spec.settings.tol or CHECK_TOL, CHECK_TOL)
-    return Evaluator(replace(spec, settings=replace(spec.settings, dtype="float64", tol=tol)))
-
-
-def _error_of(store: Store, evaluator: "Evaluator", row: int, column: int, stored: float) -> float | None:
-    """One value's error as a share of what is allowed, or None if the pair cannot be solved so precisely."""
-    spec = evaluator.spec
-    if store.manifest.against_itself and spec.cost.symmetric:
-        # After a fixed number of iterations a value depends on the direction, and the lower row is the source.
-        row, column = sorted((row, column))
-    source = spec.rows(store.inputs.rows("x", slice(row, row + 1)))
-    target = spec.rows(store.inputs.rows("y", slice(column, column + 1)))
-    only_row = np.zeros(1, np.intp)
-    (true,) = evaluator.solve(source, target, only_row, only_row).values
-    if np.isnan(true):
-        return None
-    return float(np.nan_to_num(abs(stored - true) / evaluator.allowed_error(true, source, target), nan=np.inf))

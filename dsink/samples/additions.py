@@ -12,7 +12,8 @@ from dsink.access import Access
 from dsink.errors import InputError
 from dsink.labels import are_missing, key, listed, numbered
 from dsink.samples.annotations import Annotation
-from dsink.samples.base import Block, Collection, InputStats, stats_of_blocks
+from dsink.samples.base import Collection, InputStats, stats_of_blocks
+from dsink.samples.rows import Rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,17 +50,17 @@ class SomeRows:
     def describe_row(self, row: int) -> str:
         return f"{numbered('row', row, self.ids)} of those in {self.name} that are new"
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[Rows]:
         start = 0
         for block in self.whole.blocks():
-            rows = np.flatnonzero(self.is_kept[start : start + len(block.totals)])
-            start += len(block.totals)
+            rows = np.flatnonzero(self.is_kept[start : start + len(block)])
+            start += len(block)
             if len(rows):
                 yield block.take(rows)
 
 
 def new_rows(
-    rows: Collection, count: int, ids: Sequence[str] | None, blocks: Callable[[], Iterable[Block]], owner: str
+    rows: Collection, count: int, ids: Sequence[str] | None, blocks: Callable[[], Iterable[Rows]], owner: str
 ) -> Collection | None:
     """Those of `rows` that `owner` lacks, or None if it has them all. It has `count` rows, in `blocks`, with `ids`.
 
@@ -85,7 +86,7 @@ def new_rows(
 
 
 def _are_new(
-    rows: Collection, ids: Sequence[str], old_ids: Sequence[str], blocks: Callable[[], Iterable[Block]], owner: str
+    rows: Collection, ids: Sequence[str], old_ids: Sequence[str], blocks: Callable[[], Iterable[Rows]], owner: str
 ) -> np.ndarray:
     shared = {*map(key, ids)} & {*map(key, old_ids)}
     is_new = np.array([key(label) not in shared for label in ids])
@@ -104,7 +105,7 @@ def _are_new(
     return is_new
 
 
-def _digests(blocks: Iterable[Block]) -> Iterator[bytes]:
+def _digests(blocks: Iterable[Rows]) -> Iterator[bytes]:
     """A hash of each row's content."""
     for block in blocks:
         places = np.ascontiguousarray(block.places)

@@ -6,41 +6,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from scipy import sparse
 
 from dsink.access import Access
 from dsink.errors import InputError, warn
 from dsink.labels import as_text, listed
 from dsink.samples.annotations import Annotation
-
-
-class Block(NamedTuple):
-    """Consecutive rows that each sum to 1, and what each summed to as given.
-
-    A row is *empty*, with no entries and a total of 0, if all its mass was in unknown bins that were to be ignored.
-    The bins of a block of clouds are its `points`, which lie in the order of the entries of `weights`.
-    """
-
-    weights: sparse.csr_array
-    totals: np.ndarray
-    points: np.ndarray | None = None
-
-    @classmethod
-    def of_clouds(cls, points: np.ndarray, weights: np.ndarray, ends: np.ndarray, totals: np.ndarray) -> "Block":
-        """Cloud i has the points and the weights from `ends[i]` to `ends[i + 1]`."""
-        rows = sparse.csr_array((weights, np.arange(len(weights)), ends), (len(ends) - 1, len(points)))
-        return cls(rows, totals, points)
-
-    def take(self, rows: np.ndarray) -> "Block":
-        weights = self.weights[rows]
-        if self.points is None:
-            return Block(weights, self.totals[rows])
-        return Block.of_clouds(self.points[weights.indices], weights.data, weights.indptr, self.totals[rows])
-
-    @property
-    def places(self) -> np.ndarray:
-        """Where each entry's mass lies: its bin's index, or its point's coordinates."""
-        return self.weights.indices.astype("<i8") if self.points is None else self.points
+from dsink.samples.rows import Rows
 
 
 class InputStats(NamedTuple):
@@ -82,11 +53,11 @@ class Collection(Protocol):
 
     def describe_row(self, row: int) -> str: ...
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[Rows]:
         """Every row, in order."""
 
 
-def stats_of_blocks(blocks: Iterator[Block]) -> InputStats:
+def stats_of_blocks(blocks: Iterator[Rows]) -> InputStats:
     """The statistics of a whole collection, from its blocks in order."""
     # Each array has its own hash, so that the digest does not depend on where the blocks end.
     hashes = [hashlib.sha256() for _ in range(4)]
@@ -95,7 +66,7 @@ def stats_of_blocks(blocks: Iterator[Block]) -> InputStats:
     has_empty_rows = False
     for block in blocks:
         weights = block.weights
-        supports = np.diff(weights.indptr)
+        supports = block.sizes
         parts = supports.astype("<i8"), block.places, weights.data, block.totals
         for digest, part in zip(hashes, parts, strict=True):
             digest.update(np.ascontiguousarray(part).data)

@@ -5,17 +5,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
 
 from dsink.access import PUBLIC, Access
 from dsink.arrays import BLOCK_ENTRIES, kept_array
 from dsink.errors import InputError
 from dsink.labels import is_positional, key, listed, numbered
 from dsink.samples.annotations import Annotation
-from dsink.samples.base import Block, InputStats, stats_of_blocks
+from dsink.samples.base import InputStats, stats_of_blocks
+from dsink.samples.rows import Rows
 
 MAX_COORDINATE = 1e15  # The square of a larger distance is near the end of float32's range.
 
@@ -209,7 +209,7 @@ class CloudCollection:
             return self
         return replace(self, clouds=[_reordered(cloud, order) for cloud in self.clouds], feature_names=features.names)
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[Rows]:
         block_of_sample = np.cumsum(self.sizes) * self.place_shape[0] // BLOCK_ENTRIES
         for start, stop in pairwise([0, *np.flatnonzero(np.diff(block_of_sample)) + 1, len(self)]):
             clouds = self.clouds[start:stop]
@@ -217,55 +217,8 @@ class CloudCollection:
             weights = np.concatenate([cloud.weights / cloud.total for cloud in clouds])
             ends = np.cumsum([0, *self.sizes[start:stop]])
             totals = np.array([cloud.total for cloud in clouds])
-            yield Block.of_clouds(points[weights > 0], weights[weights > 0], ends, totals)
+            yield Rows.of_clouds(points[weights > 0], weights[weights > 0], ends, totals)
 
     @cached_property
     def stats(self) -> InputStats:
         return stats_of_blocks(self.blocks())
-
-
-@dataclass(frozen=True, eq=False)
-class CloudRows:
-    """Clouds as an `Evaluator` takes them. They are counted, indexed and summed as the rows of a CSR array are."""
-
-    clouds: Sequence[Cloud]
-
-    @classmethod
-    def of(cls, points: np.ndarray, masses: sparse.csr_array) -> "CloudRows":
-        """The clouds of a `Block`, with these masses."""
-        return cls([Cloud(points[start:stop], masses.data[start:stop]) for start, stop in pairwise(masses.indptr)])
-
-    @property
-    def shape(self) -> tuple[int]:
-        return (len(self.clouds),)
-
-    @property
-    def indptr(self) -> np.ndarray:
-        return np.cumsum([0, *(len(cloud.points) for cloud in self.clouds)])
-
-    @property
-    def nbytes(self) -> int:
-        return sum(cloud.points.nbytes + cloud.weights.nbytes for cloud in self.clouds)
-
-    @cached_property
-    def means(self) -> np.ndarray:
-        return np.array([np.average(cloud.points, 0, cloud.masses) for cloud in self.clouds])
-
-    def __getitem__(self, which: slice | np.ndarray) -> "CloudRows":
-        if isinstance(which, slice):
-            return CloudRows(self.clouds[which])
-        return CloudRows([self.clouds[at] for at in which])
-
-    def sum(self, axis: int) -> np.ndarray:
-        return np.array([cloud.total for cloud in self.clouds])
-
-
-# Some samples of either kind, as an `Evaluator` takes them.
-Rows: TypeAlias = sparse.csr_array | CloudRows
-
-
-def stack_rows(parts: Sequence[Rows]) -> Rows:
-    """The rows of `parts`, one after another."""
-    if isinstance(parts[0], CloudRows):
-        return CloudRows([cloud for part in parts for cloud in part.clouds])
-    return sparse.vstack(parts, "csr")

@@ -13,7 +13,8 @@ from dsink.access import PUBLIC, Access
 from dsink.arrays import RaggedError, real_array, row_blocks, rows_per_block
 from dsink.errors import InputError, warn
 from dsink.labels import as_text, listed, numbered
-from dsink.samples.base import Block, InputStats, checked_ids, stats_of_blocks
+from dsink.samples.base import InputStats, checked_ids, stats_of_blocks
+from dsink.samples.rows import Rows
 
 NEGATIVE_ADVICE = (
     "masses cannot be negative. If that is noise about a baseline, give --negatives clip (negatives='clip') to take "
@@ -143,7 +144,7 @@ class Histograms:
             self._check(block, start)
             yield start, block
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[Rows]:
         """The normalised rows, on the job's bins. Dense and sparse forms of the same data give the same bits."""
         dropped = _Dropped()
         for start, raw in self.raw_blocks():
@@ -158,7 +159,7 @@ class Histograms:
             block.data /= np.repeat(totals, sizes)
             block.eliminate_zeros()
             dropped.empty_rows += int(np.count_nonzero(sizes == 0))
-            yield Block(block, totals)
+            yield Rows(block, totals)
         if dropped.rows or dropped.empty_rows:
             self._warn_once(dropped)
 

@@ -1,11 +1,12 @@
 """Which lower bounds a search uses, and what they need of each row.
 
+A row's *plane* has a number for each bin, and its product with another row is a lower bound on their objective.
 A *first* bound is found for every pair, by a matrix product. A *second* one is tighter and slower, and is found for
 only the pairs that the first leaves. All are in units of reg.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from dsink.costs import Matrix
 from dsink.devices import CPU, Array
 from dsink.problem.formulation import Exact, KLBounded
 from dsink.problem.sizing import ENTRIES_PER_PAIR
-from dsink.samples.clouds import Rows
+from dsink.samples.rows import Rows
 from dsink.search import backend
 from dsink.search.backend import DualBounds, SearchBackend
 from dsink.search.dual_loop import Strips, dual_bounds
@@ -32,9 +33,8 @@ from dsink.solvers.array.bounds import (
     on_used_bins,
 )
 from dsink.solvers.base import CheckCancelled, SearchHints
+from dsink.solvers.evaluator import Evaluator
 from dsink.solvers.geometry import COST_BLOCK_ENTRIES, WHOLE_BINS, KeptCost
-from dsink.solvers.stopping import ABSOLUTE_TOLERANCE
-from dsink.solvers.values import SELF_TERM_SHARE, Evaluator, PairValues
 
 MAX_GROUP_ROWS = 65_536
 MAX_GROUP_ENTRIES = 2**26  # Of a group's planes. Its rows have at most a quarter as many.
@@ -53,20 +53,18 @@ class RowGroup(NamedTuple):
 
     start: int
     rows: Rows
-    self_terms: PairValues | None
     offsets: np.ndarray  # What each row takes off its pairs' bounds. It is infinite if they must all be tried.
     dual_bounds: DualBounds | None
     low_rank: LowRankBounds | None = None
 
     @property
     def size(self) -> int:
-        return self.rows.shape[0]
+        return len(self.rows)
 
     def part(self, rows: slice) -> "RowGroup":
         """Some of the rows, counted from the group's first."""
-        self_terms = self.self_terms and self.self_terms.take(np.arange(rows.start, rows.stop))
         bounds = None if self.dual_bounds is None else self.dual_bounds[rows]
-        return RowGroup(self.start + rows.start, self.rows[rows], self_terms, self.offsets[rows], bounds)
+        return RowGroup(self.start + rows.start, self.rows.take(rows), self.offsets[rows], bounds)
 
 
 @dataclass(frozen=True)
@@ -122,45 +120,35 @@ class Bounds:
         if not self.has_few_bins:
             return None
         if self.evaluator.spec.has_dual_bound:
-            return dense_planes(rows, geometry, as_targets)
-        bounds = NearestBinBounds(rows, geometry, as_targets)
+            return dense_planes(rows.weights, geometry, as_targets)
+        bounds = NearestBinBounds(rows.weights, geometry, as_targets)
         return bounds.planes(bounds.cost_to(np.arange(geometry.cost.bins)))
 
-    def group(
-        self,
-        start: int,
-        rows: Rows,
-        as_targets: bool,
-        check_cancelled: CheckCancelled,
-        self_terms: PairValues | None = None,
-        planes: np.ndarray | None = None,
-    ) -> RowGroup:
-        """Prepare rows to be queries, or with `as_targets` to be candidates. A caller may have the last two."""
+    def group(self, start: int, rows: Rows, as_targets: bool, planes: np.ndarray | None = None) -> RowGroup:
+        """Make prepared rows into queries, or with `as_targets` into candidates. A caller may have their `planes`."""
         evaluator = self.evaluator
         spec = evaluator.spec
-        if self_terms is None and evaluator.needs_self_terms:
-            self_terms = evaluator.self_terms(rows, check_cancelled)
-        # A row with no mass, or with no self term, has pairs with no value. They must be tried, and so reported.
-        offsets = np.where(np.diff(rows.indptr) > 0, 0, np.inf)
-        if self_terms:  # A self term may be low by its tolerance.
-            error = SELF_TERM_SHARE * ABSOLUTE_TOLERANCE * spec.median
-            offsets += np.where(np.isnan(self_terms.values), np.inf, self_terms.values + error) / (2 * spec.reg)
-        group = RowGroup(start, rows, self_terms, offsets, None)
+        weights = rows.weights
+        offsets = evaluator.bound_offsets(rows)
+        group = RowGroup(start, rows, offsets, None)
         if not self.has_planes:
             return group
         if planes is None:
             planes = self.planes(rows, as_targets)
         if planes is not None:
             # The second bound reads 32-bit indices, and would otherwise make a copy of them at every call.
-            assert isinstance(rows, sparse.csr_array)
-            rows = sparse.csr_array((rows.data, *sparse.safely_cast_index_arrays(rows, np.int32)), rows.shape)
-            bounds = DenseDualBounds(rows, evaluator.geometry, as_targets, planes)
+            weights = sparse.csr_array(
+                (weights.data, *sparse.safely_cast_index_arrays(weights, np.int32)), weights.shape
+            )
+            bounds = DenseDualBounds(weights, evaluator.geometry, as_targets, planes)
             is_large = as_targets and group.size >= MIN_LOW_RANK_ROWS and spec.cost.bins > 2 * RANK
             low_rank = LowRankBounds.of(bounds, offsets) if is_large and spec.has_dual_bound else None
-            return group._replace(rows=rows, dual_bounds=bounds, low_rank=low_rank)
+            return group._replace(rows=replace(rows, weights=weights), dual_bounds=bounds, low_rank=low_rank)
         if spec.has_transport_bound:
-            return group._replace(dual_bounds=NearestBinBounds(rows, evaluator.geometry, as_targets))
-        return group._replace(dual_bounds=self.backend.dual_bounds(rows, evaluator.geometry, as_targets, self.is_dense))
+            return group._replace(dual_bounds=NearestBinBounds(weights, evaluator.geometry, as_targets))
+        return group._replace(
+            dual_bounds=self.backend.dual_bounds(weights, evaluator.geometry, as_targets, self.is_dense)
+        )
 
     def among_themselves(self, group: RowGroup) -> tuple[RowGroup, list[Callable[[], None]]]:
         """A group whose rows meet only each other, under a symmetric cost, may keep its planes on the bins in use.
@@ -171,7 +159,7 @@ class Bounds:
         bounds = group.dual_bounds
         if not isinstance(bounds, SparseDualBounds):
             return group, []
-        bins, rows = on_used_bins(group.rows)
+        bins, rows = on_used_bins(group.rows.weights)
         if not self._repays(len(bins) ** 2, group.size**2 / 2):
             return group._replace(dual_bounds=None), []
         if not 0 < group.size * len(bins) <= MAX_GROUP_ENTRIES:
@@ -217,7 +205,7 @@ class Bounds:
             bounds = candidates.low_rank.against(queries.dual_bounds, queries.offsets, columns)
         else:
             if not (self.is_dense or isinstance(candidates.dual_bounds, DenseDualBounds)):
-                entries = _count_bins(queries.rows, slice(0, queries.size)) * _count_bins(candidates.rows, columns)
+                entries = _count_bins(queries, slice(0, queries.size)) * _count_bins(candidates, columns)
                 if not self._repays(2 * entries, queries.size * (columns.stop - columns.start), entries):
                     return None
             is_whole = columns == slice(0, candidates.size)
@@ -240,34 +228,27 @@ class Bounds:
         """A bound for each of some pairs, which are sorted by query. One above its limit need not be tight."""
         evaluator = self.evaluator
         offsets = queries.offsets[query] + candidates.offsets[candidate]
+        rows = queries.rows.weights, candidates.rows.weights
         sides = queries.dual_bounds, candidates.dual_bounds
         if self.has_few_bins and evaluator.spec.has_dual_bound:
             assert isinstance(sides[0], DenseDualBounds) and isinstance(sides[1], DenseDualBounds)
             limits = np.where(np.isinf(offsets), -np.inf, limits + offsets)
             return dual_bounds(self._kernel, sides[0], sides[1], query, candidate, limits) - offsets
         if self.has_rough_solves:
-            return (
-                rough_duals(
-                    evaluator, queries.rows, candidates.rows, query, candidate, limits + offsets, check_cancelled
-                )
-                - offsets
-            )
+            return rough_duals(evaluator, *rows, query, candidate, limits + offsets, check_cancelled) - offsets
         is_slow = isinstance(evaluator.spec.formulation, Exact | KLBounded)
         if is_slow and self.has_planes and self.support**2 >= MIN_EXACT_BOUND_ENTRIES:
-            rows = queries.rows, candidates.rows
             return exact_bounds(evaluator, self._entropic, *rows, query, candidate, check_cancelled)
         return np.full(len(query), -np.inf)
 
-    def hints(
-        self, candidates: RowGroup, used: np.ndarray, query_limits: np.ndarray, candidate_limits: np.ndarray
-    ) -> SearchHints | None:
-        """What speeds up pairs whose targets are the `used` candidates, and whose rows have these limits."""
+    def hints(self, candidates: RowGroup, query_limits: np.ndarray, candidate_limits: np.ndarray) -> SearchHints | None:
+        """What speeds up the pairs of some queries with these candidates, whose rows have these limits."""
         spec = self.evaluator.spec
         if not (spec.has_dual_bound and self.evaluator.device.is_host):
             return None
         bounds = candidates.dual_bounds
         planes = bounds.planes if self.has_few_bins and isinstance(bounds, DenseDualBounds) else None
-        return SearchHints(query_limits, candidate_limits, planes, used)
+        return SearchHints(query_limits, candidate_limits, planes, np.arange(candidates.size))
 
     @cached_property
     def _kernel(self) -> Strips:
@@ -284,6 +265,7 @@ class Bounds:
         return COST_ENTRY_WORK * cost_entries <= MAX_BOUND_SHARE * solving
 
 
-def _count_bins(rows: sparse.csr_array, part: slice) -> int:
+def _count_bins(group: RowGroup, part: slice) -> int:
     """How many bins some consecutive rows fill between them."""
+    rows = group.rows.weights
     return int(np.count_nonzero(np.bincount(rows.indices[rows.indptr[part.start] : rows.indptr[part.stop]])))

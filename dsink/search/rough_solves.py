@@ -15,10 +15,10 @@ from dsink.solvers.array.bounds import BOUND_ROUNDING, MAX_BOUND
 from dsink.solvers.base import CheckCancelled
 from dsink.solvers.chain import run_chain
 from dsink.solvers.cpu.slab import SlabSolver
+from dsink.solvers.evaluator import Evaluator
 from dsink.solvers.rows import Row, renumbered
 from dsink.solvers.selection import select_solvers
 from dsink.solvers.stopping import MAX_UNDERFLOW_MASS
-from dsink.solvers.values import Evaluator
 
 LAM = 50.0
 RELATIVE_ERROR = 0.1  # Of the entropic solve, by the stopping rule, which overstates it.

@@ -5,11 +5,10 @@ from typing import Any
 import numpy as np
 
 from dsink.devices import CPU, Device
+from dsink.outcomes import PairValues, PlacedValues, SolverStats, total_stats
 from dsink.problem.flags import Flag
 from dsink.problem.neighborhood import Neighborhood, NeighborLists
-from dsink.problem.solver_stats import SolverStats, total_stats
 from dsink.search.backend import SearchBackend
-from dsink.solvers.values import PairValues
 
 MIN_DEVICE_PAIRS = 2**15  # The host selects among fewer values sooner than a GPU could answer.
 
@@ -28,8 +27,7 @@ class TopK:
         self.solvers: dict[str, SolverStats] = {}
         self._lists = NeighborLists.empty(queries, dtype)
         self._unsorted: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
-        self._failures = [np.empty((0, 3), np.int64)]
-        self._marginal_errors = [np.empty(0)]
+        self._failures: list[PlacedValues] = []
 
     @property
     def lists(self) -> NeighborLists:
@@ -37,30 +35,20 @@ class TopK:
         return self._lists
 
     @property
-    def failures(self) -> np.ndarray:
-        """The query, the candidate and the flag of each pair that had to be solved and could not be."""
-        return np.concatenate(self._failures)
-
-    @property
-    def marginal_errors(self) -> np.ndarray:
-        """The marginal error of each of the `failures`."""
-        return np.concatenate(self._marginal_errors)
+    def failures(self) -> PlacedValues:
+        """The pairs of a query and a candidate that had to be solved, and could not be."""
+        return PlacedValues.joined(self._failures)
 
     def count(self, solved: PairValues) -> None:
         """Record the work of some pairs."""
         self.pairs_solved += len(solved.values)
         self.solvers = total_stats([self.solvers, solved.solvers])
 
-    def add(self, query: np.ndarray, candidate: np.ndarray, solved: PairValues) -> None:
-        """Take in some solved pairs that were not given before, and keep those that belong."""
-        flagged = np.flatnonzero(solved.flags != np.uint8(Flag.OK))
-        self.add_failures(query[flagged], candidate[flagged], solved.flags[flagged], solved.marginal_errors[flagged])
-        self.add_values(query, candidate, solved.values)
-
-    def add_failures(self, query: np.ndarray, candidate: np.ndarray, flags: np.ndarray, errors: np.ndarray) -> None:
-        if len(query):
-            self._failures.append(np.column_stack([query, candidate, flags]))
-            self._marginal_errors.append(errors)
+    def add(self, pairs: PlacedValues) -> None:
+        """Take in some pairs of a query and a candidate that were not given before, and keep those that belong."""
+        if pairs.flags.any():
+            self._failures.append(pairs.take(pairs.flags != np.uint8(Flag.OK)))
+        self.add_values(pairs.rows, pairs.columns, pairs.values)
 
     def add_values(self, query: np.ndarray, candidate: np.ndarray, values: np.ndarray) -> None:
         """The pairs may come in any order. A NaN is left out."""
@@ -75,8 +63,7 @@ class TopK:
     def add_band(self, first_query: int, band: "TopK") -> None:
         """Take in all that was found for some consecutive queries."""
         self._unsorted.append((band.lists.rows + first_query, band.lists.indices, band.lists.distances))
-        query, candidate, flags = band.failures.T
-        self.add_failures(query + first_query, candidate, flags, band.marginal_errors)
+        self._failures.append(band.failures.moved(first_query))
         self.pairs_solved += band.pairs_solved
         self.solvers = total_stats([self.solvers, band.solvers])
 

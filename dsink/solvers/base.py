@@ -33,6 +33,12 @@ class SearchHints(NamedTuple):
     planes: np.ndarray | None  # A target's row is near the f of its pairs, on every bin.
     plane_rows: np.ndarray  # The row of `planes` for each target.
 
+    def on_rows(self, sources: np.ndarray, targets: np.ndarray) -> "SearchHints":
+        """The hints of a batch that has only these of the rows."""
+        return SearchHints(
+            self.source_limits[sources], self.target_limits[targets], self.planes, self.plane_rows[targets]
+        )
+
 
 class PairBatch(NamedTuple):
     """Pair k moves row `source[k]` of `sources` to row `target[k]` of `targets`. The pairs are sorted by source."""

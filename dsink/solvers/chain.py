@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from dsink.outcomes import SolverStats, total_stats
 from dsink.problem.flags import Flag
-from dsink.problem.solver_stats import SolverStats, total_stats
 from dsink.solvers.base import CheckCancelled, PairBatch, Solution, Solver
 from dsink.solvers.selection import Attempt
 from dsink.solvers.stopping import StoppingRule

@@ -34,7 +34,8 @@ from dsink.solvers.newton.balanced import BalancedNewton
 from dsink.solvers.newton.kl_bounded import KLBoundedNewton
 from dsink.solvers.newton.solver import NewtonSolver
 from dsink.solvers.newton.unbalanced import UnbalancedNewton
-from dsink.solvers.rectangle import Finishing, Rectangle, RectangleBatch
+from dsink.solvers.pair_sets import PairRectangle
+from dsink.solvers.rectangle import Finishing, RectangleBatch
 from dsink.solvers.rows import Row
 from dsink.solvers.stopping import StoppingRule, tolerance
 
@@ -85,7 +86,7 @@ def _check_finish(dtype: Dtype, device: Device) -> None:
     found = np.where(rng.random(shape) < 0.1, np.nan, rng.standard_normal(shape))
     n_iter = rng.integers(2**30, size=shape, dtype=np.int32)
     corner = _asymmetric_batch(1)
-    rectangle = Rectangle(corner.sources, corner.targets, slice(0, height), slice(0, width), True, is_mirrored=True)
+    rectangle = PairRectangle(slice(0, height), slice(0, width), True, is_mirrored=True)
     batch = RectangleBatch(corner, rectangle, rng.random(height), rng.random(width), Finishing(dtype, 0.0, 0.01))
     solution = finish_rectangle(device, batch, device.upload(found), device.upload(n_iter)).finish(never_cancelled)
 

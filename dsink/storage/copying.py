@@ -1,28 +1,63 @@
 """Copying a job's inputs into its store, which makes the store self-contained."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 import zarr
 from zarr.codecs import Crc32cCodec, ZstdCodec
 
+from dsink.access import PUBLIC, Access
 from dsink.errors import InputError
-from dsink.problem.pairs import ListedPairs
 from dsink.problem.problem import Problem
 from dsink.samples.annotations import Annotation
-from dsink.samples.base import Block, Collection, stats_of_blocks
+from dsink.samples.base import Collection, stats_of_blocks
+from dsink.samples.rows import Rows
 from dsink.storage.inputs import AXES
-from dsink.storage.manifest import ids_digest
+from dsink.storage.manifest import ids_digest, integers_digest
 
 CHUNK_ENTRIES = 2**17
 ANNOTATIONS_PER_CHUNK = 4096
 
 
-def write_inputs(root: zarr.Group, problem: Problem) -> None:
-    """Copy the collections, their ids, the bins and the cost into a new store."""
+class IntegerArray(NamedTuple):
+    """An array of integers from 0 that may be larger than memory. `blocks` gives its rows, some at a time."""
+
+    shape: tuple[int, ...]
+    blocks: Callable[[], Iterator[np.ndarray]]
+
+
+class ExtraInput(NamedTuple):
+    """An input that a kind of job adds, such as a list of pairs. `digest` is the `integers_digest` of its arrays."""
+
+    name: str
+    arrays: dict[str, IntegerArray]  # By their paths below `inputs`, which begin with the name.
+    digest: str
+    access: Access = PUBLIC
+
+
+class NewInputs(NamedTuple):
+    """All that a new store copies."""
+
+    problem: Problem
+    extras: Sequence[ExtraInput] = ()
+
+    @property
+    def access(self) -> Access:
+        """Who may read all the files that these came from."""
+        of_rows = [rows.access for rows in self.problem.collections]
+        return Access.shared([*of_rows, self.problem.spec.cost.access, *(extra.access for extra in self.extras)])
+
+    @property
+    def arrays(self) -> dict[str, IntegerArray]:
+        return {path: array for extra in self.extras for path, array in extra.arrays.items()}
+
+
+def write_inputs(root: zarr.Group, new: NewInputs) -> None:
+    """Copy the collections, their ids, the bins, the cost and any extra inputs into a new store."""
+    problem = new.problem
     names = [*(problem.labeled_cost.names or ())]
     bins = {"bin_shape": [*problem.labeled_cost.shape], "bin_names": ids_digest(names) if names else None}
     inputs = root.create_group("inputs", attributes=bins)
@@ -35,12 +70,8 @@ def write_inputs(root: zarr.Group, problem: Problem) -> None:
         write_axis(root, side, len(labelled), labelled.ids)
     if problem.labeled_cost.kept is not None:
         _put(inputs, "kept_bins", problem.labeled_cost.kept)
-    if problem.pairs is not None:
-        _write_pairs(inputs, problem.pairs)
-    if problem.candidates is not None:
-        candidates = inputs.create_group("candidates")
-        _put(candidates, "indptr", problem.candidates.indptr.astype(np.int64))
-        _put(candidates, "indices", problem.candidates.indices.astype(np.int64))
+    for extra in new.extras:
+        _write_extra(inputs, extra)
     cost = inputs.create_group("cost")
     for name, array in problem.spec.cost.arrays().items():
         _put(cost, name, array, compress=False)
@@ -51,13 +82,13 @@ def write_axis(root: zarr.Group, side: str, length: int, ids: Sequence[str] | No
     _put(root, AXES[side], np.arange(length) if ids is None else np.array(ids, "T"), dimension_names=[AXES[side]])
 
 
-def input_chunk_count(problem: Problem) -> int:
+def input_chunk_count(new: NewInputs) -> int:
     """About how many chunks `write_inputs` writes."""
-    lengths = [*problem.shape, len(problem.pairs or ())]  # Of the ids, and of any list of pairs.
-    for rows in (problem.x, problem.y):
-        if rows is not None:
-            places = rows.stats.entries * max(math.prod(rows.place_shape) // 8, 1)
-            lengths += [len(rows), len(rows), rows.stats.entries, places]
+    problem = new.problem
+    lengths = [*problem.shape, *(array.shape[0] for array in new.arrays.values())]
+    for rows in problem.collections:
+        places = rows.stats.entries * max(math.prod(rows.place_shape) // 8, 1)
+        lengths += [len(rows), len(rows), rows.stats.entries, places]
     lengths += [array.size // 8 + 1 for array in problem.spec.cost.arrays().values()]
     return sum(math.ceil(length / CHUNK_ENTRIES) for length in lengths)
 
@@ -79,20 +110,20 @@ def _put(group: zarr.Group, name: str, values: np.ndarray, **options: Any) -> No
     create_array(group, name, values.shape, dtype, **options)[...] = values
 
 
-def _write_pairs(group: zarr.Group, pairs: ListedPairs) -> None:
-    chunks = min(len(pairs), CHUNK_ENTRIES), 2
-    array = create_array(group, "pairs", (len(pairs), 2), "int64", chunks=chunks, fill_value=-1)
-
+def _write_extra(group: zarr.Group, extra: ExtraInput) -> None:
     def write_blocks() -> Iterator[np.ndarray]:
         """Write each block and pass it on, so that what was written can be hashed."""
-        start = 0
-        for block in pairs.blocks():
-            array[start : start + len(block)] = block[: max(len(pairs) - start, 0)]
-            start += len(block)
-            yield block
+        for path, (shape, blocks) in extra.arrays.items():
+            chunks = min(shape[0], CHUNK_ENTRIES), *shape[1:]
+            array = create_array(group, path, shape, "int64", chunks=chunks, fill_value=-1)
+            start = 0
+            for block in blocks():
+                array[start : start + len(block)] = block[: max(shape[0] - start, 0)]
+                start += len(block)
+                yield block
 
-    if ListedPairs(write_blocks).digest != pairs.digest:
-        raise InputError("the list of pairs changed while it was being read; run again once it is stable")
+    if integers_digest(write_blocks()) != extra.digest:
+        raise InputError(f"the {extra.name} changed while they were being read; run again once they are stable")
 
 
 def _write_rows(group: zarr.Group, rows: Collection) -> None:
@@ -125,7 +156,7 @@ def append_rows(group: Any, before: int, rows: Collection) -> None:
         if array.shape[0] != length:
             array.resize((length, *array.shape[1:]))
 
-    def write_blocks() -> Iterator[Block]:
+    def write_blocks() -> Iterator[Rows]:
         """Write each block and pass it on, so that what was written can be hashed."""
         for block in rows.blocks():
             start = int(row_ends[-1][-1])

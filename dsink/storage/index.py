@@ -18,16 +18,17 @@ from dsink.problem.labeled_cost import COST, LabeledCost
 from dsink.problem.problem import Problem
 from dsink.problem.settings import Negatives, UnknownBins
 from dsink.problem.spec import DistanceSpec
-from dsink.samples.loaded import LoadedRows, joined_blocks
+from dsink.samples.loaded import LoadedRows
+from dsink.samples.rows import Rows
 from dsink.storage.claiming import holding, require_same_job
-from dsink.storage.copying import CHUNK_ENTRIES, create_array
+from dsink.storage.copying import CHUNK_ENTRIES, NewInputs, create_array
 from dsink.storage.extension import append_inputs, grown
 from dsink.storage.files import Files
 from dsink.storage.inputs import Inputs
-from dsink.storage.manifest import Manifest
+from dsink.storage.manifest import INDEX, Manifest
 from dsink.storage.space import collection_bytes, input_bytes, require_room
-from dsink.storage.store import INDEX, Store, create, writing
-from dsink.tiling import MAX_TILE, Tiling
+from dsink.storage.store import Store, TilesByKind, writing
+from dsink.tiling import MAX_TILE
 
 OWNER = "the index"
 
@@ -51,31 +52,30 @@ class _Attributes(msgspec.Struct):
     negatives: Negatives
     unknown_bins: UnknownBins
     named_by_cost: bool
-    needs_names: bool = False  # This is no longer used, but dsink 0.2.0 opens no index without it.
 
 
-def write_index(files: Files, contents: IndexContents, prepare: Callable[[], Prepared], overwrite: bool) -> Manifest:
+def write_index(
+    files: Files, kinds: TilesByKind, contents: IndexContents, prepare: Callable[[], Prepared], overwrite: bool
+) -> Store:
     """Make a store for the index, unless it is there already. `prepare` is called once the store is held."""
-    rows = contents.rows
-    tiling = Tiling((len(rows), len(rows)), MAX_TILE, mirrored=False)
-    problem = Problem(rows, None, contents.spec, tiling, contents.labeled_cost)
-    wanted = Manifest.of(problem, contents.max_iter).replace(kind="index")
-    with holding(files, wanted, input_bytes(problem), overwrite, problem.access) as (existing, _):
+    new = NewInputs(Problem(contents.rows, None, contents.spec, contents.labeled_cost))
+    wanted = Store(files, Manifest.of(new.problem, INDEX, contents.max_iter, {}, tile=MAX_TILE), kinds)
+    with holding(wanted, input_bytes(new), overwrite, new.access) as (existing, _):
         if existing:
-            require_same_job(files, existing, wanted)
-            if _holds(files, existing, contents):
+            require_same_job(existing, wanted)
+            if _holds(existing, contents):
                 return existing
         prepared = prepare()
-        needed = input_bytes(problem) + sum(array.nbytes for array in prepared.values())
-        require_room(files, wanted, needed, replacing=True)
-        manifest = wanted.replace(hashes=wanted.hashes | _hashes(prepared))
+        needed = input_bytes(new) + sum(array.nbytes for array in prepared.values())
+        require_room(files, wanted.subject, needed, replacing=True)
+        manifest = wanted.manifest.replace(hashes=wanted.manifest.hashes | _hashes(prepared))
 
         def write_prepared(root: Any) -> None:
             group = root.create_group(INDEX, attributes=msgspec.structs.asdict(_attributes(contents)))
             for name, array in prepared.items():
                 _write_prepared(group, name, array)
 
-        return create(files, problem, manifest, write_prepared).manifest
+        return wanted.with_manifest(manifest).create(new, write_prepared)
 
 
 def _write_prepared(group: Any, name: str, array: np.ndarray) -> None:
@@ -83,16 +83,18 @@ def _write_prepared(group: Any, name: str, array: np.ndarray) -> None:
     create_array(group, name, array.shape, array.dtype, chunks=chunks)[...] = array
 
 
-def append_to_index(files: Files, old: Manifest, rows: LoadedRows, prepared: Prepared, is_sound: bool) -> Manifest:
+def append_to_index(store: Store, rows: LoadedRows, prepared: Prepared, is_sound: bool) -> Store:
     """Put `rows` after the others. `prepared` covers the old rows and the new. Needs the lease.
 
     `is_sound` says that what the store has prepared was not found damaged.
     """
+    files = store.files
+    old = store.manifest
     stored = {name: array for name, array in prepared.items() if _key(name) in old.hashes}
     # What another process prepared may differ in its last bits, or be damaged. It is then replaced whole.
     is_same = _hashes({name: array[: old.shape[0]] for name, array in stored.items()}).items() <= old.hashes.items()
     start = old.shape[0] if is_same and is_sound else 0
-    require_room(files, old, collection_bytes(rows) + sum(array[start:].nbytes for array in stored.values()))
+    require_room(files, store.subject, collection_bytes(rows) + sum(array[start:].nbytes for array in stored.values()))
     with writing(files, in_place=True) as root:
         for name, array in stored.items():
             if start:
@@ -102,17 +104,19 @@ def append_to_index(files: Files, old: Manifest, rows: LoadedRows, prepared: Pre
                 files.delete_folder(_key(name))
                 _write_prepared(root[INDEX], name, array)
     hashes = {key: digest for key, digest in old.hashes.items() if not key.startswith(_key(""))} | _hashes(stored)
-    return append_inputs(Store(files, old.replace(hashes=hashes)), rows, grown(old, rows)).manifest
+    return append_inputs(store.with_manifest(old.replace(hashes=hashes)), rows, grown(old, rows))
 
 
-def read_index(files: Files, manifest: Manifest) -> tuple[IndexContents, Prepared | None]:
+def read_index(store: Store) -> tuple[IndexContents, Prepared | None]:
     """Everything in the store, checked against the manifest's hashes. What is prepared is None if it is damaged."""
-    if manifest.kind != "index":
+    files = store.files
+    manifest = store.manifest
+    if not store.is_index:
         raise InputError(f"{files.url} holds a job, and no index; open it with dsink.open")
     inputs = Inputs(files, manifest)
     labeled_cost = inputs.labeled_cost()
     ids = inputs.ids("x").tolist() if inputs.has_ids("x") else None
-    rows = LoadedRows(joined_blocks([*inputs.blocks("x")]), OWNER, ids, inputs.annotations("x"), files.access())
+    rows = LoadedRows(Rows.joined([*inputs.blocks("x")]), OWNER, ids, inputs.annotations("x"), files.access())
     with inputs.checking("the rows"):
         if rows.stats.digest != manifest.hashes["x"]:
             raise ValueError("its hash differs")
@@ -135,10 +139,10 @@ def _read_prepared(inputs: Inputs) -> Prepared | None:
     return None
 
 
-def _holds(files: Files, manifest: Manifest, contents: IndexContents) -> bool:
+def _holds(store: Store, contents: IndexContents) -> bool:
     """Whether a store with the same rows, cost and settings is sound, and agrees with `contents` in all else."""
     try:
-        stored, prepared = read_index(files, manifest)
+        stored, prepared = read_index(store)
     except DamagedStoreError:
         return False
     there, here = ((_attributes(each), each.max_iter, each.rows.annotations) for each in (stored, contents))

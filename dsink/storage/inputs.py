@@ -1,7 +1,7 @@
 """Reading and checking a store's copy of its job's inputs."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
@@ -11,20 +11,19 @@ import numpy as np
 import zarr
 from scipy import sparse
 
-from dsink.arrays import BLOCK_ENTRIES
+from dsink.arrays import BLOCK_ENTRIES, row_blocks, rows_per_block
 from dsink.costs import restore_cost
 from dsink.costs.pooled import PooledPoints
 from dsink.errors import DamagedStoreError
 from dsink.labels import shortened
-from dsink.problem.candidates import candidates_digest
 from dsink.problem.labeled_cost import LabeledCost
 from dsink.problem.labeled_metric import LabeledMetric
-from dsink.problem.pairs import BLOCK_PAIRS, ListedPairs
 from dsink.problem.spec import DistanceSpec
 from dsink.samples.annotations import Annotation
-from dsink.samples.base import Block, stats_of_blocks
+from dsink.samples.base import stats_of_blocks
+from dsink.samples.rows import Rows
 from dsink.storage.files import Files
-from dsink.storage.manifest import Manifest, ids_digest
+from dsink.storage.manifest import INDEX, Manifest, ids_digest, integers_digest
 from dsink.storage.zarr_store import ZarrStore
 
 AXES = {"x": "row", "y": "column"}
@@ -32,12 +31,17 @@ COST_ARRAYS = {"matrix": ["values"], "grid": [], "points": ["coordinates"], "clo
 
 
 class Inputs:
-    """Reads what `write_inputs` wrote. Zarr reads a missing chunk as zeros, so all of it is checked."""
+    """The `JobInputs` that `write_inputs` wrote. Zarr reads a missing chunk as zeros, so all of it is checked."""
 
-    def __init__(self, files: Files, manifest: Manifest) -> None:
+    def __init__(self, files: Files, manifest: Manifest, extras: Mapping[str, Sequence[str]] = {}) -> None:
+        """`extras` has the paths of the arrays behind each hash that the job's kind may add."""
         self.files = files
         self.manifest = manifest
+        self.extras = {name: paths for name, paths in extras.items() if name in manifest.hashes}
+        self.shape = manifest.shape
+        self.against_itself = manifest.against_itself
         self._nodes: dict[str, Any] = {}
+        self._checked: set[str] = set()
 
     @cached_property
     def _root(self) -> Any:
@@ -63,7 +67,7 @@ class Inputs:
 
     @property
     def _how_to_restore(self) -> str:
-        if self.manifest.kind == "index":
+        if self.manifest.kind == INDEX:
             return "build the index again, with --overwrite (overwrite=True)"
         extensions = " and then each `dsink extend` in its order" if self.manifest.extensions else ""
         return f"repeat the original run{extensions}, which restores it and keeps the finished tiles"
@@ -75,8 +79,7 @@ class Inputs:
     def _row_count(self, side: str) -> int:
         return self.manifest.shape[0 if side == "x" else 1]
 
-    def rows(self, side: str, which: slice) -> Block:
-        """Consecutive rows of `x` or `y`."""
+    def rows(self, side: str, which: slice) -> Rows:
         group = f"inputs/{self._side(side)}"
         with self.checking(self._side(side)):
             indptr = self.node(f"{group}/indptr")[which.start : which.stop + 1]
@@ -85,20 +88,26 @@ class Inputs:
             weights = self.node(f"{group}/weights")[entries]
             totals = self.node(f"{group}/totals")[which]
             if self.manifest.holds_clouds:
-                block = Block.of_clouds(self.node(f"{group}/points")[entries], weights, ends, totals)
+                points = self.node(f"{group}/points")[entries]
+                if not np.isfinite(points).all():
+                    raise ValueError("a chunk is missing")
+                block = Rows.of_clouds(points, weights, ends, totals)
             else:
                 indices = self.node(f"{group}/indices")[entries]
-                block = Block(sparse.csr_array((weights, indices, ends), (len(ends) - 1, self.manifest.bins)), totals)
+                block = Rows(sparse.csr_array((weights, indices, ends), (len(ends) - 1, self.manifest.bins)), totals)
             _require_whole(block, self.manifest.has_empty_rows)
         return block
 
-    def pairs(self, which: slice) -> np.ndarray:
-        """Consecutive pairs of the job's list, each as its positions in x and in y."""
-        with self.checking("the list of pairs"):
-            pairs = self.node("inputs/pairs")[which]
-            if len(pairs) != which.stop - which.start or ((pairs < 0) | (pairs >= self.manifest.shape)).any():
+    def integers(self, path: str, which: slice) -> np.ndarray:
+        name = path.partition("/")[0]
+        with self.checking(f"the {name}"):
+            array = self.node(f"inputs/{path}")
+            if array.fill_value >= 0 and name not in self._checked:  # In format 2, a lost chunk may read as zeros.
+                self._check_extra(name)
+            found = array[which]
+            if len(found) != which.stop - which.start or (found < 0).any():
                 raise ValueError("a chunk is missing")
-        return pairs
+        return found
 
     def sizes(self, side: str) -> np.ndarray:
         """The number of filled bins, or of points, in each row of `x` or `y`."""
@@ -115,15 +124,6 @@ class Inputs:
         with self.checking("the samples' columns"):
             texts = self.node(f"inputs/{self._side(side)}/annotations")[: self._row_count(side)]
             return [msgspec.json.decode(text, type=Annotation) for text in texts.tolist()]
-
-    @cached_property
-    def candidates(self) -> sparse.csr_array:
-        """A mask of the only pairs that the search ranks."""
-        with self.checking("the candidates"):
-            indices, indptr = (self.node(f"inputs/candidates/{name}")[...] for name in ("indices", "indptr"))
-            candidates = sparse.csr_array((np.ones(len(indices), bool), indices, indptr), self.manifest.shape)
-            _require_hash(candidates_digest(candidates), self.manifest.hashes["candidates"])
-        return candidates
 
     def spec(self) -> DistanceSpec:
         """The job's cost and settings."""
@@ -175,12 +175,11 @@ class Inputs:
         return np.array(labels, object)
 
     def entries_per_row(self, side: str) -> float:
-        """The mean number of a row's filled bins, or of a cloud's coordinates."""
         places = "points" if self.manifest.holds_clouds else "indices"
         with self.checking(self._side(side)):
             return max(int(self.node(f"inputs/{self._side(side)}/{places}").size) / self._row_count(side), 1)
 
-    def blocks(self, side: str, count: int | None = None) -> Iterator[Block]:
+    def blocks(self, side: str, count: int | None = None) -> Iterator[Rows]:
         """Every row of `x` or `y`, or the first `count`."""
         count = count or self._row_count(side)
         step = max(1, int(BLOCK_ENTRIES / self.entries_per_row(side)))
@@ -193,15 +192,17 @@ class Inputs:
     def check(self) -> None:
         """Read everything, and compare it with the manifest's hashes."""
         self.labeled_cost()
-        if self.manifest.has_candidates:
-            _ = Inputs(self.files, self.manifest).candidates
         for side in AXES:
             self._check_rows(side)
-        if count := self.manifest.pairs:
-            runs = (slice(start, min(start + BLOCK_PAIRS, count)) for start in range(0, count, BLOCK_PAIRS))
-            digest = ListedPairs(lambda: map(self.pairs, runs)).digest
-            with self.checking("the list of pairs"):
-                _require_hash(digest, self.manifest.hashes["pairs"])
+        for name in self.extras:
+            self._check_extra(name)
+
+    def _check_extra(self, name: str) -> None:
+        with self.checking(f"the {name}"):
+            arrays = [self.node(f"inputs/{path}") for path in self.extras[name]]
+            blocks = (block for array in arrays for _, block in row_blocks(array, rows_per_block(array) // 2))
+            _require_hash(integers_digest(blocks), self.manifest.hashes[name])
+        self._checked.add(name)
 
     def _check_rows(self, side: str) -> None:
         self.ids(side)
@@ -240,12 +241,11 @@ class Inputs:
         return False
 
 
-def _require_whole(block: Block, may_be_empty: bool) -> None:
+def _require_whole(block: Rows, may_be_empty: bool) -> None:
     weights = block.weights
     weights.check_format()
-    has_places = weights.has_canonical_format and (block.points is None or np.isfinite(block.points).all())
     has_totals = (may_be_empty or block.totals.all()) and np.allclose(weights.sum(axis=1), block.totals > 0)
-    if not (has_places and has_totals and weights.data.all()):
+    if not (weights.has_canonical_format and has_totals and weights.data.all()):
         raise ValueError("a chunk is missing")
 
 

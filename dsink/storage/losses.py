@@ -31,7 +31,7 @@ class Losses(NamedTuple):
         """`done` and `stats` are those of the records."""
         lost = done & ~tiles.with_all_files(stats)
         metadata = lost_metadata(tiles, is_finished=done.sum() == tiles.tiling.tile_count)
-        inputs = Inputs(tiles.files, tiles.manifest)
+        inputs = Inputs(tiles.files, tiles.manifest, tiles.extra_inputs)
         try:
             if _may_lack_files(inputs):
                 inputs.check()
@@ -53,7 +53,7 @@ class Losses(NamedTuple):
 
 def lost_metadata(tiles: Tiles, is_finished: bool) -> list[str]:
     """What only other readers of the store would miss: arrays' metadata, and the positions that stand in for ids."""
-    axes = Inputs(tiles.files, tiles.manifest).sides_with_damaged_positions()
+    axes = Inputs(tiles.files, tiles.manifest, tiles.extra_inputs).sides_with_damaged_positions()
     return [*damaged_metadata(tiles, is_finished), *(AXES[side] for side in axes)]
 
 
@@ -73,10 +73,8 @@ def _nodes_of(inputs: Inputs) -> list[str]:
     places = ["points", "annotations"] if manifest.holds_clouds else ["indices"]
     for side in "x" if manifest.against_itself else "xy":
         nodes += [f"inputs/{side}", *(f"inputs/{side}/{name}" for name in ("indptr", "weights", "totals", *places))]
-    if manifest.pairs:
-        nodes.append("inputs/pairs")
-    if manifest.has_candidates:
-        nodes += ["inputs/candidates", "inputs/candidates/indptr", "inputs/candidates/indices"]
+    paths = [f"inputs/{path}" for paths in inputs.extras.values() for path in paths]
+    nodes += [*paths, *{path.rpartition("/")[0] for path in paths} - {"inputs"}]
     bins = read_metadata(inputs.files, "inputs").get("attributes", {})
     if bins.get("bin_names"):
         nodes.append("inputs/bin_names")

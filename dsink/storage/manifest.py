@@ -8,34 +8,33 @@ import hashlib
 import json
 import math
 import uuid
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from dataclasses import asdict, fields
-from typing import Any, Literal, assert_never, get_args
+from typing import Any, get_args
 
 import msgspec
+import numpy as np
 
 from dsink.errors import DamagedStoreError, InputError
-from dsink.problem.candidates import candidates_digest
-from dsink.problem.neighborhood import Neighborhood
 from dsink.problem.problem import Problem
 from dsink.problem.settings import Dtype, Settings, Value
 from dsink.samples.base import Collection
 from dsink.storage.files import Files
-from dsink.tiling import Tiling
 from dsink.version import __version__
 
-FORMAT = 2  # Every manifest is written with this, the newest.
+FORMAT = 3  # Every manifest is written with this, the newest.
 ROOT = "zarr.json"
 CONSOLIDATED = "consolidated_metadata"
 
-Kind = Literal["matrix", "neighbors", "pairs", "index"]
+INDEX = "index"  # What stands for the kind in the manifest of an index, which is no job.
 
 
 class Manifest(msgspec.Struct, frozen=True):
     """The description of a job. The fields are keys on disk, and docs/reference/store.md explains them."""
 
     format: int
-    kind: Kind
+    kind: str
     job_id: str
     version: str
     shape: tuple[int, int]
@@ -45,86 +44,57 @@ class Manifest(msgspec.Struct, frozen=True):
     settings: Settings
     median: float
     cost: dict[str, Any]
-    hashes: dict[str, str]  # Of x and the cost, and of y and the ids where there are any.
+    hashes: dict[str, str]  # Of x and the cost, and of y, the ids and the kind's own inputs where there are any.
     max_iter: int
-    k: int | None = None  # Of a neighbour search, whose `shape` is that of the matrix searched.
+    # A store of format 1 lacks some of these.
     extensions: list[str] = []  # A hash of each extension's rows, so that none is added twice.
-    tile_given: bool = False  # Whether the user chose the tile. dsink 0.1.0 did not record this.
+    tile_given: bool = False  # Whether the user chose the tile.
     staged: bool = False  # Whether the tiles are in the staging folder, where an extension has joined them.
-    pair_seconds: float | None = None  # Roughly one core's time for a pair. dsink 0.1.0 did not record it.
+    pair_seconds: float | None = None  # Roughly one core's time for a pair.
     has_empty_rows: bool = False
-    pairs: int | None = None  # The length of a list of pairs.
-    radius: float | None = None  # Of a neighbour search.
-    halves: bool = False  # Whether a search takes each band in two halves, to solve no pair twice.
+    options: dict[str, Any] = {}  # The keys that only the kind knows. On disk they stand beside the others.
 
     @classmethod
-    def of(cls, problem: Problem, max_iter: int, tile_given: bool = False) -> "Manifest":
-        """The manifest of a new job, with an id of its own."""
+    def of(
+        cls,
+        problem: Problem,
+        kind: str,
+        max_iter: int,
+        extra_hashes: dict[str, str],
+        mirrored: bool = False,
+        **fields: Any,
+    ) -> "Manifest":
+        """The manifest of a new store, with an id of its own."""
         spec = problem.spec
-        tiling = problem.tiling
-        hashes = {"cost": spec.cost.digest(), **_hashes("x", problem.x), **_hashes("y", problem.y)}
-        if problem.candidates is not None:
-            hashes["candidates"] = candidates_digest(problem.candidates)
-        k, radius = problem.wanted or (None, None)
-        manifest = cls(
+        hashes = {"cost": problem.labeled_cost.digest, **_hashes("x", problem.x), **_hashes("y", problem.y)}
+        return cls(
             format=FORMAT,
-            kind="matrix" if problem.wanted is None else "neighbors",
+            kind=kind,
             job_id=uuid.uuid4().hex,
             version=__version__,
             shape=problem.shape,
-            tile=tiling.size,
-            mirrored=tiling.mirrored,
+            mirrored=mirrored,
             bins=problem.bins,
             settings=spec.settings,
             median=spec.median,
             cost=spec.cost.description(),
-            hashes=hashes,
+            hashes=hashes | extra_hashes,
             max_iter=max_iter,
-            k=k,
-            radius=radius,
-            halves=tiling.halves,
-            tile_given=tile_given,
             pair_seconds=problem.pair_seconds,
-            has_empty_rows=any(rows.stats.has_empty_rows for rows in (problem.x, problem.y) if rows is not None),
+            has_empty_rows=any(rows.stats.has_empty_rows for rows in problem.collections),
+            **fields,
         )
-        if problem.pairs is None:
-            return manifest
-        return manifest.replace(kind="pairs", pairs=len(problem.pairs), hashes=hashes | {"pairs": problem.pairs.digest})
 
     def replace(self, **changes: Any) -> "Manifest":
         """A copy with these changes, in the newest format, since an earlier one may not be able to describe them."""
         return msgspec.structs.replace(self, **changes, format=FORMAT)
 
-    @property
-    def tiling(self) -> Tiling:
-        match self.kind:
-            case "matrix" | "index":
-                return Tiling(self.shape, self.tile, self.mirrored)
-            case "neighbors":
-                return Tiling(self.shape, self.tile, self.mirrored, whole_rows=True, halves=self.halves)
-            case "pairs":
-                assert self.pairs is not None
-                return Tiling((self.pairs, 1), self.tile, mirrored=False)
-            case unknown:
-                assert_never(unknown)
-
-    @property
-    def neighborhood(self) -> Neighborhood:
-        return Neighborhood(self.k, self.radius)
-
-    @property
-    def has_candidates(self) -> bool:
-        """Whether a search ranks only given pairs, and so is approximate."""
-        return "candidates" in self.hashes
-
-    @property
-    def subject(self) -> str:
-        """What the store holds, for a message."""
-        if self.kind == "index":
-            return f"the index of {self.shape[0]:,} rows"
-        if self.kind == "pairs":
-            return f"the list of {self.pairs:,} pairs"
-        return f"the {self.shape[0]:,} x {self.shape[1]:,} matrix"
+    def option(self, name: str, expected: Any) -> Any:
+        """One of the kind's options, which must be of the `expected` type. One that is missing is None."""
+        try:
+            return msgspec.convert(self.options.get(name), expected)
+        except msgspec.ValidationError as error:
+            raise DamagedStoreError(f"the attribute {name} of the store is damaged: {error}") from None
 
     @property
     def holds_clouds(self) -> bool:
@@ -138,15 +108,9 @@ class Manifest(msgspec.Struct, frozen=True):
         """Each way in which the job `wanted` differs from this one, in words for an error message."""
         if self.kind != wanted.kind:
             return [f"its kind ({self.kind} there, {wanted.kind} here)"]
-        names = {
-            "x": "the input",
-            "y": "the second input",
-            "pairs": "the list of pairs",
-            "x_ids": "the ids",
-            "y_ids": "the second input's ids",
-            "candidates": "the candidates",
-        }
-        found = [name for key, name in names.items() if self.hashes.get(key) != wanted.hashes.get(key)]
+        names = {"x": "the input", "y": "the second input", "x_ids": "the ids", "y_ids": "the second input's ids"}
+        keys = [key for key in wanted.hashes | self.hashes if key != "cost" and not key.startswith(f"{INDEX}/")]
+        found = [names.get(key, f"the {key}") for key in keys if self.hashes.get(key) != wanted.hashes.get(key)]
         if self.shape != wanted.shape and not found:
             found.append("the number of rows")
         if self.cost != wanted.cost:
@@ -154,8 +118,8 @@ class Manifest(msgspec.Struct, frozen=True):
         elif self.hashes["cost"] != wanted.hashes["cost"] and (self.extensions or not self.cost.get("features")):
             # A cost that Features measures is not compared, since its last bits vary from machine to machine.
             found.append("the cost's numbers")
-        there = asdict(self.settings) | {"tile": self.tile, "k": self.k, "radius": self.radius}
-        here = asdict(wanted.settings) | {"tile": wanted.tile, "k": wanted.k, "radius": wanted.radius}
+        there = asdict(self.settings) | {"tile": self.tile} | {name: self.options.get(name) for name in wanted.options}
+        here = asdict(wanted.settings) | {"tile": wanted.tile} | wanted.options
         skipped = {"reg" if there["lam"] and here["lam"] else "lam"}  # Each follows from the other and the median.
         if not wanted.tile_given or (self.extensions and not self.tile_given):  # An extension may change the tile.
             skipped.add("tile")
@@ -178,6 +142,13 @@ def ids_digest(ids: list[str]) -> str:
     return hashlib.sha256(msgspec.json.encode(ids)).hexdigest()
 
 
+def integers_digest(blocks: Iterable[np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for block in blocks:
+        digest.update(np.ascontiguousarray(block, "<i8").data)
+    return digest.hexdigest()
+
+
 def _hashes(side: str, rows: Collection | None) -> dict[str, str]:
     if rows is None:
         return {}
@@ -187,8 +158,11 @@ def _hashes(side: str, rows: Collection | None) -> dict[str, str]:
     return hashes
 
 
-def read_manifest(files: Files) -> Manifest | None:
-    """The store's manifest, or None if its creation has not finished. Refuses a store that a later dsink made."""
+def read_manifest(files: Files, kinds: Container[str] | None = None) -> Manifest | None:
+    """The store's manifest, or None if its creation has not finished.
+
+    It refuses a store that a later dsink made, such as one of none of the known `kinds`.
+    """
     stored = _read_root(files)["attributes"]["dsink"]
     if stored["format"] > FORMAT:
         raise InputError(
@@ -197,19 +171,20 @@ def read_manifest(files: Files) -> Manifest | None:
         )
     if stored.keys() == {"format"}:
         return None
-    unknown = _unknown_feature(stored)
+    unknown = _unknown_feature(stored, kinds)
     if unknown:
         raise InputError(f"{files.url} has {unknown}, which dsink {__version__} does not know; upgrade dsink")
     try:
-        return msgspec.convert(stored, Manifest)
+        options = {key: stored[key] for key in stored.keys() - {*Manifest.__struct_fields__}}
+        return msgspec.convert(stored | {"options": options}, Manifest)
     except msgspec.ValidationError as error:
         raise DamagedStoreError(f"the attributes of {files.url} are damaged: {error}") from None
 
 
-def _unknown_feature(stored: dict[str, Any]) -> str | None:
+def _unknown_feature(stored: dict[str, Any], kinds: Container[str] | None) -> str | None:
     """A kind or a setting that this dsink lacks. Ignoring one would mix two sorts of value in one store."""
     kind = stored.get("kind")
-    if isinstance(kind, str) and kind not in get_args(Kind):
+    if kinds is not None and isinstance(kind, str) and kind != INDEX and kind not in kinds:
         return f"the kind {kind!r}"
     settings = stored.get("settings")
     if not isinstance(settings, dict):
@@ -232,7 +207,9 @@ def unfinished_root() -> bytes:
 def write_manifest(files: Files, manifest: Manifest) -> None:
     """Publish `manifest`, keeping every key of the root that it does not have. Needs the lease."""
     root = _read_root(files)
-    root["attributes"]["dsink"] |= json.loads(msgspec.json.encode(manifest))
+    keys = json.loads(msgspec.json.encode(manifest))
+    del keys["options"]
+    root["attributes"]["dsink"] |= keys | manifest.options
     files.write(ROOT, _encode_root(root))
 
 

@@ -5,10 +5,10 @@ from typing import Any
 from dsink.errors import warn
 from dsink.storage.copying import write_axis
 from dsink.storage.inputs import AXES
-from dsink.storage.joining import move_into_place
 from dsink.storage.losses import Losses
+from dsink.storage.manifest import drop_consolidated_metadata
 from dsink.storage.metadata import fit_metadata, read_metadata
-from dsink.storage.records import STAGING
+from dsink.storage.records import MARGINAL_ERRORS, RECORDS, STAGING
 from dsink.storage.store import Store, writing
 from dsink.tiling import tiles_in
 
@@ -19,7 +19,7 @@ def mend(store: Store) -> Store:
     It raises if files of the inputs are lost, since only the user has those.
     """
     if store.manifest.staged:
-        store = move_into_place(store)
+        store = _move_into_place(store)
     store.files.delete_folder(STAGING)
     progress = store.tile_progress()
     losses = Losses.of(store.tiles, progress.done, progress.stats)
@@ -30,7 +30,23 @@ def mend(store: Store) -> Store:
     if losses.tiles.any():
         warn(f"{losses.tiles.sum():,} finished tiles of {store.files.url} have lost files, and are solved again")
         store.tiles.revoke(*tiles_in(losses.tiles))
-    return Store(store.files, store.manifest)
+    return store.with_manifest(store.manifest)
+
+
+def _move_into_place(store: Store) -> Store:
+    """Replace the old tiles with the staged ones. After a kill this can be begun again. Needs the lease."""
+    files = store.files
+    drop_consolidated_metadata(files)
+    files.delete_folder(RECORDS)
+    files.delete_folder(MARGINAL_ERRORS)
+    for name in store.tiles.layouts:
+        # The old chunks go first, so that plain Zarr reads the fill value meanwhile, and never a misplaced one.
+        files.delete_folder(f"{name}/c")
+    fit_metadata(store.tiles)
+    with files.batch() as batch:
+        for tile in tiles_in(store.tiles.listed()):
+            store.tiles.copy_files(tile, batch)
+    return store.published(store.manifest.replace(staged=False))
 
 
 def _fit_axes(store: Store) -> None:

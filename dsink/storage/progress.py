@@ -12,8 +12,8 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
+from dsink.outcomes import SolverStats, total_stats
 from dsink.problem.flags import Flag
-from dsink.problem.solver_stats import SolverStats, total_stats
 from dsink.storage.lease import live_holder
 from dsink.storage.losses import Losses
 from dsink.storage.records import Record, TileStats
@@ -118,7 +118,7 @@ class Activity(msgspec.Struct):
 
 
 class SavedProgress(msgspec.Struct):
-    """`TileProgress` on disk. The fields are keys there; dsink 0.1.0 requires those with no default."""
+    """`TileProgress` on disk. The fields are keys there."""
 
     job_id: str
     shape: tuple[int, int]
@@ -161,10 +161,10 @@ class TileProgress:
         if summary.job_id != tiles.manifest.job_id:
             return progress
         progress.elapsed_seconds = summary.elapsed_seconds
-        # After an extension, the summary's grid is the wrong one.
+        # After an extension, the summary's grid is the wrong one. The records then say all.
         if summary.shape == tiles.manifest.shape and summary.tile in (None, tiles.manifest.tile):
             bits = np.unpackbits(np.frombuffer(summary.done, np.uint8), count=progress.done.size)
-            progress.done = bits.reshape(progress.done.shape, order=progress._bit_order).astype(bool, order="C")
+            progress.done = bits.reshape(progress.done.shape).astype(bool)
             progress.stats = dict(summary.stats)
             progress.activity = summary.activity
             progress._retryable = dict(summary.retryable)
@@ -182,9 +182,8 @@ class TileProgress:
         return self
 
     @property
-    def _bit_order(self) -> Literal["C", "F"]:
-        """The first halves of a search come last in the summary, where dsink 0.1.0 does not read."""
-        return "F" if self.tiling.halves else "C"
+    def is_finished(self) -> bool:
+        return bool(self.done.sum() == self.tiling.tile_count)
 
     def _is_retryable(self, tile: Tile) -> bool:
         return tile in self.stats and self.stats[tile].max_iter > 0
@@ -221,7 +220,7 @@ class TileProgress:
         summary = SavedProgress(
             job_id=self.tiles.manifest.job_id,
             shape=self.tiles.manifest.shape,
-            done=np.packbits(self.done.ravel(self._bit_order)).tobytes(),
+            done=np.packbits(self.done.ravel()).tobytes(),
             stats=[*self.stats.items()],
             activity=self.activity,
             elapsed_seconds=self.elapsed_seconds,
@@ -256,14 +255,12 @@ class TileProgress:
         errors = [error for stats in self.stats.values() for error in stats.marginal_error_range or ()]
         solvers = total_stats([self._final, *self._retryable.values()])
         manifest = self.tiles.manifest
-        options: dict[str, Any] = {
+        options = {
             "cost": dict(manifest.cost),
-            "k": manifest.k,
+            **self.tiles.options,
             "tile": manifest.tile,
             "max_iter": manifest.max_iter,
         }
-        if manifest.radius is not None:
-            options["radius"] = manifest.radius
         return Status(
             state=state,
             tiles_done=tiles_done,

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from dsink.outcomes import PlacedValues, SolverStats
 from dsink.problem.flags import Flag
-from dsink.problem.solver_stats import SolverStats
 from dsink.tiling import Tile
 
 RECORDS = "work/tiles"
@@ -31,10 +31,9 @@ class TileStats(msgspec.Struct, frozen=True, omit_defaults=True):
     longest: int = 0  # In a search within a radius, the length of the longest list.
 
     @classmethod
-    def of(
-        cls, values: np.ndarray, flags: np.ndarray, errors: np.ndarray, max_iter: int, solved: int = 0
-    ) -> "TileStats":
-        counts = np.bincount(flags[flags > 0] if np.count_nonzero(flags) else np.empty(0, int), minlength=len(Flag))
+    def of(cls, values: np.ndarray, failed: PlacedValues, max_iter: int, solved: int = 0) -> "TileStats":
+        counts = np.bincount(failed.flags, minlength=len(Flag))
+        errors = failed.marginal_errors
         finite = errors[np.isfinite(errors)]  # JSON has no infinity.
         return cls(
             flagged={code: int(count) for code, count in enumerate(counts) if count},
@@ -67,14 +66,13 @@ class Solved(NamedTuple):
 
 
 class Record(msgspec.Struct, frozen=True):
-    """A tile's completion record. The fields are keys on disk; dsink 0.1.0 requires those with no default."""
+    """A tile's completion record. The fields are keys on disk."""
 
     job_id: str
     extent: tuple[int, int, int, int]  # The first row, the end of the rows, and the same for the columns.
     checksums: dict[str, int]  # Of every file of the tile, by its key.
     stats: TileStats = msgspec.field(name="findings")
     device: str
-    path: str  # The names of the solvers that finished pairs, joined by "+".
     worker: str | None = None
     # These two include the work from before the tile was retried or extended.
     seconds: float = 0.0
@@ -84,17 +82,3 @@ class Record(msgspec.Struct, frozen=True):
     def shape(self) -> tuple[int, int]:
         top, bottom, left, right = self.extent
         return bottom - top, right - left
-
-
-class PairList(NamedTuple):
-    """Some pairs, by their rows and columns in the whole matrix, with a value or a flag for each."""
-
-    rows: np.ndarray
-    columns: np.ndarray
-    data: np.ndarray
-
-
-def error_entries(rows: np.ndarray, columns: np.ndarray, errors: np.ndarray) -> np.ndarray:
-    """An `ERROR_ENTRY` for each of these pairs whose marginal error is not NaN."""
-    known = ~np.isnan(errors)
-    return np.rec.fromarrays([rows[known], columns[known], errors[known]], ERROR_ENTRY)

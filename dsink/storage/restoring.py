@@ -5,14 +5,14 @@ only once they have the recorded hashes, so a wrong file changes nothing.
 """
 
 from dsink.errors import DamagedStoreError, InputError, warn
-from dsink.problem.problem import Problem
 from dsink.samples.base import Collection
+from dsink.storage.copying import NewInputs
 from dsink.storage.extension import append_inputs, fingerprint, grown, rows_new_to
 from dsink.storage.files import Files, files_at
-from dsink.storage.manifest import ROOT, Manifest, drop_consolidated_metadata, read_manifest, write_manifest
+from dsink.storage.manifest import ROOT, Manifest, drop_consolidated_metadata, read_manifest
 from dsink.storage.metadata import read_metadata, with_attributes_kept
 from dsink.storage.space import input_bytes, require_room
-from dsink.storage.store import INPUT_KEYS, REPLAY, Store, create
+from dsink.storage.store import INPUT_KEYS, REPLAY, Store
 
 
 def may_have_begun(manifest: Manifest, wanted: Manifest) -> bool:
@@ -24,10 +24,10 @@ def may_have_begun(manifest: Manifest, wanted: Manifest) -> bool:
     return not manifest.replace(shape=wanted.shape, tile=wanted.tile, hashes=hashes, extensions=[]).differences(wanted)
 
 
-def restore_from_run(store: Store, problem: Problem, wanted: Manifest) -> Store:
+def restore_from_run(store: Store, new: NewInputs, wanted: Manifest) -> Store:
     """The store with sound inputs. It raises if the rows of extensions are needed too. Needs the lease."""
-    require_room(store.files, wanted, input_bytes(problem))
-    replay = create(_replay_files(store), problem, wanted)
+    require_room(store.files, store.subject, input_bytes(new))
+    replay = Store(_replay_files(store), wanted, store.kinds).create(new)
     if wanted.shape == store.manifest.shape:
         return _adopt(store, replay)
     if not store.inputs.has_sound_rows():
@@ -48,7 +48,7 @@ def replay_under_way(store: Store) -> Store | None:
     if manifest is None or store.inputs.is_sound():
         store.files.delete_folder(REPLAY)
         return None
-    return Store(files, manifest)
+    return Store(files, manifest, store.kinds)
 
 
 def restore_from_extension(store: Store, replay: Store, rows: Collection) -> Store:
@@ -58,14 +58,11 @@ def restore_from_extension(store: Store, replay: Store, rows: Collection) -> Sto
     expected = extensions[repeated : repeated + 1]
     added = rows if fingerprint(rows) in extensions else rows_new_to(replay, rows)
     if added is not None and expected == [fingerprint(added)]:
-        rows = added
-        replay = append_inputs(replay, rows, grown(replay.manifest, rows), keeps_ids=store.inputs.has_ids("x"))
+        replay = append_inputs(replay, added, grown(replay.manifest, added), keeps_ids=store.inputs.has_ids("x"))
     if replay.manifest.extensions != extensions:
         raise _more_to_repeat(store, replay)
-    # Where the user had consolidated the metadata, dsink 0.1.0 recorded the hash from before the last extension.
-    digests = (replay.manifest.hashes["x"], replay.inputs.digest("x", replay.manifest.shape[0] - len(rows)))
     recorded = store.manifest.hashes
-    if recorded["x"] not in digests or recorded.get("x_ids") != replay.manifest.hashes.get("x_ids"):
+    if any(recorded.get(key) != replay.manifest.hashes.get(key) for key in ("x", "x_ids")):
         store.files.delete_folder(REPLAY)
         raise InputError(
             f"the run that was repeated on {store.files.url} had other rows than the original, so nothing is "
@@ -104,12 +101,11 @@ def _adopt(store: Store, replay: Store, keeps_rows: bool = False) -> Store:
             else:
                 batch.write(key, with_attributes_kept(files, node, read_metadata(replay.files, node)))
     # The last bits of a cost that Features measures vary from machine to machine.
-    changed = ("cost",) if keeps_rows else ("cost", "x")
-    hashes = store.manifest.hashes | {key: replay.manifest.hashes[key] for key in changed}
-    manifest = store.manifest.replace(hashes=hashes)
-    write_manifest(files, manifest)
+    store = store.published(
+        store.manifest.replace(hashes=store.manifest.hashes | {"cost": replay.manifest.hashes["cost"]})
+    )
     files.delete_folder(REPLAY)
-    return Store(files, manifest)
+    return store
 
 
 def _input_keys(files: Files) -> list[str]:

@@ -7,8 +7,9 @@ and must not be written until they are on the disk.
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import google_crc32c
 import msgspec
@@ -17,15 +18,17 @@ import zarr
 from zarr.codecs import Crc32cCodec
 
 from dsink.errors import DamagedStoreError, IncompleteError, StoreError
+from dsink.outcomes import PlacedValues, total_stats
 from dsink.problem.flags import Flag
-from dsink.problem.solver_stats import total_stats
 from dsink.storage.files import Batch, Files, files_at
+from dsink.storage.inputs import Inputs
 from dsink.storage.manifest import Manifest, read_manifest
-from dsink.storage.records import ERROR_ENTRY, MARGINAL_ERRORS, RECORDS, STAGING, PairList, Record, Solved, TileStats
-from dsink.tiling import Tile
+from dsink.storage.records import ERROR_ENTRY, MARGINAL_ERRORS, RECORDS, STAGING, Record, Solved, TileStats
+from dsink.tiling import Tile, Tiling
 
 TILE_IN_KEY = re.compile(r"(\d+)(?:[./](\d+))?(?:-\d+x\d+)?")  # Its row and its column, as each folder names them.
-TRANSPOSED_ROWS = 128  # At a time.
+TRANSPOSED_ROWS = 128  # This many rows are transposed at a time.
+FILE_BYTES = 4096  # What a file system spends on a small file.
 TileContents = TypeVar("TileContents")
 
 
@@ -67,13 +70,33 @@ class Tiles(ABC, Generic[TileContents]):
     """The tiles of one store. A subclass for each kind of store says what a tile holds."""
 
     dimensions: tuple[str, ...]  # Of the arrays in Zarr. With only one, the second axis has length 1 and is left out.
+    folders: ClassVar[Sequence[str]] = ()  # Those that only this kind writes.
+    extra_inputs: ClassVar[Mapping[str, Sequence[str]]] = {}  # The paths of the arrays behind each further hash.
 
     def __init__(self, files: Files, manifest: Manifest) -> None:
         self.files = files
         self.manifest = manifest
-        self.tiling = manifest.tiling
+        self.tiling = self.tiling_of(manifest)
         self._folder = files_at(f"{files.url}/{STAGING}") if manifest.staged else files
         self._folder.retries = files.retries
+
+    @staticmethod
+    @abstractmethod
+    def tiling_of(manifest: Manifest) -> Tiling: ...
+
+    @cached_property
+    def inputs(self) -> Inputs:
+        return Inputs(self.files, self.manifest, self.extra_inputs)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """What a status shows of the kind's own settings. Every status has the key `k`."""
+        return {"k": None}
+
+    @property
+    def subject(self) -> str:
+        """What the store holds, for a message."""
+        return f"the {self.manifest.shape[0]:,} x {self.manifest.shape[1]:,} matrix"
 
     @property
     def layouts(self) -> dict[str, ArrayFormat]:
@@ -98,6 +121,22 @@ class Tiles(ABC, Generic[TileContents]):
         """The memory that a solved tile takes."""
         return math.prod(self.chunk_shape) * sum(layout.dtype.itemsize for layout in self.layouts.values())
 
+    @property
+    def chunk_count(self) -> int:
+        """How many chunks the finished job has, if no pair is flagged."""
+        return math.prod(self.tiling.grid)
+
+    def disk_bytes(self) -> int:
+        """The space that all of the job's chunks and records take."""
+        chunk_bytes = self.tile_bytes - math.prod(self.chunk_shape)  # Flags are stored only where there are any.
+        return math.prod(self.tiling.grid) * chunk_bytes + (self.chunk_count + self.tiling.tile_count) * FILE_BYTES
+
+    def relative_work(self) -> np.ndarray | None:
+        """Each tile's work, over the grid. Those of clouds may differ a thousandfold, and others count as equal."""
+        if not self.manifest.holds_clouds:
+            return None
+        return self.tiling.plan_entries(self.inputs.sizes("x"), self.inputs.sizes("y"))
+
     @abstractmethod
     def _write_files(
         self, batch: Batch, tile: Tile, contents: TileContents, max_iter: int
@@ -105,12 +144,8 @@ class Tiles(ABC, Generic[TileContents]):
         """Write all of a tile but its record. Returns the files' checksums, and the tile's stats under `max_iter`."""
 
     @abstractmethod
-    def failed(self, tile: Tile) -> PairList:
-        """The tile's flagged pairs, with their flags."""
-
-    @abstractmethod
-    def entries(self, tile: Tile) -> PairList:
-        """The tile's pairs that have a stored value, with those values."""
+    def pairs(self, tile: Tile, flagged: bool) -> PlacedValues:
+        """The tile's pairs that are `flagged`, or else those that have a stored value, by their rows in x and in y."""
 
     def create_arrays(self, root: zarr.Group) -> None:
         root.require_group("work")
@@ -210,19 +245,18 @@ class Tiles(ABC, Generic[TileContents]):
         known_height, known_width = self.tiling.tile_shape(tile)
         return chunk[: min(height, known_height), : min(width, known_width)]
 
-    def read_errors(self, tile: Tile) -> np.ndarray:
-        """An `ERROR_ENTRY` for each pair of the tile that did not converge. dsink 0.1.0 stored none."""
+    def _read_errors(self, tile: Tile) -> np.ndarray:
+        """An `ERROR_ENTRY` for each pair of the tile that did not converge, if its record lists them."""
         record = self.require_record(tile, whole=False)
         key = _errors_key(tile, record.shape)
         data = self._read_checked(key, record.checksums[key]) if key in record.checksums else b""
         return np.frombuffer(data, ERROR_ENTRY)
 
-    def marginal_errors(self, tile: Tile, pairs: PairList) -> np.ndarray:
-        """The marginal error of each of these pairs of the tile, or NaN if it has none."""
-        rows, columns = self.tiling.extent(tile)
-        stored = self.read_errors(tile)
+    def _marginal_errors(self, tile: Tile, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """The marginal error of the pair at each of these places in the tile, or NaN if it has none."""
+        stored = self._read_errors(tile)
         width = self.tiling.sides[1]
-        wanted = (pairs.rows - rows.start) * width + pairs.columns - columns.start
+        wanted = rows * width + columns
         present = stored["row"].astype(np.int64) * width + stored["column"]
         _, in_pairs, in_stored = np.intersect1d(wanted, present, return_indices=True)
         errors = np.full(len(wanted), np.nan)
@@ -234,7 +268,7 @@ class Tiles(ABC, Generic[TileContents]):
         for array in self.layouts:
             for chunk in self.tiling.chunks_of(tile):
                 self.read(array, chunk, whole=False)
-        self.read_errors(tile)
+        self._read_errors(tile)
 
     def revoke(self, *tiles: Tile) -> None:
         """Make tiles unfinished, by deleting their records."""
@@ -290,12 +324,14 @@ class Tiles(ABC, Generic[TileContents]):
     def _write_chunk(self, batch: Batch, array: str, tile: Tile, values: np.ndarray) -> dict[str, int]:
         return self._write_checked(batch, self._chunk_key(array, tile), self._encode(array, values))
 
-    def _write_errors(self, batch: Batch, tile: Tile, errors: np.ndarray) -> dict[str, int]:
-        if not len(errors):
+    def _write_errors(self, batch: Batch, tile: Tile, failed: PlacedValues) -> dict[str, int]:
+        """The `failed` pairs are placed within the tile."""
+        known = failed.take(~np.isnan(failed.marginal_errors))
+        if not len(known.rows):
             return {}
-        return self._write_checked(
-            batch, _errors_key(tile, self.tiling.tile_shape(tile)), np.ascontiguousarray(errors).view(np.uint8)
-        )
+        entries = np.rec.fromarrays([known.rows, known.columns, known.marginal_errors], ERROR_ENTRY)
+        key = _errors_key(tile, self.tiling.tile_shape(tile))
+        return self._write_checked(batch, key, np.ascontiguousarray(entries).view(np.uint8))
 
     def _write_checked(self, batch: Batch, key: str, data: np.ndarray | None) -> dict[str, int]:
         """Write `data` followed by its checksum, or delete the file if it is None. Returns the record's entry."""
@@ -336,7 +372,6 @@ class Tiles(ABC, Generic[TileContents]):
             checksums=checksums,
             stats=stats,
             device=work.device,
-            path="+".join(sorted(name for name in solvers if solvers[name].pairs)),
             worker=work.worker,
             seconds=work.seconds + (earlier.seconds if earlier else 0.0),
             solvers=solvers,

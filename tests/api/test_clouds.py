@@ -15,7 +15,7 @@ from sklearn.pipeline import make_pipeline
 import dsink
 from dsink import Clouds
 from dsink.estimators import SinkhornNeighbors, SinkhornTransformer
-from dsink.solvers.values import Evaluator
+from dsink.solvers.evaluator import Evaluator
 from dsink.storage.inputs import Inputs
 from tests import reference_variants
 from tests.problems import assert_promise, on_joined_points, true_cloud_matrix
@@ -116,16 +116,21 @@ def test_neighbours_are_those_of_the_matrix(value, metric):
     np.testing.assert_allclose(found.distances, np.sort(matrix)[:, :2], rtol=3e-3, atol=2e-3)
     np.testing.assert_allclose(found.distances, np.take_along_axis(matrix, found.indices, 1), rtol=3e-3, atol=2e-3)
     is_pruned = (value, metric) != ("divergence", "cityblock")
-    assert found.pairs_solved < 30 * 29 / 2 if is_pruned else found.pairs_solved == 30 * 29 / 2
+    assert found.pairs_solved < 30 * 29 / 2 if is_pruned else found.pairs_solved == 30 * 29 / 2 + 16 * 14
 
 
 def test_a_tile_reads_only_its_samples_and_no_self_term_is_solved_twice(monkeypatch):
     read = []
     solved = []
     rows = Inputs.rows
-    self_terms = Evaluator.self_terms
+    prepare = Evaluator.prepare
     monkeypatch.setattr(Inputs, "rows", lambda self, side, which: read.append(which) or rows(self, side, which))
-    monkeypatch.setattr(Evaluator, "self_terms", lambda *given: solved.append(given[1].shape[0]) or self_terms(*given))
+
+    def counted(self, rows, *others):
+        solved.append(0 if self.is_prepared(rows) else len(rows))
+        return prepare(self, rows, *others)
+
+    monkeypatch.setattr(Evaluator, "prepare", counted)
     dsink.pairwise(CLOUDS, value="divergence", tile=2)
     assert {which.stop - which.start for which in read} == {1, 2}
     assert sum(solved) == len(CLOUDS)

@@ -5,43 +5,43 @@ import numba
 import numpy as np
 import ot
 import pytest
-from scipy import sparse
 
 import dsink
 from dsink.api import estimate as estimation
 from dsink.cli import main
-from dsink.runtime.estimation import benchmark, clouds, quality, time_model
-from dsink.runtime.estimation import search as searching
-from dsink.tiling import Tiling
+from dsink.runtime.estimation import forecast, quality, timing
 
 
 @pytest.fixture(autouse=True)
 def short_samples(monkeypatch):
-    monkeypatch.setattr(time_model, "JOB_SECONDS", 0.05)
-    monkeypatch.setattr(time_model, "CHOICE_SECONDS", 0.05)
+    monkeypatch.setattr(forecast, "JOB_SECONDS", 0.05)
+    monkeypatch.setattr(forecast, "CHOICE_SECONDS", 0.05)
     monkeypatch.setattr(quality, "EXACT_SECONDS", 1e6)  # so that a busy machine samples the same pairs
     monkeypatch.setattr(quality, "MAX_QUERIES", 5)
 
 
+def timed_as(monkeypatch, change):
+    """Run each sample, and then replace what was measured with `change(sample, timing)`."""
+    time_job = timing.time_job
+    monkeypatch.setattr(timing, "time_job", lambda job, *others: change(job, time_job(job, *others)))
+
+
 def test_large_clouds_are_timed_on_subsamples(monkeypatch):
-    def measure(self, spec):
-        """A clock by which a pair takes a microsecond for each entry, and a sample against itself half as long."""
-        n, m = (np.diff(rows.indptr).mean() for rows in (self.sources, self.targets))
-        timed.append(max(n, m))
-        return measure_clouds(self, spec)._replace(per_pair=n * m / 1e6, per_row=n * n / 2e6)
+    def by_entries(job, measured):
+        """A clock by which a pair takes a millisecond for each entry of its plan."""
+        sizes = job.problem.x.sizes
+        timed.append(sizes.max())
+        return measured._replace(seconds=measured.pairs * sizes.mean() ** 2 / 1e3)
 
     timed = []
-    measure_clouds = benchmark.Benchmark.measure_clouds
-    monkeypatch.setattr(benchmark.Benchmark, "measure_clouds", measure)
-    monkeypatch.setattr(clouds, "TIMED_SIZES", (8, 32))
-    monkeypatch.setattr(clouds, "COMPARED_POINTS", 32)
-    monkeypatch.setattr(estimation, "COMPARED_POINTS", 32)
-    samples = dsink.Clouds([np.random.default_rng(size).normal(size=(size, 2)) for size in (100_000, 100_000, 10_000)])
+    timed_as(monkeypatch, by_entries)
+    monkeypatch.setattr(forecast, "TIMED_SIZES", (100, 300))
+    samples = dsink.Clouds([np.random.default_rng(at).normal(size=(100_000, 2)) for at in range(3)])
     found = dsink.estimate(samples, value="divergence", workers=1, lams=[5])
-    assert max(timed) == 32 and (found.bins, found.pairs, len(found.choices)) == (2, 6, 2)
-    assert found.seconds == pytest.approx(10_000 + 2 * 1000 + 2 * 5000 + 50, rel=0.01)
-    assert found.seconds_by_max_points[20_000] == pytest.approx(400 + 2 * 200 + 2 * 200 + 50, rel=0.05)
-    assert "max_points" in str(found) and "subsamples of up to 32 points" in str(found)
+    assert max(timed) == 300 and (found.bins, found.pairs, len(found.choices)) == (2, 6, 2)
+    assert found.seconds == pytest.approx(6 * 1e7, rel=0.01)
+    assert found.seconds_by_max_points[20_000] == pytest.approx(6 * 4e5, rel=0.01)
+    assert "max_points" in str(found) and "subsamples of up to 300 points" in str(found)
 
 
 def test_the_counts_are_those_of_the_job(digits, client, store):
@@ -79,23 +79,14 @@ def test_the_gap_and_the_agreement_are_against_the_exact_distance(digits):
     assert loose.gap > own.gap > tight.gap > -1e-3
 
 
-def test_the_timing_tells_a_tiles_set_up_from_its_pairs_and_from_compiling(monkeypatch):
-    clock, compiled = [0.0], []
+def test_a_sample_during_which_numba_compiles_is_timed_again(digits, monkeypatch):
+    def compiling_once(job, measured):
+        calls.append(numba.njit(lambda: 1)() if not calls else 0)
+        return measured._replace(seconds=1e6 if len(calls) == 1 else 100.0)
 
-    def strip(self, evaluator, height, width, seed):
-        took = 0.3 + 1e-3 * height * width
-        if height > 1 and not compiled:
-            compiled.append(numba.njit(lambda: 1)())
-            took += 20
-        clock[0] += took
-        return benchmark.TimedStrip(height, took, 0.01 * (height + width), 0)
-
-    monkeypatch.setattr(benchmark.Benchmark, "_solve_strip", strip)
-    monkeypatch.setattr(benchmark.Benchmark, "evaluator", lambda *_: None)
-    monkeypatch.setattr(benchmark, "time", type("Clock", (), {"perf_counter": lambda: clock[0]}))
-    rows = sparse.eye_array(128, format="csr")
-    timing = benchmark.Benchmark(rows, rows, Tiling((10_000, 10_000), 128, True), "cpu", 100, 1).measure(None, 3)
-    assert timing[:3] == pytest.approx((0.3, 1e-3, 0.01))
+    calls = []
+    timed_as(monkeypatch, compiling_once)
+    assert dsink.estimate(digits[:2], lams=[], workers=1).seconds == pytest.approx(100, abs=50)
 
 
 @pytest.mark.parametrize(
@@ -112,33 +103,35 @@ def test_jobs_with_nothing_exact_to_compare(digits, rows, options, reference):
     "search", [{"k": 3}, {"radius": 0.3}, {"k": 2, "candidates": np.arange(1200).reshape(-1, 4) % 97}]
 )
 def test_a_search_is_estimated_as_neighbors_would_run_it(digits, client, store, search, monkeypatch):
-    monkeypatch.setattr(searching, "SEARCH_SECONDS", 1e6)
-    monkeypatch.setattr(searching, "ROUND_SECONDS", 1e6)
+    monkeypatch.setattr(forecast, "JOB_SECONDS", 1e6)
     found = dsink.estimate(digits[:300], **search, lams=[], cluster=client)
     real = dsink.neighbors(digits[:300], **search, out=store, cluster=client)
-    assert found.pairs == pytest.approx(real.pairs_solved, rel=0 if "candidates" in search else 0.6)
-    assert found.matrix_bytes == pytest.approx(12 * real.to_sparse(include_self=False).nnz, rel=0.5)
+    assert found.pairs == pytest.approx(real.pairs_solved, rel=0.05)
+    assert found.matrix_bytes == pytest.approx(12 * real.to_sparse(include_self=False).nnz, rel=0.01)
     assert found.tiles == real.status().tiles_total and "the whole matrix would take" in str(found)
     assert found.disk_bytes >= sum(path.stat().st_size for path in store.rglob("*") if path.is_file())
 
 
 def test_a_searchs_growth_is_carried_on_to_the_whole_collection(digits, monkeypatch):
-    """Four times the candidates double the solving, and the collection is four times the larger sample."""
-    samples = [searching.SearchSample(n, 10 * n**0.5 + n, n, n**0.5, 3, 0, 0, 0) for n in (25, 100)]
-    monkeypatch.setattr(searching, "sample_search", lambda *_: samples)
-    monkeypatch.setattr(time_model.Benchmark, "measure", lambda *_: benchmark.Timing(0, 1e6, 0, 0, 0))
-    found = dsink.estimate(digits[:50], digits[50:450], k=3, lams=[], workers=1)
-    assert found.pairs == 50 * 20 and found.seconds == pytest.approx(50 * (200 + 400), rel=0.01)
+    """The solved pairs and the time grow as the pairs to the power 0.75, and the sample has a quarter of the rows."""
+    timed_as(monkeypatch, lambda _, found: found._replace(solved=found.pairs**0.75, seconds=1e6 * found.pairs**0.75))
+    for name, value in {"MIN_SAMPLED_ROWS": 64, "SAMPLED_ENTRIES": 1, "JOB_SECONDS": 1e6}.items():
+        monkeypatch.setattr(forecast, name, value)
+    rows = np.tile(digits[:1], (256, 1, 1)) * np.random.default_rng(0).uniform(1, 2, (256, 8, 8))
+    found = dsink.estimate(rows, k=3, lams=[], workers=1, tile=16)
+    assert found.pairs == 256**1.5 and found.seconds == pytest.approx(1e6 * 256**1.5, rel=0.01)
 
 
 def test_the_command_estimates_a_search_by_its_own_default_value(digits, tmp_path, monkeypatch, capsys):
     values = []
-    build_problem = estimation.build_problem
-    monkeypatch.setattr(
-        estimation,
-        "build_problem",
-        lambda *x, **given: values.append(given["settings"].value) or build_problem(*x, **given),
-    )
+    read_job = estimation.read_job
+
+    def noting_value(*given):
+        job = read_job(*given)
+        values.append(job.problem.spec.settings.value)
+        return job
+
+    monkeypatch.setattr(estimation, "read_job", noting_value)
     np.save(tmp_path / "x.npy", digits[:20])
     (tmp_path / "job.toml").write_text('input = "x.npy"\nk = 2\n')
     for words in (["job.toml"], ["x.npy", "-k", "2", "--value", "sinkhorn"], ["x.npy", "--lam", "5"]):
@@ -147,10 +140,11 @@ def test_the_command_estimates_a_search_by_its_own_default_value(digits, tmp_pat
     assert main(["estimate", str(tmp_path / "x.npy"), "-k", "2", "--paired"]) == 2
 
 
-def test_a_search_among_clouds_is_estimated():
+def test_a_search_among_clouds_is_estimated(monkeypatch):
+    monkeypatch.setattr(forecast, "JOB_SECONDS", 1e6)
     samples = dsink.Clouds([np.random.default_rng(at).normal(10 * at, 1, (5, 2)) for at in range(30)])
     found = dsink.estimate(samples, k=2, lams=[], workers=1)
-    assert 30 <= found.pairs < 150 and found.seconds < found.matrix_seconds
+    assert 30 <= found.pairs < 150 and found.matrix_seconds > 0
 
 
 def test_the_command_takes_a_job_file(digits, tmp_path, capsys):

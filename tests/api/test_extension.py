@@ -7,7 +7,7 @@ import xarray
 
 import dsink
 from dsink.cli import main
-from dsink.solvers.values import Evaluator
+from dsink.solvers.evaluator import Evaluator
 from tests.benchmarks.kills import attempt
 from tests.problems import assert_promise
 from tests.processes import assert_totals_match_records, chunks, records
@@ -28,9 +28,9 @@ ROWS = np.random.default_rng(0).random((13, 6))
 )
 def test_only_the_new_pairs_are_solved(store, job, new_pairs, monkeypatch):
     first = dsink.pairwise(ROWS[:6], **job, tile=4, out=store)
-    old, counts, solve = first.to_numpy(), [], Evaluator.solve
+    old, counts, solve = first.to_numpy(), [], Evaluator.start
     with monkeypatch.context() as patch:
-        patch.setattr(Evaluator, "solve", lambda *given: counts.append(len(given[3])) or solve(*given))
+        patch.setattr(Evaluator, "start", lambda *given: counts.append(given[3].size) or solve(*given))
         dsink.extend(store, ROWS[6:7])
         matrix = dsink.extend(store, ROWS[7:]).to_numpy()
     assert sum(counts) == new_pairs

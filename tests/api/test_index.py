@@ -19,7 +19,7 @@ from dsink.cli import main
 from dsink.storage.files import files_at
 from dsink.storage.index import read_index
 from dsink.storage.lease import lease
-from dsink.storage.store import published_manifest
+from dsink.storage.store import Store
 from tests.problems import assert_promise, true_cloud_matrix, true_matrix
 
 RNG = np.random.default_rng(0)
@@ -88,7 +88,7 @@ def test_answering_starts_no_cluster_and_writes_nothing(store, tmp_path, monkeyp
     assert index.query(NEW, k=1).indices.ravel().tolist() == expected.argmin(axis=1).tolist()
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(index)).distances(NEW), expected)
     assert snapshot(tmp_path) == before
-    assert zarr.open_group(store, mode="r").attrs["dsink"]["format"] == 2
+    assert zarr.open_group(store, mode="r").attrs["dsink"]["format"] == 3
 
 
 def test_one_row_in_any_form(store, digits):
@@ -242,7 +242,7 @@ def test_the_commands(tmp_path, monkeypatch, capsys):
 def assert_whole(store, count):
     """The store has this many rows, finds each of them, and needs nothing computed again."""
     files = files_at(store)
-    assert read_index(files, published_manifest(files))[1] is not None
+    assert read_index(Store.open(files, {}))[1] is not None
     assert dsink.Index.open(store).query(SPREAD[:count], k=1).indices.ravel().tolist() == [*range(count)]
 
 

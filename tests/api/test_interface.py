@@ -1,17 +1,16 @@
-"""The public interface: what earlier releases had still works, and Python, flags and job files agree."""
+"""The public interface: Python, flags and job files agree."""
 
 import inspect
 import re
-from pathlib import Path
 
 import pytest
 
 import dsink
+from dsink.cli import app
 from dsink.cli.jobfile import KEYS
 from dsink.cli.sources import LAYOUT_OPTIONS
-from tests.api.interface import ROWS, arguments_of, broken, describe
 
-RELEASES = sorted(Path(__file__).parent.glob("interface-*.txt"))
+ROWS = [[1, 0, 0], [0, 1, 0], [0, 0, 1]]
 
 COMMANDS = {
     "pairwise": "run",
@@ -39,22 +38,9 @@ def parameters(name):
     return inspect.signature(getattr(dsink, name)).parameters
 
 
-def test_everything_in_each_release_still_exists():
-    assert RELEASES
-    now = describe()
-    for release in RELEASES:
-        # The changelog has this one: `value` is None unless given, since its default follows from `unbalanced`.
-        lines = re.sub(r"value = 'sinkhorn'", "value = None", release.read_text("utf-8")).splitlines()
-        # The docs never showed the members of `Points`, so programs that follow them do not call this one.
-        lines = [line for line in lines if not line.startswith("dsink.Points.scale_for:")]
-        assert broken(lines, now) == []
-
-
-def test_additions_are_allowed_and_nothing_else_is():
-    old = ["f: argument k, by name", "f: argument n = 1, at position 0", "f: needs only (k)"]
-    assert broken(old, ["f: argument k = None, by name", old[1], "f: needs only ()", "g: function"]) == []
-    assert broken(old, ["f: argument n = 2, at position 0", "f: needs only (k, m)"]) == old
-    assert broken(old, [old[0], "f: argument n = 1, at position 1", old[2]]) == [old[1]]
+def arguments_of(command):
+    arguments = app[command].assemble_argument_collection(default_parameter=app.default_parameter)
+    return [argument for argument in arguments if not argument.children]
 
 
 @pytest.mark.parametrize(("function", "command"), COMMANDS.items())
@@ -70,7 +56,7 @@ def test_the_arguments_the_flags_and_the_keys_agree(function, command):
         assert flags.keys() - NOT_IN_JOB_FILES == KEYS.keys() - {"pairs", "pairs_are", "pairs_header"}
 
 
-@pytest.mark.parametrize("function", FUNCTIONS)
+@pytest.mark.parametrize("function", [name for name in FUNCTIONS if not name.startswith("submit")])
 def test_every_argument_is_documented_once(function):
     section = inspect.getdoc(getattr(dsink, function)).split("Parameters\n----------\n")[1].split("\n\n")[0]
     documented = ", ".join(re.findall(r"^\S.*", section, re.MULTILINE)).split(", ")

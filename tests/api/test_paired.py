@@ -14,14 +14,12 @@ from distributed import Client
 from scipy.spatial.distance import cdist
 
 import dsink
-from dsink.api.inputs import build_paired_problem
+from dsink.api.new_jobs import list_kind
 from dsink.cli import main
-from dsink.problem.settings import Settings
-from dsink.runtime.estimation import time_model
+from dsink.runtime.estimation import forecast
 from dsink.storage.claiming import claim
 from dsink.storage.files import files_at
-from dsink.storage.manifest import Manifest
-from tests.problems import assert_promise, true_cloud_matrix, true_matrix
+from tests.problems import assert_promise, new_job, true_cloud_matrix, true_matrix
 from tests.processes import assert_totals_match_records, chunks, records
 
 pytestmark = pytest.mark.usefixtures("active_client")
@@ -38,21 +36,18 @@ def paired(*collections, **options):
     return dsink.paired(*collections or [ROWS], **{"pairs": PAIRS, "cost": COST, "reg": 0.5} | options)
 
 
-def problem_of(pairs, ids=IDS, y=None, y_ids=None, **options):
-    options = {"pairs_are": None, "pairs_header": None, "negatives": "error", "unknown_bins": "error"} | options
-    return build_paired_problem(
-        ROWS, y, pairs=pairs, cost=COST, ids=ids, y_ids=y_ids, settings=Settings(), tile=None, **options
-    )
+def job_of(pairs, ids=IDS, y=None, y_ids=None, **options):
+    return new_job(ROWS, y, list_kind, dsink.paired, pairs=pairs, cost=COST, ids=ids, y_ids=y_ids, **options)
 
 
 def positions(*arguments, **options):
-    return np.concatenate([*problem_of(*arguments, **options).pairs.blocks()]).tolist()
+    return np.concatenate([*job_of(*arguments, **options).kind.pairs.blocks()]).tolist()
 
 
 @pytest.mark.parametrize("value", ["sinkhorn", "divergence"])
 def test_pairs_in_any_order_and_repeated(store, value, monkeypatch):
-    monkeypatch.setattr("dsink.runtime.worker.pairs.PANEL_ENTRIES", 21)
-    monkeypatch.setattr("dsink.runtime.worker.pairs.SELF_TERM_ROWS", 2)
+    monkeypatch.setattr("dsink.kinds.pairs.solve.BLOCK_ENTRIES", 21)
+    monkeypatch.setattr("dsink.kinds.pairs.solve.PREPARED_ROWS", 2)
     found = paired(value=value, tile=8, out=store)
     assert_promise(found.values, true_matrix(ROWS, COST, 0.5, value)[*PAIRS.T], COST)
     np.testing.assert_array_equal(np.column_stack([found.rows, found.columns]), PAIRS)
@@ -61,7 +56,7 @@ def test_pairs_in_any_order_and_repeated(store, value, monkeypatch):
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(dsink.open(store))).values, found.values)
 
     group = zarr.open_group(store, mode="r")
-    assert group.attrs["dsink"]["format"] == 2
+    assert group.attrs["dsink"]["format"] == 3
     np.testing.assert_array_equal(group["distances"][:], found.values)
     np.testing.assert_array_equal(group["inputs/pairs"][:], PAIRS)
     assert xarray.open_zarr(store, consolidated=False).distances.dims == ("pair",)
@@ -75,7 +70,7 @@ def test_row_by_row_under_an_asymmetric_cost():
 
 def test_a_cost_that_is_computed_in_blocks(monkeypatch):
     monkeypatch.setattr("dsink.solvers.geometry.WHOLE_BINS", 0)
-    monkeypatch.setattr("dsink.solvers.scattered.SOURCES_PER_BATCH", 2)
+    monkeypatch.setattr("dsink.solvers.evaluator.SOURCES_PER_BATCH", 2)
     found = paired(ROWS, ROWS[::-1], cost=dsink.Points(POINTS), value="divergence")
     assert_promise(found.values, true_matrix(ROWS, COST, 0.5, "divergence", ROWS[::-1])[*PAIRS.T], COST)
 
@@ -136,10 +131,10 @@ def test_damage_is_found_and_repaired(store):
     assert kept.items() < records(store).items()
 
     (store / "inputs/pairs/c/0/0").unlink()
-    with pytest.raises(dsink.DamagedStoreError, match="list of pairs"):
+    with pytest.raises(dsink.DamagedStoreError, match="copy of the pairs"):
         dsink.verify(store)
     np.testing.assert_array_equal(paired(tile=8, out=store).rows, PAIRS[:, 0])
-    with pytest.raises(dsink.InputError, match="differs in the list of pairs"):
+    with pytest.raises(dsink.InputError, match="differs in the pairs"):
         paired(pairs=PAIRS[::-1], out=store)
     with pytest.raises(dsink.InputError, match="cannot be extended"):
         dsink.extend(store, ROWS)
@@ -162,8 +157,8 @@ def test_a_long_list_is_copied_in_little_memory(store, monkeypatch):
     monkeypatch.setattr("dsink.storage.copying.CHUNK_ENTRIES", 2**14)
     pairs = np.broadcast_to([3, 5], (2**19, 2))
     tracemalloc.start()
-    problem = problem_of(pairs)
-    with claim(files_at(store), problem, Manifest.of(problem, 10), False):
+    job = job_of(pairs)
+    with claim(job.store_at(files_at(store)), job.inputs, False):
         _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < pairs.nbytes / 2 and dsink.status(store).pairs_total == 2**19
@@ -281,7 +276,7 @@ def test_exports_can_be_read_as_lists_again(tmp_path):
 
 def test_a_job_file_and_the_commands(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(time_model, "JOB_SECONDS", 0.05)
+    monkeypatch.setattr(forecast, "JOB_SECONDS", 0.05)
     np.savez("data.npz", rows=ROWS, cost=COST, pairs=PAIRS)
     keys = {"input": "data.npz:rows", "cost": "data.npz:cost", "pairs": "data.npz:pairs", "reg": 0.5, "out": "p.zarr"}
     (tmp_path / "job.toml").write_text("".join(f"{key} = {setting!r}\n" for key, setting in keys.items()))

@@ -59,7 +59,7 @@ def test_an_empty_row_is_flagged_and_disturbs_no_other(store, settings):
     np.testing.assert_array_equal(np.isnan(matrix), ~np.outer(FILLED, FILLED))
     assert_promise(matrix[FILLED][:, FILLED], dsink.pairwise(COUNTS[FILLED], **OPTIONS | settings).to_numpy(), COST)
     assert result.status().failures == {"empty row": 11} and dsink.verify(store).ok
-    assert zarr.open_group(store, mode="r").attrs["dsink"]["format"] == 2
+    assert zarr.open_group(store, mode="r").attrs["dsink"]["format"] == 3
 
 
 @pytest.mark.filterwarnings("ignore::dsink.DsinkWarning")

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import dsink
+from dsink.kinds import open_store
 from dsink.problem import spec as spec
 from dsink.storage.files import files_at
-from dsink.storage.store import Store
 from dsink.tiling import Tile
 
 SETTINGS = {
@@ -30,7 +30,7 @@ def test_a_store_holds_the_value_and_resumes_to_the_same_bits(digits, store, cli
     assert checked.ok
     assert checked.pairs_checked == 11  # the last tile has a single pair
 
-    Store.open(files_at(store)).tiles.discard(Tile(0, 1))
+    open_store(files_at(store)).tiles.discard(Tile(0, 1))
     assert not dsink.verify(store, sample=0).ok
     assert (dsink.resume(store, cluster=client).to_numpy() == matrix).all()
     assert (dsink.pairwise(digits[:9], out=store, cluster=client, **settings).to_numpy() == matrix).all()

@@ -19,10 +19,10 @@ import zarr
 from distributed import Client
 
 import dsink
+from dsink.kinds import open_store
 from dsink.runtime.driver import tile_queue
 from dsink.storage.files import files_at
 from dsink.storage.lease import live_holder
-from dsink.storage.store import Store
 from dsink.tiling import Tile
 from tests.processes import DIGITS, run, started
 from tests.services import DaskProcesses, no_driver_left, wait_until
@@ -31,8 +31,8 @@ digits = np.load(DIGITS)["images"]
 
 # A worker writes every chunk and record, and skips the arithmetic, which only it would see.
 WITHOUT_ARITHMETIC = (
-    "import numpy as np; from dsink.storage.matrix import Contents; from dsink.storage.records import ERROR_ENTRY; "
-    "yield tile, Contents(np.ones((2, 2)), np.zeros((2, 2), np.uint8), np.empty(0, ERROR_ENTRY)), {}; continue"
+    "import numpy as np; from dsink.outcomes import PairValues; "
+    "yield tile, PairValues.unflagged(np.ones((2, 2))), {}; continue"
 )
 
 
@@ -156,7 +156,7 @@ def fill(folder, store, tiles=100_000):
 def restart(folder, store):
     """The time of `dsink status` on what `fill` left, and of `dsink resume` until it finishes a new tile."""
     dsink.pairwise(digits[:4], workers=1)  # so that the solver is compiled
-    opened = Store.open(files_at(store))
+    opened = open_store(files_at(store))
     records = Path(store) / "work/tiles"
     for _ in range(3):
         for tile in np.ndindex(1, 300):

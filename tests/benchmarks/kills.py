@@ -19,14 +19,14 @@ from pathlib import Path
 import numpy as np
 
 import dsink
+from dsink.kinds import open_store
 from dsink.storage.files import files_at
-from dsink.storage.store import Store
 from dsink.tiling import tiles_in
 from tests.processes import DIGITS, assert_totals_match_records, records
 
 # Forking from a process that has done the imports puts the kills in dsink's own work.
 PRELOADED = [f"dsink.api.{name}" for name in ("continuing", "index", "neighbors", "paired", "pairwise")]
-PRELOADED += ["dsink.runtime.worker.context", "tests.processes"]
+PRELOADED += ["dsink.kinds.matrix.solve", "tests.processes"]
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(PRELOADED)
 # Starting a process reads the exit codes of those that have ended. If two threads read one at once, it becomes 255.
@@ -133,7 +133,7 @@ def phase(store, shape):
 
 def finished_records(store):
     """Those of whole tiles. A tile on the old edge of an extension is rightly written again."""
-    names = {f"{tile.row}.{tile.column}" for tile in tiles_in(Store.open(files_at(store)).tile_progress().done)}
+    names = {f"{tile.row}.{tile.column}" for tile in tiles_in(open_store(files_at(store)).tile_progress().done)}
     return {name: identity for name, identity in records(store).items() if name in names}
 
 

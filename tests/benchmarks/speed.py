@@ -19,7 +19,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 import dsink
-from dsink.solvers.values import Evaluator
+from dsink.solvers.dispatch import Dispatcher
 from tests.benchmarks import peers
 from tests.benchmarks.sizes import resident_peak
 from tests.benchmarks.workloads import WORKLOADS
@@ -43,7 +43,7 @@ def iteration_flops(work):
 
 def whole_job(name, data):
     """In a process of its own, so that its peak memory is its own. Returns its figures and its first rows."""
-    work, solving, solve = peers.typical_rows_first(WORKLOADS[name](data)), [], Evaluator.solve
+    work, solving, solve = peers.typical_rows_first(WORKLOADS[name](data)), [], Dispatcher.solve
 
     def timed_solve(*arguments):
         began = time.thread_time()
@@ -54,7 +54,7 @@ def whole_job(name, data):
     run = partial(dsink.pairwise, cost=work.cost, reg=work.reg, device="cpu", progress=False)
     with tempfile.TemporaryDirectory() as folder:
         run(work.rows[-40:], out=f"{folder}/warm.zarr")
-        with mock.patch.object(Evaluator, "solve", timed_solve):
+        with mock.patch.object(Dispatcher, "solve", timed_solve):
             began = time.perf_counter()
             result = run(work.rows, out=f"{folder}/timed.zarr")
             seconds = time.perf_counter() - began

@@ -13,11 +13,11 @@ from scipy.spatial.distance import cdist
 from dsink.costs import SamplePoints
 from dsink.problem.settings import Settings
 from dsink.problem.spec import DistanceSpec
-from dsink.solvers.values import Evaluator
+from dsink.solvers.evaluator import Evaluator
 from tests import reference_variants
 from tests.benchmarks.workloads import cloud_samples
 from tests.device_fixtures import device_named
-from tests.problems import on_joined_points, plain_iterations, true_value
+from tests.problems import on_joined_points, plain_iterations, solve_listed, true_value
 
 SHAPES = ("normal", "far clusters", "heavy tails", "whole numbers", "near-duplicate", "far apart")
 METRICS = ("sqeuclidean", "sqeuclidean", "sqeuclidean", "euclidean", "cityblock", "cosine")
@@ -87,7 +87,7 @@ def judge(seed, collections, device):
     cost = SamplePoints(pair, metric)
     evaluator = Evaluator(DistanceSpec(cost, median, settings), device)
     first = np.zeros(1, int)
-    solved = evaluator.solve(cost.rows(weights[:1]), cost.rows(weights[1:], first=1), first, first)
+    solved = solve_listed(evaluator, cost.rows(weights[:1]), cost.rows(weights[1:], first=1), first, first)
     solver = next((name for name, work in solved.solvers.items() if work.pairs), None)
     if solved.flags[0]:
         return "flagged", 0.0, solver

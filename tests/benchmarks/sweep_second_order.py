@@ -22,7 +22,7 @@ from dsink.solvers.cuda import laplacian
 from dsink.solvers.cuda.block_per_pair import BlockPerPairSolver
 from dsink.solvers.cuda.dense.solver import DenseSolver
 from tests.emulation.machine import Machine
-from tests.problems import all_pairs, make_evaluator, random_rows, true_value
+from tests.problems import all_pairs, make_evaluator, random_rows, self_terms, true_value
 
 COSTS = ("plane", "squared", "chain", "middling gaps", "outlier", "many features", "random", "asymmetric", "two levels")
 MASSES = ("flat", "sparse", "peaked", "counts", "near-duplicate", "spiky", "two masses", "tilted")
@@ -87,7 +87,7 @@ def judge(seed, name, most_bins=MOST_BINS, device=None):
     sources, targets, source, target = pairs = all_pairs(evaluator, rows[:n_sources], rows[n_sources:])
     batch = evaluator.batch(*pairs)
     if value == "divergence":
-        terms = evaluator.self_terms(sources).values[source] + evaluator.self_terms(targets).values[target]
+        terms = self_terms(evaluator, sources)[source] + self_terms(evaluator, targets)[target]
         batch = batch._replace(offset=terms / 2 / reg)
 
     device = device or Machine().device()

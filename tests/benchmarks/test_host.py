@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import dsink
-from dsink.runtime.worker.matrix import MatrixContext
+from dsink.kinds import open_store
+from dsink.kinds.matrix.solve import MatrixSolver
 from dsink.solvers.base import never_cancelled
+from dsink.solvers.evaluator import Evaluator
 from dsink.storage.files import files_at
-from dsink.storage.store import Store
 from dsink.tiling import Tile, tiles_in
 from tests.benchmarks import host
 from tests.emulation.free import FreeMachine
@@ -32,12 +33,13 @@ def context(store):
         for record in store.glob("work/tiles/*"):
             record.unlink()
         machine.launches.clear()
-        yield MatrixContext(Store.open(files_at(store)), machine.device()), machine
+        opened = open_store(files_at(store))
+        yield MatrixSolver(opened.inputs, Evaluator(opened.inputs.spec(), machine.device()), opened.tiles, 0), machine
 
 
 def test_two_launches_cover_a_row_of_small_tiles_and_the_next_are_queued_before_it_is_read(context):
     context, machine = context
-    tiles = dict.fromkeys(tiles_in(context.tiling.tiles_to_solve()), False)
+    tiles = dict.fromkeys(tiles_in(context.tiles.tiling.tiles_to_solve()), False)
     solving = context.solve(tiles, never_cancelled)
     assert next(solving)[0] == Tile(0, 0) and len(machine.launches) == 2 * 2
     assert [tile for tile, *_ in solving] == [*tiles][1:] and len(machine.launches) == 2 * 16
@@ -46,7 +48,7 @@ def test_two_launches_cover_a_row_of_small_tiles_and_the_next_are_queued_before_
 def test_a_task_that_stops_early_stops_the_launch_that_it_has_queued(context, monkeypatch):
     context, _ = context
     stopped = []
-    monkeypatch.setattr(context.device.card, "overwrite_now", lambda *given: stopped.append(given))
+    monkeypatch.setattr(context.evaluator.device.card, "overwrite_now", lambda *given: stopped.append(given))
     solving = context.solve({Tile(0, 0): False, Tile(1, 1): False}, never_cancelled)
     next(solving)
     solving.close()

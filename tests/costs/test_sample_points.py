@@ -6,7 +6,8 @@ import pytest
 from dsink.costs import SamplePoints
 from dsink.problem.settings import Settings
 from dsink.problem.spec import DistanceSpec
-from dsink.solvers.values import Evaluator
+from dsink.solvers.evaluator import Evaluator
+from tests.problems import solve_listed
 
 
 def test_a_row_has_its_weights_on_its_own_points():
@@ -23,7 +24,7 @@ def test_equal_samples_on_different_bins_have_a_divergence_of_exactly_zero():
     cost = SamplePoints([points, points.copy(), points + 0.5])
     rows = cost.rows([np.full(9, 1 / 9)] * 3)
     evaluator = Evaluator(DistanceSpec(cost, 2.0, Settings(value="divergence", reg=0.3)))
-    values = evaluator.solve(rows, rows, np.array([0, 0]), np.array([1, 2])).values
+    values = solve_listed(evaluator, rows, rows, np.array([0, 0]), np.array([1, 2])).values
     assert values[0] == 0
     assert values[1] == pytest.approx(0.5, rel=1e-3)
     assert "_whole" not in vars(evaluator.geometry)
@@ -33,4 +34,4 @@ def test_samples_whose_points_all_coincide_have_an_exact_distance_of_zero():
     cost = SamplePoints([np.ones((2, 3)), np.ones((1, 3))])
     rows = cost.rows([np.full(2, 0.5), np.ones(1)])
     evaluator = Evaluator(DistanceSpec(cost, 1.0, Settings(value="emd")))
-    assert evaluator.solve(rows, rows, np.array([0]), np.array([1])).values.tolist() == [0]
+    assert solve_listed(evaluator, rows, rows, np.array([0]), np.array([1])).values.tolist() == [0]

@@ -86,14 +86,17 @@ def test_a_search_over_neighbours(digits):
     assert nearest > 0.85 and everyone < 0.5
 
 
-def test_a_cache_of_the_first_release_is_found(tmp_path):
-    """dsink 0.1.0 gave these names to the two stores."""
+def test_the_names_in_a_cache_follow_from_the_rows_the_cost_and_the_settings_that_are_given(tmp_path):
     rows = pd.DataFrame([[1, 0, 2], [0, 3, 1]], ["p", "q"], [*"abc"])
     transformer = SinkhornTransformer(dsink.Grid(3), value="divergence", lam=5, cache=tmp_path)
     transformer.fit_transform(rows)
     transformer.transform(rows[:1])
     stores = sorted(path.name for path in tmp_path.iterdir())
-    assert stores == ["cee5ad30c869b29d609364bf807c674c.zarr", "d77317003fb704c2d7fc09f4610aa5c2.zarr"]
+    transformer.set_params(workers=1).fit_transform(rows.copy())
+    assert len(stores) == 2 and sorted(path.name for path in tmp_path.iterdir()) == stores
+    for change in ({"lam": 6}, {"cost": dsink.Grid(3, "sqeuclidean")}):
+        transformer.set_params(**change).fit_transform(rows)
+    assert len([*tmp_path.iterdir()]) == 4
 
 
 def test_mistakes_are_refused_before_solving(digits):

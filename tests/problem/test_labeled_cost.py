@@ -5,9 +5,10 @@ import xarray
 from scipy.spatial.distance import cdist
 
 import dsink
-from dsink.api.inputs import build_problem, collection
+from dsink.api.inputs import collection
+from dsink.kinds import open_store
 from dsink.storage.files import files_at
-from dsink.storage.store import Store
+from tests.problems import new_job
 
 NAMES = ["a", "b", "c", "d", "é"]
 DRAW = np.random.default_rng(0)
@@ -18,7 +19,7 @@ COST = pd.DataFrame(cdist(POINTS, POINTS) + np.triu(np.ones((7, 7)), 1), POINTS.
 
 def independence(x, y, cost):
     """a' M b as the job would have it, which shows where every mass was placed."""
-    problem = build_problem(x, y, cost=cost)
+    problem = new_job(x, y, cost=cost).problem
     first, second = (next(rows.blocks()).weights.toarray() for rows in (problem.x, problem.y or problem.x))
     every = np.arange(problem.spec.cost.bins)
     return first @ problem.spec.cost.block(every, every) @ second.T
@@ -95,7 +96,7 @@ def test_features_says_which_collection_it_measured(client, store):
 
 def test_a_store_places_new_rows_on_its_bins(client, store):
     dsink.pairwise(TRAIN.assign(b=0), cost=dsink.Features(), out=store, cluster=client)
-    labeled_cost = Store.open(files_at(store)).inputs.labeled_cost()
+    labeled_cost = open_store(files_at(store)).inputs.labeled_cost()
     block = next(labeled_cost.place(collection(TEST.assign(b=0)[NAMES[::-1]], "new")).blocks())
     np.testing.assert_allclose(block.weights.toarray() * block.totals[:, None], TEST.drop(columns="b"))
     with pytest.raises(dsink.InputError, match=r'\("b"\); that bin has no cost'):

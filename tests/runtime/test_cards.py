@@ -14,10 +14,10 @@ import dsink
 from dsink.cli import main
 from dsink.devices import gpu
 from dsink.errors import DsinkWarning
+from dsink.kinds.matrix.solve import MatrixSolver
 from dsink.runtime.clusters import gpus
 from dsink.runtime.clusters.gpus import local_layout
 from dsink.solvers.checks import CHECKS
-from dsink.solvers.rectangle_values import StartedRectangle
 from dsink.solvers.selftest import SKIP
 from tests.emulation.machine import Machine, environment, machine_of, needs_compiler
 from tests.problems import assert_promise
@@ -33,15 +33,15 @@ FEW_CHECKS = ",".join(
 
 def solved_by(store):
     """The devices and the paths that the store's records name."""
+    from dsink.kinds import open_store
     from dsink.storage.files import files_at
-    from dsink.storage.store import Store
     from dsink.tiling import Tile
 
-    opened = Store.open(files_at(store))
-    records = [
-        opened.tiles.record(Tile(*map(int, tile))) for tile in np.argwhere(opened.manifest.tiling.tiles_to_solve())
-    ]
-    return {record.device for record in records}, {record.path for record in records}
+    opened = open_store(files_at(store))
+    records = [opened.tiles.record(Tile(*map(int, tile))) for tile in np.argwhere(opened.tiles.tiling.tiles_to_solve())]
+    return {record.device for record in records}, {
+        "+".join(sorted(name for name, work in record.solvers.items() if work.pairs)) for record in records
+    }
 
 
 @pytest.fixture(scope="module")
@@ -132,14 +132,14 @@ def test_a_card_that_fails_is_left_loudly_or_refused(digits, store, capsys):
 
 def test_a_job_goes_on_on_the_cpu_when_the_cards_context_is_lost(digits, store, on_cpu, monkeypatch):
     machine = Machine()
-    finish = StartedRectangle.finish
+    finish = MatrixSolver._finish
 
-    def lose_context(rectangle):
-        found = finish(rectangle)
+    def lose_context(*given):
+        found = [*finish(*given)]
         machine.sticky_error = "cudaErrorIllegalAddress"
         return found
 
-    monkeypatch.setattr(StartedRectangle, "finish", lose_context)
+    monkeypatch.setattr(MatrixSolver, "_finish", lose_context)
     with machine.installed(), pytest.warns(DsinkWarning, match="solving on the CPU, because .* refuses every call"):
         found = dsink.pairwise(digits[:24], out=store, tile=4, workers=1).to_numpy()
     assert_promise(found, on_cpu, COST)

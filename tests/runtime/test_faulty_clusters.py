@@ -11,10 +11,10 @@ import pytest
 from distributed import Client, LocalCluster, get_worker
 
 import dsink
+from dsink.kinds.matrix.solve import MatrixSolver
+from dsink.runtime import task
 from dsink.runtime.driver import loop
 from dsink.runtime.driver.tile_queue import MAX_WORKER_DEATHS, TileQueue
-from dsink.runtime.worker import task
-from dsink.runtime.worker.matrix import MatrixContext
 from dsink.tiling import Tile
 from tests.processes import LOOPBACK, records
 from tests.services import wait_until
@@ -35,7 +35,7 @@ def expected(images):
 @pytest.fixture
 def on_tile(monkeypatch):
     """Has each worker call a function with its name and the tile, before it solves one."""
-    solve = MatrixContext.solve
+    solve = MatrixSolver.solve
 
     def install(hook):
         def hooked(self, tiles, check_cancelled):
@@ -43,7 +43,7 @@ def on_tile(monkeypatch):
                 hook(get_worker().name, tile)
                 yield from solve(self, {tile: retry}, check_cancelled)
 
-        monkeypatch.setattr(MatrixContext, "solve", hooked)
+        monkeypatch.setattr(MatrixSolver, "solve", hooked)
 
     return install
 

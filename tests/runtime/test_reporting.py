@@ -15,9 +15,9 @@ import pytest
 import dsink
 from dsink.api.progress import describe_fallbacks
 from dsink.cli import main
-from dsink.problem.solver_stats import SolverStats
-from dsink.solvers import values
-from dsink.solvers.values import Evaluator
+from dsink.outcomes import SolverStats
+from dsink.solvers import dispatch
+from dsink.solvers.dispatch import Dispatcher
 from dsink.storage.tiles import Tiles
 from tests.processes import assert_totals_match_records, read_records
 
@@ -44,14 +44,14 @@ def read_summary(store):
 @pytest.fixture
 def numbered_errors(monkeypatch):
     """Gives each pair that does not converge an error that identifies it. Returns the function from pair to error."""
-    solve = Evaluator.solve
+    solve = Dispatcher.solve
 
-    def numbered(self, sources, targets, source, target, *others, **options):
-        solved = solve(self, sources, targets, source, target, *others, **options)
-        errors = sources.toarray()[source, 0] + 10 * targets.toarray()[target, 0]
+    def numbered(self, batch, *others):
+        solved = solve(self, batch, *others)
+        errors = batch.sources.toarray()[batch.source, 0] + 10 * batch.targets.toarray()[batch.target, 0]
         return solved._replace(marginal_errors=np.where(np.isnan(solved.marginal_errors), np.nan, errors))
 
-    monkeypatch.setattr(Evaluator, "solve", numbered)
+    monkeypatch.setattr(Dispatcher, "solve", numbered)
     first_bin = ROWS[:, 0] / ROWS.sum(axis=1)
     return lambda pairs: first_bin[pairs["row"]] + 10 * first_bin[pairs["column"]]
 
@@ -64,7 +64,7 @@ def test_records_name_the_worker_and_count_each_pair_once(store, client, value, 
         assert host == socket.gethostname() and address in client.nthreads()
         assert record["seconds"] > 0
         assert sum(work.get("iterations", 0) for work in record["solvers"].values()) > 0
-        assert record.keys() >= {"job_id", "extent", "checksums", "findings", "device", "path"}  # As 0.1.0 requires.
+        assert record.keys() >= {"job_id", "extent", "checksums", "findings", "device"}
     assert_totals_match_records(store)
 
     status = json.loads(printed_status(capsys, store, "--json"))
@@ -75,14 +75,14 @@ def test_records_name_the_worker_and_count_each_pair_once(store, client, value, 
 
 
 def test_the_time_of_self_terms_is_counted_and_their_pairs_are_not(store, monkeypatch):
-    run_chain = values.run_chain
+    run_chain = dispatch.run_chain
 
     def mark_self_terms(attempts, batch, stop, *others):
         solution, work = run_chain(attempts, batch, stop, *others)
         is_self_terms = stop.relative == 0
         return solution, {"self": SolverStats(pairs=4, iterations=40, seconds=100.0)} if is_self_terms else work
 
-    monkeypatch.setattr(values, "run_chain", mark_self_terms)
+    monkeypatch.setattr(dispatch, "run_chain", mark_self_terms)
     status = run(store, ROWS[:4], value="divergence").status()
     assert status.solvers["self"] == {"pairs": 0, "iterations": 0, "fallbacks": 0, "seconds": 100.0}
 
@@ -226,12 +226,12 @@ def test_an_infeasible_pair_has_no_marginal_error(store, capsys):
 
 def test_status_says_when_many_pairs_fell_back(store, monkeypatch, capsys):
     assert "fell back" not in printed_status(capsys, run(store).path)
-    solve = Evaluator.solve
+    solve = Dispatcher.solve
     work = {
         "cpu.slab/float32": SolverStats(pairs=6, seconds=1.0),
         "newton.balanced/float64": SolverStats(pairs=4, fallbacks=4, seconds=3.0),
     }
-    monkeypatch.setattr(Evaluator, "solve", lambda *given: solve(*given)._replace(solvers=work))
+    monkeypatch.setattr(Dispatcher, "solve", lambda *given: solve(*given)._replace(solvers=work))
     status = run(store, ROWS[:4], lam=50, tol=1e-6, overwrite=True).status()
     assert (
         "4 pairs (40.0%) fell back to the slower solver newton.balanced/float64, which took 75% of the solving time; "

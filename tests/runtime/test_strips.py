@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from dsink.problem.solver_stats import SolverStats, total_stats
-from dsink.runtime.worker.strips import shares_of, strips_of
+from dsink.kinds.matrix.strips import shares_of, strips_of
+from dsink.outcomes import SolverStats, total_stats
 from dsink.tiling import Tile
 
 

@@ -7,23 +7,24 @@ import numpy as np
 import pytest
 
 import dsink
+from dsink.kinds import open_store
+from dsink.problem.sizing import default_cloud_tile
+from dsink.runtime import task, writer
 from dsink.runtime.driver.loop import Driver
 from dsink.runtime.driver.tile_queue import TileQueue
-from dsink.runtime.worker import task, writer
-from dsink.runtime.worker.task import TaskSpec, solve_tiles
-from dsink.solvers.values import Evaluator
+from dsink.runtime.task import TaskSpec, solve_tiles
+from dsink.solvers.dispatch import Dispatcher
 from dsink.storage.files import files_at
 from dsink.storage.lease import lease, live_holder
 from dsink.storage.records import Solved
-from dsink.storage.store import Store
-from dsink.tiling import Tile, Tiling, default_cloud_tile
+from dsink.tiling import Tile, Tiling
 from tests.processes import chunks, records, wait_until
 
 
 @pytest.fixture
 def opened(digits, client, store):
     dsink.pairwise(digits[:8], tile=4, out=store, cluster=client)
-    return Store.open(files_at(store))
+    return open_store(files_at(store))
 
 
 def test_a_task_that_runs_twice_solves_once(opened, store):
@@ -61,7 +62,7 @@ def interrupt_while_solving(solve, digits, store, monkeypatch):
         solve(check_cancelled)
 
     monkeypatch.setattr(Driver, "_hand_out", hand_out_and_interrupt)
-    monkeypatch.setattr(Evaluator, "_run", run)
+    monkeypatch.setattr(Dispatcher, "solve", run)
     with pytest.raises(KeyboardInterrupt):
         dsink.pairwise(digits[:4], out=store, workers=1)
 

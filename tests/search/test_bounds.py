@@ -12,7 +12,7 @@ from dsink.search.dual_loop import Strips
 from dsink.solvers.base import never_cancelled
 from dsink.solvers.cpu.loops.simd import LANES
 from dsink.solvers.cuda import search as cuda
-from tests.problems import draw, make_evaluator, rows_with, solve_all, true_matrix, weights
+from tests.problems import as_rows, draw, make_evaluator, rows_with, solve_all, true_matrix, weights
 
 
 def bounds(evaluator, rows):
@@ -20,7 +20,10 @@ def bounds(evaluator, rows):
     search = Bounds(evaluator, support=100)
     query, candidate = np.divmod(np.arange(len(rows) ** 2), len(rows))
     with np.errstate(all="ignore"):
-        groups = [search.group(0, weights(rows), as_targets, never_cancelled) for as_targets in (False, True)]
+        groups = [
+            search.group(0, search.evaluator.prepare(as_rows(weights(rows))), as_targets)
+            for as_targets in (False, True)
+        ]
         first = search.first(*groups, slice(0, len(rows)), np.full(len(rows), -1), never_cancelled)
         second = search.second(*groups, query, candidate, np.full(len(query), np.inf), never_cancelled)
     return np.array([search.backend.device.download(first), second.reshape(len(rows), -1)]) * evaluator.spec.reg
@@ -100,11 +103,13 @@ def test_low_rank_bounds_are_below_the_planes_and_near_them(digits, monkeypatch)
     search = Bounds(evaluator, support=100)
     monkeypatch.setattr(search_bounds, "MIN_LOW_RANK_ROWS", 1)
     monkeypatch.setattr(low_rank, "RANK", 60)
-    group = search.group(0, weights(rows), True, never_cancelled)
+    group = search.group(0, search.evaluator.prepare(as_rows(weights(rows))), True)
     found = group.low_rank.against(group.dual_bounds[:50], group.offsets[:50], slice(20, 150))
-    exact = (group.rows @ group.dual_bounds.planes.T.astype(float) - group.offsets - group.offsets[:, None])[:50, 20:]
+    exact = (group.rows.weights @ group.dual_bounds.planes.T.astype(float) - group.offsets - group.offsets[:, None])[
+        :50, 20:
+    ]
     assert (found <= exact).all() and np.mean(exact - found) < 0.1 * exact.mean()
 
     noise = np.random.default_rng(0).random((150, 256)) ** 8
     rough = Bounds(make_evaluator(1 - np.eye(256), value="divergence"), support=100)
-    assert rough.group(0, weights(noise), True, never_cancelled).low_rank is None
+    assert rough.group(0, rough.evaluator.prepare(as_rows(weights(noise))), True).low_rank is None

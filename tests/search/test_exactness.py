@@ -1,4 +1,4 @@
-"""Every exact search gives the full matrix's answer, and solves no pair twice."""
+"""Every exact search gives the full matrix's answer, and no band of it solves a pair twice."""
 
 from collections import Counter
 
@@ -8,6 +8,7 @@ from scipy import sparse
 
 import dsink
 from dsink.search import bounds, knn
+from dsink.solvers.evaluator import Evaluator
 
 pytestmark = [pytest.mark.usefixtures("active_client"), pytest.mark.filterwarnings("ignore::dsink.DsinkWarning")]
 LINE = np.abs(np.subtract.outer(np.arange(12.0), np.arange(12.0)))
@@ -62,17 +63,17 @@ def small_limits(monkeypatch):
 
 @pytest.fixture
 def solved(monkeypatch):
-    """How often each pair has been solved, whichever way round. One that its iterations rule out has no value."""
+    """How often each band has solved each pair, whichever way round. One that its iterations rule out has no value."""
     counts = Counter()
-    values = knn.BandSearch._values
+    solve = Evaluator.solve
 
-    def counted(self, group, query, candidate, may_drop):
-        found = values(self, group, query, candidate, may_drop)
-        pairs = np.column_stack([query + self._queries.start, candidate + group.start])
-        counts.update(map(frozenset, pairs[found.values != np.inf].tolist()))
+    def counted(self, x, y, pairs, *others):
+        found = solve(self, x, y, pairs, *others)
+        rows = np.column_stack([x.positions[pairs.source], y.positions[pairs.target]])
+        counts.update((x.positions[0], frozenset(pair)) for pair in rows[found.values != np.inf].tolist())
         return found
 
-    monkeypatch.setattr(knn.BandSearch, "_values", counted)
+    monkeypatch.setattr(Evaluator, "solve", counted)
     return counts
 
 
@@ -138,7 +139,7 @@ def test_a_radius_of_zero_finds_the_duplicates(digits):
     np.testing.assert_array_equal(graph.toarray(), copies[:, None] == copies)
 
 
-def test_only_the_candidates_are_ranked_and_each_pair_is_solved_once(digits, solved):
+def test_only_the_candidates_are_ranked_and_a_band_solves_each_once(digits, solved):
     matrix = dsink.pairwise(digits[:40], value="divergence").to_numpy()
     positions = np.random.default_rng(0).integers(-1, 40, (40, 12))
     is_named = (positions[:, :, None] == np.arange(40)).any(axis=1) & ~np.eye(40, dtype=bool)
@@ -148,7 +149,9 @@ def test_only_the_candidates_are_ranked_and_each_pair_is_solved_once(digits, sol
         solved.clear()
         found = dsink.neighbors(digits[:40], candidates=candidates, **wanted, tile=9)
         assert_same_answer(found, np.where(is_named, matrix, np.nan), True, 4)
-        assert found.pairs_solved == len(solved) == solved.total() == np.triu(is_named | is_named.T).sum()
+        in_one_band = np.arange(40)[:, None] // 9 == np.arange(40) // 9
+        mutual = np.triu(is_named & is_named.T & in_one_band).sum()
+        assert found.pairs_solved == len(solved) == solved.total() == is_named.sum() - mutual
 
 
 def test_bounds_that_do_not_pay_are_given_up(digits, solved, monkeypatch):

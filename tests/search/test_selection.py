@@ -1,18 +1,20 @@
 """A search selects what sorting would, on any device, and moves little between the host and a card."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from dsink import Grid
 from dsink.devices import CPU
+from dsink.outcomes import PlacedValues
 from dsink.problem.neighborhood import Neighborhood
 from dsink.search import backend, bounds, knn, top_k
 from dsink.search.backend import SearchBackend
 from dsink.search.bounds import Bounds
 from dsink.solvers.base import never_cancelled
-from dsink.solvers.values import PairValues
 from tests.emulation.machine import Machine, needs_compiler
-from tests.problems import make_evaluator, weights
+from tests.problems import as_rows, make_evaluator, weights
 
 
 @pytest.mark.parametrize(("width", "count"), [(1, 3), (37, 5), (37, 37), (1500, 1), (1500, 20), (1500, 300)])
@@ -41,22 +43,22 @@ def test_the_k_best_break_ties_by_index_in_whatever_order_they_come(device, monk
     for turn in range(3):
         query, candidate = np.nonzero(turns == turn)
         values = matrix[query, candidate]
-        nearest.add(query, candidate, PairValues(values, np.isnan(values).astype(np.uint8), values, {}))
+        nearest.add(PlacedValues(query, candidate, values, np.isnan(values).astype(np.uint8), values))
     order = np.argsort(matrix, kind="stable")[:, :5]
     np.testing.assert_array_equal(
         nearest.lists.padded_indices(5), np.where(np.isnan(np.take_along_axis(matrix, order, 1)), -1, order)
     )
-    assert len(nearest.failures) == np.isnan(matrix).sum()
+    assert len(nearest.failures.rows) == np.isnan(matrix).sum()
 
 
 def searched(rows, value, device, monkeypatch):
     """The nearest 3 of 20 queries. The host solves the pairs, so all that the device does is bounding and selecting."""
     monkeypatch.setattr(Bounds, "backend", SearchBackend.on(device))
     monkeypatch.setattr(bounds, "MAX_BOUND_SHARE", np.inf)
-    search = Bounds(make_evaluator(Grid((8, 8)), value=value), support=30)
-    queries = search.group(0, weights(rows[:20]), False, never_cancelled)
-    candidates = search.group(0, weights(rows), True, never_cancelled)
-    band = knn.BandSearch(search, queries, Neighborhood(3), never_cancelled, against_itself=True)
+    search = Bounds(replace(make_evaluator(Grid((8, 8)), value=value), against_itself=True), support=30)
+    queries = search.group(0, search.evaluator.prepare(as_rows(weights(rows[:20]))), False)
+    candidates = search.group(0, search.evaluator.prepare(as_rows(weights(rows))), True)
+    band = knn.BandSearch(search, queries, Neighborhood(3), never_cancelled)
     return lambda: (band.search(candidates), band.nearest)[1]
 
 

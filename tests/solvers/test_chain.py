@@ -12,7 +12,16 @@ from dsink.solvers import base
 from dsink.solvers.base import Solution, never_cancelled
 from dsink.solvers.chain import run_chain
 from dsink.solvers.selection.cpu import turned_if_faster
-from tests.problems import all_pairs, assert_promise, make_evaluator, rows_with, solve_pairs, true_matrix, weights
+from tests.problems import (
+    all_pairs,
+    assert_promise,
+    make_evaluator,
+    rows_with,
+    solve_listed,
+    solve_pairs,
+    true_matrix,
+    weights,
+)
 
 
 @dataclass
@@ -108,7 +117,7 @@ def test_the_sparser_rows_become_the_sources_only_if_no_value_changes(value, is_
     some = slice(None, None, 97)
     chosen = zip(sides[0][pairs[2][some]], sides[1][pairs[3][some]], strict=True)
     true = [true_matrix(a[None], cost, 2.0, value, b[None]).item() for a, b in chosen]
-    assert_promise(evaluator.solve(*pairs).values[some], np.array(true), cost)
+    assert_promise(solve_listed(evaluator, *pairs).values[some], np.array(true), cost)
     for other in (make_evaluator(cost + np.triu(cost)), make_evaluator(grid, iterations=3)):
         assert turned_if_faster(other.batch(*pairs_of(other))) is None
 
@@ -134,8 +143,10 @@ def test_pairs_may_come_in_any_order_or_not_at_all(digits, value):
     source = np.array([4, 0, 2, 0, 4])
     target = np.array([1, 3, 2, 1, 1])
     matrix = solve_pairs(evaluator, digits[:5]).values.reshape(5, 5)
-    np.testing.assert_allclose(evaluator.solve(rows, rows, source, target).values, matrix[source, target], rtol=2e-3)
-    assert evaluator.solve(rows, rows, source[:0], target[:0]).values.shape == (0,)
+    np.testing.assert_allclose(
+        solve_listed(evaluator, rows, rows, source, target).values, matrix[source, target], rtol=2e-3
+    )
+    assert solve_listed(evaluator, rows, rows, source[:0], target[:0]).values.shape == (0,)
 
 
 @pytest.mark.parametrize("settings", [{"lam": 300}, {"lam": 300, "unbalanced": 9.0}, {"alpha": 2.0}])

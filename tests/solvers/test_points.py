@@ -18,10 +18,10 @@ from dsink.solvers.cpu import sweeps
 from dsink.solvers.cpu.points import PointSolver
 from dsink.solvers.cuda import points as points_on_card
 from dsink.solvers.cuda.points import CudaPointSolver
-from dsink.solvers.values import Evaluator
+from dsink.solvers.evaluator import Evaluator
 from tests import reference, reference_variants
 from tests.device_fixtures import DEVICES, device_named
-from tests.problems import plain_iterations
+from tests.problems import plain_iterations, solve_listed
 
 SOLVERS = {
     "held": lambda **options: PointSolver("float32", **options),
@@ -206,7 +206,9 @@ def test_a_large_pair_never_holds_its_kernel():
     samples.solve(SOLVERS["streamed"](), absolute=1e9)  # Loading the compiled loops takes memory of its own.
     tracemalloc.start()
     try:
-        solved = samples.evaluator.solve(samples.batch.sources, samples.batch.targets, np.array([0]), np.array([1]))
+        solved = solve_listed(
+            samples.evaluator, samples.batch.sources, samples.batch.targets, np.array([0]), np.array([1])
+        )
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

@@ -8,13 +8,11 @@ import pytest
 from dsink import Grid
 from dsink.devices import CPU
 from dsink.problem.flags import Flag
-from dsink.solvers.base import never_cancelled
 from dsink.solvers.checks import CHECKS
 from dsink.solvers.cuda.block_per_pair import BlockPerPairSolver
 from dsink.solvers.cuda.finish import FINISH_BUILDS
-from dsink.solvers.rectangle import Rectangle
-from dsink.solvers.rectangle_values import StartedRectangle
-from tests.problems import assert_promise, make_evaluator, rows_with, true_matrix, weights
+from dsink.solvers.pair_sets import PairRectangle
+from tests.problems import as_rows, assert_promise, make_evaluator, rows_with, true_matrix, weights
 
 GRID = Grid((6, 6))
 COST = GRID.block(*[np.arange(36)] * 2)
@@ -23,10 +21,9 @@ ROWS[6] = ROWS[4]
 
 
 def solved(evaluator, rows, *where, **options):
-    rows = weights(rows, evaluator.spec)
-    self_terms = (evaluator.self_terms(rows),) * 2 if evaluator.needs_self_terms else None
-    rectangle = Rectangle(rows, rows, *where, **options)
-    found = StartedRectangle(evaluator, rectangle, self_terms, never_cancelled).finish()
+    rows = as_rows(weights(rows, evaluator.spec))
+    rectangle = PairRectangle(*where, **options)
+    found = evaluator.solve(rows, rows, rectangle)
     assert sum(work.pairs for work in found.solvers.values()) == rectangle.size == len(rectangle.wanted()[0])
     return found, rectangle.wanted()
 
@@ -55,10 +52,10 @@ def test_a_large_rectangle_is_listed_a_band_at_a_time(monkeypatch):
     evaluator = make_evaluator(GRID, reg=0.1, max_iter=2, method="last_resort")
     where = slice(1, 6), slice(1, 8), True
     whole, wanted = solved(evaluator, ROWS, *where)
-    monkeypatch.setattr("dsink.solvers.rectangle_values.MAX_LIST_PAIRS", 14)
+    monkeypatch.setattr("dsink.solvers.evaluator.MAX_LIST_PAIRS", 14)
     in_bands, _ = solved(evaluator, ROWS, *where)
-    assert 0 < len(whole.marginal_errors) < len(wanted[0])
-    for found, expected in zip(in_bands[:4], whole[:4], strict=True):
+    assert 0 < np.isfinite(whole.marginal_errors).sum() < len(wanted[0])
+    for found, expected in zip(in_bands[:3], whole[:3], strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-9)
 
 
@@ -78,7 +75,7 @@ def test_independence_takes_a_rectangle_whole_unless_a_move_is_forbidden(device,
     rows = ROWS / ROWS.sum(axis=1, keepdims=True)
     true = np.array([[a[a > 0] @ cost[np.ix_(a > 0, b > 0)] @ b[b > 0] for b in rows[3:]] for a in rows[1:4]])
     np.testing.assert_allclose(found.values, np.where(np.isinf(true), np.nan, true), rtol=1e-12)
-    assert ((found.flags == Flag.INFEASIBLE) == np.isinf(true)).all() and len(found.flagged[0]) == np.isinf(true).sum()
+    assert ((found.flags == Flag.INFEASIBLE) == np.isinf(true)).all()
 
 
 def test_a_pair_too_large_for_newton_is_solved_on_a_gpu_as_it_is_on_a_cpu(one_card, monkeypatch):

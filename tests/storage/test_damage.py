@@ -8,10 +8,10 @@ import pytest
 
 import dsink
 from dsink.cli import main
+from dsink.kinds import open_store
+from dsink.outcomes import PairValues
 from dsink.storage.files import files_at
-from dsink.storage.matrix import Contents
 from dsink.storage.records import Solved, Work
-from dsink.storage.store import Store
 from dsink.tiling import Tile
 from tests.processes import assert_totals_match_records, chunks, records
 
@@ -41,9 +41,9 @@ def flip(path):
 
 def forge(store):
     """A wrong value under a valid record."""
-    tiles = Store.open(files_at(store)).tiles
+    tiles = open_store(files_at(store)).tiles
     tile = Tile(0, 1)
-    contents = Contents(tiles.read("distances", tile) * 1.01, tiles.read("flags", tile), tiles.read_errors(tile))
+    contents = PairValues.unflagged(tiles.read("distances", tile) * 1.01)
     tiles.write([Solved(tile, contents, Work("cpu", "a forger", 0.0, {}))])
 
 

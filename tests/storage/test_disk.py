@@ -11,10 +11,10 @@ import pytest
 import zarr
 
 import dsink
+from dsink.kinds import open_store
+from dsink.outcomes import PairValues
 from dsink.storage.files import files_at
-from dsink.storage.matrix import Contents
-from dsink.storage.records import ERROR_ENTRY, Solved, Work
-from dsink.storage.store import Store
+from dsink.storage.records import Solved, Work
 from dsink.tiling import tiles_in
 from tests.processes import chunks, command, records
 
@@ -59,13 +59,13 @@ def test_a_group_of_large_tiles_is_mirrored_with_few_syncs(client, store, monkey
     dsink.pairwise(
         np.ones((450, 2)), cost=1 - np.eye(2), value="independence", dtype=dtype, tile=157, out=store, cluster=client
     )
-    tiles = Store.open(files_at(store)).tiles
+    tiles = open_store(files_at(store)).tiles
     values = np.random.default_rng(0).random((450, 450)).astype(dtype)
     group = []
     for tile in tiles_in(tiles.tiling.tiles_to_solve()):
         tiles.discard(tile)
         block = values[tiles.tiling.extent(tile)].copy()
-        contents = Contents(block, np.zeros(block.shape, np.uint8), np.empty(0, ERROR_ENTRY))
+        contents = PairValues.unflagged(block)
         group.append(Solved(tile, contents, Work("cpu", "a test", 0.0, {})))
     syncs = []
     monkeypatch.setattr(os, "fsync", syncs.append)

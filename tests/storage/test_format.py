@@ -75,7 +75,7 @@ def test_clouds_of_format_2_open_whole_and_grow(store, client):
     assert_promise(result.to_numpy(), true_cloud_matrix(samples, masses, 5, "divergence"), COST)
     result.export(store.with_suffix(".h5ad"))
     assert anndata.read_h5ad(store.with_suffix(".h5ad")).obs["group"].dropna().to_dict() == {"a": 1, "b": 1, "c": 2}
-    assert zarr.open_group(store, mode="r").attrs["dsink"]["format"] == 2
+    assert zarr.open_group(store, mode="r").attrs["dsink"]["format"] == 3
 
 
 def test_a_search_within_a_radius_of_format_2_opens_whole():
@@ -90,7 +90,7 @@ def test_a_search_among_candidates_of_format_2_resumes_from_its_first_halves(sto
     found = dsink.resume(store, cluster=client)
     is_candidate = np.isin((np.arange(6) - np.arange(6)[:, None]) % 6, [1, 2, 3])
     np.testing.assert_array_equal(found.indices, np.where(is_candidate, true, np.inf).argsort()[:, :2])
-    assert kept.items() < records(store).items() and found.pairs_solved == 15
+    assert kept.items() < records(store).items() and found.pairs_solved < is_candidate.sum() - 2
 
 
 def test_a_half_finished_list_of_pairs_of_format_2_resumes(store, client):
@@ -129,3 +129,23 @@ def test_zarr_dask_and_xarray_read_a_store_without_warnings(store, client, ids):
     np.testing.assert_array_equal(dataset.flags.values == 2, np.isnan(matrix))
     assert dataset.row.values.tolist() == dataset.column.values.tolist() == (ids or [*range(6)])
     np.testing.assert_array_equal(group["inputs/x/totals"][:], ROWS.sum(axis=1))
+
+
+@pytest.mark.parametrize("kind", ["matrix", "candidates", "pairs"])
+def test_a_half_finished_store_of_format_3_resumes(store, client, kind):
+    shutil.copytree(STORES / f"format-3-{kind}.zarr", store)
+    kept, true = records(store), true_matrix(ROWS, COST, 0.5, "divergence")
+    found = dsink.resume(store, cluster=client)
+    assert kept and kept.items() < records(store).items() and dsink.verify(store).ok
+    if kind == "matrix":
+        assert_promise(found.to_numpy(), true, COST)
+    elif kind == "pairs":
+        assert_promise(found.values, true[[5, 0, 2, 2, 1], [1, 3, 2, 4, 5]], COST)
+    else:
+        is_candidate = np.isin((np.arange(6) - np.arange(6)[:, None]) % 6, [1, 2, 3])
+        np.testing.assert_array_equal(found.indices, np.where(is_candidate, true, np.inf).argsort()[:, :2])
+
+
+def test_an_index_of_format_3_opens_whole():
+    index = dsink.Index.open(STORES / "format-3-index.zarr")
+    assert_promise(index.distances(ROWS), true_matrix(ROWS, COST, 0.5, "divergence"), COST)

@@ -11,9 +11,9 @@ import zarr
 
 import dsink
 from dsink.api.results.matrix import Result
-from dsink.storage import extension
+from dsink.kinds import open_store
+from dsink.kinds.matrix import kind
 from dsink.storage.files import files_at
-from dsink.storage.store import Store
 from tests.benchmarks.kills import attempt
 from tests.problems import assert_promise, true_matrix
 from tests.processes import assert_totals_match_records, chunks, records
@@ -55,7 +55,7 @@ def test_joined_tiles_keep_their_values_flags_errors_and_work(store, job):
 def test_a_retry_that_was_due_is_still_due(store):
     with warnings.catch_warnings(action="ignore", category=dsink.DsinkWarning):
         dsink.pairwise(ROWS[:20], **JOB, max_iter=3, out=store)
-        Store.open(files_at(store)).with_max_iter(10_000)  # As by a retry that was killed at once.
+        open_store(files_at(store)).with_max_iter(10_000)  # As by a retry that was killed at once.
         dsink.extend(store, ROWS[20:])
     assert np.isfinite(dsink.resume(store)).all()
 
@@ -63,12 +63,12 @@ def test_a_retry_that_was_due_is_still_due(store):
 def test_a_tile_that_the_user_gave_is_kept_until_there_would_be_too_many(store, monkeypatch):
     dsink.pairwise(ROWS[:20], **JOB, tile=16, out=store)
     assert dsink.extend(store, ROWS[20:99]).status().settings["tile"] == 16
-    monkeypatch.setattr(extension, "MAX_TILES", 27)
+    monkeypatch.setattr(kind, "MAX_TILES", 27)
     assert dsink.extend(store, ROWS[99:]).status().settings["tile"] == 32
 
 
 def test_a_large_matrix_is_not_copied_for_a_few_rows(store, monkeypatch):
-    monkeypatch.setattr(extension, "QUICKLY_COPIED_PAIRS", 0)
+    monkeypatch.setattr(kind, "QUICKLY_COPIED_PAIRS", 0)
     shutil.copytree(TWENTY_ROWS, store)
     dsink.extend(store, ROWS[20:90])
     assert dsink.extend(store, ROWS[90:]).status().settings["tile"] == 16
@@ -129,7 +129,7 @@ def test_a_kill_leaves_the_old_values_and_a_store_that_resumes(undisturbed, stor
     np.testing.assert_array_equal(opened, old)
     np.testing.assert_array_equal(dsink.open(store)[:20, :20], old)
     plain = zarr.open(store / "distances", mode="r")[:20, :20]
-    assert (plain == old).all() or (manifest(store)["format"] == 2 and ((plain == old) | np.isnan(plain)).all())
+    assert (plain == old).all() or (manifest(store)["format"] == 3 and ((plain == old) | np.isnan(plain)).all())
     assert dsink.verify(store, sample=0).ok
     if len(dsink.resume(store)) == 20:
         dsink.extend(store, ROWS[20:])

@@ -9,13 +9,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-import xarray
 import zarr
 
 import dsink
 from dsink.cli import main
 from tests.processes import assert_totals_match_records, chunks, records
-from tests.storage.test_manifest import consolidate, edit_manifest
+from tests.storage.test_manifest import consolidate
 
 pytestmark = [pytest.mark.usefixtures("active_client"), pytest.mark.filterwarnings("ignore::dsink.DsinkWarning")]
 STORES = sorted((Path(__file__).parents[1] / "stores").iterdir())
@@ -32,10 +31,15 @@ def files_of(store):
     return {key: data for key, data in found.items() if not key.startswith(("work/summary", "work/tiles", "zarr"))}
 
 
+def is_of_a_first_half(path):
+    """A finished search no longer needs what format 2 kept of each band's first half."""
+    return any(path.parents[2].glob("work/halves")) and (path.parent.name == "halves" or path.match("tiles/*.1"))
+
+
 def assert_no_loss_goes_unnoticed(store):
     assert dsink.status(store).state == "complete"
     for turn, path in enumerate(sorted(path for path in store.rglob("*") if path.is_file())):
-        if path not in (store / "work/summary", store / "zarr.json"):
+        if path not in (store / "work/summary", store / "zarr.json") and not is_of_a_first_half(path):
             data = path.read_bytes()
             path.write_bytes(b"") if turn % 3 == 0 else path.unlink()
             assert dsink.status(store).state == "incomplete", path
@@ -180,15 +184,3 @@ def test_other_rows_than_the_original_ones_restore_nothing(store, lost):
             dsink.pairwise(ROWS[1:6], cost=COST, out=store)
         dsink.extend(store, ROWS[5:])
     assert files_of(store) == before
-
-
-def test_the_wrong_hash_that_the_first_release_recorded_is_put_right(store):
-    dsink.pairwise(TABLE[:5], cost=COST, out=store)
-    old_hash = zarr.open_group(store, mode="r").attrs["dsink"]["hashes"]["x"]
-    dsink.extend(store, TABLE[5:])
-    edit_manifest(store, lambda manifest: manifest["hashes"].update(x=old_hash))
-    with pytest.raises(dsink.DamagedStoreError, match="number 1 of 1"):
-        dsink.pairwise(TABLE[:5], cost=COST, out=store)
-    dsink.extend(store, TABLE[5:])
-    assert dsink.verify(store, sample=5).ok
-    assert xarray.open_zarr(store, consolidated=False).row.values.tolist() == [*TABLE.index]

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import dsink
-from dsink.runtime.worker import task
+from dsink.runtime import task
 from dsink.storage import bucket, retries, s3
 from dsink.storage import lease as leases
 from dsink.storage.files import files_at

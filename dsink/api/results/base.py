@@ -1,10 +1,13 @@
-"""What a matrix and a neighbour graph have in common: a store, its labels and its flags."""
+"""What all results have in common: a store, its labels and its flags."""
 
 from typing import Any
 
 import numpy as np
+from numpy.lib.recfunctions import repack_fields
 
 from dsink.errors import IncompleteError
+from dsink.kinds import TILES
+from dsink.outcomes import PlacedValues
 from dsink.problem.flags import Flag
 from dsink.storage.files import files_at
 from dsink.storage.progress import Status, current_status
@@ -12,7 +15,7 @@ from dsink.storage.store import Store
 from dsink.storage.temporary import TemporaryFolder
 
 REASONS = np.array([flag.reason for flag in Flag])
-FAILED_PAIR = [("row", np.int64), ("column", np.int64), ("reason", REASONS.dtype)]
+FLAGGED_PAIR = np.dtype([("row", "i8"), ("column", "i8"), ("reason", REASONS.dtype), ("marginal_error", "f8")])
 
 
 class StoredResult:
@@ -22,7 +25,7 @@ class StoredResult:
         self._store = store
         self._partial = partial
         self._keep_alive = keep_alive  # The temporary folder that holds the store, if it is in one.
-        self._tiling = store.manifest.tiling
+        self._tiling = store.tiles.tiling
 
     def __reduce__(self) -> Any:
         return _restore, (type(self), self._store.files, self._store.manifest, self._partial, self._keep_alive)
@@ -87,7 +90,7 @@ class StoredResult:
         >>> dsink.pairwise([[1, 0, 0], [0, 0, 1]], cost=walls, workers=1).failed_pairs().tolist()
         [(0, 1, 'infeasible')]
         """
-        return self._flagged(with_errors=False)
+        return np.asarray(repack_fields(self.marginal_errors()[["row", "column", "reason"]]))
 
     def marginal_errors(self) -> np.ndarray:
         """List the flagged pairs as `failed_pairs` does, each with how far it was from converging.
@@ -99,7 +102,7 @@ class StoredResult:
         -------
         numpy.ndarray
             A structured array with the fields `row`, `column`, `reason` and `marginal_error`. The last is NaN if the
-            reason is not `not converged`, or if dsink 0.1.0 solved the pair.
+            reason is not `not converged`, or if the store did not record it.
 
         Examples
         --------
@@ -108,18 +111,14 @@ class StoredResult:
         >>> [(reason, error > 0) for _, _, reason, error in result.marginal_errors().tolist()]
         [('not converged', True)]
         """
-        return self._flagged(with_errors=True)
+        rows, columns, _, flags, errors = self._flagged()
+        records = np.rec.fromarrays([rows, columns, REASONS[flags], errors], FLAGGED_PAIR)
+        return np.sort(np.asarray(records).view(FLAGGED_PAIR), order=["row", "column"])
 
-    def _flagged(self, with_errors: bool) -> np.ndarray:
+    def _flagged(self) -> PlacedValues:
         store = self._store.current()
-        tiles = store.tiles
-        nothing = np.empty(0, np.int64)
-        parts = [flagged_records(nothing, nothing, nothing, np.empty(0) if with_errors else None)]
-        for tile, stats in store.tile_progress().stats.items():
-            if stats.flagged:
-                pairs = tiles.failed(tile)
-                parts.append(flagged_records(*pairs, tiles.marginal_errors(tile, pairs) if with_errors else None))
-        return np.sort(np.concatenate(parts), order=["row", "column"])
+        tiles = [tile for tile, stats in store.tile_progress().stats.items() if stats.flagged]
+        return PlacedValues.joined([store.tiles.pairs(tile, flagged=True) for tile in tiles])
 
     def _require_complete(self) -> None:
         status = self._store.current().tile_progress().status(running=False)
@@ -130,16 +129,8 @@ class StoredResult:
             )
 
 
-def flagged_records(rows: np.ndarray, columns: np.ndarray, flags: np.ndarray, errors: np.ndarray | None) -> np.ndarray:
-    """Flagged pairs as `failed_pairs` lists them, or with their `errors` as `marginal_errors` does."""
-    if errors is None:
-        return np.asarray(np.rec.fromarrays([rows, columns, REASONS[flags]], np.dtype(FAILED_PAIR)))
-    dtype = np.dtype([*FAILED_PAIR, ("marginal_error", np.float64)])
-    return np.asarray(np.rec.fromarrays([rows, columns, REASONS[flags], errors], dtype))
-
-
 def _restore(kind: type[StoredResult], files: Any, manifest: Any, partial: bool, keep_alive: Any) -> StoredResult:
     """Unpickle a result. One in a temporary folder has brought a copy of it."""
     if isinstance(keep_alive, TemporaryFolder):
         files = files_at(keep_alive.path)
-    return kind(Store(files, manifest), partial, keep_alive)
+    return kind(Store(files, manifest, TILES), partial, keep_alive)

@@ -14,11 +14,12 @@ from dsink.analysis.matrices import above_diagonal
 from dsink.analysis.overview import clustered_orders, overview
 from dsink.api.options import Place
 from dsink.api.progress import describe
-from dsink.api.results.base import REASONS, StoredResult
+from dsink.api.results.base import StoredResult
 from dsink.api.results.neighbors import HeldNeighbors, Neighbors
 from dsink.devices import require_memory
 from dsink.errors import IncompleteError, InputError, StoreError
 from dsink.extras import optional
+from dsink.outcomes import PlacedValues
 from dsink.problem.neighborhood import Neighborhood
 from dsink.storage.temporary import Borrowed
 from dsink.tiling import Tile
@@ -178,12 +179,9 @@ class Result(StoredResult):
                 band.add_block(0, tile.column * tiling.size, values)
             nearest.add_band(row * tiling.size, band)
 
-        failed = self.marginal_errors()
-        failed = failed[(failed["row"] != failed["column"]) | (not manifest.against_itself)]
-        flags = (failed["reason"][:, None] == REASONS).argmax(axis=1)
-        nearest.add_failures(failed["row"], failed["column"], flags, failed["marginal_error"])
-        if tiling.mirrored:
-            nearest.add_failures(failed["column"], failed["row"], flags, failed["marginal_error"])
+        failed = self._flagged()
+        failed = failed.take((failed.rows != failed.columns) | (not manifest.against_itself))
+        nearest.add(PlacedValues.joined([failed, failed.mirrored()]) if tiling.mirrored else failed)
         found = HeldNeighbors.of(nearest, manifest.settings, self._store.inputs, manifest.against_itself, self.path)
         found._keep_alive = self._keep_alive  # Its ids are read from the store.
         return found
@@ -359,7 +357,7 @@ class Result(StoredResult):
         orders = (np.arange(self.shape[0]), np.arange(self.shape[1]))
         if clustered:
             orders = clustered_orders(unsolved_as_nan, self._store.manifest.against_itself)
-        view = overview(unsolved_as_nan._tile, store.manifest.tiling, store.tile_progress().done, orders, plots.PIXELS)
+        view = overview(unsolved_as_nan._tile, store.tiles.tiling, store.tile_progress().done, orders, plots.PIXELS)
         plots.draw(figure, self, view, orders, clustered)
         if path:
             plots.save(figure, path)

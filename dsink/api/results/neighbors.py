@@ -10,12 +10,13 @@ from scipy import sparse
 from dsink.analysis.annotated import Samples
 from dsink.analysis.graphs import Graph, export_graph
 from dsink.api.options import Place
-from dsink.api.results.base import StoredResult, flagged_records
+from dsink.api.results.base import StoredResult
 from dsink.devices import require_memory
 from dsink.errors import IncompleteError
+from dsink.kinds.neighbors.tiles import NeighborTiles
+from dsink.outcomes import PlacedValues
 from dsink.problem.neighborhood import Neighborhood, NeighborLists
 from dsink.problem.settings import Settings
-from dsink.storage.neighbors import NeighborTiles
 from dsink.storage.progress import Status
 from dsink.tiling import Tile
 
@@ -60,7 +61,7 @@ class Neighbors(StoredResult):
 
     @property
     def pairs_solved(self) -> int:
-        """How many pairs were solved, as no bound ruled them out. A pair and its mirror are solved as one."""
+        """How many pairs were solved, as no bound ruled them out. A pair that two tiles need counts twice."""
         return sum(stats.solved for stats in self._store.tile_progress().stats.values())
 
     def __repr__(self) -> str:
@@ -140,16 +141,19 @@ class Neighbors(StoredResult):
 
     @property
     def _wanted(self) -> Neighborhood:
-        return self._store.manifest.neighborhood
+        return self._tiles.wanted
+
+    @property
+    def _tiles(self) -> NeighborTiles:
+        assert isinstance(self._store.tiles, NeighborTiles)
+        return self._store.tiles
 
     @cached_property
     def _graph(self) -> Graph:
-        tiles = self._store.tiles
-        assert isinstance(tiles, NeighborTiles)
         parts = []
         for tile in (Tile(band, 0) for band in range(self._tiling.grid[0])):
             try:
-                parts.append(tiles.lists(tile))
+                parts.append(self._tiles.lists(tile))
             except IncompleteError:
                 if not self._partial:
                     raise
@@ -184,16 +188,12 @@ class Ids(NamedTuple):
 class HeldNeighbors(Neighbors):
     """Neighbours that are in memory, and have no store of their own.
 
-    `failures` has the row, the column and the flag of each pair with no value. `path` is that of the store that the
-    neighbours were found in, if there is one.
+    `path` is that of the store that the neighbours were found in, if there is one.
     """
 
-    def __init__(
-        self, graph: Graph, failures: np.ndarray, marginal_errors: np.ndarray, pairs_solved: int = 0, path: str = ""
-    ) -> None:
+    def __init__(self, graph: Graph, failures: PlacedValues, pairs_solved: int = 0, path: str = "") -> None:
         self._graph = graph
         self._failures = failures
-        self._marginal_errors = marginal_errors
         self._pairs_solved = pairs_solved
         self._path = path
 
@@ -203,11 +203,11 @@ class HeldNeighbors(Neighbors):
     ) -> "HeldNeighbors":
         """What a search's `TopK` holds. The `samples` may be `Ids`."""
         graph = Graph(nearest.lists, len(samples.ids("y")), against_itself, nearest.wanted, settings, samples)
-        return cls(graph, nearest.failures, nearest.marginal_errors, nearest.pairs_solved, path)
+        return cls(graph, nearest.failures, nearest.pairs_solved, path)
 
     def __reduce__(self) -> Any:
         graph = self._graph._replace(samples=Ids(self.row_ids, self.column_ids))
-        return HeldNeighbors, (graph, self._failures, self._marginal_errors, self._pairs_solved, self._path)
+        return HeldNeighbors, (graph, self._failures, self._pairs_solved, self._path)
 
     def __repr__(self) -> str:
         return f"<dsink.Neighbors: {self._wanted} of {self.shape[0]:,} rows by {self.value}, in memory>"
@@ -246,13 +246,11 @@ class HeldNeighbors(Neighbors):
 
     def status(self) -> Status:
         pairs = self.shape[0] * self.shape[1]
-        return Status("complete", 0, 0, pairs, pairs, len(self._failures))
+        return Status("complete", 0, 0, pairs, pairs, len(self._failures.rows))
 
     @property
     def _wanted(self) -> Neighborhood:
         return self._graph.wanted
 
-    def _flagged(self, with_errors: bool) -> np.ndarray:
-        rows, columns, flags = self._failures.T
-        records = flagged_records(rows, columns, flags, self._marginal_errors if with_errors else None)
-        return np.sort(records, order=["row", "column"])
+    def _flagged(self) -> PlacedValues:
+        return self._failures

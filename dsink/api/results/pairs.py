@@ -15,6 +15,7 @@ from dsink.api.results.base import StoredResult
 from dsink.devices import require_memory
 from dsink.errors import IncompleteError, InputError
 from dsink.extras import optional
+from dsink.kinds.pairs.tiles import PAIRS
 from dsink.problem.pairs import BLOCK_PAIRS
 from dsink.tiling import Tile
 
@@ -50,12 +51,12 @@ class Pairs(StoredResult):
     @cached_property
     def rows(self) -> np.ndarray:
         """The position in x of each pair's first row."""
-        return self._joined((self._store.inputs.pairs(places)[:, 0] for places in self._runs()), np.int64)
+        return self._joined((self._store.inputs.integers(PAIRS, places)[:, 0] for places in self._runs()), np.int64)
 
     @cached_property
     def columns(self) -> np.ndarray:
         """The position of each pair's second row: in y, or in x if there is no y."""
-        return self._joined((self._store.inputs.pairs(places)[:, 1] for places in self._runs()), np.int64)
+        return self._joined((self._store.inputs.integers(PAIRS, places)[:, 1] for places in self._runs()), np.int64)
 
     def to_pandas(self) -> Any:
         """The pairs with their ids and their values, in memory. It needs the `formats` extra.
@@ -139,7 +140,7 @@ class Pairs(StoredResult):
         return values
 
     def _lines_at(self, places: slice) -> Part:
-        rows, columns = self._store.inputs.pairs(places).T
+        rows, columns = self._store.inputs.integers(PAIRS, places).T
         return {"row": rows, "column": columns, "distance": self._values_at(places)}
 
     def _joined(self, runs: Iterator[np.ndarray], dtype: Any) -> np.ndarray:

@@ -163,7 +163,7 @@ def _end_with(parent: int) -> NoReturn:
 def serve(address: str, card: int, cores: int, parent: int, descriptor: int) -> NoReturn:
     """A card's process. It first says how many threads it has, and then gives each task's outcome."""
     threading.Thread(target=_end_with, args=[parent], daemon=True).start()
-    import dsink.runtime.worker.context  # noqa: F401 - A crash in a library then counts as a failed start.
+    import dsink.solvers.evaluator  # noqa: F401 - A crash in a library then counts as a failed start.
 
     for own in cards_for("auto"):
         own.number = card

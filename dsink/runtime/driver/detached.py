@@ -19,16 +19,16 @@ from typing import Any, NamedTuple
 from distributed import Client, Security
 
 from dsink.errors import DsinkError, InputError, JobError
+from dsink.kinds import open_store
 from dsink.problem.cluster_tables import Local, Slurm
 from dsink.runtime.clusters.children import child_environment
 from dsink.runtime.clusters.clients import client_of
 from dsink.runtime.clusters.connect import ClusterChoice, open_cluster
 from dsink.runtime.driver.log import STDERR, STDOUT, output_to_log
 from dsink.runtime.driver.loop import Driver
-from dsink.runtime.worker.task import TaskSpec
+from dsink.runtime.task import TaskSpec
 from dsink.storage.files import files_at
 from dsink.storage.lease import holds, lease
-from dsink.storage.store import Store
 
 
 class DriverSpec(NamedTuple):
@@ -117,7 +117,7 @@ def drive(driver_spec: DriverSpec, answer: Callable[[DsinkError | None], None]) 
             stack.enter_context(lease(files, handed=task.token))
             log = stack.enter_context(output_to_log(files))
             tasks = stack.enter_context(open_cluster(cluster, task.device))
-            progress = Store.open(files).tile_progress()
+            progress = open_store(files).tile_progress()
             driver = Driver(progress, task, tasks, watch=lambda status: None, log=log)
             progress.save()  # So that `status` names the log as soon as `submit` returns.
         except DsinkError as error:

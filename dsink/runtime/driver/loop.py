@@ -9,7 +9,6 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError
 from contextlib import suppress
 
-import numpy as np
 from distributed import KilledWorker
 
 from dsink.errors import BusyError, DamagedStoreError, DsinkError, JobError, StoreError, warn
@@ -17,8 +16,7 @@ from dsink.runtime.driver.rate import RateMeter
 from dsink.runtime.driver.tasks import Demand, Outcome, SchedulerGoneError, Tasks
 from dsink.runtime.driver.tile_queue import TileQueue
 from dsink.runtime.driver.worker_pool import Assignment, WorkerPool, WorkerState, describe
-from dsink.runtime.worker.task import Report, TaskSpec, end_run, solve_tiles
-from dsink.storage.inputs import Inputs
+from dsink.runtime.task import Report, TaskSpec, end_run, solve_tiles
 from dsink.storage.lease import holds, is_asked_to_stop
 from dsink.storage.progress import Activity, Status, TileProgress
 from dsink.storage.retries import OUTAGE_SECONDS, OutageError, retrying_for
@@ -48,14 +46,6 @@ def resume_advice(url: str) -> str:
     return f"The finished tiles are kept; continue with `dsink resume {url}`"
 
 
-def _work_of_tiles(progress: TileProgress) -> np.ndarray | None:
-    """Each tile's work in a matrix of clouds, whose tiles may differ a thousandfold. Others count as equal."""
-    if not progress.tiles.manifest.holds_clouds or progress.tiles.manifest.pairs:
-        return None
-    inputs = Inputs(progress.tiles.files, progress.tiles.manifest)
-    return progress.tiling.plan_entries(inputs.sizes("x"), inputs.sizes("y"))
-
-
 class Driver:
     """One run of a job, whose lease the caller holds."""
 
@@ -80,7 +70,7 @@ class Driver:
         self.scheduler_mismatch = ""  # How its Python or Dask differs from ours, to end a message about a failure.
         self.pool = WorkerPool(tasks, spec)
         pending = progress.pending(progress.tiles.manifest.max_iter)
-        self.queue = TileQueue(pending, _work_of_tiles(progress), progress.tiling.waiting_tiles())
+        self.queue = TileQueue(pending, progress.tiles.relative_work())
         self.in_flight: dict[str, WorkerState] = {}  # The worker that has each task, by the task's key.
         self.threads = 1  # Of all the ready workers, and never 0.
         self.wait_seconds = LONG_WAIT_SECONDS if log else SHORT_WAIT_SECONDS
@@ -158,7 +148,7 @@ class Driver:
             )
 
     def _has_work(self) -> bool:
-        return bool(self.queue or self.in_flight or self.queue.release())
+        return bool(self.queue or self.in_flight)
 
     @property
     def _advice(self) -> str:

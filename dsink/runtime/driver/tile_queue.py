@@ -23,11 +23,8 @@ QUARANTINE_DEATHS = 2
 class TileQueue:
     """The waiting tiles, in three lines: the ordinary ones, the `retries` and the `quarantined`."""
 
-    def __init__(self, pending: np.ndarray, work: np.ndarray | None = None, later: np.ndarray | None = None) -> None:
-        """`pending` is a mask over the grid of tiles. `work` is over the grid too, if the tiles differ in it.
-
-        The tiles in the mask `later` are held back until `release` is called.
-        """
+    def __init__(self, pending: np.ndarray, work: np.ndarray | None = None) -> None:
+        """`pending` is a mask over the grid of tiles. `work` is over the grid too, if the tiles differ in it."""
         self._across = pending.shape[1]
         self._fresh = np.flatnonzero(pending)  # Row by row, so that a task's tiles share their sources.
         self._work = np.broadcast_to(1.0, pending.shape)  # In units of a mean tile.
@@ -36,9 +33,6 @@ class TileQueue:
             # The rows with the heaviest tiles go first, or the job could end with every worker waiting for one.
             heaviest = work.max(axis=1, where=pending, initial=0)
             self._fresh = self._fresh[np.argsort(-heaviest[self._fresh // self._across], kind="stable")]
-        is_held = np.zeros(len(self._fresh), bool) if later is None else later.flat[self._fresh]
-        self._held = self._fresh[is_held]
-        self._fresh = self._fresh[~is_held]
         self._ordinary_work = float(self._work.flat[self._fresh].sum())
         self._returned: deque[Tile] = deque()
         self._errors: Counter[Tile] = Counter()
@@ -82,15 +76,6 @@ class TileQueue:
             self._fresh = self._fresh[len(taken) :]
         self._ordinary_work -= self.work_in(taken)
         return taken
-
-    def release(self) -> bool:
-        """Queue the tiles that were held back, once all the others have ended. False if there are none to begin."""
-        if self.abandoned or not len(self._held):
-            return False
-        self._fresh = self._held
-        self._held = self._held[:0]
-        self._ordinary_work = float(self._work.flat[self._fresh].sum())
-        return True
 
     def give_back(self, tiles: list[Tile]) -> None:
         """Queue tiles again that were handed out and not finished."""

@@ -12,7 +12,7 @@ from rich import filesize
 from dsink.errors import DsinkError, InputError, JobError
 from dsink.runtime.clusters.versions import mismatch
 from dsink.runtime.driver.tasks import Outcome, Tasks, WorkerDetails
-from dsink.runtime.worker.task import TaskSpec, check_worker
+from dsink.runtime.task import TaskSpec, check_worker
 from dsink.tiling import Tile
 from dsink.version import __version__
 

@@ -1,1 +1,1 @@
-"""What `dsink.estimate` measures on samples of a job, and the model that turns it into the job's time."""
+"""What `dsink.estimate` learns by running small jobs that are drawn from a large one."""

@@ -1,17 +1,25 @@
 """How near each value of lam comes to the exact distance, from a few query rows to a few candidate rows."""
 
-import math
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple
+from itertools import product
+from typing import Literal, NamedTuple
 
 import numpy as np
 
+from dsink.devices import CPU
+from dsink.devices.blas import one_blas_thread
 from dsink.errors import InputError
-from dsink.problem.problem import Problem
+from dsink.kinds.new_job import NewJob
 from dsink.problem.settings import Settings
 from dsink.problem.spec import DistanceSpec
-from dsink.runtime.estimation.benchmark import Benchmark
+from dsink.runtime.clusters.gpus import worker_device
+from dsink.runtime.estimation.workers import Workers
+from dsink.samples.rows import Rows
+from dsink.solvers.evaluator import Evaluator
+from dsink.solvers.pair_sets import PairList
 
 MAX_QUERIES = 24
 MAX_CANDIDATES = 30
@@ -36,33 +44,33 @@ class Quality(NamedTuple):
 
 
 def compare_with_exact(
-    problem: Problem,
-    specs: Sequence[DistanceSpec],
-    benchmark: Benchmark,
-    call: Callable[..., Any],
-    pair_seconds: float,
+    sample: NewJob, choices: Sequence[Settings], pool: Workers, device: str, pair_seconds: float
 ) -> Quality:
-    """Score each of `specs`. `call` runs the benchmark's methods, and `pair_seconds` is the slowest spec's time."""
-    sources = benchmark.sources.shape[0]
-    targets = benchmark.targets.shape[0]
+    """Score each of the `choices` on the rows of a sample. `pair_seconds` is the time of the slowest."""
+    problem = sample.problem
+    generator = np.random.default_rng(0)
+    held = problem.held()
+    orders = [generator.permutation(count) for count in held.shape]
     if problem.y is None:  # The rows are split in two, so that none is its own candidate.
-        sources //= 2
-        targets -= sources
-    candidates = min(targets, MAX_CANDIDATES)
-    queries = min(sources, MAX_QUERIES, int(EXACT_SECONDS / 2 / pair_seconds / candidates))
+        orders = np.array_split(orders[0], 2)[::-1]
+    candidates = min(len(orders[1]), MAX_CANDIDATES)
+    queries = min(len(orders[0]), MAX_QUERIES, int(EXACT_SECONDS / 2 / pair_seconds / candidates))
     if not queries:
         note = "The rows are too few, or the pairs too slow, to sample the gap and the neighbours."
-        return Quality([Score(None, None)] * len(specs), None, [note])
+        return Quality([Score(None, None)] * len(choices), None, [note])
 
-    values_by_spec = [call(benchmark.values, spec, queries, candidates) for spec in specs]
+    x = held.x.take(orders[0][:queries])
+    y = (held.y or held.x).take(orders[1][:candidates])
+    specs = [replace(problem.spec, settings=settings) for settings in choices]
+    values_by_spec = [pool.call(_values, spec, x, y, device, sample.max_iter) for spec in specs]
     notes = []
     try:
-        exact_spec = _exact_spec(problem.spec, benchmark)
+        exact_spec = _exact_spec(problem.spec, x, y)
     except InputError as reason:
         notes.append(f"No gap: {reason}.")
         exact = np.full((queries, candidates), np.nan)
     else:
-        exact = call(benchmark.values_within, EXACT_SECONDS, exact_spec, queries, candidates)
+        exact = pool.call(_exact_values, exact_spec, x, y, pool.threads)
 
     compared = ~np.isnan(exact).any(axis=1)  # The queries whose every exact distance is known.
     use_exact = compared.sum() >= min(queries, MIN_EXACT_QUERIES)
@@ -85,14 +93,36 @@ def compare_with_exact(
     return Quality(scores, "emd" if use_exact else "largest lam", notes)
 
 
-def _exact_spec(spec: DistanceSpec, benchmark: Benchmark) -> DistanceSpec:
+def _values(spec: DistanceSpec, x: Rows, y: Rows, device: str, max_iter: int) -> np.ndarray:
+    every_pair = PairList(*np.divmod(np.arange(len(x) * len(y)), len(y)))
+    with one_blas_thread():
+        return Evaluator(spec, worker_device(device)[0], max_iter).solve(x, y, every_pair).values.reshape(len(x), -1)
+
+
+def _exact_values(spec: DistanceSpec, x: Rows, y: Rows, threads: int) -> np.ndarray:
+    """They are solved pair by pair, and those that are not reached in `EXACT_SECONDS` are NaN."""
+    evaluator = Evaluator(spec, CPU)
+    deadline = np.inf
+
+    def solve(pair: tuple[int, int]) -> float:
+        nonlocal deadline
+        if time.perf_counter() > deadline:
+            return np.nan
+        value = evaluator.solve(x, y, PairList(np.array(pair[:1]), np.array(pair[1:]))).values.item()
+        deadline = min(deadline, time.perf_counter() + EXACT_SECONDS)  # The first pair may have to load the solver.
+        return value
+
+    with one_blas_thread(), ThreadPoolExecutor(threads, "dsink-estimate") as pool:
+        return np.reshape([*pool.map(solve, product(range(len(x)), range(len(y))))], (len(x), -1))
+
+
+def _exact_spec(spec: DistanceSpec, x: Rows, y: Rows) -> DistanceSpec:
     """The exact distance under the job's cost. Raises `InputError`, with the reason, if it cannot be sampled."""
     exact = replace(spec, settings=Settings(value="emd", dtype=spec.settings.dtype))
     exact.require_packages()
     if spec.formulation.keeps_totals:
         raise InputError("unbalanced transport has no exact counterpart here")
-    plan_entries = math.prod(np.diff(rows.indptr).mean() for rows in (benchmark.sources, benchmark.targets))
-    if plan_entries > MAX_EXACT_PLAN_ENTRIES and exact.line is None:
+    if x.sizes.mean() * y.sizes.mean() > MAX_EXACT_PLAN_ENTRIES and exact.line is None:
         raise InputError("the rows have too many filled bins for the exact distance")
     return exact
 

@@ -1,62 +1,60 @@
-"""Drawing random rows from a job's collections."""
+"""Drawing a small job from a large one."""
 
-import math
-import time
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
 
-from dsink.problem.problem import Problem
-from dsink.problem.spec import DistanceSpec
+from dsink.kinds.new_job import NewJob
+from dsink.problem.settings import Settings
 from dsink.samples.base import Collection
-from dsink.samples.clouds import Rows, stack_rows
-
-MIN_SAMPLED_ROWS = 512
-# A search's sample has about this many numbers, since its time depends on how many rows there are.
-SEARCHED_ENTRIES = 2**21
+from dsink.samples.clouds import Cloud
+from dsink.samples.loaded import LoadedRows
+from dsink.samples.rows import Rows
 
 
-class Sample(NamedTuple):
-    """Random rows of x and of y, in random order and as solvers take them. With no y, both are the same rows."""
-
-    sources: Rows
-    targets: Rows
-    reading_seconds: float  # Drawing the rows reads each collection once, in full.
-
-
-def sample_rows(problem: Problem, tile: int) -> Sample:
-    """Enough rows to fill a `tile` of the matrix. The same problem always gives the same ones."""
-    began = time.perf_counter()
-    sources = _draw(problem.x, problem, tile)
-    targets = sources if problem.y is None else _draw(problem.y, problem, tile)
-    return Sample(sources, targets, time.perf_counter() - began)
+def sampled(job: NewJob, side: int) -> NewJob:
+    """A job like this one, in memory, of at most about `side` squared pairs. Drawing it reads every row once."""
+    problem = job.problem
+    kind, x, y = job.kind.sample(problem, side)
+    targets = None if problem.y is None or y is None else _rows_at(problem.y, y)
+    return replace(job, problem=replace(problem, x=_rows_at(problem.x, x), y=targets), kind=kind)
 
 
-def _draw(rows: Collection, problem: Problem, tile: int) -> Rows:
-    count = max(MIN_SAMPLED_ROWS, 0 if problem.pairs else tile)
-    if problem.wanted:
-        count = max(count, SEARCHED_ENTRIES * len(rows) // max(rows.stats.entries * math.prod(rows.place_shape), 1))
-    count = min(count, len(rows))
-    chosen = np.random.default_rng(0).choice(len(rows), count, replace=False)
-    return rows_at(rows, chosen, problem.spec)[np.random.default_rng(1).permutation(count)]
+def subsampled(sample: NewJob, max_points: int) -> NewJob:
+    """A sample of clouds, with at most this many points of each. Histograms stay as they are."""
+    problem = sample.problem
+    if not problem.spec.is_between_clouds:
+        return sample
+    y = None if problem.y is None else _with_max_points(problem.y, max_points)
+    return replace(sample, problem=replace(problem, x=_with_max_points(problem.x, max_points), y=y))
 
 
-def rows_at(rows: Collection, chosen: np.ndarray, spec: DistanceSpec) -> Rows:
-    """The `chosen` rows, as solvers take them. They keep their order if that is ascending."""
+def with_settings(job: NewJob, settings: Settings) -> NewJob:
+    """`settings` must have their reg already."""
+    return replace(job, problem=replace(job.problem, spec=replace(job.problem.spec, settings=settings)))
+
+
+def _rows_at(rows: Collection, positions: np.ndarray) -> LoadedRows:
     parts = []
     start = 0
     for block in rows.blocks():
-        end = start + len(block.totals)
-        in_block = chosen[(chosen >= start) & (chosen < end)]
-        if len(in_block):
-            parts.append(spec.rows(block)[in_block - start])
-        start = end
-    return stack_rows(parts)
+        inside = positions[(positions >= start) & (positions < start + len(block))]
+        if len(inside):
+            parts.append(block.take(inside - start))
+        start += len(block)
+    return LoadedRows(
+        Rows.joined(parts), rows.name, annotations=rows.annotations and [rows.annotations[at] for at in positions]
+    )
 
 
-def middle_tile(problem: Problem, least: int = 1) -> np.ndarray:
-    """The pairs of a tile in the middle of the job's list, and those after it if it has fewer than `least`."""
-    assert problem.pairs is not None
-    count = max(problem.tiling.size, least)
-    start = len(problem.pairs) // count // 2 * count
-    return problem.pairs.between(start, start + count)
+def _with_max_points(collection: Collection, max_points: int) -> LoadedRows:
+    rows = Rows.joined([*collection.blocks()])
+    clouds = [
+        Cloud(*cloud).subsample(max_points, 0) for cloud in zip(rows.points or (), rows.split_weights(), strict=True)
+    ]
+    points = np.concatenate([cloud.points for cloud in clouds])
+    weights = np.concatenate([cloud.weights for cloud in clouds])
+    ends = np.cumsum([0, *(len(cloud.points) for cloud in clouds)])
+    return LoadedRows(
+        Rows.of_clouds(points, weights, ends, rows.totals), collection.name, annotations=collection.annotations
+    )

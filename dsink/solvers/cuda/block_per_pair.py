@@ -74,10 +74,11 @@ class BlockPerPairSolver:
 
     def accepts_rectangle(self, batch: RectangleBatch, stop: StoppingRule) -> bool:
         """Whether `start` can take it: every pair must fit, and the card must hold the whole cost."""
-        sources, targets, rows, columns, *_ = batch.rectangle
+        n = _largest(batch.corner.sources, batch.rectangle.rows)
+        m = _largest(batch.corner.targets, batch.rectangle.columns)
         return (
             self._suits(batch.corner, stop)
-            and self._can_take(batch.corner, stop, _largest(sources, rows), _largest(targets, columns))
+            and self._can_take(batch.corner, stop, n, m)
             and whole_layout(self._variant(batch.corner, stop), batch.corner.geometry, self.device) is not None
         )
 

@@ -58,8 +58,9 @@ class IndependenceSolver:
         self, batch: RectangleBatch, stop: StoppingRule, check_cancelled: CheckCancelled
     ) -> Started[RectangleSolution]:
         """The cost must forbid no move."""
-        sources, targets, rows, columns, *_ = batch.rectangle
-        totals, _ = self._products(batch.corner.geometry, sources[rows], targets[columns], check_cancelled)
+        sources = batch.corner.sources[batch.rectangle.rows]
+        targets = batch.corner.targets[batch.rectangle.columns]
+        totals, _ = self._products(batch.corner.geometry, sources, targets, check_cancelled)
         values = np.empty(totals.shape, batch.finishing.dtype)
         np.multiply(totals, batch.corner.geometry.reg, out=values, casting="same_kind")
         return Started(lambda _: RectangleSolution(values))

@@ -25,6 +25,7 @@ from tests.problems import (
     plain_iterations,
     rows_with,
     solve_alone,
+    solve_listed,
     solve_pairs,
     true_matrix,
 )
@@ -200,7 +201,7 @@ def test_warm_starts_save_iterations_and_the_preconditioner_saves_more(one_card,
     evaluator = make_evaluator(Grid((8, 8), "sqeuclidean"), lam=15, **settings)
     sources, targets, source, target = all_pairs(evaluator, digits[:40], digits[40:72])
     batch = evaluator.batch(sources, targets, source[:32], target[:32])
-    expected = evaluator.solve(sources, targets, batch.source, batch.target).values / evaluator.spec.reg
+    expected = solve_listed(evaluator, sources, targets, batch.source, batch.target).values / evaluator.spec.reg
 
     def iterations(warm):
         solver = BlockPerPairSolver("float32", one_card, layout, warm=warm)
@@ -298,7 +299,7 @@ def test_a_cancelled_launch_is_told_to_stop_and_is_waited_for(monkeypatch):
 
     evaluator = make_evaluator(Grid((8, 8)), device=device)
     with pytest.raises(InterruptedError):
-        evaluator.solve(*all_pairs(evaluator, rows_with(64, 5, 6)), cancel_once_launched)
+        solve_listed(evaluator, *all_pairs(evaluator, rows_with(64, 5, 6)), cancel_once_launched)
     assert [machine.read(runs_taken).tolist() for runs_taken in told] == [[CANCELLED_RUNS]]
     assert machine.reads > 1
 

@@ -17,15 +17,16 @@ from dsink.solvers.cuda.dense import part
 from dsink.solvers.cuda.dense.products import FUSED_BYTES_PER_PLACE
 from dsink.solvers.cuda.dense.solver import DenseSolver
 from dsink.solvers.cuda.launch import LAPLACIAN
-from dsink.solvers.rectangle import Rectangle
-from dsink.solvers.rectangle_values import StartedRectangle
+from dsink.solvers.pair_sets import PairList, PairRectangle
 from tests import reference, reference_variants
 from tests.emulation.machine import L4, T4, Machine, needs_compiler
 from tests.problems import (
     all_pairs,
+    as_rows,
     assert_promise,
     make_evaluator,
     rows_with,
+    self_terms,
     solve_alone,
     solve_pairs,
     true_matrix,
@@ -172,7 +173,7 @@ def test_coarse_products_alone_give_most_values_of_ordinary_images(digits, metho
     reg = evaluator.spec.reg
     batch = evaluator.batch(*all_pairs(evaluator, rows[:1], rows[1:]))
     if value == "divergence":
-        terms = evaluator.self_terms(batch.sources).values + evaluator.self_terms(batch.targets).values
+        terms = self_terms(evaluator, batch.sources) + self_terms(evaluator, batch.targets)
         batch = batch._replace(offset=terms / 2 / reg)
 
     def solved(machine, kernels):
@@ -215,10 +216,8 @@ def test_a_triangle_of_divergences_is_taken_whole(digits, method):
     rows = digits[:7].reshape(7, -1)
     cost = Grid((8, 8)).block(*[np.arange(64)] * 2)
     evaluator = make_evaluator(Grid((8, 8)), lam=5, value="divergence", device=Machine().device(), method=method)
-    given = weights(rows)
-    terms = make_evaluator(Grid((8, 8)), lam=5, value="divergence").self_terms(given)
-    rectangle = Rectangle(given, given, slice(2, 5), slice(2, 7), is_triangle=True)
-    found = StartedRectangle(evaluator, rectangle, (terms, terms), never_cancelled).finish()
+    given = make_evaluator(Grid((8, 8)), lam=5, value="divergence").prepare(as_rows(weights(rows)))
+    found = evaluator.solve(given, given, PairRectangle(slice(2, 5), slice(2, 7), is_triangle=True))
     assert {name: work.pairs for name, work in found.solvers.items()} == {
         f"cuda.{method.replace('batched', 'dense')}/float32": 12
     }
@@ -272,4 +271,6 @@ def test_self_terms_run_no_race_for_tensor_cores(images, monkeypatch):
     monkeypatch.setattr(selection.gpu, "MIN_TENSOR_PLAN_ENTRIES", 100**2)
     monkeypatch.setattr(race, "_seconds", None)
     evaluator = make_evaluator(PIXELS, lam=2, value="divergence", device=Machine().device())
-    assert [*evaluator.self_terms(weights(images[:5])).solvers] == ["cuda.dense/float32"]
+    rows = as_rows(weights(images[:5]))
+    no_pairs = PairList(np.zeros(0, int), np.zeros(0, int))
+    assert [*evaluator.solve(rows, rows, no_pairs).solvers] == ["cuda.dense/float32"]

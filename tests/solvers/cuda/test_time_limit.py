@@ -56,7 +56,7 @@ def test_no_launch_of_a_job_can_outlast_the_limit(worst_cases, monkeypatch, has_
 
 
 def test_a_pair_that_is_too_slow_for_a_rectangle_returns_to_the_same_solver(monkeypatch):
-    monkeypatch.setattr("dsink.solvers.rectangle_values.BRIEF_ITERATIONS", 1)
+    monkeypatch.setattr("dsink.solvers.dispatch.BRIEF_ITERATIONS", 1)
     with Machine(time_limit=True).installed():
         result = dsink.pairwise(ROWS, cost=GRID, reg=0.5, device="gpu")
     assert_promise(result.to_numpy(), true_matrix(ROWS, COST, 0.5), COST)

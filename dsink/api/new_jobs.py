@@ -1,0 +1,91 @@
+"""From the arguments of a public function to the job that they describe."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from dsink import readers
+from dsink.api.inputs import read_inputs
+from dsink.errors import InputError
+from dsink.kinds.base import JobKind
+from dsink.kinds.matrix.kind import WholeMatrix
+from dsink.kinds.neighbors.kind import NeighborSearch
+from dsink.kinds.new_job import NewJob
+from dsink.kinds.pairs.kind import ListOfPairs
+from dsink.problem.neighborhood import Neighborhood
+from dsink.problem.pairs import ListedPairs
+from dsink.problem.settings import PairsAre, Settings, checked_max_iter, one_of
+from dsink.readers import Hints, is_path
+from dsink.readers.pairs import read_pairs
+from dsink.samples.base import Collection
+from dsink.storage.files import Files
+
+Arguments = Mapping[str, Any]  # Every argument of a public function, by its name.
+KindOf = Callable[[Collection, Collection | None], JobKind]  # It is given x and y, once they have been read.
+KindReader = Callable[[Arguments], KindOf]  # It checks the kind's own arguments, as far as it can without the rows.
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def read_job(kind_of: KindOf, arguments: Arguments, files: Files | None = None) -> NewJob:
+    """Read and check the inputs of a job whose store is to be among `files`."""
+    settings = Settings.among(arguments)
+    max_iter = checked_max_iter(arguments["max_iter"])
+    names = ("x", "y", "cost", "ids", "y_ids", "negatives", "unknown_bins")
+    x, y, cost = read_inputs(*(arguments[name] for name in names))
+    return NewJob.checked(kind_of(x, y), x, y, cost, settings, arguments["tile"], max_iter, files)
+
+
+def matrix_kind(arguments: Arguments) -> KindOf:
+    return lambda x, y: WholeMatrix()
+
+
+def search_kind(arguments: Arguments) -> KindOf:
+    k, radius, given = (arguments[name] for name in ("k", "radius", "candidates"))
+    wanted = Neighborhood() if k is None and radius is None and given is not None else Neighborhood.of(k, radius)
+
+    def kind_of(x: Collection, y: Collection | None) -> JobKind:
+        # Positions are no more judged than costs are.
+        candidates = readers.read(given, Hints(role="cost")).data if is_path(given) else given
+        return NeighborSearch.of(wanted, candidates, (len(x), len(y or x)), against_itself=y is None)
+
+    return kind_of
+
+
+def list_kind(arguments: Arguments) -> KindOf:
+    pairs, pairs_are, header = (arguments[name] for name in ("pairs", "pairs_are", "pairs_header"))
+    if pairs is None and (pairs_are, header) != (None, None):
+        raise InputError(
+            "pairs_are and pairs_header apply only to a list of pairs; give one (--pairs), or leave them out"
+        )
+    if pairs_are is not None:
+        one_of(pairs_are, "pairs_are", PairsAre)
+
+    def kind_of(x: Collection, y: Collection | None) -> JobKind:
+        if pairs is not None:
+            return ListOfPairs(read_pairs(pairs, x, y, pairs_are, header))
+        if y is None:
+            raise InputError("paired needs a list of pairs (--pairs), or y (--against) to meet x row by row")
+        return ListOfPairs(ListedPairs.row_by_row(x, y))
+
+    return kind_of
+
+
+def with_arguments_of(twin: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Decorate a function of `(x, y, **options)`, so that help shows the arguments of its `twin`."""
+
+    def decorate(function: Function) -> Function:
+        returned = inspect.signature(function).return_annotation
+        vars(function)["__signature__"] = inspect.signature(twin).replace(return_annotation=returned)
+        return function
+
+    return decorate
+
+
+def all_arguments(function: Callable[..., Any], *given: Any, **options: Any) -> Arguments:
+    """The arguments of a call, with the defaults that the function's signature shows."""
+    try:
+        bound = inspect.signature(function).bind(*given, **options)
+    except TypeError as error:
+        raise TypeError(f"{function.__name__}() {error}") from None
+    bound.apply_defaults()
+    return bound.arguments

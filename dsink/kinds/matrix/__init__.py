@@ -1,0 +1,1 @@
+"""A matrix: every row of x against every row of y."""

@@ -1,0 +1,1 @@
+"""A search: the nearest rows of y to each row of x."""

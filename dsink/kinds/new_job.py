@@ -1,0 +1,77 @@
+"""A job that has no store yet."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from dsink.kinds import TILES
+from dsink.kinds.base import JobKind
+from dsink.problem.limits import require_cost_memory, require_tile_count
+from dsink.problem.problem import Problem
+from dsink.problem.settings import Settings, positive_count
+from dsink.samples.base import Collection
+from dsink.storage.copying import NewInputs
+from dsink.storage.files import Files
+from dsink.storage.manifest import Manifest
+from dsink.storage.space import require_least_room
+from dsink.storage.store import Store
+from dsink.tiling import Tiling
+
+
+@dataclass(frozen=True)
+class NewJob:
+    """`tile` is the one that the user gave, if any."""
+
+    problem: Problem
+    kind: JobKind
+    tile: int | None
+    max_iter: int
+
+    @classmethod
+    def checked(
+        cls,
+        kind: JobKind,
+        x: Collection,
+        y: Collection | None,
+        cost: Any,
+        settings: Settings,
+        tile: int | None,
+        max_iter: int,
+        files: Files | None,
+    ) -> "NewJob":
+        """Read and check every input, so that a bad one is refused before a store is made among `files`."""
+        tile = positive_count(tile, "tile", kind.max_tile)
+        shape = len(x), len(x if y is None else y)
+        tiling, least_bytes = kind.least_size(
+            shape, y is None, tile or kind.max_tile, np.dtype(settings.dtype).itemsize
+        )
+        require_tile_count(tiling)
+        if files is not None:
+            require_least_room(files, tiling, least_bytes)
+        problem = Problem.of(x, y, cost, settings)
+        require_cost_memory(problem.spec.cost)
+        job = cls(problem, kind, tile, max_iter)
+        require_tile_count(job.tiling)
+        return job
+
+    @cached_property
+    def inputs(self) -> NewInputs:
+        return NewInputs(self.problem, self.kind.extra_inputs())
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        fields = self.kind.manifest_fields(self.problem, self.tile)
+        extra_hashes = {extra.name: extra.digest for extra in self.inputs.extras}
+        return Manifest.of(
+            self.problem, self.kind.name, self.max_iter, extra_hashes, tile_given=bool(self.tile), **fields
+        )
+
+    @property
+    def tiling(self) -> Tiling:
+        return self.kind.tiles.tiling_of(self.manifest)
+
+    def store_at(self, files: Files) -> Store:
+        """The store as it would be. Nothing is written."""
+        return Store(files, self.manifest, TILES)

@@ -1,1 +1,0 @@
-"""What a worker does with a tile: read the rows, solve, and write."""
