@@ -108,7 +108,7 @@ def self_terms(evaluator, masses):
 def new_job(x, y=None, kind=matrix_kind, function=dsink.pairwise, **options):
     """The job that a call would start."""
     arguments = all_arguments(function, x, y, **options)
-    return read_job(kind(arguments), arguments)
+    return read_job(kind, arguments)
 
 
 def make_evaluator(cost, *, device=CPU, method=None, max_iter=DEFAULT_MAX_ITER, **settings):

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from dsink.api.new_jobs import list_kind, matrix_kind, read_job, search_kind
-from dsink.api.options import DeviceName, Execution, Place
+from dsink.api.new_jobs import list_kind, matrix_kind, read_job, require_list, search_kind
+from dsink.api.options import DeviceName, Place
 from dsink.api.results.estimate import Choice, Estimate
 from dsink.api.run import running
 from dsink.errors import InputError, without_warnings
@@ -21,7 +21,6 @@ from dsink.kinds.pairs.kind import ListOfPairs
 from dsink.problem.cluster_tables import Local
 from dsink.problem.pairs import ListedPairs
 from dsink.problem.settings import Dtype, Negatives, PairsAre, Settings, UnknownBins, Value, positive_number
-from dsink.runtime.clusters.connect import connect
 from dsink.runtime.clusters.gpus import device_for
 from dsink.runtime.estimation.forecast import Forecaster
 from dsink.runtime.estimation.quality import Quality, compare_with_exact
@@ -118,26 +117,22 @@ def estimate(
     arguments = {**locals()}
     is_search = any(argument is not None for argument in (k, radius, candidates))
     is_list = paired or pairs is not None
-    list_kind(arguments)  # This refuses the options of a list if there is none.
+    require_list(arguments)
     if is_search and is_list:
         raise InputError("k, radius and candidates describe a search, and pairs or paired a list; give only one kind")
-    kind_of = (search_kind if is_search else list_kind if is_list else matrix_kind)(arguments)
+    read_kind = search_kind if is_search else list_kind if is_list else matrix_kind
     if is_search and value is None:
         arguments["value"] = "divergence"
     settings = Settings.among(arguments)
-    execution = Execution.among(arguments)
     lams = _checked_lams(lams, settings)
     files = files_at(tempfile.gettempdir() if out is None else out)
-    solving_device = device_for(settings, execution.device)
 
-    with connect(execution.cluster, execution.workers, solving_device) as connected:
+    with running(arguments) as runner:
         began = time.perf_counter()
-        job = read_job(kind_of, arguments)
+        job = read_job(read_kind, arguments)
         checking_seconds = time.perf_counter() - began
-        solving_device = device_for(settings, solving_device, job.problem.pair_seconds * job.tiling.pair_count)
-        return _estimate_of(job, lams, workers_of(connected, solving_device), solving_device, files)._later_by(
-            checking_seconds
-        )
+        chosen = device_for(settings, runner.execution.device, job.problem.pair_seconds * job.tiling.pair_count)
+        return _estimate_of(job, lams, workers_of(runner.cluster, chosen), chosen, files)._later_by(checking_seconds)
 
 
 def _estimate_of(job: NewJob, lams: list[float], pool: Workers, device: str, files: Files) -> Estimate:
@@ -158,7 +153,9 @@ def _estimate_of(job: NewJob, lams: list[float], pool: Workers, device: str, fil
         rows, columns = problem.shape
         list_length = min(forecast.stored / rows, job.kind.wanted.k or columns)
         result_bytes = round(rows * list_length) * (value_bytes + 8)  # Each neighbour also has an int64 index.
-        disk_bytes = job.kind.tiles(files, job.manifest).disk_bytes(min(forecast.longest, job.kind.wanted.k or columns))
+        given = job.kind.candidates
+        longest = forecast.longest if given is None else int(np.diff(given.indptr).max())
+        disk_bytes = job.kind.tiles(files, job.manifest).disk_bytes(min(longest, job.kind.wanted.k or columns))
         matrix_seconds = Forecaster(replace(job, kind=WholeMatrix(), tile=None), pool, device).forecast().seconds
     disk_bytes += input_bytes(job.inputs)
     room = files.room(replacing=False)

@@ -100,7 +100,7 @@ class Index:
         reg, lam, alpha, unbalanced, tol, iterations, dtype, max_iter
             What is computed, as for `pairwise`.
         overwrite
-            Replace the dsink store at `out`, if it holds something else.
+            Replace any dsink store at `out`. Without it, only one that holds this very index is accepted.
 
         Returns
         -------
@@ -336,7 +336,7 @@ class Index:
         out
             The store's path, or an s3:// URL.
         overwrite
-            Replace the dsink store at `out`, if it holds something else.
+            Replace any dsink store at `out`. Without it, only one that holds this very index is accepted.
 
         Raises
         ------

@@ -21,53 +21,48 @@ from dsink.samples.base import Collection
 from dsink.storage.files import Files
 
 Arguments = Mapping[str, Any]  # Every argument of a public function, by its name.
-KindOf = Callable[[Collection, Collection | None], JobKind]  # It is given x and y, once they have been read.
-KindReader = Callable[[Arguments], KindOf]  # It checks the kind's own arguments, as far as it can without the rows.
+KindReader = Callable[[Arguments, Collection, Collection | None], JobKind]  # It makes the kind, once x and y are read.
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def read_job(kind_of: KindOf, arguments: Arguments, files: Files | None = None) -> NewJob:
+def read_job(read_kind: KindReader, arguments: Arguments, files: Files | None = None) -> NewJob:
     """Read and check the inputs of a job whose store is to be among `files`."""
     settings = Settings.among(arguments)
     max_iter = checked_max_iter(arguments["max_iter"])
     names = ("x", "y", "cost", "ids", "y_ids", "negatives", "unknown_bins")
     x, y, cost = read_inputs(*(arguments[name] for name in names))
-    return NewJob.checked(kind_of(x, y), x, y, cost, settings, arguments["tile"], max_iter, files)
+    return NewJob.checked(read_kind(arguments, x, y), x, y, cost, settings, arguments["tile"], max_iter, files)
 
 
-def matrix_kind(arguments: Arguments) -> KindOf:
-    return lambda x, y: WholeMatrix()
+def matrix_kind(arguments: Arguments, x: Collection, y: Collection | None) -> JobKind:
+    return WholeMatrix()
 
 
-def search_kind(arguments: Arguments) -> KindOf:
-    k, radius, given = (arguments[name] for name in ("k", "radius", "candidates"))
-    wanted = Neighborhood() if k is None and radius is None and given is not None else Neighborhood.of(k, radius)
-
-    def kind_of(x: Collection, y: Collection | None) -> JobKind:
-        # Positions are no more judged than costs are.
-        candidates = readers.read(given, Hints(role="cost")).data if is_path(given) else given
-        return NeighborSearch.of(wanted, candidates, (len(x), len(y or x)), against_itself=y is None)
-
-    return kind_of
+def search_kind(arguments: Arguments, x: Collection, y: Collection | None) -> JobKind:
+    k, radius, candidates = (arguments[name] for name in ("k", "radius", "candidates"))
+    wanted = Neighborhood() if k is None and radius is None and candidates is not None else Neighborhood.of(k, radius)
+    if is_path(candidates):  # The file is read as a cost is, since none of its columns can be a label or a total.
+        candidates = readers.read(candidates, Hints(role="cost")).data
+    return NeighborSearch.of(wanted, candidates, (len(x), len(y or x)), against_itself=y is None)
 
 
-def list_kind(arguments: Arguments) -> KindOf:
-    pairs, pairs_are, header = (arguments[name] for name in ("pairs", "pairs_are", "pairs_header"))
-    if pairs is None and (pairs_are, header) != (None, None):
+def list_kind(arguments: Arguments, x: Collection, y: Collection | None) -> JobKind:
+    require_list(arguments)
+    if arguments["pairs"] is not None:
+        return ListOfPairs(read_pairs(arguments["pairs"], x, y, arguments["pairs_are"], arguments["pairs_header"]))
+    if y is None:
+        raise InputError("paired needs a list of pairs (--pairs), or y (--against) to meet x row by row")
+    return ListOfPairs(ListedPairs.row_by_row(x, y))
+
+
+def require_list(arguments: Arguments) -> None:
+    """Refuse the options of a list of pairs, if they are wrong or there is no list."""
+    if arguments["pairs"] is None and (arguments["pairs_are"], arguments["pairs_header"]) != (None, None):
         raise InputError(
             "pairs_are and pairs_header apply only to a list of pairs; give one (--pairs), or leave them out"
         )
-    if pairs_are is not None:
-        one_of(pairs_are, "pairs_are", PairsAre)
-
-    def kind_of(x: Collection, y: Collection | None) -> JobKind:
-        if pairs is not None:
-            return ListOfPairs(read_pairs(pairs, x, y, pairs_are, header))
-        if y is None:
-            raise InputError("paired needs a list of pairs (--pairs), or y (--against) to meet x row by row")
-        return ListOfPairs(ListedPairs.row_by_row(x, y))
-
-    return kind_of
+    if arguments["pairs_are"] is not None:
+        one_of(arguments["pairs_are"], "pairs_are", PairsAre)
 
 
 def with_arguments_of(twin: Callable[..., Any]) -> Callable[[Function], Function]:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from dsink.api.final_warning import warn_of_unusual_values
-from dsink.api.new_jobs import Arguments, KindOf, KindReader, read_job
+from dsink.api.new_jobs import Arguments, KindReader, read_job
 from dsink.api.options import Execution, Place
 from dsink.api.progress import showing_progress
 from dsink.api.results.base import StoredResult
@@ -51,7 +51,6 @@ class UnsharedFolderError(InputError):
 
 def compute(result_type: type[ResultType], read_kind: KindReader, arguments: Arguments) -> ResultType:
     """Run a job to its end. Without `out`, its store is a temporary folder that lasts as long as the result."""
-    kind_of = read_kind(arguments)
     out = arguments["out"]
     with running(arguments) as runner:
         folder = None
@@ -60,7 +59,7 @@ def compute(result_type: type[ResultType], read_kind: KindReader, arguments: Arg
             out = folder.path
             if not can_write(runner.cluster, out):
                 raise UnsharedFolderError("a job on this cluster needs out=, a place that every worker can reach")
-        with _claim_store(kind_of, arguments, out) as (store, token):
+        with _claim_store(read_kind, arguments, out) as (store, token):
             try:
                 return result_type(runner.finish(store, token), keep_alive=folder)
             except JobError as error:
@@ -72,23 +71,22 @@ def compute(result_type: type[ResultType], read_kind: KindReader, arguments: Arg
 
 def launch(read_kind: KindReader, arguments: Arguments) -> Place:
     """Start a job in the background, and return where its store is."""
-    kind_of = read_kind(arguments)
     out = arguments["out"]
     if out is None:
         raise InputError("submit needs out=, the store in which you will find the result")
-    with running(arguments) as runner, _claim_store(kind_of, arguments, out) as (store, token):
+    with running(arguments) as runner, _claim_store(read_kind, arguments, out) as (store, token):
         runner.start(store, token)
     return out
 
 
-def _claim_store(kind_of: KindOf, arguments: Arguments, out: Place) -> AbstractContextManager[tuple[Store, str]]:
+def _claim_store(read_kind: KindReader, arguments: Arguments, out: Place) -> AbstractContextManager[tuple[Store, str]]:
     """Create the job's store, or open it if it holds the same job, and hold its lease.
 
     Reading the inputs can take minutes, so the cluster and the form of `out` are checked before this.
     """
     files = files_at(out)
     logger.debug("reading and checking the inputs")
-    job = read_job(kind_of, arguments, files)
+    job = read_job(read_kind, arguments, files)
     logger.debug("claiming %s for %d x %d pairs, with %s", files.url, *job.tiling.shape, job.manifest.settings)
     return claim(job.store_at(files), job.inputs, arguments["overwrite"])
 

@@ -22,7 +22,7 @@ from dsink.tiling import Tiling
 
 @dataclass(frozen=True)
 class NewJob:
-    """`tile` is the one that the user gave, if any."""
+    """A problem with the kind of job that is to be run on it. `tile` is the one that the user gave, if any."""
 
     problem: Problem
     kind: JobKind

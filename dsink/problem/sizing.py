@@ -48,7 +48,7 @@ def default_tile(shape: tuple[int, int], work_per_pair: float, has_slabs: bool) 
     side = math.sqrt(shape[0] * shape[1])
     across = 5
     if has_slabs:
-        # Solvers that gather a source's part of the kernel, its slab, need about 64 targets to repay that work.
+        # Solvers that first copy a source's rows of the kernel, its *slab*, need about 64 targets to repay that.
         across = min(max(round(side / 64), 3), 5)
     largest = min(math.sqrt(1e10 / work_per_pair), 1024)
     size = min(math.ceil(side / across), power_of_two_below(max(largest, 1)))

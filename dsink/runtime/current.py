@@ -14,7 +14,7 @@ class WorkerFacts(NamedTuple):
     """What a task knows of its worker."""
 
     address: str = ""  # By which the driver and its log know it.
-    cores: int = 1  # That it may use: its own threads or, among dsink's own workers, those of them all.
+    cores: int = 1  # The cores that it may use: its own threads or, among dsink's own workers, those of them all.
     memory_limit: int = 0
     takes_any_card: bool = True  # Whether it goes on to its process's other cards if the first is of no use.
 

@@ -89,8 +89,8 @@ class Fence:
         if time.monotonic() > self._next_check:
             self.check()
 
-    def check_before_repeat(self) -> None:
-        """Raise unless a request that has failed is still wanted, and allowed."""
+    def check_if_wanted(self) -> None:
+        """As `check`, but it also raises once the run has ended."""
         if self._token in _ended_runs:
             raise LeaseLostError
         self.check()
@@ -104,7 +104,7 @@ def solve_tiles(spec: TaskSpec, tiles: list[Tile], is_first: bool = False) -> Re
     files = files_at(spec.url)
     fence = Fence(files, spec.token)
     files.retries.limit = STORE_WAIT_SECONDS
-    files.retries.guard = fence.check_before_repeat
+    files.retries.guard = fence.check_if_wanted
     device, warnings = worker_device(spec.device)
     try:
         solver = _solver_for(spec, device, files, fence)
@@ -125,22 +125,25 @@ def solve_tiles(spec: TaskSpec, tiles: list[Tile], is_first: bool = False) -> Re
 
 def solve_and_write(
     solver: TileSolver,
-    tiles: dict[Tile, bool],
+    is_retry: dict[Tile, bool],
     write: Callable[[list[Solved]], dict[Tile, Record]],
     check_cancelled: Callable[[], None],
     deadline: float,
 ) -> dict[Tile, Record]:
-    """The records of those of `tiles` that were begun by the deadline. Each is written while the next are solved."""
+    """Solve the tiles that are the keys of `is_retry`, and return the records of those that were begun by the deadline.
+
+    Each is written while the next are solved.
+    """
     from dsink.devices.blas import one_blas_thread
 
     device = solver.evaluator.device.name
     worker = worker_name()
     writer = TileWriter(write, solver.tiles.tile_bytes)
-    solving = solver.solve(tiles, check_cancelled)
-    with suppress(LeaseLostError), one_blas_thread(), sharing_cores(current_worker().cores), writer, closing(solving):
+    results = solver.solve(is_retry, check_cancelled)
+    with suppress(LeaseLostError), one_blas_thread(), sharing_cores(current_worker().cores), writer, closing(results):
         began = time.monotonic()
-        for tile, contents, solvers in solving:
-            writer.add(Solved(tile, contents, Work(device, worker, time.monotonic() - began, solvers)))
+        for tile, contents, work in results:
+            writer.add(Solved(tile, contents, Work(device, worker, time.monotonic() - began, work)))
             began = time.monotonic()
             if began > deadline:
                 break
@@ -154,7 +157,7 @@ def _solver_for(spec: TaskSpec, device: Device, files: Files, fence: Fence) -> T
     with _solvers_lock:
         if (solver := _solvers.get((spec, device))) is None:
             store = open_store(files)
-            fence.check()
+            fence.check_if_wanted()
             manifest = store.manifest
             if manifest.job_id != spec.job_id:
                 raise StoreError(f"a worker sees another job's store at {spec.url}")
@@ -173,17 +176,17 @@ def _forget_solvers() -> None:
     _solvers_lock = threading.Lock()
 
 
-def _final(records: dict[Tile, Record | None], tiles: Tiles) -> dict[Tile, Record]:
+def _final(records: dict[Tile, Record | None], stored: Tiles) -> dict[Tile, Record]:
     """The records of the finished tiles that solving again could not improve."""
-    max_iter = tiles.manifest.max_iter
+    max_iter = stored.manifest.max_iter
     return {tile: record for tile, record in records.items() if record and not record.stats.worth_retrying(max_iter)}
 
 
-def _write_tiles(tiles: Tiles, fence: Fence, group: list[Solved]) -> dict[Tile, Record]:
+def _write_tiles(stored: Tiles, fence: Fence, group: list[Solved]) -> dict[Tile, Record]:
     fence.check()
     # If this worker was given up for lost, another may have finished its tiles.
-    found = _final({solved.tile: tiles.record(solved.tile) for solved in group}, tiles)
-    return found | tiles.write([solved for solved in group if solved.tile not in found])
+    found = _final({solved.tile: stored.record(solved.tile) for solved in group}, stored)
+    return found | stored.write([solved for solved in group if solved.tile not in found])
 
 
 def check_worker(spec: TaskSpec) -> None:

@@ -24,7 +24,7 @@ from dsink.solvers.geometry import Geometry
 from dsink.solvers.pair_sets import PairList, PairRectangle, PairSet
 from dsink.solvers.rectangle import Finishing, RectangleBatch, Started
 from dsink.solvers.rows import are_equal, renumbered
-from dsink.solvers.selection import Method, last_resort
+from dsink.solvers.selection import Method, has_rectangle_solvers, last_resort
 from dsink.solvers.stopping import ABSOLUTE_TOLERANCE, RELATIVE_TOLERANCE, StoppingRule
 
 SELF_TERM_SHARE = 0.25  # The two self terms of a divergence get this share of its absolute tolerance.
@@ -91,7 +91,7 @@ class Evaluator:
     def start(
         self, x: Rows, y: Rows, pairs: PairSet, check_cancelled: CheckCancelled = never_cancelled
     ) -> Started[PairValues]:
-        """Begin the work, which a GPU does while the caller does something else.
+        """Begin the work, which a GPU does while the caller does something else. A CPU does it in `finish`.
 
         A list's values are in float64, and a pair that its hints put beyond its limit may get infinity. A rectangle's
         are in the job's precision, and mean nothing where a pair is not wanted.
@@ -109,7 +109,7 @@ class Evaluator:
             pairs = pairs._replace(rows=slice(0, len(x)), columns=slice(0, len(y)))
         evaluator, x, y = self._on_bins(x, y)
         rectangle = pairs
-        whole = evaluator._as_whole(x, y, rectangle)
+        whole = evaluator._as_whole(x, y, rectangle) if has_rectangle_solvers(self.spec, self.device) else None
         launched = whole and evaluator._dispatcher.start(whole, self.pair_stop, check_cancelled)
 
         def finish(check: CheckCancelled) -> PairValues:

@@ -154,3 +154,10 @@ def test_the_command_takes_a_job_file(digits, tmp_path, capsys):
     found = json.loads(capsys.readouterr().out)
     assert (found["pairs"], [choice["reg"] for choice in found["choices"]][1]) == (210, 0.5)
     assert main(["estimate", str(tmp_path / "x.npy"), "--lams", "many"]) == 2
+
+
+@pytest.mark.filterwarnings("ignore::dsink.DsinkWarning")
+def test_an_empty_row_does_not_keep_lam_from_being_compared_with_the_exact_distance(digits):
+    rows = np.concatenate([digits[:20], 0 * digits[:1]])
+    found = dsink.estimate(rows[:5], rows, unknown_bins="ignore", lams=[200], workers=1)
+    assert found.reference == "emd" and found.choices[-1].agreement > 0.8

@@ -167,3 +167,11 @@ def test_every_export_holds_the_graph_and_the_ids(digits, store, tmp_path):
     text = pd.read_csv(tmp_path / "g.csv", dtype={"row": str, "distance": "float32"})
     assert text["row"][0].endswith("007") and not text["row"][2].startswith("=")
     np.testing.assert_array_equal(text["distance"], found.distances.ravel())
+
+
+@pytest.mark.filterwarnings("ignore::dsink.DsinkWarning")
+@pytest.mark.parametrize("wanted", [{"radius": 9}, {"radius": 9, "k": 20}, {"k": 2}])
+def test_a_small_search_with_flagged_pairs_is_found_sound(wanted, store):
+    rows = np.vstack([np.eye(4), np.zeros(4)])
+    found = dsink.neighbors(rows, cost=dsink.Grid(4), unknown_bins="ignore", out=store, workers=1, **wanted)
+    assert found.status().pairs_failed and dsink.verify(store).ok

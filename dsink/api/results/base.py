@@ -1,14 +1,16 @@
 """What all results have in common: a store, its labels and its flags."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.recfunctions import repack_fields
 
+from dsink.analysis.annotated import Samples
 from dsink.errors import IncompleteError
 from dsink.kinds import TILES
 from dsink.outcomes import PlacedValues
 from dsink.problem.flags import Flag
+from dsink.problem.settings import Settings
 from dsink.storage.files import files_at
 from dsink.storage.progress import Status, current_status
 from dsink.storage.store import Store
@@ -16,6 +18,15 @@ from dsink.storage.temporary import TemporaryFolder
 
 REASONS = np.array([flag.reason for flag in Flag])
 FLAGGED_PAIR = np.dtype([("row", "i8"), ("column", "i8"), ("reason", REASONS.dtype), ("marginal_error", "f8")])
+
+
+class Facts(NamedTuple):
+    """What a result says of itself without reading a value."""
+
+    path: str
+    shape: tuple[int, int]
+    settings: Settings
+    samples: Samples
 
 
 class StoredResult:
@@ -26,6 +37,7 @@ class StoredResult:
         self._partial = partial
         self._keep_alive = keep_alive  # The temporary folder that holds the store, if it is in one.
         self._tiling = store.tiles.tiling
+        self._facts = Facts(store.files.url, store.manifest.shape, store.manifest.settings, store.inputs)
 
     def __reduce__(self) -> Any:
         return _restore, (type(self), self._store.files, self._store.manifest, self._partial, self._keep_alive)
@@ -33,37 +45,37 @@ class StoredResult:
     @property
     def path(self) -> str:
         """The store's absolute path, or its URL."""
-        return self._store.files.url
+        return self._facts.path
 
     @property
     def shape(self) -> tuple[int, int]:
         """The number of rows in the first collection and in the second, which may be the same one."""
-        return self._store.manifest.shape
+        return self._facts.shape
 
     @property
     def dtype(self) -> np.dtype:
         """The type of the stored values: float32 or float64."""
-        return np.dtype(self._store.manifest.settings.dtype)
+        return np.dtype(self._facts.settings.dtype)
 
     @property
     def value(self) -> str:
         """What was computed for each pair, such as `sinkhorn` or `divergence`."""
-        return self._store.manifest.settings.value
+        return self._facts.settings.value
 
     @property
     def reg(self) -> float | None:
         """The regularisation in the cost's units, even if it was given as `lam`. None if the job has no single one."""
-        return self._store.manifest.settings.reg
+        return self._facts.settings.reg
 
     @property
     def row_ids(self) -> np.ndarray:
         """The rows' labels, or their positions if none were given."""
-        return self._store.inputs.ids("x")
+        return self._facts.samples.ids("x")
 
     @property
     def column_ids(self) -> np.ndarray:
         """The columns' labels, or their positions if none were given."""
-        return self._store.inputs.ids("y")
+        return self._facts.samples.ids("y")
 
     def status(self) -> Status:
         """Say how far the job is, and where its time went.

@@ -10,7 +10,7 @@ from scipy import sparse
 from dsink.analysis.annotated import Samples
 from dsink.analysis.graphs import Graph, export_graph
 from dsink.api.options import Place
-from dsink.api.results.base import StoredResult
+from dsink.api.results.base import Facts, StoredResult
 from dsink.devices import require_memory
 from dsink.errors import IncompleteError
 from dsink.kinds.neighbors.tiles import NeighborTiles
@@ -195,7 +195,7 @@ class HeldNeighbors(Neighbors):
         self._graph = graph
         self._failures = failures
         self._pairs_solved = pairs_solved
-        self._path = path
+        self._facts = Facts(path, graph.shape, graph.settings, graph.samples)
 
     @classmethod
     def of(
@@ -207,38 +207,10 @@ class HeldNeighbors(Neighbors):
 
     def __reduce__(self) -> Any:
         graph = self._graph._replace(samples=Ids(self.row_ids, self.column_ids))
-        return HeldNeighbors, (graph, self._failures, self._pairs_solved, self._path)
+        return HeldNeighbors, (graph, self._failures, self._pairs_solved, self.path)
 
     def __repr__(self) -> str:
         return f"<dsink.Neighbors: {self._wanted} of {self.shape[0]:,} rows by {self.value}, in memory>"
-
-    @property
-    def path(self) -> str:
-        return self._path
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self._graph.shape
-
-    @property
-    def dtype(self) -> np.dtype:
-        return np.dtype(self._graph.settings.dtype)
-
-    @property
-    def value(self) -> str:
-        return self._graph.settings.value
-
-    @property
-    def reg(self) -> float | None:
-        return self._graph.settings.reg
-
-    @property
-    def row_ids(self) -> np.ndarray:
-        return self._graph.samples.ids("x")
-
-    @property
-    def column_ids(self) -> np.ndarray:
-        return self._graph.samples.ids("y")
 
     @property
     def pairs_solved(self) -> int:

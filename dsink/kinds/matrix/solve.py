@@ -20,7 +20,10 @@ GPU_BLOCK_ENTRIES = 2**21
 
 
 class MatrixSolver(TileSolver):
-    """On a CPU, a block of rows is one side of a tile, since a value's bits must depend only on its tile."""
+    """Gives each tile to the evaluator as a rectangle. A GPU gets several at once, as a strip.
+
+    On a CPU, a block of rows is one side of a tile, since a value's bits must depend only on its tile.
+    """
 
     tiles: MatrixTiles
 

@@ -172,7 +172,9 @@ class NeighborTiles(Tiles[Found]):
         record = self.require_record(tile, whole=False)
         for key, checksum in record.checksums.items():
             self._read_checked(key, checksum)
-        self.read("flags", tile, whole=False)
+        flags = self._chunk_key("flags", tile)
+        if flags not in record.checksums and self._folder.read(flags) is not None:
+            raise self._damage(flags, "is not the one that was written")
 
     def discard(self, tile: Tile) -> None:
         self.revoke(tile)

@@ -128,6 +128,6 @@ class Forecaster:
             solved=total(lambda timing: timing.solved),
             stored=total(lambda timing: timing.stored),
             longest=math.ceil(last.longest * job.problem.shape[1] / last.columns),
-            flagged=last.flagged / max(last.solved, 1),
+            flagged=min(last.flagged / max(last.solved, 1), 1),  # A search may list one failure under both rows.
             peak_bytes=last.peak_bytes + (job.problem.shape[1] - last.columns) * last.column_bytes,
         )

@@ -50,12 +50,12 @@ def compare_with_exact(
     problem = sample.problem
     generator = np.random.default_rng(0)
     held = problem.held()
-    orders = [generator.permutation(count) for count in held.shape]
+    orders = [generator.permutation(np.flatnonzero(rows.sizes)) for rows in (held.x, held.y or held.x)]
     if problem.y is None:  # The rows are split in two, so that none is its own candidate.
         orders = np.array_split(orders[0], 2)[::-1]
     candidates = min(len(orders[1]), MAX_CANDIDATES)
-    queries = min(len(orders[0]), MAX_QUERIES, int(EXACT_SECONDS / 2 / pair_seconds / candidates))
-    if not queries:
+    queries = min(len(orders[0]), MAX_QUERIES, int(EXACT_SECONDS / 2 / pair_seconds / max(candidates, 1)))
+    if not (queries and candidates):
         note = "The rows are too few, or the pairs too slow, to sample the gap and the neighbours."
         return Quality([Score(None, None)] * len(choices), None, [note])
 

@@ -23,6 +23,10 @@ INLINE bool is_finite(double number) { return fabs(number) < infinity(); }
 template <typename T> INLINE T at_least(T number, T bound) { return number < bound ? bound : number; }
 template <typename T> INLINE T at_most(T number, T bound) { return number > bound ? bound : number; }
 
+// The nearest number in TF32, on any card. A NaN may become 0, so the caller's sums must take the number as it was.
+INLINE float coarsened(float number) { return __uint_as_float((__float_as_uint(number) + 0x1000) & 0xffffe000); }
+INLINE double coarsened(double number) { return number; }
+
 // In float32 each of these takes two instructions or so. The library's functions take many more, for their last bit.
 constexpr real LOG2_E = real(1.4426950408889634);
 INLINE real quick_exp(real number) { return exp2(LOG2_E * number); }

@@ -27,10 +27,6 @@ static_assert(TILES == PACK && CHUNK_STRIDE == CHUNK + PACK, "the orders above a
 
 INLINE Pack pack_at(const float* place) { return *reinterpret_cast<const Pack*>(place); }
 
-struct __align__(8) Two {
-    float at[2];
-};
-
 template <bool IS_FINE, int COUNT> INLINE Split<COUNT> factor_of(const float (&entries)[COUNT]) {
     Split<COUNT> factor;
 #pragma unroll
@@ -103,8 +99,8 @@ template <bool IS_FINE> struct Tile {
         FOR_OWN(i, n) bins()[i] = all_bins[own_group * stride + i];
 #pragma unroll 4
         for (int step = 0; step < n / TILE_SIDE; ++step) {
-            const Two upper = *reinterpret_cast<const Two*>(u[0] + step * TILE_SIDE);
-            const Two lower = *reinterpret_cast<const Two*>(u[1] + step * TILE_SIDE);
+            const Neighbours upper = *reinterpret_cast<const Neighbours*>(u[0] + step * TILE_SIDE);
+            const Neighbours lower = *reinterpret_cast<const Neighbours*>(u[1] + step * TILE_SIDE);
             fragment(step) = Pack{{upper.at[0], lower.at[0], upper.at[1], lower.at[1]}};
         }
         __syncthreads();
@@ -237,8 +233,8 @@ template <bool IS_FINE> INLINE void iterate(FUSED_PARAMETERS, float* products, f
         const index_t row = tile.result_row(half, height);
 #pragma unroll
         for (int k = 0; k < MAX_BANDS * TILES; ++k) {
-            Two* place = reinterpret_cast<Two*>(products + row * n + k * TILE_SIDE) + member();
-            if (k * TILE_SIDE < tile.n) *place = Two{{s[k][2 * half], s[k][2 * half + 1]}};
+            Neighbours* place = reinterpret_cast<Neighbours*>(products + row * n + k * TILE_SIDE) + member();
+            if (k * TILE_SIDE < tile.n) *place = Neighbours{{s[k][2 * half], s[k][2 * half + 1]}};
         }
         Pack totals = {};
         totals.at[V_SUM] = row_total(v_totals[half]);

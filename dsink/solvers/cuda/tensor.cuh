@@ -15,6 +15,11 @@
 constexpr int TILE_ROWS = 16;
 constexpr int TILE_SIDE = 8;  // The number of a tile's columns, and of the terms in each of its sums.
 
+// Two entries that lie side by side, and are loaded or stored as one.
+struct __align__(8) Neighbours {
+    float at[2];
+};
+
 INLINE int group() { return lane() / 4; }
 INLINE int member() { return lane() % 4; }
 

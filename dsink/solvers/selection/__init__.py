@@ -17,7 +17,7 @@ from dsink.solvers.selection.cpu import cpu_attempts, fastest_on_cpu
 from dsink.solvers.selection.gpu import cpu_attempts_after_gpu, fastest_on_gpu, gpu_attempts, histogram_solver
 from dsink.solvers.stopping import Precision, StoppingRule
 
-__all__ = ["Attempt", "Method", "last_resort", "rectangle_solver", "select_solvers"]
+__all__ = ["Attempt", "Method", "has_rectangle_solvers", "last_resort", "rectangle_solver", "select_solvers"]
 
 
 def select_solvers(
@@ -41,14 +41,19 @@ def select_solvers(
     return cpu_attempts(spec, method or fastest_on_cpu(batch), dtypes)
 
 
+def has_rectangle_solvers(spec: DistanceSpec, device: Device) -> bool:
+    """Whether any solver may take a rectangle whole. A CPU takes lists, unless the value is one matrix product."""
+    if isinstance(spec.formulation, Independent):
+        return not spec.cost.has_infinite
+    return not device.is_host and spec.formulation.has_fixed_reg
+
+
 def rectangle_solver(
     spec: DistanceSpec, device: Device, batch: RectangleBatch, stop: StoppingRule, method: Method | None = None
 ) -> RectangleSolver | None:
-    """The first solver of a rectangle, if it can take the rectangle whole."""
-    if isinstance(spec.formulation, Independent) and not spec.cost.has_infinite:
+    """The first solver of a rectangle, if it can take the rectangle whole. The job `has_rectangle_solvers`."""
+    if isinstance(spec.formulation, Independent):
         return IndependenceSolver(device)
-    if device.is_host or not spec.formulation.has_fixed_reg:
-        return None
     dtype = _dtypes(spec, stop)[0]
     method = method or fastest_on_gpu(batch.corner, batch.rectangle.size, device, stop, dtype)
     solver = histogram_solver(method, dtype, device)

@@ -4,10 +4,6 @@
 
 constexpr real COARSE_STEP = real(0x1p-11);  // Rounding to TF32 moves a number by at most this share of itself.
 
-// The nearest number in TF32, on any card. A NaN may become 0, so the caller's sums must take the number as it was.
-INLINE float coarsened(float number) { return __uint_as_float((__float_as_uint(number) + 0x1000) >> 13 << 13); }
-INLINE double coarsened(double number) { return number; }
-
 // Round a target's scaling, and add its bin's mass times the squared share by which that moved it to `noise_squares`.
 INLINE real coarsened(real v, real b, real& noise_squares) {
     const real rounded = coarsened(v);

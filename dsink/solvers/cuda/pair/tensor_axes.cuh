@@ -8,10 +8,6 @@
 #include "pair/arena.cuh"
 #include "tensor.cuh"
 
-struct __align__(8) Neighbours {
-    float at[2];
-};
-
 struct TensorAxes {
     static constexpr int MULTIPLE = TILE_SIDE;
 
@@ -72,7 +68,7 @@ struct TensorAxes {
     // This takes three instructions where `Split::set` takes eight. The tensor core cuts the low half short, by at most
     // 2^-21 of the number, and that half has either sign, so the errors do not add up. It also keeps a NaN.
     template <int COUNT> INLINE static void split(float number, Split<COUNT>& fragment, int k) {
-        fragment.high[k] = __uint_as_float((__float_as_uint(number) + 0x1000) & 0xffffe000);
+        fragment.high[k] = coarsened(number);
         fragment.low[k] = number - fragment.high[k];
     }
 
