@@ -10,15 +10,19 @@ from dsink.solvers.row_cache import RowCache
 from dsink.tiling import Tile
 
 BLOCK_ENTRIES = 2**18
-PREPARED_ROWS = 256  # Of histograms, which share their set-up. Each cloud is prepared alone.
+PREPARED_ROWS = 256  # Rows that are prepared together share their set-up, even if the list names only one of them.
+PREPARED_CLOUD_ENTRIES = 2**13  # Fewer clouds go together if they are large.
 
 
 class ListSolver(TileSolver):
     tiles: PairTiles
 
     def set_up(self) -> None:
-        block_rows = max(int(BLOCK_ENTRIES / max(self.inputs.entries_per_row(side) for side in "xy")), 1)
-        prepared_rows = 1 if self.evaluator.spec.is_between_clouds else PREPARED_ROWS
+        entries_per_row = max(self.inputs.entries_per_row(side) for side in "xy")
+        block_rows = max(int(BLOCK_ENTRIES / entries_per_row), 1)
+        prepared_rows = PREPARED_ROWS
+        if self.evaluator.spec.is_between_clouds:
+            prepared_rows = min(max(int(PREPARED_CLOUD_ENTRIES / entries_per_row), 1), PREPARED_ROWS)
         self._rows = RowCache(self.inputs, self.evaluator, block_rows, prepared_rows, kept_bytes=16 * KEPT_ENTRIES)
 
     def solve(self, tiles: dict[Tile, bool], check_cancelled: CheckCancelled) -> Generator[SolvedTile, None, None]:
