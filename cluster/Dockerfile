@@ -10,7 +10,7 @@ FROM python:${PYTHON}-slim-bookworm AS base
 ENV PIP_CONSTRAINT=/src/constraints.txt
 COPY pyproject.toml README.md cluster/constraints.txt /src/
 COPY dsink /src/dsink
-RUN pip install --no-cache-dir "/src[exact,fcs,formats,s3]" && useradd --uid 1000 --create-home dsink
+RUN pip install --no-cache-dir "/src[fcs,formats,s3]" && useradd --uid 1000 --create-home dsink
 # The compiled solvers are cached where any user can write.
 ENV NUMBA_CACHE_DIR=/tmp/numba CUPY_CACHE_DIR=/tmp/cupy
 WORKDIR /data

@@ -98,7 +98,7 @@ def table(header: Sequence[Any], rows: Iterable[Sequence[Any]]) -> str:
 def require_packages(*modules: str) -> None:
     if missing := [name for name in modules if find_spec(name) is None]:
         raise dsink.InputError(
-            f"this job needs {', '.join(missing)}; in the clone, run pip install '.[exact,formats,plot,sklearn]'"
+            f"this job needs {', '.join(missing)}; in the clone, run pip install '.[formats,plot,sklearn]'"
         )
 
 

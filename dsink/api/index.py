@@ -362,7 +362,6 @@ class Index:
 
     @cached_property
     def _evaluator(self) -> Evaluator:
-        self._contents.spec.require_packages()
         return Evaluator(self._contents.spec, max_iter=self._contents.max_iter)
 
     @cached_property

@@ -106,7 +106,7 @@ class Exact(_Traits):
         return 2.0 ** round(math.log2(median))  # Dividing by a power of two rounds nothing.
 
     def relative_time(self, lam: float) -> float:
-        return 100.0
+        return 10.0
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from importlib.util import find_spec
 
 import numpy as np
 
@@ -64,9 +63,7 @@ class DistanceSpec:
                 f"costs with a median of {median:g} and up to {ceiling:g} give values that {settings.dtype} "
                 "cannot hold; rescale the cost, and mark forbidden moves with inf"
             )
-        spec = cls(cost, median, settings)
-        spec.require_packages()
-        return spec
+        return cls(cost, median, settings)
 
     @cached_property
     def formulation(self) -> Formulation:
@@ -133,14 +130,6 @@ class DistanceSpec:
     def relative_time(self) -> float:
         """Roughly how many times as long a pair takes as at the default settings. It sizes the tiles."""
         return self.formulation.relative_time(self.median / self.reg)
-
-    def require_packages(self) -> None:
-        """Refuse a value that needs a library which this process lacks."""
-        if isinstance(self.formulation, Exact) and self.line is None and find_spec("ot") is None:
-            raise InputError(
-                "value 'emd' needs POT unless the bins lie on a line; install dsink's `exact` extra, "
-                "or `pip install pot`, wherever dsink and its workers run"
-            )
 
     def require_totals(self, *collections: Collection | None) -> None:
         """Refuse a row whose mass would give unbalanced values that the store cannot hold."""

@@ -23,7 +23,7 @@ from dsink.search import backend
 from dsink.search.backend import DualBounds, SearchBackend
 from dsink.search.dual_loop import Strips, dual_bounds
 from dsink.search.low_rank import RANK, LowRankBounds
-from dsink.search.rough_solves import entropic_evaluator, exact_bounds, rough_duals
+from dsink.search.rough_solves import exact_bounds, rough_duals
 from dsink.solvers.array.bounds import (
     BOUND_ROUNDING,
     DenseDualBounds,
@@ -238,7 +238,7 @@ class Bounds:
             return rough_duals(evaluator, *rows, query, candidate, limits + offsets, check_cancelled) - offsets
         is_slow = isinstance(evaluator.spec.formulation, Exact | KLBounded)
         if is_slow and self.has_planes and self.support**2 >= MIN_EXACT_BOUND_ENTRIES:
-            return exact_bounds(evaluator, self._entropic, *rows, query, candidate, check_cancelled)
+            return exact_bounds(evaluator, *rows, query, candidate, limits, check_cancelled)
         return np.full(len(query), -np.inf)
 
     def hints(self, candidates: RowGroup, query_limits: np.ndarray, candidate_limits: np.ndarray) -> SearchHints | None:
@@ -253,10 +253,6 @@ class Bounds:
     @cached_property
     def _kernel(self) -> Strips:
         return Strips.of(self.evaluator.geometry)
-
-    @cached_property
-    def _entropic(self) -> Evaluator:
-        return entropic_evaluator(self.evaluator)
 
     def _repays(self, cost_entries: float, pairs: float, shared_entries: float | None = None) -> bool:
         """Whether bounds that compute this many costs are cheap beside solving the pairs, which computes some too."""

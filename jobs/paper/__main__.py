@@ -24,7 +24,7 @@ MIN_IMAGES_PER_CLASS = 8  # Each of the four folds needs two images of a class, 
 
 
 def run(options: argparse.Namespace) -> None:
-    require_packages("matplotlib", "ot", "sklearn")
+    require_packages("matplotlib", "sklearn")
     from jobs.paper import classification
 
     folder = Folder(options.out, cluster=options.cluster, workers=options.workers, device=options.device)

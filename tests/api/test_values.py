@@ -1,11 +1,12 @@
 """Every value, through tiles, stores, resuming and `verify`."""
 
+import sys
+
 import numpy as np
 import pytest
 
 import dsink
 from dsink.kinds import open_store
-from dsink.problem import spec as spec
 from dsink.storage.files import files_at
 from dsink.tiling import Tile
 
@@ -80,9 +81,6 @@ def test_a_mass_that_float32_cannot_hold_is_refused(digits, store, factor):
     assert np.isfinite(dsink.distance(*rows, unbalanced=1, value="divergence", dtype="float64"))
 
 
-def test_without_pot_only_a_line_has_an_exact_distance(digits, store, monkeypatch):
-    monkeypatch.setattr(spec, "find_spec", lambda name: None)
-    with pytest.raises(dsink.InputError, match="`exact` extra"):
-        dsink.pairwise(digits[:2], value="emd", out=store)
-    assert not store.exists()
-    assert dsink.distance([1, 0, 0], [0, 1, 1], cost=dsink.Grid(3), value="emd") == 1.5
+def test_the_exact_distance_needs_no_pot(digits, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ot", None)
+    assert dsink.pairwise(digits[:2], value="emd")[0, 1] > 0

@@ -119,7 +119,6 @@ def _exact_values(spec: DistanceSpec, x: Rows, y: Rows, threads: int) -> np.ndar
 def _exact_spec(spec: DistanceSpec, x: Rows, y: Rows) -> DistanceSpec:
     """The exact distance under the job's cost. Raises `InputError`, with the reason, if it cannot be sampled."""
     exact = replace(spec, settings=Settings(value="emd", dtype=spec.settings.dtype))
-    exact.require_packages()
     if spec.formulation.keeps_totals:
         raise InputError("unbalanced transport has no exact counterpart here")
     if x.sizes.mean() * y.sizes.mean() > MAX_EXACT_PLAN_ENTRIES and exact.line is None:

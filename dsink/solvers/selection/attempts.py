@@ -41,7 +41,6 @@ def last_resort(spec: DistanceSpec, device: Device) -> PlanSolver:
         case Independent():
             return IndependenceSolver(device)
         case Exact():
-            spec.require_packages()
             return LineSolver(spec.line) if spec.line else SimplexSolver()
         case _:
             assert_never(spec.formulation)

@@ -12,6 +12,7 @@ from dsink.solvers.cpu.loops.simd import LANES
 FOLDER = Path(__file__).parent
 TESTS = (FOLDER / "test_simd.py", FOLDER / "test_warm_starts.py", FOLDER.parent / "test_contract.py")
 CHOSEN = "test_simd or (test_warm_starts and not float64) or (easy and (log_grid or (float32-cpu and not batched)))"
+CHOSEN += " or (simplex and (easy or hard_pairs))"
 
 
 def test_the_loops_are_right_at_the_other_width():

@@ -53,11 +53,10 @@ def as_vector(context: Any, builder: Any, value: Any, given: Any, wanted: Vector
 
 
 def address(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
-    array = context.make_array(kinds[0])(context, builder, values[0])
+    is_pointer = isinstance(kinds[0], types.CPointer)
+    data = values[0] if is_pointer else context.make_array(kinds[0])(context, builder, values[0]).data
     index = context.cast(builder, values[1], kinds[1], types.intp)
-    return builder.bitcast(
-        builder.gep(array.data, [index]), context.get_value_type(VectorType(kinds[0].dtype)).as_pointer()
-    )
+    return builder.bitcast(builder.gep(data, [index]), context.get_value_type(VectorType(kinds[0].dtype)).as_pointer())
 
 
 @intrinsic
