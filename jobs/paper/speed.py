@@ -29,7 +29,7 @@ def run(folder: Folder, sizes: Sequence[int], device: str) -> Times:
 
 def _seconds(method: str, bins: int, device: str) -> float:
     # As many pairs as take a few seconds, so that starting a job is a small part of the time.
-    count = max(2, min(4096 // bins, 64)) if method == "EMD" else round(512 * min(64 / bins, 1) ** 0.75)
+    count = max(2, min(16_384 // bins, 256)) if method == "EMD" else round(512 * min(64 / bins, 1) ** 0.75)
     sources, targets, cost = synthetic(bins, count)
     _warm_up(method, device)
     began = time.perf_counter()
@@ -51,7 +51,7 @@ def report(times: Times) -> str:
     exact = times["EMD"]
     default = times["Sinkhorn, lambda 9"]
     rows = (
-        [f"{bins:,}", *(_milliseconds(found[bins]) for found in times.values()), f"{exact[bins] / default[bins]:,.0f}"]
+        [f"{bins:,}", *(_milliseconds(found[bins]) for found in times.values()), f"{exact[bins] / default[bins]:,.1f}"]
         for bins in exact
     )
     return table(["Bins", *(f"{method}, ms" for method in times), "EMD over lambda 9"], rows)
