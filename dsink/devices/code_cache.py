@@ -30,9 +30,9 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 hold_over_forks(global_compiler_lock._lock)  # Another thread may be compiling.
 
 
-def cached(dispatcher: Any) -> Any:
-    """Keep a Numba function's code on disk. The function's qualified name must change whenever its code would."""
-    dispatcher._cache = _CodeCache(dispatcher.py_func)
+def cached(dispatcher: Any, version: str = "") -> Any:
+    """Keep a Numba function's code on disk. Its `version` must change whenever its code would."""
+    dispatcher._cache = _CodeCache(dispatcher.py_func, version)
     return dispatcher
 
 
@@ -65,30 +65,31 @@ def damaged_files() -> list[Path]:
 
 
 class _CodeCache(NullCache):
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: Any, version: str) -> None:
         self._function = function
+        self._version = version
 
     def load_overload(self, signature: Any, target_context: Any) -> Any:
         target_context.refresh()
         name = self._file_name(signature, target_context.codegen())
         for folder in folders():
             if (content := _read(folder / name)) is not None:
-                compiled_for, code = pickle.loads(content)
+                compiled_for, code, calls = pickle.loads(content)
                 if compiled_for == signature:  # Two classes can have one name.
-                    return CompileResult._rebuild(target_context, *code)
+                    return CompileResult._rebuild(target_context, *code)._replace(metadata={"calls": calls})
         _announce_compilation()
         return None
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         folder = writable_folder()
         if folder is not None and not compiled.library.has_dynamic_globals:
-            content = serialize.dumps((signature, compiled._reduce()))
+            content = serialize.dumps((signature, compiled._reduce(), compiled.metadata.get("calls")))
             _write(folder / self._file_name(signature, compiled.codegen), content)
 
     def _file_name(self, signature: Any, codegen: Any) -> str:
         system_and_cpu = codegen.magic_tuple()
-        versions = (sys.implementation.cache_tag, getattr(sys, "abiflags", ""), numba.__version__)
-        key = repr((self._function.__module__, signature, system_and_cpu, versions))
+        versions = (sys.implementation.cache_tag, getattr(sys, "abiflags", ""), numba.__version__, self._version)
+        key = repr((self._function.__module__, self._function.__qualname__, signature, system_and_cpu, versions))
         name = self._function.__qualname__.rpartition(".")[2]
         return f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:20]}{_SUFFIX}"
 

@@ -33,7 +33,7 @@ def laplacian_for(pairs: PairBatch, source_bins: np.ndarray, empty: Laplacian) -
     laplacian = empty
     are_nearest = pairs.hints is not None and np.isinf(pairs.hints.source_limits).all()
     bins_per_pair = BINS_PER_NEAR_PAIR if are_nearest else BINS_PER_PAIR
-    is_factorised = repays_factors.py_func(supports, np.bincount(pairs.source, minlength=count), bins_per_pair)
+    is_factorised = repays_factors(supports, np.bincount(pairs.source, minlength=count), bins_per_pair)
     if is_factorised.any():
         shares = aligned(padded(int(supports[is_factorised].max())) ** 2, dtype)
         laplacian = laplacian._replace(overlaps=overlaps, bins=source_bins, bins_per_pair=bins_per_pair, shares=shares)

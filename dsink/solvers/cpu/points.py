@@ -13,6 +13,7 @@ from dsink.solvers.base import CheckCancelled, PairBatch, Solution
 from dsink.solvers.cpu.denormals import denormals_flushed
 from dsink.solvers.cpu.loops.arguments import Output, PairArrays, Rows
 from dsink.solvers.cpu.loops.fixed_loop import run_fixed
+from dsink.solvers.cpu.loops.jit import Dynamic
 from dsink.solvers.cpu.loops.point_costs import Space
 from dsink.solvers.cpu.loops.point_kernel import PointKernel
 from dsink.solvers.cpu.loops.point_start import NO_POTENTIAL, CoarseStart
@@ -112,7 +113,7 @@ class PointSolver:
             held = int(entries.max(where=chosen & (entries <= max_held), initial=0))
             work = Workspace.allocate(1, *shape, self.dtype, depth, check_cancelled)
             kernel = PointKernel.allocate(space, sources, start, rule, id(run_sweep), shape, held, self.dtype)
-            arguments = kernel, work, sources, targets, PairArrays(*(array[chosen] for array in pairs))
+            arguments = Dynamic.of(kernel, self.dtype), work, sources, targets, PairArrays(*(array[chosen] for array in pairs))
             if rule.stop.fixed_iterations:
                 with denormals_flushed():
                     run_fixed(*arguments, rule, output)

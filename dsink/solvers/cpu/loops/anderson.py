@@ -154,7 +154,7 @@ def was_mixed(scalars: np.ndarray) -> bool:
     return scalars[MIXED] > 0
 
 
-@inlined
+@compiled
 def _go_back(state: np.ndarray, scalars: np.ndarray, n: int) -> None:
     """Shorten a long correction that lowered the dual. Drop a short one, and the history with it."""
     for i in range(0, n, LANES):

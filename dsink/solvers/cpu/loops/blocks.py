@@ -13,15 +13,20 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, register_jitable
+from numba.extending import intrinsic
 
+from dsink.solvers.cpu.loops.jit import inlined
 from dsink.solvers.cpu.loops.simd import LANES, VectorType, as_vector, call_llvm, shuffle
+
+# A tuple's length is part of its type, so with one of these the compiler knows the number of slots.
+ONE_SLOT = (0,)
+FOUR_SLOTS = (0, 1, 2, 3)
 
 MAX_ROWS = 8  # The addresses of more rows than this would not stay in registers.
 MIN_ADDED_ROWS = 4  # With fewer rows, storing a sum would take longer than adding to it.
 
 
-@register_jitable(forceinline=True, _nrt=False)
+@inlined
 def added_rows(n_slots: int) -> int:
     """The number of rows that `add_rows` takes."""
     return max(LANES // n_slots, MIN_ADDED_ROWS)

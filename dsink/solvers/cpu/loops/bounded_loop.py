@@ -63,7 +63,7 @@ def _search(
     below_kl = below_cost = above_kl = above_cost = last_kl = last_scale = np.nan
     for _ in range(MAX_ROUNDS):
         slot.ratio = COST_TO_DUAL_RATIO / scale
-        solve_at(scale, kernel, work, n, targets, target, round_rule, np.bool_(True))
+        solve_at(scale, kernel, work, n, targets, target, round_rule, True)
         if slot.status != SOLVED:
             break
         rounding = rule.precision.rounding * (1 + abs(slot.dual) + scale * slot.cost_range) + slot.underflow

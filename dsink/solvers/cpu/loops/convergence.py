@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dsink.solvers import stopping
-from dsink.solvers.cpu.loops.jit import compiled, compiled_methods, inlined
+from dsink.solvers.cpu.loops.jit import compiled, inline_methods, inlined
 from dsink.solvers.newton.unbalanced_value import MAX_UNDERFLOW_GAP, PairTerms, Shape
 from dsink.solvers.rule import Rule
 from dsink.solvers.stopping import (
@@ -26,7 +26,7 @@ from dsink.solvers.stopping import (
 tolerance = inlined(stopping.tolerance)
 underflow_bound = inlined(stopping.underflow_bound)
 value_error = inlined(stopping.value_error)
-compiled_methods(PairTerms)
+inline_methods(PairTerms)
 
 Slot = Any  # A record with the fields of SLOT.
 SLOT = np.dtype(

@@ -17,7 +17,7 @@ from dsink.solvers.rule import Rule
 def run_fixed(
     kernel: LoopKernel, work: Workspace, sources: Rows, targets: Rows, pairs: PairArrays, rule: Rule, output: Output
 ) -> None:
-    end = np.int64(0)
+    end = 0
     while end < len(pairs.source):
         first = end
         end = end_of_source(pairs, first)

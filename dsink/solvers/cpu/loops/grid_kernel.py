@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba.extending import register_jitable
 
 from dsink.devices import CPU
 from dsink.solvers.cpu.loops.anderson import A, S, U
@@ -71,7 +70,10 @@ class GridKernel(NamedTuple):
         _apply_kernel(self, work.v, n)
         for i in range(0, n, LANES):
             store(work.states, S * n + i, load(self.grids, i))
-        return n * self.lengths.sum()
+        products = 0
+        for length in self.lengths:
+            products += n * length
+        return products
 
     def adjust_step(self, work: Workspace, n: int, rule: Rule) -> None:
         pass
@@ -127,12 +129,12 @@ def stacked(matrices: list[np.ndarray], dtype: Any) -> np.ndarray:
     return stack
 
 
-@register_jitable(forceinline=True, _nrt=False)
+@inlined
 def row_stride(length: int) -> int:
     return (length + BLOCK_WIDTH - 1) // BLOCK_WIDTH * BLOCK_WIDTH
 
 
-@compiled
+@inlined
 def place_dense_source(work: Workspace, sources: Rows, source: int, bins: int) -> int:
     n = padded(bins)
     for i in range(n):
@@ -141,7 +143,7 @@ def place_dense_source(work: Workspace, sources: Rows, source: int, bins: int) -
     return n
 
 
-@compiled
+@inlined
 def place_dense_target(work: Workspace, n: int, targets: Rows, cost_ranges: np.ndarray) -> int:
     slot = work.slots[0]
     _make_dense(targets, slot.target, work.b, n)
@@ -154,7 +156,7 @@ def place_dense_target(work: Workspace, n: int, targets: Rows, cost_ranges: np.n
     return n
 
 
-@inlined
+@compiled
 def _make_dense(rows: Rows, row: int, out: np.ndarray, n: int) -> None:
     for i in range(0, n, LANES):
         store(out, i, 0.0)

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dsink.solvers.cpu.loops.arguments import Rows
-from dsink.solvers.cpu.loops.blocks import add_rows
+from dsink.solvers.cpu.loops.blocks import ONE_SLOT, add_rows
 from dsink.solvers.cpu.loops.jit import compiled, entry_point, inlined
-from dsink.solvers.cpu.loops.modes import ONE_SLOT
 from dsink.solvers.cpu.loops.simd import (
     LANES,
     aligned_zeros,
@@ -121,7 +120,7 @@ def energy_root(laplacian: Laplacian, residual: np.ndarray, n: int) -> float:
         residual[record.ground] = residual[record.last]
         for first in range(0, n, LANES):
             store(laplacian.weights, first, load(residual, first))
-            _add_block(laplacian, first, residual, np.int64(0), first, n)
+            _add_block(laplacian, first, residual, 0, first, n)
     squares = splat(residual, 0.0)
     for i in range(0, n, LANES):
         term = load(residual, i) * load(laplacian.resistances, i)
@@ -139,11 +138,14 @@ def _add_block(laplacian: Laplacian, first: int, row: np.ndarray, start: int, co
     add_rows(shares, laplacian.starts, first, row, start + column, n - column, ONE_SLOT, laplacian.weights)
 
 
-@inlined
+@compiled
 def _place_weights(laplacian: Laplacian, bins: np.ndarray, a: np.ndarray, masses: np.ndarray, n: int) -> None:
     """Choose the ground, and fill each row with the graph's weights, from the vector that has its diagonal on."""
     record = laplacian.source[0]
-    record.ground = np.argmax(a[:n])
+    record.ground = 0
+    for i in range(n):
+        if a[i] > a[record.ground]:
+            record.ground = i
     places = laplacian.starts  # It is not yet needed for the rows.
     for i in range(n):
         place = record.ground if i >= record.last else record.last if i == record.ground else i
@@ -160,7 +162,7 @@ def _place_weights(laplacian: Laplacian, bins: np.ndarray, a: np.ndarray, masses
         laplacian.starts[i] = i * n
 
 
-@inlined
+@compiled
 def _eliminate(laplacian: Laplacian, n: int) -> None:
     """Turn the weights into shares. Each row then takes in the later ones of its block, so a block applies at once."""
     shares = laplacian.shares

@@ -57,7 +57,7 @@ def measure_balanced(
     if not rule.stop.transport and _seems_accurate(slot, rule):
         slot.f_range = range_on_support(state, F, n)
     if laplacian.source[0].form != UNKNOWN and not _seems_accurate(slot, rule):
-        slot.gap = EXPECTED_ENERGY_SHARE * slot.energy_ratio * slot.error**2 / 2
+        slot.gap = EXPECTED_ENERGY_SHARE * slot.energy_ratio * slot.error**2.0 / 2
         if _seems_accurate(slot, rule):
             _measure_second_order(slot, state, n, laplacian, rule)
         else:
@@ -69,7 +69,7 @@ def _seems_accurate(slot: Slot, rule: Rule) -> bool:
     return balanced_value(slot, slot.ratio * slot.dual, rule)[1]
 
 
-@inlined
+@compiled
 def _measure_second_order(slot: Slot, state: np.ndarray, n: int, laplacian: Laplacian, rule: Rule) -> None:
     squares = f_dot_r = shortfalls = widest = splat(state, 0.0)
     for i in range(0, n, LANES):
@@ -86,10 +86,10 @@ def _measure_second_order(slot: Slot, state: np.ndarray, n: int, laplacian: Lapl
 
     # The residual is rounded in proportion to a. Passing it on from bin to bin rounds it in proportion to itself.
     root = energy_root(laplacian, state[WORK * n :], n)
-    slot.energy_ratio = (root / slot.error) ** 2 if root < np.inf else 0.0
+    slot.energy_ratio = (root / slot.error) ** 2.0 if root < np.inf else 0.0
     root += rule.precision.rounding * (1 + n * largest(widest) / 8) * laplacian.source[0].mass_root
     kappa = 1 - largest(shortfalls) - rule.precision.rounding
-    slot.gap = (root / kappa) ** 2 / 2 if kappa > 0 else np.inf
+    slot.gap = (root / kappa) ** 2.0 / 2 if kappa > 0 else np.inf
 
 
 @compiled

@@ -5,11 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dsink.solvers.acceleration.preconditioner import DAMPING, MIN_SQUARED_LENGTH, MODES
-from dsink.solvers.cpu.loops.blocks import add_rows, row_products
+from dsink.solvers.cpu.loops.blocks import ONE_SLOT, add_rows, row_products
 from dsink.solvers.cpu.loops.jit import compiled, inlined
 from dsink.solvers.cpu.loops.simd import LANES, aligned_zeros, entry, fma, load, splat, store, total
-
-ONE_SLOT = (0,)
 
 
 class Modes(NamedTuple):
@@ -30,14 +28,14 @@ class Modes(NamedTuple):
         )
 
 
-@inlined
+@compiled
 def project(modes: Modes, state: np.ndarray, field: int, n: int) -> None:
     """Set `parts` from the field that begins at `field`, which is already weighted by a."""
     for mode in range(0, MODES, LANES):
         store(modes.parts, mode, row_products(modes.vectors, modes.starts, mode, state, field, n, ONE_SLOT))
 
 
-@inlined
+@compiled
 def add_gains(modes: Modes, state: np.ndarray, field: int, n: int) -> None:
     """Add the gains times `parts`, as a sum of modes, to the field that begins at `field`."""
     for first in range(0, MODES, LANES):

@@ -34,18 +34,19 @@ def solve_pairs(
     rule: Rule,
     output: Output,
 ) -> None:
-    n_slots = len(work.slot_numbers)
+    n_slots = len(work.slots)
     failures = 0
-    end = np.int64(0)
+    end = 0
     while end < len(pairs.source):
         first = end
         end = end_of_source(pairs, first)
         n = place_source(kernel, work, sources, pairs.source[first])
         kernel.fill(work, n, targets, pairs.target[first:end], 1.0)
-        state = work.states[0]
-        place_laplacian(work.laplacian, sources, pairs.source[first], end - first, state[A * n :], state[WORK * n :], n)
+        if work.laplacian.bins_per_pair or len(work.laplacian.known_resistances):
+            a = work.states[0, A * n :]
+            place_laplacian(work.laplacian, sources, pairs.source[first], end - first, a, work.states[0, WORK * n :], n)
 
-        mode_tries = np.int64(0)
+        mode_tries = 0
         followed = 0
         if len(start.basis) and end - first >= MIN_PAIRS and failures <= MAX_FAILURES:
             for number in range(n_slots):
@@ -55,7 +56,7 @@ def solve_pairs(
             if work.slots[0].status != FAILED:
                 _follow_pair(work, 0, n, 1.0)
             _find_modes(kernel, work, n, m, start.basis, rule)
-            mode_tries = np.int64(MODE_TRIES)
+            mode_tries = MODE_TRIES
 
         for k in range(first, end, n_slots):
             failures += n_slots
@@ -92,7 +93,7 @@ def place_source(kernel: LoopKernel, work: Workspace, sources: Rows, source: int
     for i in range(0, n, LANES):
         store(work.absorbed, i, 0.0)
         store(work.source_term, i, 0.0)
-    for number in range(len(work.slot_numbers)):
+    for number in range(len(work.slots)):
         for i in range(A * n, (A + 1) * n, LANES):
             store(work.states[number], i, load(work.states, i))
         work.slots[number].ratio = COST_TO_DUAL_RATIO
@@ -163,7 +164,7 @@ def _start_pair(
         warm_start(state, work.scalars[number], n, rule.step_precision, mode_tries)
 
 
-@inlined
+@compiled
 def _follow_pair(work: Workspace, number: int, n: int, share: float) -> None:
     """Move the source's term this `share` of the way to the one that would have given a slot's f."""
     state = work.states[number]
@@ -176,7 +177,7 @@ def _follow_pair(work: Workspace, number: int, n: int, share: float) -> None:
 def _find_modes(kernel: LoopKernel, work: Workspace, n: int, m: int, basis: np.ndarray, rule: Rule) -> None:
     """Set the source's modes and their gains, from a pair that is in every slot and near its solution."""
     modes = work.modes
-    n_slots = len(work.slot_numbers)
+    n_slots = len(work.slots)
     place_basis(modes, basis, work.source_bins, work.states[0, A * n :], n)
     kernel.iterate(work, n, m, rule)
     unmoved = work.states[0, PLAIN * n :]

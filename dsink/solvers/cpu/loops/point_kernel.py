@@ -11,7 +11,7 @@ import numpy as np
 
 from dsink.solvers.cpu.loops.anderson import A, U
 from dsink.solvers.cpu.loops.arguments import Rows, entries_of
-from dsink.solvers.cpu.loops.blocks import add_rows, row_products
+from dsink.solvers.cpu.loops.blocks import ONE_SLOT, add_rows, row_products
 from dsink.solvers.cpu.loops.cancellation import call_python, count_work
 from dsink.solvers.cpu.loops.jit import compiled, entry_point, inlined
 from dsink.solvers.cpu.loops.point_costs import Panels, Space, compute_costs, fill_panels, place_masses, set_centre
@@ -108,7 +108,7 @@ class PointKernel(NamedTuple):
         pair = self.pair[0]
         if pair.n == 0 or pair.source != source:
             set_centre(self.panels.space, sources, source)
-            pair.n = fill_panels(self.panels.space, sources, source, self.panels.source, np.bool_(True))
+            pair.n = fill_panels(self.panels.space, sources, source, self.panels.source, True)
             pair.source = source
         place_masses(sources, source, work.states[0, A * pair.n :])
         return pair.n
@@ -133,7 +133,7 @@ class PointKernel(NamedTuple):
     def place_targets(self, work: Workspace, n: int, targets: Rows, rule: Rule) -> int:
         pair = self.pair[0]
         slot = work.slots[0]
-        m = fill_panels(self.panels.space, targets, slot.target, self.panels.target, np.bool_(False))
+        m = fill_panels(self.panels.space, targets, slot.target, self.panels.target, False)
         pair.m = m
         pair.is_held = n * m <= len(self.entries)
         pair.is_symmetric = are_same(self.panels.space.points, self.sources, pair.source, targets, slot.target)
@@ -163,7 +163,7 @@ class PointKernel(NamedTuple):
 
     def iterate(self, work: Workspace, n: int, m: int, rule: Rule) -> int:
         if self.pair[0].is_held:
-            iterate_on_slab(self.entries, self.row_starts, work, n, m, rule)
+            iterate_on_slab(self.entries, self.row_starts, ONE_SLOT, work, n, m, rule)
         else:
             _sweep(self, ITERATE)
         return n * m
@@ -174,7 +174,7 @@ class PointKernel(NamedTuple):
 
     def transport_costs(self, work: Workspace, n: int, m: int) -> None:
         if self.pair[0].is_held:
-            transport_costs_on_slab(self.weighted, self.row_starts, work, n, m)
+            transport_costs_on_slab(self.weighted, self.row_starts, ONE_SLOT, work, n, m)
             return
         _sweep(self, TRANSPORT)
         cost = 0.0
@@ -204,11 +204,11 @@ def sweep_rows(
                 shift = kernel.shifts[j + row]
                 exponentiate_row(entries[row * n :], costs[row * n :], kernel.source_shifts, n, pair.scale, shift)
         if pair.sweep == ITERATE:
-            t = row_products(entries, kernel.row_starts, 0, work.states, U * n, n, work.slot_numbers)
+            t = row_products(entries, kernel.row_starts, 0, work.states, U * n, n, ONE_SLOT)
             fit_targets(work, j, t, rule)
-            add_rows(entries, kernel.row_starts, 0, s, 0, n, work.slot_numbers, work.v[j:])
+            add_rows(entries, kernel.row_starts, 0, s, 0, n, ONE_SLOT, work.v[j:])
         elif pair.sweep == TRANSPORT:
-            products = row_products(costs, kernel.row_starts, 0, work.states, U * n, n, work.slot_numbers)
+            products = row_products(costs, kernel.row_starts, 0, work.states, U * n, n, ONE_SLOT)
             store(kernel.row_costs, j, products)
 
 

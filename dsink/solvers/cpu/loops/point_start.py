@@ -32,7 +32,7 @@ def extend_potential(
     target = work.slots[0].target
     masses = summaries.masses[entries_of(summaries, target)]
     potential_start = start.potential_starts[position]
-    m = fill_panels(panels.space, summaries, target, panels.target, np.bool_(False))
+    m = fill_panels(panels.space, summaries, target, panels.target, False)
     log_v = work.v
     place_masses(summaries, target, log_v)
     for j in range(0, m, LANES):

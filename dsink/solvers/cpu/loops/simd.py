@@ -15,7 +15,9 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils, codegen, config
-from numba.extending import intrinsic, lower_builtin, models, register_jitable, register_model, type_callable
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from dsink.solvers.cpu.loops.jit import inlined
 
 _CPU_FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 
@@ -249,7 +251,7 @@ largest = _reduction(_larger)
 smallest = _reduction(_smaller)
 
 
-@register_jitable(forceinline=True, _nrt=False)
+@inlined
 def padded(length: int) -> int:
     """The length of the whole vectors that hold `length` entries."""
     return (length + LANES - 1) // LANES * LANES

@@ -6,7 +6,7 @@ import numpy as np
 
 from dsink.solvers.cpu.loops.anderson import A, S, U
 from dsink.solvers.cpu.loops.arguments import Rows
-from dsink.solvers.cpu.loops.blocks import add_rows, added_rows, row_products, transpose
+from dsink.solvers.cpu.loops.blocks import FOUR_SLOTS, ONE_SLOT, add_rows, added_rows, row_products, transpose
 from dsink.solvers.cpu.loops.jit import compiled, inlined
 from dsink.solvers.cpu.loops.simd import (
     LANES,
@@ -88,7 +88,7 @@ class SlabKernel(NamedTuple):
 
     def place_targets(self, work: Workspace, n: int, targets: Rows, rule: Rule) -> int:
         """The padding repeats the first row."""
-        n_slots = len(work.slot_numbers)
+        n_slots = len(work.slots)
         m = 0
         for number in range(n_slots):
             slot = work.slots[number]
@@ -113,16 +113,9 @@ class SlabKernel(NamedTuple):
         for j in range(m):
             self.row_starts[j] = self.rows[j] * n
             self.places[np.uintp(self.rows[j])] = UNUSED
-        if rule.is_unbalanced:  # A shift then changes how much mass its bin receives.
-            max_cost = 0.0
-            for j, row in enumerate(self.rows[:m]):
-                max_cost = max(max_cost, self.shifts[row] + self.cost_ranges[row])
-                share = np.exp(-self.shifts[row] / (rule.penalty.rho_over_reg + 1))
-                for number in range(n_slots):
-                    work.b[j * n_slots + number] *= share
-            for number in range(n_slots):
-                work.slots[number].max_cost = min(max_cost, rule.max_cost)
-        while m % added_rows(n_slots):
+        if rule.is_unbalanced:
+            _weigh_unbalanced(self, work, m, rule)
+        for _ in range(-m % added_rows(n_slots)):
             self.row_starts[m] = self.row_starts[0]
             for number in range(n_slots):
                 work.b[m * n_slots + number] = 0.0
@@ -130,23 +123,43 @@ class SlabKernel(NamedTuple):
         return m
 
     def iterate(self, work: Workspace, n: int, m: int, rule: Rule) -> int:
-        iterate_on_slab(self.entries, self.row_starts, work, n, m, rule)
-        return n * m * len(work.slot_numbers)
+        if len(work.slots) == 1:
+            iterate_on_slab(self.entries, self.row_starts, ONE_SLOT, work, n, m, rule)
+        else:
+            iterate_on_slab(self.entries, self.row_starts, FOUR_SLOTS, work, n, m, rule)
+        return n * m * len(work.slots)
 
     def adjust_step(self, work: Workspace, n: int, rule: Rule) -> None:
         pass
 
     def transport_costs(self, work: Workspace, n: int, m: int) -> None:
-        transport_costs_on_slab(self.weighted, self.row_starts, work, n, m)
+        if len(work.slots) == 1:
+            transport_costs_on_slab(self.weighted, self.row_starts, ONE_SLOT, work, n, m)
+        else:
+            transport_costs_on_slab(self.weighted, self.row_starts, FOUR_SLOTS, work, n, m)
 
     def bound_flushed_mass(self, work: Workspace, n: int, rule: Rule) -> float:
         return np.inf
 
 
-@inlined
-def iterate_on_slab(entries: np.ndarray, row_starts: np.ndarray, work: Workspace, n: int, m: int, rule: Rule) -> None:
+@compiled
+def _weigh_unbalanced(slab: SlabKernel, work: Workspace, m: int, rule: Rule) -> None:
+    """Where a pair is unbalanced, a row's shift changes how much mass its bin receives."""
+    n_slots = len(work.slots)
+    max_cost = 0.0
+    for j, row in enumerate(slab.rows[:m]):
+        max_cost = max(max_cost, slab.shifts[row] + slab.cost_ranges[row])
+        share = np.exp(-slab.shifts[row] / (rule.penalty.rho_over_reg + 1))
+        for number in range(n_slots):
+            work.b[j * n_slots + number] *= share
+    for number in range(n_slots):
+        work.slots[number].max_cost = min(max_cost, rule.max_cost)
+
+
+@compiled
+def iterate_on_slab(entries: np.ndarray, row_starts: np.ndarray, slots: tuple[int, ...], work: Workspace, n: int, m: int, rule: Rule) -> None:
     """A block of rows adds to s while it is still in the first-level cache, so K is read only once."""
-    n_slots = len(work.slot_numbers)
+    n_slots = len(slots)
     block = added_rows(n_slots)
     for number in range(n_slots):
         for i in range(0, n, LANES):
@@ -156,24 +169,24 @@ def iterate_on_slab(entries: np.ndarray, row_starts: np.ndarray, work: Workspace
     for j in range(0, m + lag, block):
         if j < m:
             for part in range(j, j + block, LANES // n_slots):
-                t = row_products(entries, row_starts, part, work.states, U * n, n, work.slot_numbers)
+                t = row_products(entries, row_starts, part, work.states, U * n, n, slots)
                 fit_targets(work, part * n_slots, t, rule)
         if j >= lag:
-            add_rows(entries, row_starts, j - lag, work.states, S * n, n, work.slot_numbers, work.v)
+            add_rows(entries, row_starts, j - lag, work.states, S * n, n, slots, work.v)
 
 
-@inlined
-def transport_costs_on_slab(weighted: np.ndarray, row_starts: np.ndarray, work: Workspace, n: int, m: int) -> None:
-    n_slots = len(work.slot_numbers)
+@compiled
+def transport_costs_on_slab(weighted: np.ndarray, row_starts: np.ndarray, slots: tuple[int, ...], work: Workspace, n: int, m: int) -> None:
+    n_slots = len(slots)
     costs = splat(work.lanes, 0.0)
     for j in range(0, m, LANES // n_slots):
-        products = row_products(weighted, row_starts, j, work.states, U * n, n, work.slot_numbers)
+        products = row_products(weighted, row_starts, j, work.states, U * n, n, slots)
         costs = costs + widen(products * load(work.v, j * n_slots))
     for number in range(n_slots):
         work.slots[number].cost = slot_total(work, costs, number)
 
 
-@compiled
+@inlined
 def _fill(slab: SlabKernel, absorbed: np.ndarray, n: int, targets: Rows, target: np.ndarray, scale: float) -> None:
     """Rows that none of the targets uses may be overwritten."""
     for index in target:

@@ -13,7 +13,7 @@ from dsink.solvers.cpu.loops.anderson import new_states
 from dsink.solvers.cpu.loops.arguments import Rows
 from dsink.solvers.cpu.loops.cancellation import Cancellation
 from dsink.solvers.cpu.loops.convergence import SLOT
-from dsink.solvers.cpu.loops.jit import compiled, compiled_methods, inlined
+from dsink.solvers.cpu.loops.jit import compiled, dynamic_methods, inlined
 from dsink.solvers.cpu.loops.laplacian import Laplacian
 from dsink.solvers.cpu.loops.modes import Modes
 from dsink.solvers.cpu.loops.simd import (
@@ -21,6 +21,7 @@ from dsink.solvers.cpu.loops.simd import (
     Vector,
     aligned_zeros,
     at_least,
+    entry,
     exp,
     load,
     log,
@@ -33,7 +34,6 @@ from dsink.solvers.rule import Rule
 
 
 class Workspace(NamedTuple):
-    slot_numbers: tuple[int, ...]  # A tuple's length is part of its type, so the compiler knows the number of slots.
     slots: np.ndarray
     states: np.ndarray  # This and the next are those of `anderson.py`, with a row for each slot.
     scalars: np.ndarray
@@ -56,7 +56,6 @@ class Workspace(NamedTuple):
         states, scalars = new_states(n_slots, n, dtype, max_depth)
         b, t, v = aligned_zeros((3, n_slots * padded(m) + 2 * LANES), dtype)
         return cls(
-            slot_numbers=tuple(range(n_slots)),
             slots=np.zeros(n_slots, SLOT),
             states=states,
             scalars=scalars,
@@ -73,7 +72,7 @@ class Workspace(NamedTuple):
         )
 
 
-@compiled_methods
+@dynamic_methods
 class LoopKernel(Protocol):
     """K, as the loops use it. `n` and `m` are the padded lengths of the two sides, and the padding has no mass."""
 
@@ -121,13 +120,13 @@ def sum_targets(work: Workspace, m: int, rule: Rule) -> None:
     """After an iteration, set each slot's sum of v, and its b.g or, if it is unbalanced, its plan's mass."""
     v_total = splat(work.v, 0.0)
     other_total = widen(v_total)
-    for j in range(0, m * len(work.slot_numbers), LANES):
+    for j in range(0, m * len(work.slots), LANES):
         v_total = v_total + load(work.v, j)
         if rule.is_unbalanced:
             other_total = other_total + widen(load(work.v, j) * load(work.t, j))
         else:
             other_total = other_total - widen(load(work.b, j) * log(load(work.t, j)))
-    for number in range(len(work.slot_numbers)):
+    for number in range(len(work.slots)):
         slot = work.slots[number]
         slot.v_total = slot_total(work, widen(v_total), number)
         slot.b_dot_g = slot_total(work, other_total, number)
@@ -139,6 +138,8 @@ def slot_total(work: Workspace, sums: Vector, number: int) -> float:
     """The total of those lanes of a float64 vector that belong to one slot."""
     store(work.lanes, 0, sums)
     result = 0.0
-    for lane in range(0, LANES, len(work.slot_numbers)):
-        result += work.lanes[np.uintp(lane + number)]
+    lane = number
+    while lane < LANES:  # A range would divide by its step.
+        result += entry(work.lanes, lane)
+        lane += len(work.slots)
     return result
