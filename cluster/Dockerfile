@@ -13,6 +13,8 @@ COPY dsink /src/dsink
 RUN pip install --no-cache-dir "/src[fcs,formats,s3]" && useradd --uid 1000 --create-home dsink
 # The compiled solvers are cached where any user can write.
 ENV NUMBA_CACHE_DIR=/tmp/numba CUPY_CACHE_DIR=/tmp/cupy
+# They are built for this machine's CPU. A container on another kind compiles its own.
+RUN dsink doctor --compile && chmod -R a+rwX /tmp/numba
 WORKDIR /data
 CMD ["dsink", "--help"]
 

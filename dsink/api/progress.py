@@ -29,7 +29,7 @@ MUCH_TIME_SHARE = 0.25
 _one_bar = threading.Lock()
 
 
-def describe(status: "Status") -> str:
+def describe(status: "Status", is_compiling: bool = False) -> str:
     """The counts, the rate and the workers, in one line."""
     parts = [f"{status.pairs_done:,} of {status.pairs_total:,} pairs"]
     if status.rate:
@@ -40,6 +40,8 @@ def describe(status: "Status") -> str:
         parts.append(f"{status.pairs_failed:,} flagged")
     if status.waiting_for:
         parts.append(f"waiting for {status.waiting_for}")
+    elif is_compiling:
+        parts.append("waiting for the compiler")
     elif status.workers == 1:
         parts.append("1 worker")
     elif status.workers:
@@ -110,7 +112,9 @@ class _ProgressDisplay:
         if time.monotonic() < self._next_show and not has_just_finished:
             return
         self._last_shown = status
-        text = describe(status)
+        from dsink.devices.code_cache import is_compiling  # It loads Numba, which `describe` does not need.
+
+        text = describe(status, is_compiling())
         can_draw = self._console.is_interactive or self._console.is_jupyter
         if self._bar.live.is_started or (can_draw and _one_bar.acquire(blocking=False)):
             self._bar.update(self._task, total=status.pairs_total, completed=status.pairs_done, description=text)

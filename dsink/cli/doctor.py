@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from dsink.runtime.doctor import Diagnosis
 
 
-def doctor(*, cluster: str | None = None, device: Literal["auto", "gpu"] = "auto") -> int:
+def doctor(*, cluster: str | None = None, device: Literal["auto", "gpu"] = "auto", compile: bool = False) -> int:
     """Show the versions, devices and limits, and check each GPU solver against the CPU. Exits 1 if a check fails.
 
     Parameters
@@ -18,10 +18,14 @@ def doctor(*, cluster: str | None = None, device: Literal["auto", "gpu"] = "auto
         A Dask scheduler's address. Its workers are examined, and this machine is not.
     device
         With `gpu`, exit 2 unless this machine, or every worker, has a usable GPU.
+    compile
+        Also compile all the CPU's solvers and keep them, so that no later job waits for the compiler.
     """
     from dsink.runtime.doctor import diagnose, diagnose_cluster
 
-    found: dict[str, Diagnosis | str] = {"this machine": diagnose()} if cluster is None else diagnose_cluster(cluster)
+    found: dict[str, Diagnosis | str] = (
+        {"this machine": diagnose(compiles=compile)} if cluster is None else diagnose_cluster(cluster, compile)
+    )
     if not found:
         print(f"the scheduler at {cluster} has no workers")
     failed = not found

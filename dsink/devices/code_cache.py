@@ -3,14 +3,18 @@
 Numba's own cache numbers its files and lists them in an index, so two processes that compile at once, for two
 kinds of CPU or two signatures, can each be left with the other's code. It also fails on a damaged file, and where no
 folder can be written. Here a file is named after all that its code depends on, and begins with a checksum.
+
+Of the processes that need the same file at once, one compiles it, and the others wait for it.
 """
 
 import hashlib
 import os
 import pickle
 import sys
+import time
 import uuid
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -24,16 +28,27 @@ from numba.misc.appdirs import user_cache_dir
 
 from dsink.devices.forks import hold_over_forks
 
+MAX_WAIT_SECONDS = 20.0  # A process that holds a file's lock for longer has probably been suspended.
+POLL_SECONDS = 0.02
+
 _SUFFIX = ".nbc"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+_awaited: list[str] = []  # The files that this process is compiling, or waiting for.
 
 hold_over_forks(global_compiler_lock._lock)  # Another thread may be compiling.
 
 
 def cached(dispatcher: Any, version: str = "") -> Any:
     """Keep a Numba function's code on disk. Its `version` must change whenever its code would."""
-    dispatcher._cache = _CodeCache(dispatcher.py_func, version)
+    dispatcher._cache = _CodeCache(dispatcher.py_func, version, dispatcher.compile)
+    dispatcher.compile = dispatcher._cache.compile
     return dispatcher
+
+
+def is_compiling() -> bool:
+    """Whether some thread of this process waits for code that was not on the disk."""
+    return bool(_awaited)
 
 
 def folders() -> list[Path]:
@@ -65,20 +80,25 @@ def damaged_files() -> list[Path]:
 
 
 class _CodeCache(NullCache):
-    def __init__(self, function: Any, version: str) -> None:
+    def __init__(self, function: Any, version: str, load_or_compile: Callable[[Any], Any]) -> None:
         self._function = function
         self._version = version
+        self._load_or_compile = load_or_compile
+        self._until_saved = ExitStack()
+
+    def compile(self, signature: Any) -> Any:
+        """Numba calls `load_overload`, and if that finds nothing it compiles and calls `save_overload`."""
+        with global_compiler_lock, self._until_saved:
+            return self._load_or_compile(signature)
 
     def load_overload(self, signature: Any, target_context: Any) -> Any:
         target_context.refresh()
         name = self._file_name(signature, target_context.codegen())
-        for folder in folders():
-            if (content := _read(folder / name)) is not None:
-                compiled_for, code, calls = pickle.loads(content)
-                if compiled_for == signature:  # Two classes can have one name.
-                    return CompileResult._rebuild(target_context, *code)._replace(metadata={"calls": calls})
+        if (compiled := _load(name, signature, target_context)) is not None:
+            return compiled
         _announce_compilation()
-        return None
+        self._until_saved.enter_context(_turn_to_compile(name))
+        return _load(name, signature, target_context)
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         folder = writable_folder()
@@ -92,6 +112,48 @@ class _CodeCache(NullCache):
         key = repr((self._function.__module__, self._function.__qualname__, signature, system_and_cpu, versions))
         name = self._function.__qualname__.rpartition(".")[2]
         return f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:20]}{_SUFFIX}"
+
+
+def _load(name: str, signature: Any, target_context: Any) -> Any:
+    for folder in folders():
+        if (content := _read(folder / name)) is not None:
+            compiled_for, code, calls = pickle.loads(content)
+            if compiled_for == signature:  # Two classes can have one name.
+                return CompileResult._rebuild(target_context, *code)._replace(metadata={"calls": calls})
+    return None
+
+
+@contextmanager
+def _turn_to_compile(name: str) -> Iterator[None]:
+    """Wait until no other process is compiling this file. Where files cannot be locked, each process compiles."""
+    with ExitStack() as stack:
+        _awaited.append(name)
+        stack.callback(_awaited.remove, name)
+        if folder := writable_folder():
+            path = (folder / name).with_suffix(".lock")
+            stack.callback(_remove, path)
+            with suppress(OSError):
+                _lock(stack.enter_context(path.open("ab")).fileno())
+        yield
+
+
+def _lock(descriptor: int) -> None:
+    """The system frees the lock when the file is closed, even if its holder was killed."""
+    if sys.platform == "win32":
+        return
+    import fcntl
+
+    deadline = time.monotonic() + MAX_WAIT_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(BlockingIOError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
+        time.sleep(POLL_SECONDS)
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()
 
 
 def _checksum(path: Path, content: bytes) -> bytes:
@@ -115,8 +177,7 @@ def _write(path: Path, content: bytes) -> None:
         partial.write_bytes(_checksum(path, content) + content)
         partial.replace(path)
     except OSError:
-        with suppress(OSError):
-            partial.unlink()
+        _remove(partial)
 
 
 @cache

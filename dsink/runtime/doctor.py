@@ -40,8 +40,8 @@ class Diagnosis(NamedTuple):
     why_no_gpu: str | None
 
 
-def diagnose(every_gpu: bool = True) -> Diagnosis:
-    """Examine this process.
+def diagnose(every_gpu: bool = True, compiles: bool = False) -> Diagnosis:
+    """Examine this process. If it `compiles`, the CPU's solvers are compiled first.
 
     A worker is not asked for `every_gpu`: it uses only its first, and testing the others would take memory from
     their own workers.
@@ -49,6 +49,11 @@ def diagnose(every_gpu: bool = True) -> Diagnosis:
     versions = {"dsink": __version__, "python": platform.python_version()} | {name: version(name) for name in PACKAGES}
     cpu = f"{CPU_COUNT} cores ({platform.machine()}), and {memory_limit()} of memory"
     compiled_code = _describe_code_cache()
+    if compiles:
+        from dsink.runtime.precompile import compile_solvers
+
+        compile_solvers()
+        compiled_code = f"all compiled, and {_describe_code_cache()}"
     try:
         gpus = visible_cards()
     except NoGpuError as error:
@@ -80,14 +85,14 @@ def _report(gpu: CudaDevice) -> GpuReport:
     return GpuReport(description, result.device is not None, result.faults, result.warnings)
 
 
-def diagnose_cluster(cluster: Any) -> dict[str, Diagnosis | str]:
+def diagnose_cluster(cluster: Any, compiles: bool = False) -> dict[str, Diagnosis | str]:
     """For each worker's address, its diagnosis or why it gave none."""
     with connect(cluster, None, "auto") as client:
         assert isinstance(client, Client)
         versions = dict(_ask(client, client.nthreads(), *VERSION_QUERY))
         faults = {worker: version_fault(answer) for worker, answer in versions.items()}
         usable = [worker for worker, fault in faults.items() if not fault]
-        answers = faults | dict(_ask(client, usable, diagnose, False))
+        answers = faults | dict(_ask(client, usable, diagnose, False, compiles))
     found: dict[str, Any] = {}
     for worker, answer in sorted(answers.items()):
         found[worker] = describe(answer) if isinstance(answer, Exception) else answer
