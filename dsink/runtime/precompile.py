@@ -16,6 +16,7 @@ from dsink.solvers.cpu.batched import BatchedSolver
 from dsink.solvers.cpu.bounded import BoundedSolver
 from dsink.solvers.cpu.epsilon_scaling import EpsilonScalingSolver, LogGridSolver
 from dsink.solvers.cpu.grid import GridSolver
+from dsink.solvers.cpu.heavy_tails import HeavyTailSolver
 from dsink.solvers.cpu.laplacians import overlaps_of
 from dsink.solvers.cpu.loops.jit import compile_callees
 from dsink.solvers.cpu.points import PointSolver
@@ -26,8 +27,8 @@ from dsink.solvers.stopping import StoppingRule
 
 RULE = StoppingRule(
     transport=True,
-    relative=1e-3,
-    absolute=1e-4,
+    relative=0.0,  # No pair meets this rule, so each solver also runs what it keeps for slow pairs.
+    absolute=0.0,
     max_marginal_error=np.inf,
     max_cost_range=np.inf,
     max_iter=10,
@@ -60,6 +61,7 @@ def _solvers() -> Iterator[Solver]:
         for kind in SlabSolver, GridSolver, BatchedSolver, EpsilonScalingSolver, BoundedSolver:
             yield kind(dtype)
         yield PointSolver(dtype, max_held_bytes=0)  # Its kernel is then streamed, which takes one more function.
+    yield HeavyTailSolver(min_entries=0, min_cost_ratio=0)
     yield LogGridSolver()
     yield SimplexSolver()
 

@@ -4,6 +4,8 @@ It depends only on the batch, never on a timing, so a result's bits do not depen
 `solvers/cpu/__init__.py` defines a slab, and `slab_x4` solves four pairs on one at a time, each in a *slot*.
 """
 
+from itertools import chain
+
 import numpy as np
 
 from dsink.costs import SamplePoints
@@ -14,6 +16,7 @@ from dsink.solvers.base import PairBatch
 from dsink.solvers.cpu.batched import OWN_BATCH_PAIRS, BatchedSolver
 from dsink.solvers.cpu.epsilon_scaling import EpsilonScalingSolver, LogGridSolver
 from dsink.solvers.cpu.grid import GridSolver
+from dsink.solvers.cpu.heavy_tails import HeavyTailSolver
 from dsink.solvers.cpu.loops.grid_kernel import row_stride
 from dsink.solvers.cpu.loops.simd import LANES
 from dsink.solvers.cpu.points import PointSolver
@@ -51,7 +54,10 @@ MAX_BATCHED_COST = 200
 def cpu_attempts(spec: DistanceSpec, method: Method, dtypes: list[Dtype]) -> list[Attempt]:
     attempts = []
     if method != "last_resort":
-        attempts = [*(_fast_on_cpu(method, dtype) for dtype in dtypes), *_scaling_attempts(method, dtypes)]
+        attempts = [_fast_on_cpu(method, dtype) for dtype in dtypes]
+        if method == "points":  # On heavy tails, the plain iteration would stall in float64 as it did in float32.
+            attempts[1:] = [(HeavyTailSolver(), *chain(*attempts[1:]))]
+        attempts += _scaling_attempts(method, dtypes)
     return [*attempts, (last_resort(spec, CPU),)]
 
 

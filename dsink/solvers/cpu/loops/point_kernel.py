@@ -22,6 +22,7 @@ from dsink.solvers.cpu.loops.simd import (
     aligned_zeros,
     at_least,
     at_most,
+    fma,
     largest,
     load,
     padded,
@@ -71,7 +72,7 @@ class PointKernel(NamedTuple):
     row_starts: np.ndarray
     entries: np.ndarray  # K, if it is held.
     weighted: np.ndarray  # K * C, if it is held and the value is a transport cost.
-    block: np.ndarray  # Room for `LANES` rows of the costs to a summary.
+    block: np.ndarray  # Room for `LANES` rows of costs.
 
     @classmethod
     def allocate(
@@ -210,6 +211,26 @@ def sweep_rows(
         elif pair.sweep == TRANSPORT:
             products = row_products(costs, kernel.row_starts, 0, work.states, U * n, n, ONE_SLOT)
             store(kernel.row_costs, j, products)
+
+
+@entry_point
+def sum_over_clusters(kernel: PointKernel, work: Workspace, rule: Rule, labels: np.ndarray, sums: np.ndarray) -> None:
+    """Fit v to the slot's u, and add each row of K, times its v, to the row of `sums` for its label."""
+    pair = kernel.pair[0]
+    n = pair.n
+    for j in range(0, pair.m, LANES):
+        entries = kernel.entries[j * n :] if pair.is_held else kernel.block
+        if not pair.is_held:
+            compute_costs(kernel.panels, n, j, entries)
+            for row in range(LANES):
+                costs = entries[row * n :]
+                exponentiate_row(costs, costs, kernel.source_shifts, n, pair.scale, kernel.shifts[j + row])
+        fit_targets(work, j, row_products(entries, kernel.row_starts, 0, work.states, U * n, n, ONE_SLOT), rule)
+        for row in range(min(LANES, len(labels) - j)):
+            total = sums[labels[j + row]]
+            for i in range(0, n, LANES):
+                store(total, i, fma(load(entries, row * n + i), work.v[j + row], load(total, i)))
+        count_work(work.cancellation, LANES * n * WORK_PER_ENTRY)
 
 
 @inlined

@@ -22,6 +22,14 @@ class CoarseStart(NamedTuple):
     potentials: np.ndarray
     potential_starts: np.ndarray  # By a pair's position, where its g begins. NO_POTENTIAL stands for g = 0.
 
+    @classmethod
+    def of_one_pair(
+        cls, position: int, target: int, bins: np.ndarray, masses: np.ndarray, g: np.ndarray
+    ) -> "CoarseStart":
+        """The start of the pair at this position alone, whose target's summary has these bins and masses."""
+        indptr = np.append(np.zeros(target + 1, np.int64), len(bins))
+        return cls(Rows(indptr, bins, masses, np.ones(target + 1)), g, np.zeros(position + 1, np.int64))
+
 
 @compiled
 def extend_potential(

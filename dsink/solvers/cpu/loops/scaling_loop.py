@@ -1,13 +1,16 @@
 """The loop of epsilon scaling, which `acceleration/scaling.py` describes. It uses one slot.
 
 A kernel that has a good start needs no steps. It uses only the last, which absorbs f again if it leaves its range.
+`solve_by_corrections` is for such a kernel too, and `acceleration/coarse_correction.py` describes it.
 """
 
 import numpy as np
 
+from dsink.solvers.acceleration.coarse_correction import CYCLE_ITERATIONS, MAX_KEPT_POTENTIAL, MAX_STALLED_CYCLES
 from dsink.solvers.acceleration.scaling import ABSORPTIONS, FIRST_COST, SCALE_FACTOR, STEP_MAX_ITER
-from dsink.solvers.cpu.loops.anderson import PLAIN, A, F, cold_start
+from dsink.solvers.cpu.loops.anderson import PLAIN, A, F, cold_start, range_on_support, warm_start
 from dsink.solvers.cpu.loops.arguments import Output, PairArrays, Rows
+from dsink.solvers.cpu.loops.cancellation import call_python
 from dsink.solvers.cpu.loops.iteration import converge
 from dsink.solvers.cpu.loops.jit import compiled, entry_point, inlined
 from dsink.solvers.cpu.loops.pair_loop import assign, place_source, write_result
@@ -59,6 +62,47 @@ def solve_by_scaling(
         write_result(kernel, work, 0, n, sources, pairs, k, output)
 
 
+@entry_point
+def solve_by_corrections(
+    kernel: LoopKernel,
+    work: Workspace,
+    sources: Rows,
+    targets: Rows,
+    pairs: PairArrays,
+    corrector: int,
+    rule: Rule,
+    output: Output,
+) -> None:
+    """Solve one pair. `corrector` is the address of a Python function, which adds a correction to the field PLAIN."""
+    slot = work.slots[0]
+    state = work.states[0]
+    n = place_source(kernel, work, sources, pairs.source[0])
+    assign(work, 0, sources, targets, pairs, 0)
+    kernel.absorb_start(work, n, pairs.position[0], rule)
+    _centre_absorbed(work, n)
+    m = _place_pair(1.0, kernel, work, n, targets, pairs.target, rule)
+    best_error = np.inf
+    stalled = 0
+    while True:
+        slot.status = RUNNING
+        converge(kernel, work, n, m, rule, min(CYCLE_ITERATIONS, rule.stop.max_iter - slot.n_iter))
+        stalled += 1
+        if slot.error < best_error / 2:
+            best_error = slot.error
+            stalled = 0
+        if slot.status == SOLVED or slot.n_iter >= rule.stop.max_iter or stalled > MAX_STALLED_CYCLES:
+            break
+        call_python(corrector)
+        if range_on_support(state, PLAIN, n) < MAX_KEPT_POTENTIAL:
+            for i in range(n):
+                state[F * n + i] = state[PLAIN * n + i]
+            warm_start(state, work.scalars[0], n, rule.step_precision, 0)
+        else:
+            absorb(work, n)
+            m = _place_pair(1.0, kernel, work, n, targets, pairs.target, rule)
+    write_result(kernel, work, 0, n, sources, pairs, 0, output)
+
+
 @compiled
 def solve_at(
     scale: float,
@@ -71,6 +115,19 @@ def solve_at(
     is_final: bool,
 ) -> None:
     """Iterate from the f that is absorbed, within what is left of the pair's iterations."""
+    slot = work.slots[0]
+    m = _place_pair(scale, kernel, work, n, targets, target, rule)
+    slot.status = RUNNING
+    slot.value = np.nan
+    max_iter = rule.stop.max_iter - slot.n_iter
+    converge(kernel, work, n, m, rule, max_iter if is_final else min(max_iter, STEP_MAX_ITER))
+
+
+@compiled
+def _place_pair(
+    scale: float, kernel: LoopKernel, work: Workspace, n: int, targets: Rows, target: np.ndarray, rule: Rule
+) -> int:
+    """Build the kernel at this scale, on the f that is absorbed. Returns m."""
     slot = work.slots[0]
     kernel.fill(work, n, targets, target, scale)
     cold_start(work.states[0], work.scalars[0], n)
@@ -85,10 +142,7 @@ def solve_at(
             slot.a_dot_absorbed += work.states[0, A * n + i] * work.absorbed[i]
     if not rule.stop.transport:  # The bound on an objective must allow for the whole range of f.
         slot.cost_range = max(slot.cost_range, high - low)
-    slot.status = RUNNING
-    slot.value = np.nan
-    max_iter = rule.stop.max_iter - slot.n_iter
-    converge(kernel, work, n, m, rule, max_iter if is_final else min(max_iter, STEP_MAX_ITER))
+    return m
 
 
 @compiled
