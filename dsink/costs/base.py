@@ -50,8 +50,8 @@ class Cost(ABC):
         """The cost as distances between points, if it is that. A GPU then computes its blocks."""
         return None
 
-    def pieces(self, rows: np.ndarray, columns: np.ndarray) -> Iterator[Piece]:
-        """A large block, in pieces that fit in the cache."""
+    def pieces(self, rows: np.ndarray, columns: np.ndarray, dtype: Any = np.float64) -> Iterator[Piece]:
+        """A large block, in pieces that fit in the cache. They are about as accurate as `dtype` is, or more so."""
         for down, across in places(len(rows), len(columns)):
             yield (down, across), self.block(rows[down], columns[across])
 

@@ -114,7 +114,7 @@ class Grid(Cost):
             pairs = (rng.integers(length, size=(2, MEDIAN_SAMPLE)) for length in self.shape)
             offsets = [np.abs(sources - targets) for sources, targets in pairs]
             sample = self.block(first_bin, np.ravel_multi_index(offsets, self.shape))[0]
-        return streamed_median(distances_and_counts, sample)
+        return streamed_median([distances_and_counts], sample)
 
     def ceiling(self) -> float:
         return float(self.block(np.array([0]), np.array([self.bins - 1]))[0, 0])

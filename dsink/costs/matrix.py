@@ -77,7 +77,7 @@ class Matrix(Cost):
 
     def median(self) -> float:
         picks = np.random.default_rng(0).integers(self.values.size, size=min(self.values.size // 16, 2**18))
-        return streamed_median(lambda: ((self.values[band], 1) for band in self._bands()), self.values.flat[picks])
+        return streamed_median([lambda: ((self.values[band], 1) for band in self._bands())], self.values.flat[picks])
 
     def entry_far_below(self, median: float) -> float:
         """The largest entry below the median, if it is so far below that the median may stand for "forbidden", or 0."""

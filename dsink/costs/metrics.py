@@ -6,6 +6,7 @@ A new metric need only define `blocks` and `ceiling`. Every other default is the
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from scipy.spatial.distance import cdist
@@ -14,7 +15,10 @@ from dsink.errors import InputError
 
 PRODUCT_DIMENSIONS = 16  # From this many coordinates on, a matrix product is faster than taking differences.
 SHORT_ROW = 32  # NumPy reduces shorter rows so slowly that a transposed copy pays.
-CANCELLATION_SHARE = 1e-6  # A squared distance under this share of a squared length has lost its digits in a product.
+# In each precision, a squared distance under this share of a squared length has lost too many digits in a product.
+CANCELLATION_SHARES = {np.float64: 1e-6, np.float32: 0.5}
+DIFFERENCE_ENTRIES = 2**15  # Those entries are taken from differences, with this many coordinates at a time.
+MAX_CANCELLED_SHARE = 1 / 128  # A part with more such entries than this is found sooner by a product in float64.
 
 # It gives the part of a block at some of its rows and columns, and is fastest if a band of columns comes together.
 Blocks = Callable[[slice, slice], np.ndarray]
@@ -42,6 +46,10 @@ class Metric(ABC):
     def blocks(self, first: np.ndarray, points: np.ndarray, columns: np.ndarray) -> Blocks:
         """The cost from the embedded points `first` to `points[columns]`."""
 
+    def single_blocks(self, first: np.ndarray, points: np.ndarray, columns: np.ndarray) -> Blocks:
+        """The same for a caller that rounds them to float32. A cost may be off by a few such roundings."""
+        return self.blocks(first, points, columns)
+
     @abstractmethod
     def ceiling(self, points: np.ndarray) -> float:
         """A number that no cost between these points exceeds."""
@@ -58,6 +66,21 @@ class Metric(ABC):
         return next(((int(bad.argmax()), fault) for fault, bad in faults.items() if bad.any()), None)
 
 
+class _OfSquares(Metric):
+    """A function of the squared distance between two embedded points."""
+
+    @abstractmethod
+    def from_squares(self, squares: np.ndarray) -> np.ndarray:
+        """The costs, in the memory of these squared distances."""
+
+    def blocks(self, first: np.ndarray, points: np.ndarray, columns: np.ndarray, dtype: Any = np.float64) -> Blocks:
+        squared = _squared_distances(first, points, columns, dtype)
+        return lambda down, across: self.from_squares(squared(down, across))
+
+    def single_blocks(self, first: np.ndarray, points: np.ndarray, columns: np.ndarray) -> Blocks:
+        return self.blocks(first, points, columns, np.float32)
+
+
 class _OfDifferences(Metric):
     """A metric that grows with each coordinate's difference, so that the corners of a box are furthest apart."""
 
@@ -68,30 +91,24 @@ class _OfDifferences(Metric):
         return float(cdist(*corners, self.name)[0, 0])
 
 
-class SquaredEuclidean(_OfDifferences):
+class SquaredEuclidean(_OfDifferences, _OfSquares):
     name = "sqeuclidean"
     is_sum_over_axes = True
     norm_and_power = 2, 2
     compiled_as = name
 
-    def blocks(self, first: np.ndarray, points: np.ndarray, columns: np.ndarray) -> Blocks:
-        return _squared_distances(first, points, columns)
+    def from_squares(self, squares: np.ndarray) -> np.ndarray:
+        return squares
 
 
-class Euclidean(_OfDifferences):
+class Euclidean(_OfDifferences, _OfSquares):
     name = "euclidean"
     obeys_triangle_inequality = True
     norm_and_power = 2, 1
     compiled_as = name
 
-    def blocks(self, first: np.ndarray, points: np.ndarray, columns: np.ndarray) -> Blocks:
-        squared = _squared_distances(first, points, columns)
-
-        def part(down: slice, across: slice) -> np.ndarray:
-            squares = squared(down, across)
-            return np.sqrt(squares, out=squares)
-
-        return part
+    def from_squares(self, squares: np.ndarray) -> np.ndarray:
+        return np.sqrt(squares, out=squares)
 
 
 class Cityblock(_OfDifferences):
@@ -105,7 +122,7 @@ class Cityblock(_OfDifferences):
         return lambda down, across: cdist(first[down], points[columns[across]], self.name)
 
 
-class Cosine(Metric):
+class Cosine(_OfSquares):
     """1 - cos is half the squared chord between two points of length 1."""
 
     name = "cosine"
@@ -113,17 +130,14 @@ class Cosine(Metric):
     factor = 1 / 2
 
     def embedded(self, points: np.ndarray) -> np.ndarray:
-        points = points / np.abs(points).max(axis=1, keepdims=True)
-        return points / np.linalg.norm(points, axis=1, keepdims=True)
+        squared_lengths = np.einsum("ij,ij->i", points, points)
+        if not _are_safe(squared_lengths, np.float64):
+            points = points / np.abs(points).max(axis=1, keepdims=True)
+            squared_lengths = np.einsum("ij,ij->i", points, points)
+        return points * (1 / np.sqrt(squared_lengths))[:, None]
 
-    def blocks(self, first: np.ndarray, points: np.ndarray, columns: np.ndarray) -> Blocks:
-        squared = _squared_distances(first, points, columns)
-
-        def part(down: slice, across: slice) -> np.ndarray:
-            squares = squared(down, across)
-            return np.multiply(squares, self.factor, out=squares)
-
-        return part
+    def from_squares(self, squares: np.ndarray) -> np.ndarray:
+        return np.multiply(squares, self.factor, out=squares)
 
     def ceiling(self, points: np.ndarray) -> float:
         return 2.0
@@ -155,8 +169,17 @@ def metric_named(name: str, owner: str, choices: Iterable[str] = METRICS) -> Met
     return METRICS[name]
 
 
-def _squared_distances(first: np.ndarray, points: np.ndarray, columns: np.ndarray) -> Blocks:
-    """From `first` to `points[columns]`. Those are gathered a band at a time, so that they stay in the cache."""
+def _are_safe(squared_lengths: np.ndarray, dtype: Any) -> bool:
+    """Whether these are so far within the range of a precision that no term of theirs overflowed or was lost."""
+    limit = np.sqrt(np.finfo(dtype).max)
+    return bool(((squared_lengths > 1 / limit) & (squared_lengths < limit)).all())
+
+
+def _squared_distances(first: np.ndarray, points: np.ndarray, columns: np.ndarray, dtype: Any) -> Blocks:
+    """From `first` to `points[columns]`. Those are gathered a band at a time, so that they stay in the cache.
+
+    A part is in float32 only if `dtype` allows it and its points suit it.
+    """
     dimensions = first.shape[1]
     if dimensions < PRODUCT_DIMENSIONS:
         return lambda down, across: cdist(first[down], points[columns[across]], "sqeuclidean")
@@ -170,22 +193,37 @@ def _squared_distances(first: np.ndarray, points: np.ndarray, columns: np.ndarra
         longer[:, norms] = np.einsum("ij,ij->i", centred, centred)
         return longer
 
+    def by_precision(longer: np.ndarray, norms: int) -> dict[Any, np.ndarray]:
+        is_single = dtype is np.float32 and _are_safe(longer[:, norms], np.float32)
+        return {np.float64: longer} | ({np.float32: longer.astype(np.float32)} if is_single else {})
+
     @lru_cache(maxsize=1)
-    def band(start: int | None, stop: int | None) -> tuple[np.ndarray, np.ndarray]:
+    def band(start: int | None, stop: int | None) -> tuple[np.ndarray, dict[Any, np.ndarray]]:
         second = points[columns[start:stop]]
-        return second, extended(second, -1)
+        return second, by_precision(extended(second, -1), -1)
 
     left = extended(first, -2)
     left[:, :-2] *= -2
+    lefts = by_precision(left, -2)
+
+    def product(down: slice, rights: dict[Any, np.ndarray], precision: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The squared distances, and the places of those that cancelled because two points are close."""
+        some = lefts[precision][down]
+        squares = some @ rights[precision].T
+        return squares, np.flatnonzero(squares <= CANCELLATION_SHARES[precision] * some[:, -2:-1])
 
     def part(down: slice, across: slice) -> np.ndarray:
-        second, right = band(across.start, across.stop)
-        squares = left[down] @ right.T
-        # The product cancels where two points nearly coincide, so those entries are taken directly.
-        close = np.flatnonzero(squares <= CANCELLATION_SHARE * left[down, -2:-1])
-        for some in np.array_split(close, close.size * dimensions // 2**20 + 1):
-            i, j = np.divmod(some, squares.shape[1])
-            squares[i, j] = np.square(first[down][i] - second[j]).sum(axis=1)
+        second, rights = band(across.start, across.stop)
+        is_single = np.float32 in lefts and np.float32 in rights
+        squares, close = product(down, rights, np.float32 if is_single else np.float64)
+        if is_single and len(close) > MAX_CANCELLED_SHARE * squares.size:
+            del lefts[np.float32]  # The other parts are likely to be no better.
+            squares, close = product(down, rights, np.float64)
+        step = DIFFERENCE_ENTRIES // dimensions + 1
+        for start in range(0, len(close), step):
+            i, j = np.divmod(close[start : start + step], squares.shape[1])
+            differences = first[down][i] - second[j]
+            squares[i, j] = np.einsum("ij,ij->i", differences, differences)
         return squares
 
     return part

@@ -1,16 +1,16 @@
 """The cost between bins that have coordinates."""
 
 from collections.abc import Iterator
-from functools import cached_property
-from itertools import combinations_with_replacement
+from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from dsink.arrays import kept_array
-from dsink.costs.base import Cost, Piece, places
-from dsink.costs.median import Parts, streamed_median
-from dsink.costs.metrics import Blocks, metric_named
+from dsink.costs.base import PIECE_SIDE, Cost, Piece, places
+from dsink.costs.median import Parts, median_of, streamed_median
+from dsink.costs.metrics import metric_named
 from dsink.costs.on_device import Embedding
 from dsink.doubts import OUTER, doubtful_features, outer, sums_and_means
 from dsink.errors import InputError
@@ -18,7 +18,6 @@ from dsink.headings import is_summary
 from dsink.labels import BinNames, are_missing, as_text, row_labels, shortened
 
 EXACT_MEDIAN_POINTS = 16_384  # The median of more points is taken over this many of them.
-MEDIAN_COORDINATES = 2**22  # The median prepares points with this many coordinates in all at one time.
 
 
 class Points(Cost):
@@ -73,18 +72,16 @@ class Points(Cost):
         return self.definition.embedded(self.coordinates)
 
     def block(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        return self._between(rows, columns)(slice(None), slice(None))
+        return self.definition.blocks(self.embedded[rows], self.embedded, columns)(slice(None), slice(None))
 
     def embedding(self) -> Embedding | None:
         compiled_as = self.definition.compiled_as
         return Embedding(self.embedded, compiled_as, self.definition.factor) if compiled_as else None
 
-    def pieces(self, rows: np.ndarray, columns: np.ndarray) -> Iterator[Piece]:
-        part = self._between(rows, columns)
+    def pieces(self, rows: np.ndarray, columns: np.ndarray, dtype: Any = np.float64) -> Iterator[Piece]:
+        blocks = self.definition.single_blocks if np.dtype(dtype) == np.float32 else self.definition.blocks
+        part = blocks(self.embedded[rows], self.embedded, columns)
         return ((place, part(*place)) for place in places(len(rows), len(columns)))
-
-    def _between(self, rows: np.ndarray, columns: np.ndarray) -> Blocks:
-        return self.definition.blocks(self.embedded[rows], self.embedded, columns)
 
     def median(self) -> float:
         return self._median
@@ -94,19 +91,21 @@ class Points(Cost):
         count = min(self.bins, EXACT_MEDIAN_POINTS)
         chosen = np.arange(count) * self.bins // count  # This even spacing is part of the definition of lam.
 
-        def parts() -> Parts:
-            bands = np.array_split(chosen, -(-count * self.coordinates.shape[1] // MEDIAN_COORDINATES))
-            for first, second in combinations_with_replacement(filter(len, bands), 2):
-                part = self._between(first, second)
-                for down, across in places(len(first), len(second)):
-                    # The cost is symmetric, so a piece above the diagonal also stands for its mirror image.
-                    if first is not second or down.start < across.start:
-                        yield part(down, across), 2
-                    elif down == across:
-                        yield part(down, across), 1
+        if count <= PIECE_SIDE:
+            return median_of(self.block(chosen, chosen))
+        bands = np.array_split(chosen, -(-count // PIECE_SIDE))
+
+        def band_parts(number: int) -> Parts:
+            """The cost is symmetric, so a piece beside the diagonal also stands for its mirror image."""
+            columns = np.concatenate(bands[: number + 1])
+            part = self.definition.blocks(self.embedded[bands[number]], self.embedded, columns)
+            edges = np.cumsum([0, *map(len, bands[: number + 1])]).tolist()
+            for start, stop in pairwise(edges):
+                yield part(slice(None), slice(start, stop)), 1 if stop == len(columns) else 2
 
         draws = np.random.default_rng(0).choice(chosen, (count // 64, 2, 32))
-        return streamed_median(parts, np.ravel([self.block(*draw) for draw in draws]))
+        readers = [partial(band_parts, number) for number in reversed(range(len(bands)))]
+        return streamed_median(readers, np.ravel([self.block(*draw) for draw in draws]))
 
     def ceiling(self) -> float:
         return self._ceiling

@@ -41,7 +41,9 @@ class SamplePoints(Points):
         summaries: Summaries | None = None,
         origin: Points | None = None,
     ) -> None:
-        super().__init__(np.concatenate(samples, dtype=np.float64), metric)
+        points = np.concatenate(samples, dtype=np.float64)
+        points.flags.writeable = False  # It is then not copied again.
+        super().__init__(points, metric)
         self.offsets = np.cumsum([0, *map(len, samples)])  # Sample i has the bins from `offsets[i]` to the next.
         self.samples = samples
         self.origin = origin

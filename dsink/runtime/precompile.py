@@ -18,7 +18,7 @@ from dsink.solvers.cpu.epsilon_scaling import EpsilonScalingSolver, LogGridSolve
 from dsink.solvers.cpu.grid import GridSolver
 from dsink.solvers.cpu.heavy_tails import HeavyTailSolver
 from dsink.solvers.cpu.laplacians import overlaps_of
-from dsink.solvers.cpu.loops.jit import compile_callees
+from dsink.solvers.cpu.loops.late_binding import compile_callees
 from dsink.solvers.cpu.points import PointSolver
 from dsink.solvers.cpu.slab import SlabSolver
 from dsink.solvers.exact.simplex import SimplexSolver

@@ -1,18 +1,22 @@
 """C, the ground cost in units of reg, served in blocks that fit in memory: on the host, or on a GPU."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dsink.costs import Cost
+from dsink.costs import Cost, Points
+from dsink.costs.base import PIECE_SIDE
+from dsink.costs.metrics import PRODUCT_DIMENSIONS
 from dsink.costs.on_device import DISTANCES, distances_on
 from dsink.devices import Array, Device
 
 WHOLE_BINS = 2048  # The host computes a cost of up to this many bins once, and keeps it.
 COST_BLOCK_ENTRIES = 2**22
 MAX_GPU_BLOCK_ENTRIES = 2**26  # A larger block would be mostly bins that any one pair does not use.
+MAX_TRIANGLE_ENTRIES = 2**26
+MIN_TRIANGLE_SHARE = 1 / 4  # Blocks with this share of the triangle's entries soon repay computing all of it.
 KEPT_ROWS_AT_ONCE = 16  # They stay in the cache while their columns are picked.
 BYTES_PER_BLOCK_ENTRY = 64  # This counts the kernel that is made from the block, and the temporaries.
 
@@ -31,13 +35,15 @@ class KeptCost(NamedTuple):
     entries: np.ndarray
 
     def block(self, source_bins: np.ndarray, target_bins: np.ndarray) -> np.ndarray:
-        columns = np.searchsorted(self.bins, target_bins)
-        block = np.empty((len(source_bins), len(columns)), np.float32)
-        rows = np.searchsorted(self.bins, source_bins)
-        for start in range(0, len(rows), KEPT_ROWS_AT_ONCE):
-            part = slice(start, start + KEPT_ROWS_AT_ONCE)
-            self.entries[rows[part]].take(columns, axis=1, out=block[part], mode="clip")
+        block = np.empty((len(source_bins), len(target_bins)), np.float32)
+        _gather(self.entries, np.searchsorted(self.bins, source_bins), np.searchsorted(self.bins, target_bins), block)
         return block
+
+
+def _gather(matrix: np.ndarray, rows: np.ndarray, columns: np.ndarray, out: np.ndarray) -> None:
+    for start in range(0, len(rows), KEPT_ROWS_AT_ONCE):
+        part = slice(start, start + KEPT_ROWS_AT_ONCE)
+        out[part] = matrix[rows[part]].take(columns, axis=1, mode="clip")
 
 
 class Geometry:
@@ -49,6 +55,9 @@ class Geometry:
         self.keeps_whole = may_keep_whole and cost.shares_bins and cost.bins <= WHOLE_BINS
         self.kept: KeptCost | None = None  # Whoever sets it asks for no float32 block with other bins.
         self._derived: dict[str, np.ndarray] = {}
+        is_slow = isinstance(cost, Points) and cost.shares_bins and cost.coordinates.shape[1] >= PRODUCT_DIMENSIONS
+        self._may_keep_triangle = may_keep_whole and is_slow and cost.bins**2 / 2 <= MAX_TRIANGLE_ENTRIES
+        self._begun_bands: set[int] = set()
 
     def derived(self, name: str, make: Callable[[], np.ndarray]) -> np.ndarray:
         """An array on the host that depends only on C, and is kept once it has been made."""
@@ -83,19 +92,44 @@ class Geometry:
         return block
 
     def block_as(self, source_bins: np.ndarray, target_bins: np.ndarray, dtype: Any) -> np.ndarray:
-        """A large block on the host, in any precision.
-
-        It is computed in pieces that reuse their float64 memory, because fresh pages cost as much as the arithmetic.
-        """
+        """A large block on the host, in any precision. Its bins must ascend."""
         with np.errstate(over="ignore"):
             if self.keeps_whole:
                 return self.block(source_bins, target_bins).astype(dtype, copy=False)
-            if self.kept and np.dtype(dtype) == np.float32:
-                return self.kept.block(source_bins, target_bins)
-            result = np.empty((len(source_bins), len(target_bins)), dtype)
-            for place, piece in self.cost.pieces(source_bins, target_bins):
-                np.multiply(piece, 1 / self.reg, out=result[place], casting="same_kind")
-        return result
+            if np.dtype(dtype) == np.float32:
+                if self.kept:
+                    return self.kept.block(source_bins, target_bins)
+                # The block alone decides, so that its bits do not depend on what was asked for before.
+                share = len(source_bins) * len(target_bins) / (self.cost.bins**2 / 2)
+                if self._may_keep_triangle and share >= MIN_TRIANGLE_SHARE:
+                    return self._from_triangle(source_bins, target_bins)
+            return self._from_pieces(source_bins, target_bins, dtype)
+
+    def _from_pieces(self, source_bins: np.ndarray, target_bins: np.ndarray, dtype: Any) -> np.ndarray:
+        """The pieces reuse their memory, because fresh pages cost as much as the arithmetic."""
+        block = np.empty((len(source_bins), len(target_bins)), dtype)
+        for place, piece in self.cost.pieces(source_bins, target_bins, dtype):
+            np.multiply(piece, 1 / self.reg, out=block[place], casting="same_kind")
+        return block
+
+    def _from_triangle(self, source_bins: np.ndarray, target_bins: np.ndarray) -> np.ndarray:
+        """A block in float32, from the half of a symmetric C that is kept: bands of rows, each from its diagonal on."""
+        bins = np.arange(self.cost.bins)
+        block = np.empty((len(source_bins), len(target_bins)), np.float32)
+        waiting = set(range(0, len(bins), PIECE_SIDE))
+        while waiting:
+            first = min(waiting - self._begun_bands or waiting)  # Threads that begin together thus share the work.
+            self._begun_bands.add(first)
+            waiting.remove(first)
+            compute = partial(self._from_pieces, bins[first : first + PIECE_SIDE], bins[first:], np.float32)
+            band = self.derived(f"band from {first}", compute)
+            rows = source_bins - first
+            columns = target_bins - first
+            top, bottom = np.searchsorted(rows, [0, PIECE_SIDE])
+            left, right = np.searchsorted(columns, [0, PIECE_SIDE])
+            _gather(band, rows[top:bottom], columns[left:], block[top:bottom, left:])
+            _gather(band, columns[left:right], rows[bottom:], block[bottom:, left:right].T)
+        return block
 
     def block_on(
         self, device: Device, source_bins: np.ndarray, target_bins: np.ndarray, dtype: Any = np.float64

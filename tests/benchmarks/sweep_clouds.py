@@ -1,6 +1,6 @@
 """Judge the values of seeded pairs of clouds: made-up hard ones or, with --data, parts of real samples.
 
-python -m tests.benchmarks.sweep_clouds [COUNT] [--data DIR] [--device cpu|emulated|gpu]
+python -m tests.benchmarks.sweep_clouds [COUNT] [--data DIR] [--device cpu|emulated|gpu] [--heavy-tails]
 """
 
 import argparse
@@ -14,6 +14,8 @@ from dsink.costs import SamplePoints
 from dsink.problem.settings import Settings
 from dsink.problem.spec import DistanceSpec
 from dsink.solvers.evaluator import Evaluator
+from dsink.solvers import selection
+from dsink.solvers.cpu.heavy_tails import HeavyTailSolver
 from tests import reference_variants
 from tests.benchmarks.workloads import cloud_samples
 from tests.device_fixtures import device_named
@@ -105,7 +107,11 @@ def main():
     parser.add_argument("count", nargs="?", type=int, default=300)
     parser.add_argument("--data", help="a folder of the real data sets")
     parser.add_argument("--device", default="cpu", choices=["cpu", "emulated", "gpu"])
+    parser.add_argument("--heavy-tails", action="store_true", help="give every pair that it can take to that solver")
     arguments = parser.parse_args()
+    if arguments.heavy_tails:
+        attempts = selection.cpu_attempts
+        selection.cpu_attempts = lambda *given: [(HeavyTailSolver(0, 0),), *attempts(*given)]
     collections = [cloud_samples(name, arguments.data) for name in ("flow", "kidney", "neurons") if arguments.data]
     judged = [judge(seed, collections, device_named(arguments.device)) for seed in range(arguments.count)]
     verdicts, shares, solvers = zip(*judged, strict=True)

@@ -58,7 +58,9 @@ def test_the_median_skips_infinities_and_then_zeros():
 
 def test_a_misleading_sample_does_not_change_the_median():
     values = np.random.default_rng(0).random(5000)
-    assert streamed_median(lambda: [(values[:99], 1), (values[99:], 1)], np.sort(values)[:2000]) == np.median(values)
+    assert streamed_median(
+        [lambda: [(values[:99], 1)], lambda: [(values[99:], 1)]], np.sort(values)[:2000]
+    ) == np.median(values)
 
 
 def test_rounding_is_not_asymmetry():

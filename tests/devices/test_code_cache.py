@@ -1,13 +1,18 @@
 """Compiled code is kept on disk, and nothing that happens to the cache fails a job or gives it the wrong code."""
 
 import errno
+import subprocess
+import sys
 from collections import namedtuple
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from numba import njit
 from numba.core import codegen, config
+from numba.core.errors import TypingError
 
+import dsink
 from dsink.cli import main
 from dsink.devices import code_cache
 
@@ -118,3 +123,74 @@ def test_doctor_names_the_folder_a_damaged_file_and_the_lack_of_a_folder(folder,
     monkeypatch.setattr(config, "CACHE_DIR", str(folder / "solve.nbc"))
     assert main(["doctor"]) == 0
     assert "cannot be written; set NUMBA_CACHE_DIR" in capsys.readouterr().out
+
+
+def test_a_process_waits_for_another_that_is_compiling_and_takes_its_code(folder, monkeypatch):
+    fcntl = pytest.importorskip("fcntl")
+    in_a_new_process(doubled, 2)
+    (path,) = folder.iterdir()
+    code = path.read_bytes()
+    path.unlink()
+    with path.with_suffix(".lock").open("ab") as theirs:
+        fcntl.flock(theirs, fcntl.LOCK_EX)
+
+        def the_other_finishes(_):
+            assert code_cache.is_compiling()
+            path.write_bytes(code)
+            fcntl.flock(theirs, fcntl.LOCK_UN)
+
+        monkeypatch.setattr(code_cache, "time", SimpleNamespace(monotonic=lambda: 0.0, sleep=the_other_finishes))
+        assert in_a_new_process(doubled, 2) == (4, True)
+    assert list(folder.iterdir()) == [path]
+    assert not code_cache.is_compiling()
+
+
+def test_a_process_that_keeps_its_lock_is_not_waited_for_without_end(folder, monkeypatch):
+    fcntl = pytest.importorskip("fcntl")
+    in_a_new_process(doubled, 2)
+    (path,) = folder.iterdir()
+    path.unlink()
+    monkeypatch.setattr(code_cache, "MAX_WAIT_SECONDS", 0.05)
+    with path.with_suffix(".lock").open("ab") as theirs:
+        fcntl.flock(theirs, fcntl.LOCK_EX)
+        assert in_a_new_process(doubled, 2) == (4, False)
+
+
+def test_a_compilation_that_fails_leaves_no_lock(folder):
+    with pytest.raises(TypingError):
+        in_a_new_process(width, 2)
+    assert list(folder.iterdir()) == []
+    assert not code_cache.is_compiling()
+
+
+def test_the_progress_says_when_a_job_waits_for_the_compiler(folder, capsys):
+    rows = [[1, 2, 0], [1, 0, 1]]
+    with code_cache._turn_to_compile("solver.nbc"):
+        dsink.pairwise(rows, cost=dsink.Grid(3), value="independence", progress=True)
+    assert "waiting for the compiler" in capsys.readouterr().err
+    dsink.pairwise(rows, cost=dsink.Grid(3), value="independence", progress=True)
+    assert "compiler" not in capsys.readouterr().err
+
+
+JOBS = """
+import dsink, numpy as np
+rng = np.random.default_rng(0)
+images = rng.random((60, 12, 12)) ** 4
+clusters = dsink.Points(rng.normal(size=(144, 3)) + 60 * (np.arange(144) % 5 == 0)[:, None])
+for settings in {}, {"value": "divergence", "unbalanced": 3}, {"alpha": 1}, {"iterations": 3}, {"tol": 1e-9}:
+    dsink.pairwise(images, **settings)
+dsink.pairwise(images[:5], value="emd")
+dsink.pairwise(images[:9].reshape(9, -1), cost=clusters)
+dsink.pairwise(rng.random((6, 40, 40)), cost=dsink.Grid((40, 40), "sqeuclidean"), lam=300)
+dsink.pairwise(dsink.Clouds(list(rng.standard_t(1.5, (3, 600, 2)))), value="divergence")
+dsink.neighbors(rng.random((300, 12, 12)) ** 4, k=3)
+"""
+
+
+def test_after_doctor_has_compiled_no_job_does(tmp_path, monkeypatch):
+    def errors_of(*arguments):
+        return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, check=True).stderr
+
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+    assert "compiling" in errors_of("-m", "dsink", "doctor", "--compile")
+    assert "compil" not in errors_of("-c", JOBS)

@@ -24,6 +24,7 @@ from dsink.solvers.cpu.batched import BatchedSolver
 from dsink.solvers.cpu.bounded import BoundedSolver
 from dsink.solvers.cpu.epsilon_scaling import EpsilonScalingSolver, LogGridSolver
 from dsink.solvers.cpu.grid import GridSolver
+from dsink.solvers.cpu.heavy_tails import HeavyTailSolver
 from dsink.solvers.cpu.points import PointSolver
 from dsink.solvers.cpu.slab import SlabSolver
 from dsink.solvers.cuda.block_per_pair import BlockPerPairSolver
@@ -79,6 +80,7 @@ SOLVERS = {
     "log_grid": Entry(lambda *_: LogGridSolver(), "balanced", dtypes="float64", cost=GRID),
     "points": Entry(lambda dtype, _: PointSolver(dtype), "balanced fixed unbalanced", cost=SAMPLES),
     "points_scaling": Entry(lambda dtype, _: PointSolver(dtype, scaling=True), "balanced unbalanced", cost=SAMPLES),
+    "heavy_tails": Entry(lambda *_: HeavyTailSolver(0, 0), "balanced", dtypes="float64", cost=SAMPLES),
     "batched": Entry(lambda dtype, _: BatchedSolver(dtype), "balanced"),
     "bounded": Entry(lambda dtype, _: BoundedSolver(dtype), "kl_bounded"),
     "dense": Entry(DenseSolver, "balanced unbalanced", "card"),

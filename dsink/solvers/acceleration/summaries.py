@@ -45,6 +45,8 @@ class Summaries(NamedTuple):
         """Only the rows that the pairs use are summarised. Any other stands for itself."""
         cost = batch.geometry.cost
         assert isinstance(cost, SamplePoints)
+        if max(sizes.max(initial=0) for sizes in batch.support_sizes()) <= MAX_OWN_POINTS:
+            return cls(cost.embedded, batch.sources, batch.targets)
         points = [cost.embedded]
         bins = cost.bins
         sides = []

@@ -1,4 +1,4 @@
-"""The CPU solver for large samples with points far out. See `acceleration/coarse_correction.py`."""
+"""The CPU solver for large samples with points far out. See `newton/coarse_correction.py`."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -8,12 +8,11 @@ import numpy as np
 from dsink.costs import SamplePoints
 from dsink.devices.blas import one_blas_thread
 from dsink.solvers.acceleration.anderson import LONG_HISTORY
-from dsink.solvers.acceleration.coarse_correction import Clusters, correction, start_potential
 from dsink.solvers.base import CheckCancelled, PairBatch, Solution
 from dsink.solvers.cpu.denormals import denormals_flushed
 from dsink.solvers.cpu.loops.anderson import PLAIN, A, U
 from dsink.solvers.cpu.loops.arguments import Output, PairArrays, Rows, entries_of
-from dsink.solvers.cpu.loops.jit import Dynamic
+from dsink.solvers.cpu.loops.late_binding import Dynamic
 from dsink.solvers.cpu.loops.point_costs import Space
 from dsink.solvers.cpu.loops.point_kernel import PointKernel, sum_over_clusters
 from dsink.solvers.cpu.loops.point_start import CoarseStart
@@ -22,6 +21,7 @@ from dsink.solvers.cpu.loops.simd import aligned_zeros, padded
 from dsink.solvers.cpu.loops.workspace import Workspace
 from dsink.solvers.cpu.points import MAX_HELD_BYTES
 from dsink.solvers.cpu.sweeps import sweep
+from dsink.solvers.newton.coarse_correction import Clusters, correction, start_potential
 from dsink.solvers.newton.dual import MAX_MOVE
 from dsink.solvers.point_forms import has_form
 from dsink.solvers.rule import Rule
@@ -65,7 +65,9 @@ class HeavyTailSolver:
             """A row's clusters, and the bins of their centres."""
             rows = sides[side]
             bins = rows.bins[entries_of(rows, row)]
-            clusters = Clusters.of(space.points[bins] * space.factor, rows.masses[entries_of(rows, row)], check_cancelled)
+            clusters = Clusters.of(
+                space.points[bins] * space.factor, rows.masses[entries_of(rows, row)], check_cancelled
+            )
             return clusters, bins[clusters.centres]
 
         def solve_pair(k: int) -> None:

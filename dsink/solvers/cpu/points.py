@@ -13,7 +13,7 @@ from dsink.solvers.base import CheckCancelled, PairBatch, Solution
 from dsink.solvers.cpu.denormals import denormals_flushed
 from dsink.solvers.cpu.loops.arguments import Output, PairArrays, Rows
 from dsink.solvers.cpu.loops.fixed_loop import run_fixed
-from dsink.solvers.cpu.loops.jit import Dynamic
+from dsink.solvers.cpu.loops.late_binding import Dynamic
 from dsink.solvers.cpu.loops.point_costs import Space
 from dsink.solvers.cpu.loops.point_kernel import PointKernel
 from dsink.solvers.cpu.loops.point_start import NO_POTENTIAL, CoarseStart
@@ -27,6 +27,7 @@ from dsink.solvers.rule import Rule, suits_pair_loop
 from dsink.solvers.stopping import PATIENCE, StoppingRule
 
 MAX_HELD_BYTES = 2**28
+MAX_START_FEATURES = 128  # With more, the costs that a start needs take longer than the iterations that it saves.
 LONG_HISTORY_ENTRIES = 2**14  # In a larger plan, a long history saves more than it costs.
 
 
@@ -57,7 +58,7 @@ class PointSolver:
         sources = Rows.of(batch.sources)
         targets = Rows.of(batch.targets)
         pairs = PairArrays.of(batch, np.arange(batch.size))
-        if self.scaling or stop.fixed_iterations:
+        if self.scaling or stop.fixed_iterations or cost.coordinates.shape[1] > MAX_START_FEATURES:
             space = Space.of(cost, batch.geometry.reg, cost.embedded)
             start = CoarseStart(Rows.of(batch.targets[:0]), np.empty(0), np.empty(0, np.int64))
         else:
@@ -113,7 +114,13 @@ class PointSolver:
             held = int(entries.max(where=chosen & (entries <= max_held), initial=0))
             work = Workspace.allocate(1, *shape, self.dtype, depth, check_cancelled)
             kernel = PointKernel.allocate(space, sources, start, rule, id(run_sweep), shape, held, self.dtype)
-            arguments = Dynamic.of(kernel, self.dtype), work, sources, targets, PairArrays(*(array[chosen] for array in pairs))
+            arguments = (
+                Dynamic.of(kernel, self.dtype),
+                work,
+                sources,
+                targets,
+                PairArrays(*(array[chosen] for array in pairs)),
+            )
             if rule.stop.fixed_iterations:
                 with denormals_flushed():
                     run_fixed(*arguments, rule, output)

@@ -15,7 +15,7 @@ from dsink.solvers.cpu.laplacians import laplacian_for
 from dsink.solvers.cpu.loops.anderson import shorten_history
 from dsink.solvers.cpu.loops.arguments import Output, PairArrays, Rows
 from dsink.solvers.cpu.loops.fixed_loop import run_fixed
-from dsink.solvers.cpu.loops.jit import Dynamic
+from dsink.solvers.cpu.loops.late_binding import Dynamic
 from dsink.solvers.cpu.loops.pair_loop import solve_pairs
 from dsink.solvers.cpu.loops.scaling_loop import count_steps, solve_by_scaling
 from dsink.solvers.cpu.loops.simd import LANES, in_strips

@@ -19,6 +19,9 @@ from numba.core.registry import cpu_target
 
 from dsink.solvers.cpu.loops.references import by_reference
 
+# Code that allocates nothing needs no reference counts, and NumPy's error model needs no test before a division.
+OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
 # The passes that are left out serve closures, generators, `with`, `raise`, array expressions and parallel loops.
 PASSES = (
     untyped_passes.TranslateByteCode,

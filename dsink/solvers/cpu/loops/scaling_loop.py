@@ -1,12 +1,11 @@
 """The loop of epsilon scaling, which `acceleration/scaling.py` describes. It uses one slot.
 
 A kernel that has a good start needs no steps. It uses only the last, which absorbs f again if it leaves its range.
-`solve_by_corrections` is for such a kernel too, and `acceleration/coarse_correction.py` describes it.
+`solve_by_corrections` is for such a kernel too, and `newton/coarse_correction.py` describes it.
 """
 
 import numpy as np
 
-from dsink.solvers.acceleration.coarse_correction import CYCLE_ITERATIONS, MAX_KEPT_POTENTIAL, MAX_STALLED_CYCLES
 from dsink.solvers.acceleration.scaling import ABSORPTIONS, FIRST_COST, SCALE_FACTOR, STEP_MAX_ITER
 from dsink.solvers.cpu.loops.anderson import PLAIN, A, F, cold_start, range_on_support, warm_start
 from dsink.solvers.cpu.loops.arguments import Output, PairArrays, Rows
@@ -15,6 +14,7 @@ from dsink.solvers.cpu.loops.iteration import converge
 from dsink.solvers.cpu.loops.jit import compiled, entry_point, inlined
 from dsink.solvers.cpu.loops.pair_loop import assign, place_source, write_result
 from dsink.solvers.cpu.loops.workspace import LoopKernel, Workspace
+from dsink.solvers.newton.coarse_correction import CYCLE_ITERATIONS, MAX_KEPT_POTENTIAL, MAX_STALLED_CYCLES
 from dsink.solvers.rule import Rule
 from dsink.solvers.stopping import RUNNING, SOLVED
 

@@ -9,7 +9,7 @@ The loops index single entries with `np.uintp`, because Numba tests every signed
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from llvmlite import ir
@@ -26,6 +26,7 @@ LANES = 16 if "+avx512f" in _CPU_FEATURES else 8
 CACHE_LINE_BYTES = 64
 
 Vector = Any  # This names a vector in the annotations of compiled functions.
+Length = TypeVar("Length", int, np.ndarray)
 _I32 = ir.IntType(32)
 
 
@@ -252,7 +253,7 @@ smallest = _reduction(_smaller)
 
 
 @inlined
-def padded(length: int) -> int:
+def padded(length: Length) -> Length:
     """The length of the whole vectors that hold `length` entries."""
     return (length + LANES - 1) // LANES * LANES
 

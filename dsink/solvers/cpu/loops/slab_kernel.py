@@ -157,7 +157,9 @@ def _weigh_unbalanced(slab: SlabKernel, work: Workspace, m: int, rule: Rule) -> 
 
 
 @compiled
-def iterate_on_slab(entries: np.ndarray, row_starts: np.ndarray, slots: tuple[int, ...], work: Workspace, n: int, m: int, rule: Rule) -> None:
+def iterate_on_slab(
+    entries: np.ndarray, row_starts: np.ndarray, slots: tuple[int, ...], work: Workspace, n: int, m: int, rule: Rule
+) -> None:
     """A block of rows adds to s while it is still in the first-level cache, so K is read only once."""
     n_slots = len(slots)
     block = added_rows(n_slots)
@@ -176,7 +178,9 @@ def iterate_on_slab(entries: np.ndarray, row_starts: np.ndarray, slots: tuple[in
 
 
 @compiled
-def transport_costs_on_slab(weighted: np.ndarray, row_starts: np.ndarray, slots: tuple[int, ...], work: Workspace, n: int, m: int) -> None:
+def transport_costs_on_slab(
+    weighted: np.ndarray, row_starts: np.ndarray, slots: tuple[int, ...], work: Workspace, n: int, m: int
+) -> None:
     n_slots = len(slots)
     costs = splat(work.lanes, 0.0)
     for j in range(0, m, LANES // n_slots):

@@ -81,7 +81,9 @@ def start_potential(cost: np.ndarray, a: np.ndarray, b: np.ndarray, check_cancel
         scale = next_scale
 
 
-def correction(plan: np.ndarray, a: np.ndarray, b: np.ndarray, error: float, check_cancelled: CheckCancelled) -> np.ndarray:
+def correction(
+    plan: np.ndarray, a: np.ndarray, b: np.ndarray, error: float, check_cancelled: CheckCancelled
+) -> np.ndarray:
     """The move in each source cluster's f, from the `plan` between clusters of a pair with this marginal `error`."""
     plan = np.maximum(plan, np.exp(MIN_LOG_ENTRY))
     return _solve(plan, a, b, ERROR_SHARE * error, MAX_CORRECTION_STEPS, check_cancelled)
