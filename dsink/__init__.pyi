@@ -16,11 +16,14 @@ from .api.paired import paired as paired
 from .api.paired import submit_paired as submit_paired
 from .api.pairwise import pairwise as pairwise
 from .api.pairwise import submit as submit
+from .api.permutations import permutation_test as permutation_test
+from .api.permutations import submit_permutation_test as submit_permutation_test
 from .api.read import read as read
 from .api.results.estimate import Estimate as Estimate
 from .api.results.matrix import Result as Result
 from .api.results.neighbors import Neighbors as Neighbors
 from .api.results.pairs import Pairs as Pairs
+from .api.results.permutations import PermutationTest as PermutationTest
 from .api.store import open as open
 from .api.store import status as status
 from .api.store import verify as verify

@@ -124,3 +124,14 @@ def heads_pairs(cells: Sequence[str]) -> bool:
 def _is_made_of(words: Sequence[str], listed: frozenset[str]) -> bool:
     meant = [word for word in words if word not in FILLERS or word in listed]
     return bool(meant) and listed.issuperset(meant)
+
+
+GEOGRAPHIC_AXES = ("latitude", "longitude")
+
+
+def geographic_axis(heading: str) -> str | None:
+    """Which of the `GEOGRAPHIC_AXES` a heading such as `lat`, `nav_lon` or `decimalLatitude` names, if either."""
+    words = {*re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", heading).lower())}
+    if words & {"lat", "lats", "latitude"}:
+        return "latitude"
+    return "longitude" if words & {"lon", "lons", "lng", "long", "longitude"} else None

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -55,7 +55,7 @@ class PairValues(NamedTuple):
         """The outcome of some of the pairs. The work stays that of them all."""
         return PairValues(self.values[which], self.flags[which], self.marginal_errors[which], self.solvers)
 
-    def enter(self, places: np.ndarray | tuple[np.ndarray | slice, ...], part: "PairValues") -> "PairValues":
+    def enter(self, places: Any, part: "PairValues") -> "PairValues":
         """Overwrite some pairs in place. Returns this outcome with the part's work added."""
         self.values[places] = part.values
         self.flags[places] = part.flags

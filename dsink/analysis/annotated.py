@@ -103,16 +103,16 @@ def h5ad_file(
     with _DeferringFile(path, "w+" if base is None else mode) as raw, h5py.File(raw, mode) as file:
         if base is None:
             file.attrs.update({"encoding-type": "anndata", "encoding-version": "0.1.0"})
-            obs = _samples(inputs, "x")
+            obs = sample_table(inputs, "x")
             put(file, "obs", obs)
-            put(file, "var", _samples(inputs, "y") if has_columns else obs.iloc[:0, :0])
+            put(file, "var", sample_table(inputs, "y") if has_columns else obs.iloc[:0, :0])
         for group in ("obsp", "uns"):
             if group not in file:
                 put(file, group, {})
         yield file, raw.raise_if_failed
 
 
-def _samples(inputs: Samples, side: str) -> Any:
+def sample_table(inputs: Samples, side: str) -> Any:
     """A DataFrame with a row for each sample. Clouds bring their sizes, and the columns that describe them."""
     pandas = optional("pandas", "formats")
     index = pandas.Index(_texts(inputs.ids(side)), dtype=object)

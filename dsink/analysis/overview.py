@@ -76,19 +76,21 @@ def _poolings(pixel_of_each: np.ndarray, tile_size: int) -> list[Pooling]:
     return poolings
 
 
-def clustered_orders(matrix: StoredMatrix, against_itself: bool) -> Orders:
-    """The leaves of a hierarchical clustering, for the rows and the columns."""
+def clustered_orders(matrix: StoredMatrix, against_itself: bool) -> tuple[Orders, np.ndarray | None]:
+    """The leaves of a hierarchical clustering, for the rows and the columns, and its tree if that has every row."""
+    hierarchy = scipy.cluster.hierarchy  # SciPy loads this on first use, which keeps opening a result quick.
     rows, columns = matrix.shape
-    if against_itself and rows <= MAX_CLUSTERED_ROWS:
+    if against_itself and 1 < rows <= MAX_CLUSTERED_ROWS:
         distances = _without_nan(matrix[:, :])
-        condensed = squareform(distances + distances.T, checks=False)
+        condensed = squareform((distances + distances.T) / 2, checks=False)
         condensed -= condensed.min(initial=0)  # A divergence can be negative, and a linkage must not be.
-        order = _leaves(condensed, "average") if rows > 1 else np.arange(1)
-        return order, order
+        tree = hierarchy.linkage(condensed, "average")
+        order = hierarchy.leaves_list(tree)
+        return (order, order), tree
     row_order = _order_by_landmarks(matrix[:, _random_positions(columns, LANDMARKS)])
     if against_itself:
-        return row_order, row_order
-    return row_order, _order_by_landmarks(matrix[_random_positions(rows, LANDMARKS)].T)
+        return (row_order, row_order), None
+    return (row_order, _order_by_landmarks(matrix[_random_positions(rows, LANDMARKS)].T)), None
 
 
 def _order_by_landmarks(distances: np.ndarray) -> np.ndarray:
@@ -97,17 +99,12 @@ def _order_by_landmarks(distances: np.ndarray) -> np.ndarray:
         return np.arange(len(distances))
     distances = _without_nan(distances)
     sample = distances[_random_positions(len(distances), MAX_CLUSTERED_ROWS // 2)]
-    sample = sample[_leaves(sample, "ward")]
+    sample = sample[scipy.cluster.hierarchy.leaves_list(scipy.cluster.hierarchy.linkage(sample, "ward"))]
     nearest = [
         cdist(distances[start : start + ROWS_PER_STEP], sample).argmin(axis=1)
         for start in range(0, len(distances), ROWS_PER_STEP)
     ]
     return np.argsort(np.concatenate(nearest), kind="stable")
-
-
-def _leaves(data: np.ndarray, method: str) -> np.ndarray:
-    hierarchy = scipy.cluster.hierarchy  # SciPy loads this on first use, which keeps opening a result quick.
-    return hierarchy.leaves_list(hierarchy.linkage(data, method))
 
 
 def _random_positions(length: int, most: int) -> np.ndarray:

@@ -2,8 +2,9 @@
 
 import functools
 import io
+from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,13 +13,37 @@ from dsink.analysis.outputs import staged
 from dsink.analysis.overview import Orders, Overview
 from dsink.errors import InputError
 from dsink.extras import optional
-from dsink.labels import shortened
+from dsink.labels import as_text, natural_order, shortened
 
 PIXELS = 800  # The most blocks of pairs along a side. The axes are a little more than this many dots wide.
 MAX_LABELLED_ROWS = 40
 MAX_LABEL_CHARACTERS = 24
 UNFINISHED = "#bdbdbd"  # Grey.
 FLAGGED = "#e41a1c"  # Red.
+# These stand out from the heat map and from the two above. The first are told apart under colour blindness too.
+GROUP_COLOURS = (
+    "#e69f00",
+    "#56b4e9",
+    "#cc79a7",
+    "#000000",
+    "#009e73",
+    "#d55e00",
+    "#0072b2",
+    "#f0e442",
+    "#8c564b",
+    "#9467bd",
+)
+# The first two are shares of the heat map's side.
+TREE_HEIGHT = 0.14
+STRIP_WIDTH = 0.03
+STRIP_PAD_POINTS = 16
+
+
+class Groups(NamedTuple):
+    """A label or a number for each row, and what they are called."""
+
+    labels: np.ndarray
+    name: str
 
 
 def new_figure() -> Any:
@@ -34,8 +59,16 @@ def _as_png(figure: Any) -> bytes:
     return image.getvalue()
 
 
-def draw(figure: Any, matrix: StoredMatrix, view: Overview, orders: Orders, clustered: bool) -> None:
-    """Draw the overview of a matrix whose rows and columns are in `orders`."""
+def draw(
+    figure: Any,
+    matrix: StoredMatrix,
+    view: Overview,
+    orders: Orders,
+    clustered: bool,
+    tree: np.ndarray | None,
+    groups: Groups | None,
+) -> None:
+    """Draw the overview of a matrix whose rows and columns are in `orders`, below any tree and beside any groups."""
     axes = figure.subplots()
     rows, columns = matrix.shape
     placement = {"extent": (-0.5, columns - 0.5, rows - 0.5, -0.5), "aspect": "auto", "interpolation": "nearest"}
@@ -49,15 +82,65 @@ def draw(figure: Any, matrix: StoredMatrix, view: Overview, orders: Orders, clus
         legend.append(_overlay(axes, view.unfinished, UNFINISHED, "not solved yet", placement))
     if view.flagged.any():
         legend.append(_overlay(axes, view.flagged > 0, FLAGGED, "has a flagged pair", placement))
+    if groups:
+        legend += _draw_groups(figure, axes, groups, orders[0])
     if legend:
-        figure.legend(handles=legend, loc="outside lower center", ncols=2, frameon=False)
+        title = groups.name if groups else None
+        shown = figure.legend(
+            handles=legend, loc="outside lower center", ncols=min(len(legend), 5), frameon=False, title=title
+        )
+        for text in (shown.get_title(), *shown.get_texts()):
+            text.set_parse_math(False)
 
     axes.set_ylabel("rows in clustered order" if clustered else "row")
     axes.set_xlabel("columns in clustered order" if clustered else "column")
     _label_ticks(axes.yaxis, matrix.row_ids[orders[0]], rotation=0)
     _label_ticks(axes.xaxis, matrix.column_ids[orders[1]], rotation=90)
     reduced = "" if view.means.shape == matrix.shape else ", as the means of blocks"
-    axes.set_title(f"{rows:,} \N{MULTIPLICATION SIGN} {columns:,} distances{reduced}")
+    top = axes if tree is None else _draw_tree(axes, tree, orders[1])
+    top.set_title(f"{rows:,} \N{MULTIPLICATION SIGN} {columns:,} distances{reduced}")
+
+
+def _draw_tree(axes: Any, tree: np.ndarray, order: np.ndarray) -> Any:
+    """Draw a linkage above the columns, and return its axes. SciPy would recurse too deeply in a large one."""
+    from matplotlib.collections import LineCollection
+
+    places = [*np.argsort(order)]
+    heights = [0.0] * len(order)
+    lines = []
+    for first, second, height, _ in tree:
+        left, right = ((places[int(child)], heights[int(child)]) for child in (first, second))
+        lines.append([left, (left[0], height), (right[0], height), right])
+        places.append((left[0] + right[0]) / 2)
+        heights.append(height)
+    above = axes.inset_axes((0, 1.005, 1, TREE_HEIGHT), xlim=axes.get_xlim(), ylim=(0, 1.05 * max(heights) or 1))
+    above.add_collection(LineCollection(lines, colors="0.25", linewidths=0.6))
+    above.set_axis_off()
+    return above
+
+
+def _draw_groups(figure: Any, axes: Any, groups: Groups, order: np.ndarray) -> list[Any]:
+    """Draw a strip of colours to the left of the rows, and return the entries for the legend."""
+    from matplotlib import colormaps
+    from matplotlib.colors import to_rgba_array
+    from matplotlib.patches import Patch
+
+    labels = groups.labels[order]
+    is_missing = np.array([label is None or str(label) in ("nan", "<NA>", "NaT") for label in labels])
+    names = sorted({*as_text(labels[~is_missing])}, key=natural_order)
+    strip = axes.inset_axes((-STRIP_WIDTH - 0.005, 0, STRIP_WIDTH, 1))
+    strip.set_axis_off()
+    axes.tick_params(axis="y", length=0, pad=STRIP_PAD_POINTS)
+    drawing = {"aspect": "auto", "interpolation": "nearest"}
+    if len(names) > len(GROUP_COLOURS) and all(isinstance(label, Real) for label in labels[~is_missing]):
+        image = strip.imshow(np.where(is_missing, np.nan, labels).astype(float)[:, None], cmap="cividis", **drawing)
+        figure.colorbar(image, ax=axes, location="bottom", shrink=0.4).set_label(groups.name, parse_math=False)
+        return []
+    many = colormaps["turbo"](np.linspace(0, 1, len(names)))
+    colours = dict(zip(names, to_rgba_array(GROUP_COLOURS) if len(names) <= len(GROUP_COLOURS) else many, strict=False))
+    strip.imshow([[colours.get(name, (1, 1, 1, 1))] for name in as_text(labels)], **drawing)
+    named = names if len(names) <= MAX_LABELLED_ROWS else []
+    return [Patch(color=colours[name], label=shortened(name, MAX_LABEL_CHARACTERS)) for name in named]
 
 
 def _colour_range(means: np.ndarray) -> tuple[float, float, bool]:

@@ -1,6 +1,5 @@
 """Samples that each have their own points."""
 
-import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypedDict, Unpack
@@ -11,7 +10,7 @@ from dsink.access import Access
 from dsink.errors import InputError
 from dsink.labels import as_text, counted, listed, shortened
 from dsink.problem.preparation import require_alike
-from dsink.problem.settings import positive_count, positive_number
+from dsink.problem.settings import checked_seed, positive_count, positive_number
 from dsink.readers import Hints, is_path
 from dsink.readers.clouds.samples import from_files, from_samples, from_table
 from dsink.readers.hints import Selection
@@ -106,7 +105,7 @@ class Clouds:
         cls,
         table: Any,
         *,
-        by: str,
+        by: str | Sequence[str],
         rep: str | None = None,
         columns: Selection | None = None,
         annotations: Selection | None = None,
@@ -123,7 +122,8 @@ class Clouds:
         table
             An AnnData, a DataFrame, or the path of an .h5ad, .zarr, .parquet, .xlsx or text file.
         by
-            The column that names each row's sample. In an AnnData it is a column of `obs`.
+            The column that names each row's sample. In an AnnData it is a column of `obs`. With a list of columns, such
+            as a patient and a visit, each combination is a sample, and the columns are carried along.
         rep
             Where an AnnData has the coordinates: a key of `obsm`, such as `"X_pca"`, or a layer. Without it, `X`.
         columns
@@ -146,7 +146,7 @@ class Clouds:
         Returns
         -------
         Clouds
-            Its ids are the values of `by`.
+            Its ids are the values of `by`. Those of several columns are joined by "_".
 
         Raises
         ------
@@ -160,7 +160,8 @@ class Clouds:
         >>> dsink.Clouds.from_table(cells, by="patient")
         <dsink.Clouds: 2 samples ("p1", "p2") of 1 to 2 points, with 2 features ("CD4", "CD8")>
         """
-        hints = _hints(reading, columns=columns, annotations=annotations, by=_heading(by, "by"), weights=weights)
+        keys = [_heading(name, "by") for name in (by if isinstance(by, list | tuple) and by else [by])]
+        hints = _hints(reading, columns=columns, annotations=annotations, by=keys, weights=weights)
         return wrapped(from_table(table, rep, hints, checked_preparation(max_points, seed, asinh, hints.weights)))
 
     @classmethod
@@ -298,10 +299,8 @@ def summary(clouds: Clouds) -> str:
 
 
 def checked_preparation(max_points: Any, seed: Any, asinh: Any = None, weights: str | None = None) -> Preparation:
-    if isinstance(seed, bool) or not isinstance(seed, numbers.Integral) or not 0 <= int(seed) < 2**63:
-        raise InputError(f"seed must be a whole number, 0 or more, not {seed!r}")
     return Preparation(
-        positive_count(max_points, "max_points"), int(seed), positive_number(asinh, "asinh"), weights, None
+        positive_count(max_points, "max_points"), checked_seed(seed), positive_number(asinh, "asinh"), weights, None
     )
 
 

@@ -7,7 +7,6 @@ from dsink.api.inputs import collection
 from dsink.api.options import DeviceName, Place
 from dsink.api.results.matrix import Result
 from dsink.api.results.neighbors import Neighbors
-from dsink.api.results.pairs import Pairs
 from dsink.api.run import running
 from dsink.api.store import result_of
 from dsink.errors import InputError
@@ -41,7 +40,7 @@ def resume(
 
     Returns
     -------
-    Result, Neighbors or Pairs
+    Result, Neighbors, Pairs or PermutationTest
         What the call that started the job would have returned.
 
     Raises
@@ -137,6 +136,4 @@ def extend(
         require_room_for(opened, len(given))
         rows = cost.place(given)
         extended = restore_from_extension(opened, replay, rows) if replay else with_rows(opened, rows)
-        result = result_of(runner.finish(extended, token))
-    assert not isinstance(result, Pairs)
-    return result
+        return result_of(runner.finish(extended, token))

@@ -41,6 +41,7 @@ def distance(
     lam: float | None = None,
     alpha: float | None = None,
     unbalanced: float | None = None,
+    extra_mass: float | None = None,
     tol: float | None = None,
     iterations: int | None = None,
     dtype: Dtype = "float32",
@@ -54,11 +55,11 @@ def distance(
     Parameters
     ----------
     a
-        The source histogram, on the cost's rows. It is scaled to sum 1, unless `unbalanced` is given. A Series or
-        a dict names its bins.
+        The source histogram, on the cost's rows. It is scaled to sum 1, unless `unbalanced` or `extra_mass` is given.
+        A Series or a dict names its bins.
     b
         The target histogram, on the cost's columns.
-    value, reg, lam, alpha, unbalanced, tol, iterations, dtype
+    value, reg, lam, alpha, unbalanced, extra_mass, tol, iterations, dtype
         What is computed, as for `pairwise`.
     cost
         A d x d array or its path, a `Grid` or `Points`. Two 2-D images need none. For `Clouds` it is a metric's name,
@@ -109,6 +110,7 @@ def transport_plan(
     lam: float | None = None,
     alpha: float | None = None,
     unbalanced: float | None = None,
+    extra_mass: float | None = None,
     tol: float | None = None,
     iterations: int | None = None,
     dtype: Dtype = "float32",
@@ -122,13 +124,13 @@ def transport_plan(
     Parameters
     ----------
     a
-        The source histogram, on the cost's rows. It is scaled to sum 1, unless `unbalanced` is given. A Series or
-        a dict names its bins.
+        The source histogram, on the cost's rows. It is scaled to sum 1, unless `unbalanced` or `extra_mass` is given.
+        A Series or a dict names its bins.
     b
         The target histogram, on the cost's columns.
     value
         As for `pairwise`. `"sinkhorn"`, `"objective"` and `"divergence"` share one plan.
-    reg, lam, alpha, unbalanced, iterations, dtype
+    reg, lam, alpha, unbalanced, extra_mass, iterations, dtype
         What is computed, as for `pairwise`.
     tol
         The most that the plan's L1 marginal error may be; 1e-9 unless given.
@@ -199,9 +201,9 @@ def _prepare(arguments: Arguments) -> tuple[Evaluator, HeldInputs]:
         _collection_of_one(arguments[name], name, arguments["negatives"], arguments["unknown_bins"]) for name in "ab"
     )
     if isinstance(a, CloudCollection):
-        cost = LabeledMetric.of_clouds(a, b, cost, pools_both=True)
+        cost = LabeledMetric.of_clouds(a, b, cost, settings.value, pools_both=True)
     problem = Problem.of(a, b, read_cost(cost, "a"), settings, loads=True)
-    return Evaluator(problem.spec, max_iter=max_iter, is_for_one_pair=True), problem.held()
+    return Evaluator(problem.spec, max_iter=max_iter, keeps_whole_cost=False), problem.held()
 
 
 def _require_solved(flag: Flag, what: str) -> None:

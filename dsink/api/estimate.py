@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dsink.api.new_jobs import list_kind, matrix_kind, read_job, require_list, search_kind
+from dsink.api.new_jobs import KindReader, list_kind, matrix_kind, permutation_kind, read_job, require_list, search_kind
 from dsink.api.options import DeviceName, Place
 from dsink.api.results.estimate import Choice, Estimate
 from dsink.api.run import running
@@ -18,11 +18,13 @@ from dsink.kinds.matrix.kind import WholeMatrix
 from dsink.kinds.neighbors.kind import NeighborSearch
 from dsink.kinds.new_job import NewJob
 from dsink.kinds.pairs.kind import ListOfPairs
+from dsink.kinds.permutations.kind import Permutations
 from dsink.problem.cluster_tables import Local
 from dsink.problem.pairs import ListedPairs
 from dsink.problem.settings import Dtype, Negatives, PairsAre, Settings, UnknownBins, Value, positive_number
 from dsink.runtime.clusters.gpus import device_for
 from dsink.runtime.estimation.forecast import Forecaster
+from dsink.runtime.estimation.noise import MAX_POINTS, Noise, advice_on, measure_noise
 from dsink.runtime.estimation.quality import Quality, compare_with_exact
 from dsink.runtime.estimation.sampling import sampled, subsampled
 from dsink.runtime.estimation.workers import Workers, workers_of
@@ -49,6 +51,7 @@ def estimate(
     lam: float | None = None,
     alpha: float | None = None,
     unbalanced: float | None = None,
+    extra_mass: float | None = None,
     tol: float | None = None,
     iterations: int | None = None,
     dtype: Dtype = "float32",
@@ -67,12 +70,14 @@ def estimate(
     k: int | None = None,
     radius: float | None = None,
     candidates: Any = None,
+    permutations: int | None = None,
 ) -> Estimate:
-    """What `pairwise`, `paired` or `neighbors` would take with these arguments: pairs, disk, memory and time.
+    """What a job would take with these arguments: pairs, disk, memory and time. They are those of `pairwise`.
 
     Small jobs on random rows are run for a few seconds. For each of several values of lam, this also finds the
     time, the gap to the exact distance, and how well the nearest neighbours agree with the exact ones. Large
-    `Clouds` are timed on subsamples, and the report adds what `max_points` would save.
+    `Clouds` are timed on subsamples, and the report adds what `max_points` would save. It also shows how much of
+    the value between two clouds is the noise of finite samples.
 
     Parameters
     ----------
@@ -82,7 +87,7 @@ def estimate(
         Where the store would be, for the free space there. Nothing is written to it.
     overwrite, progress
         Accepted so that a call of `pairwise` can be estimated as it is.
-    value, reg, lam, alpha, unbalanced, tol, iterations, dtype
+    value, reg, lam, alpha, unbalanced, extra_mass, tol, iterations, dtype
         What is computed, as for `pairwise`.
     tile, max_iter, cluster, workers, device
         How the job would run, as for `pairwise`. On a running cluster, the samples are solved on one worker.
@@ -94,6 +99,8 @@ def estimate(
         Estimate `dsink.paired` without a list, in which x meets y row by row.
     k, radius, candidates
         With any of these, the estimate is that of `dsink.neighbors`, and `value` is `"divergence"` unless given.
+    permutations
+        With this, it is that of `dsink.permutation_test`, and `value` is `"energy"` unless given.
 
     Returns
     -------
@@ -118,11 +125,19 @@ def estimate(
     is_search = any(argument is not None for argument in (k, radius, candidates))
     is_list = paired or pairs is not None
     require_list(arguments)
-    if is_search and is_list:
-        raise InputError("k, radius and candidates describe a search, and pairs or paired a list; give only one kind")
-    read_kind = search_kind if is_search else list_kind if is_list else matrix_kind
-    if is_search and value is None:
-        arguments["value"] = "divergence"
+    kinds: list[tuple[bool, KindReader, Value | None]]
+    kinds = [
+        (is_search, search_kind, "divergence"),
+        (is_list, list_kind, None),
+        (permutations is not None, permutation_kind, "energy"),
+    ]
+    (read_kind, default_value), *others = [kind[1:] for kind in kinds if kind[0]] or [(matrix_kind, None)]
+    if others:
+        raise InputError(
+            "k, radius and candidates describe a search, pairs or paired a list, and permutations a test; give only "
+            "one kind"
+        )
+    arguments["value"] = default_value if value is None else value
     settings = Settings.among(arguments)
     lams = _checked_lams(lams, settings)
     files = files_at(tempfile.gettempdir() if out is None else out)
@@ -131,7 +146,7 @@ def estimate(
         began = time.perf_counter()
         job = read_job(read_kind, arguments)
         checking_seconds = time.perf_counter() - began
-        chosen = device_for(settings, runner.execution.device, job.problem.pair_seconds * job.tiling.pair_count)
+        chosen = device_for(settings, runner.execution.device, job.pair_seconds * job.tiling.pair_count)
         return _estimate_of(job, lams, workers_of(runner.cluster, chosen), chosen, files)._later_by(checking_seconds)
 
 
@@ -160,7 +175,15 @@ def _estimate_of(job: NewJob, lams: list[float], pool: Workers, device: str, fil
     disk_bytes += input_bytes(job.inputs)
     room = files.room(replacing=False)
 
+    noise = Noise()
+    if problem.spec.is_between_clouds:
+        noise = pool.call(measure_noise, subsampled(forecaster.sample, MAX_POINTS), device)
+
     notes = [*pool.notes, *forecaster.notes(compares=len(choices) > 1), *quality.notes]
+    if noise.between_halves is not None and forecaster.largest > MAX_POINTS:
+        notes.append(f"Noise: measured on subsamples of {MAX_POINTS:,} points.")
+    if not isinstance(job.kind, Permutations):
+        notes += advice_on(noise, problem.spec.settings.value)
     if forecast.flagged:
         notes.append(f"{forecast.flagged:.1%} of the sampled pairs were flagged.")
     if disk_bytes > room:
@@ -184,6 +207,7 @@ def _estimate_of(job: NewJob, lams: list[float], pool: Workers, device: str, fil
         free_bytes=int(room) if math.isfinite(room) else None,
         seconds_by_max_points=forecaster.by_max_points(),
         matrix_seconds=matrix_seconds,
+        **noise._asdict(),
     )
     return found._later_by(copying_seconds + _time_one_pair(forecaster.sample))
 

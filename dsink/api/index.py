@@ -9,6 +9,7 @@ import numpy as np
 from numba.core.config import NUMBA_NUM_THREADS
 
 from dsink.api.inputs import collection, is_one_histogram, one_histogram, read_inputs
+from dsink.api.new_jobs import search_kind
 from dsink.api.options import Place
 from dsink.api.results.neighbors import HeldNeighbors, Ids, Neighbors
 from dsink.devices import require_memory
@@ -17,7 +18,6 @@ from dsink.errors import StoreError, warn
 from dsink.kinds import TILES
 from dsink.problem.flags import Flag, describe_flags
 from dsink.problem.limits import require_solvable
-from dsink.problem.neighborhood import Neighborhood
 from dsink.problem.problem import Problem
 from dsink.problem.settings import Dtype, Negatives, Settings, UnknownBins, Value, checked_max_iter
 from dsink.problem.sizing import row_sizes, tile_for
@@ -79,6 +79,7 @@ class Index:
         lam: float | None = None,
         alpha: float | None = None,
         unbalanced: float | None = None,
+        extra_mass: float | None = None,
         tol: float | None = None,
         iterations: int | None = None,
         dtype: Dtype = "float32",
@@ -97,7 +98,7 @@ class Index:
             A path or an s3:// URL at which to `save` the index. Without it, the index is only in memory.
         value
             As for `pairwise`, but `"divergence"` unless given, since it puts each row nearest to itself.
-        reg, lam, alpha, unbalanced, tol, iterations, dtype, max_iter
+        reg, lam, alpha, unbalanced, extra_mass, tol, iterations, dtype, max_iter
             What is computed, as for `pairwise`.
         overwrite
             Replace any dsink store at `out`. Without it, only one that holds this very index is accepted.
@@ -197,6 +198,7 @@ class Index:
         rows: Any,
         k: int | None = None,
         radius: float | None = None,
+        candidates: Any = None,
         *,
         negatives: Negatives | None = None,
         unknown_bins: UnknownBins | None = None,
@@ -212,6 +214,9 @@ class Index:
             How many neighbours each row gets. With a radius, it is the most.
         radius
             The largest value at which a row counts as a neighbour.
+        candidates
+            Rank only these rows of the index, as in `dsink.neighbors`: positions with a row for each new row and -1 for
+            none, or a sparse graph. One new row may have a flat list. Without k and `radius`, all of them are listed.
         negatives, unknown_bins
             As for `pairwise`. Without them, those with which the index was built.
 
@@ -232,11 +237,12 @@ class Index:
         >>> index.query([[0, 1, 0, 0], [0, 0, 0, 1]], radius=1.5).indices.tolist()
         [[1, 0], [2, -1]]
         """
-        wanted = Neighborhood.of(k, radius)
-        wanted.require_candidates(len(self))
         queries = self._read(rows, "rows", None, negatives, unknown_bins)
+        is_flat = isinstance(candidates, list | tuple | np.ndarray) and len(candidates) and np.isscalar(candidates[0])
+        candidates = [candidates] if is_flat and len(queries) == 1 else candidates
+        search = search_kind({"k": k, "radius": radius, "candidates": candidates}, queries, self._contents.rows)
         with sharing_cores(NUMBA_NUM_THREADS):
-            nearest = self._search.nearest(queries.block, wanted)
+            nearest = self._search.nearest(queries.block, search.wanted, search.candidates)
         _warn_of_flags(nearest.failures.flags)
         samples = Ids(_labels(queries), self.ids)
         return HeldNeighbors.of(nearest, self._contents.spec.settings, samples, path=self.path or "")

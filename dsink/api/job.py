@@ -127,7 +127,7 @@ class Job:
 
         Returns
         -------
-        Result, Neighbors or Pairs
+        Result, Neighbors, Pairs or PermutationTest
             As from `dsink.open`.
 
         Raises

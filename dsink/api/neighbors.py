@@ -26,6 +26,7 @@ def neighbors(
     lam: float | None = None,
     alpha: float | None = None,
     unbalanced: float | None = None,
+    extra_mass: float | None = None,
     tol: float | None = None,
     iterations: int | None = None,
     dtype: Dtype = "float32",
@@ -53,7 +54,7 @@ def neighbors(
         The store, as for `pairwise`.
     value
         As for `pairwise`, but `"divergence"` unless given, since it puts each row nearest to itself.
-    reg, lam, alpha, unbalanced, tol, iterations, dtype
+    reg, lam, alpha, unbalanced, extra_mass, tol, iterations, dtype
         What is computed, as for `pairwise`.
     tile
         How many rows of x are searched, stored and resumed as a unit. Without it, this is chosen from the data.

@@ -12,6 +12,7 @@ from dsink.kinds.matrix.kind import WholeMatrix
 from dsink.kinds.neighbors.kind import NeighborSearch
 from dsink.kinds.new_job import NewJob
 from dsink.kinds.pairs.kind import ListOfPairs
+from dsink.kinds.permutations.kind import Permutations
 from dsink.problem.neighborhood import Neighborhood
 from dsink.problem.pairs import ListedPairs
 from dsink.problem.settings import PairsAre, Settings, checked_max_iter, one_of
@@ -29,8 +30,8 @@ def read_job(read_kind: KindReader, arguments: Arguments, files: Files | None = 
     """Read and check the inputs of a job whose store is to be among `files`."""
     settings = Settings.among(arguments)
     max_iter = checked_max_iter(arguments["max_iter"])
-    names = ("x", "y", "cost", "ids", "y_ids", "negatives", "unknown_bins")
-    x, y, cost = read_inputs(*(arguments[name] for name in names))
+    leniency = (arguments.get(name, "error") for name in ("negatives", "unknown_bins"))  # Clouds have no such options.
+    x, y, cost = read_inputs(*(arguments[name] for name in ("x", "y", "cost", "ids", "y_ids")), *leniency)
     return NewJob.checked(read_kind(arguments, x, y), x, y, cost, settings, arguments["tile"], max_iter, files)
 
 
@@ -38,7 +39,7 @@ def matrix_kind(arguments: Arguments, x: Collection, y: Collection | None) -> Jo
     return WholeMatrix()
 
 
-def search_kind(arguments: Arguments, x: Collection, y: Collection | None) -> JobKind:
+def search_kind(arguments: Arguments, x: Collection, y: Collection | None) -> NeighborSearch:
     k, radius, candidates = (arguments[name] for name in ("k", "radius", "candidates"))
     wanted = Neighborhood() if k is None and radius is None and candidates is not None else Neighborhood.of(k, radius)
     if is_path(candidates):  # The file is read as a cost is, since none of its columns can be a label or a total.
@@ -53,6 +54,10 @@ def list_kind(arguments: Arguments, x: Collection, y: Collection | None) -> JobK
     if y is None:
         raise InputError("paired needs a list of pairs (--pairs), or y (--against) to meet x row by row")
     return ListOfPairs(ListedPairs.row_by_row(x, y))
+
+
+def permutation_kind(arguments: Arguments, x: Collection, y: Collection | None) -> JobKind:
+    return Permutations.of(arguments["permutations"], arguments.get("seed", 0), x, y)
 
 
 def require_list(arguments: Arguments) -> None:

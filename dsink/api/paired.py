@@ -29,6 +29,7 @@ def paired(
     lam: float | None = None,
     alpha: float | None = None,
     unbalanced: float | None = None,
+    extra_mass: float | None = None,
     tol: float | None = None,
     iterations: int | None = None,
     dtype: Dtype = "float32",
@@ -59,7 +60,7 @@ def paired(
         The number, from 1, of the line that heads a list in a text file, or `"none"`, where that is in doubt.
     out, overwrite
         The store, as for `pairwise`.
-    value, reg, lam, alpha, unbalanced, tol, iterations, dtype
+    value, reg, lam, alpha, unbalanced, extra_mass, tol, iterations, dtype
         What is computed, as for `pairwise`.
     tile
         How many pairs are solved, stored and resumed as a unit. Without it, this is chosen from the data.

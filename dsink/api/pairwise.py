@@ -26,6 +26,7 @@ def pairwise(
     lam: float | None = None,
     alpha: float | None = None,
     unbalanced: float | None = None,
+    extra_mass: float | None = None,
     tol: float | None = None,
     iterations: int | None = None,
     dtype: Dtype = "float32",
@@ -50,14 +51,16 @@ def pairwise(
     ----------
     x
         One histogram a row: a NumPy, SciPy sparse, pandas, Dask or Zarr array, an AnnData, a DataArray or a path.
-        Or `Clouds`, whose samples are then the rows. Rows are scaled to sum 1, unless `unbalanced` is given.
+        Or `Clouds`, whose samples are then the rows. Rows are scaled to sum 1, unless `unbalanced` or `extra_mass`
+        is given.
     y
         A second collection on the same bins. Bins are matched by name, or by position if neither has names.
         Without it, x is compared with itself.
     cost
         The cost of moving a unit of mass from each of the d bins to each other: a d x d array or its path, a
         `Grid`, `Points` or `Features`. A stack of 2-D images needs none, and gets the Euclidean distance between
-        its pixels. For `Clouds` it is the name of a metric, as for `Points`, and is `"sqeuclidean"` unless given.
+        its pixels. For `Clouds` it is the name of a metric, as for `Points`, and is `"sqeuclidean"` unless given, or
+        `"euclidean"` under `"energy"`. A DataArray of images needs none, since its coordinates place its cells.
     ids
         A label for each row of x. Without it, the rows' own names if they have any.
     y_ids
@@ -73,8 +76,8 @@ def pairwise(
     value
         `"sinkhorn"` is `<P, M>`, and `"objective"` adds `reg * KL(P | a x b)`. `"divergence"` is the objective
         less the mean of each row's objective against itself, so it is 0 between equal rows. `"emd"` is the exact
-        distance, and `"independence"` is the cost of the plan `a x b`; these two have no regularisation.
-        Without it, `"sinkhorn"`, or with `unbalanced` `"divergence"`.
+        distance, `"independence"` is the cost of the plan `a x b`, and `"energy"` is `2 a'Mb - a'Ma - b'Mb`;
+        these three have no regularisation. Without it, `"sinkhorn"`, or with `unbalanced` `"divergence"`.
     reg
         The entropic regularisation, in the cost's units. Give at most one of `reg`, `lam` and `alpha`.
     lam
@@ -87,6 +90,9 @@ def pairwise(
         Keep the rows' masses, and let the plan's marginals differ from the rows, at this price, in the cost's
         units, times the KL divergence between each marginal and its row. The transport cost alone is then no
         dissimilarity. Unless `reg` or `lam` is given, reg is at most a third of this.
+    extra_mass
+        For `"emd"`, keep the rows' masses: move all of the smaller row, and charge this, in the cost's units, for each
+        unit by which the totals differ.
     tol
         A bound on each plan's L1 marginal error, on top of the accuracy that is always kept.
     iterations

@@ -3,15 +3,18 @@
 from typing import Any
 
 from dsink.api.options import Place
+from dsink.api.results.base import StoredResult
 from dsink.api.results.matrix import Result
 from dsink.api.results.neighbors import Neighbors
 from dsink.api.results.pairs import Pairs
+from dsink.api.results.permutations import PermutationTest
 from dsink.errors import BusyError, StoreError
 from dsink.kinds import TILES, kind_of, open_store
 from dsink.kinds.base import JobKind
 from dsink.kinds.matrix.kind import WholeMatrix
 from dsink.kinds.neighbors.kind import NeighborSearch
 from dsink.kinds.pairs.kind import ListOfPairs
+from dsink.kinds.permutations.kind import Permutations
 from dsink.problem.settings import positive_count
 from dsink.runtime.verify import Verification, discard_damage, find_damage
 from dsink.storage.files import Files, files_at
@@ -34,7 +37,7 @@ def open(store: Place, *, partial: bool = False) -> Result | Any:
 
     Returns
     -------
-    Result, Neighbors or Pairs
+    Result, Neighbors, Pairs or PermutationTest
         What the call that started the job would have returned.
 
     Raises
@@ -54,10 +57,10 @@ def open(store: Place, *, partial: bool = False) -> Result | Any:
     return result_of(open_store(files_at(store)), partial)
 
 
-def result_of(store: Store, partial: bool = False) -> Result | Neighbors | Pairs:
+def result_of(store: Store, partial: bool = False) -> Any:
     """The result class that suits the store's kind."""
-    results: dict[type[JobKind], type[Result | Neighbors | Pairs]]
-    results = {WholeMatrix: Result, NeighborSearch: Neighbors, ListOfPairs: Pairs}
+    results: dict[type[JobKind], type[StoredResult]]
+    results = {WholeMatrix: Result, NeighborSearch: Neighbors, ListOfPairs: Pairs, Permutations: PermutationTest}
     return results[kind_of(store)](store, partial)
 
 

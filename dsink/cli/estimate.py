@@ -18,9 +18,9 @@ from dsink.cli.flags import (
     SourceFlags,
     StoringFlags,
 )
-from dsink.cli.sources import Sources
+from dsink.cli.sources import Sources, with_control
 from dsink.errors import InputError
-from dsink.problem.settings import PairsAre
+from dsink.problem.settings import DEFAULT_PERMUTATIONS, PairsAre
 
 
 def estimate(
@@ -36,6 +36,8 @@ def estimate(
     k: KFlag = None,
     radius: float | None = None,
     candidates: str | None = None,
+    control: str | None = None,
+    permutations: int | None = None,
     json: bool = False,
     sources: SourceFlags = Sources(),
     settings: SettingFlags = JobSettings(),
@@ -66,6 +68,10 @@ def estimate(
         The same, for a search within a radius.
     candidates
         The same, for a search among candidates.
+    control
+        As for `dsink permutation-test`. The estimate is then that of the test, and --value is energy unless given.
+    permutations
+        The same.
     json
         Print one JSON object.
     """
@@ -74,7 +80,8 @@ def estimate(
     began = time.perf_counter()
     from dsink.api.estimate import estimate as estimate_job
 
-    inputs = sources.load(input)
+    inputs = with_control(sources.load(input), control)
+    inputs.update(permutations=permutations if permutations is not None or control is None else DEFAULT_PERMUTATIONS)
     inputs.update(pairs=sources.pairs(pairs), pairs_are=pairs_are, pairs_header=pairs_header)
     inputs.update(paired=paired, k=k, radius=radius, candidates=candidates)
     loading_seconds = time.perf_counter() - began

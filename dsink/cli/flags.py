@@ -18,6 +18,13 @@ class SearchSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PermutationSettings(Settings):
+    """The settings with the default value of a permutation test."""
+
+    value: Value = "energy"
+
+
+@dataclass(frozen=True, kw_only=True)
 class JobSettings(Settings):
     """The settings with no value, whose default then follows from the others and from the kind of job."""
 
@@ -27,6 +34,7 @@ class JobSettings(Settings):
 SourceFlags = Annotated[Sources, Parameter(name="*", group="Inputs and cost")]
 SettingFlags = Annotated[JobSettings, Parameter(name="*", group="Values")]
 SearchSettingFlags = Annotated[SearchSettings, Parameter(name="*", group="Values")]
+PermutationSettingFlags = Annotated[PermutationSettings, Parameter(name="*", group="Values")]
 StoringFlags = Annotated[Storing, Parameter(name="*", group="Store")]
 ExecutionFlags = Annotated[Execution, Parameter(name="*", group="Execution", negative=None)]  # Adds --no-progress.
 KFlag = Annotated[int | None, Parameter(name=["--k", "-k"])]

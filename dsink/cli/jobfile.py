@@ -23,6 +23,8 @@ KEYS: dict[str, Any] = {  # The type of each key.
     "pairs_header": int | str,
     "radius": float,
     "candidates": FileName,
+    "control": str,
+    "permutations": int,
     **{field.name: field.type for group in OPTION_GROUPS for field in fields(group)},
     "cluster": str | dict,
 }
@@ -47,6 +49,8 @@ def apply_job_file(app: App, commands: tuple[str, ...], arguments: ArgumentColle
         raise InputError(f"{name} gives {search_keys[0]}, so it is a neighbour search; start it with `dsink neighbors`")
     elif "pairs" in job and "pairs" not in by_name:
         raise InputError(f"{name} gives a list of pairs; start it with `dsink paired`")
+    elif {"control", "permutations"} & job.keys() - by_name.keys():
+        raise InputError(f"{name} describes a permutation test; start it with `dsink permutation-test`")
 
     first.tokens.clear()
     given = {key for key, argument in by_name.items() if argument.tokens}

@@ -11,15 +11,17 @@ from dsink.cli.flags import (
     JobSettings,
     KFlag,
     OutFlag,
+    PermutationSettingFlags,
+    PermutationSettings,
     SearchSettingFlags,
     SearchSettings,
     SettingFlags,
     SourceFlags,
     StoringFlags,
 )
-from dsink.cli.sources import Sources
+from dsink.cli.sources import Sources, with_control
 from dsink.errors import DamagedStoreError, InputError
-from dsink.problem.settings import PairsAre
+from dsink.problem.settings import DEFAULT_PERMUTATIONS, PairsAre
 
 
 def run(
@@ -150,6 +152,42 @@ def paired(
     return _report_finished(dsink.paired(**options, **as_keywords(_with_progress(execution))))
 
 
+def permutation_test(
+    input: str,
+    /,
+    *,
+    out: OutFlag,
+    control: str | None = None,
+    permutations: int = DEFAULT_PERMUTATIONS,
+    detach: bool = False,
+    sources: SourceFlags = Sources(),
+    settings: PermutationSettingFlags = PermutationSettings(),
+    storing: StoringFlags = Storing(),
+    execution: ExecutionFlags = Execution(),
+) -> int:
+    """Test whether each sample of points differs from a control by more than chance. The same command resumes it.
+
+    Parameters
+    ----------
+    input
+        Samples of points, with --by or --clouds, or a job file.
+    out
+        The store to write.
+    control
+        The id of the input's sample that is the control. Without it, --against must hold one sample.
+    permutations
+        How many each sample gets.
+    detach
+        Run in the background, as `submit` does.
+    """
+    inputs = with_control(sources.load(input), control)
+    test = {"permutations": permutations, "seed": sources.seed, "cost": inputs["cost"]}
+    options = {"x": inputs["x"], "y": inputs["y"], **test, "out": out, **as_keywords(settings, storing)}
+    if detach:
+        return _report_started(dsink.submit_permutation_test(**options, **as_keywords(execution)))
+    return _report_finished(dsink.permutation_test(**options, **as_keywords(_with_progress(execution))))
+
+
 def extend(
     store: str,
     new: str,
@@ -215,7 +253,7 @@ def _report_started(job: "dsink.Job") -> int:
     return DONE
 
 
-def _report_finished(result: "dsink.Result | dsink.Neighbors | dsink.Pairs") -> int:
+def _report_finished(result: Any) -> int:
     """Print one line about a finished job, and return the exit code."""
     status = result.status()
     flagged = f"{status.pairs_failed:,} flagged" if status.pairs_failed else "none flagged"
@@ -224,5 +262,7 @@ def _report_finished(result: "dsink.Result | dsink.Neighbors | dsink.Pairs") -> 
         from dsink.problem.neighborhood import Neighborhood  # It loads NumPy, which the help does not need.
 
         work = f"{Neighborhood(result.k, result.radius)}, {result.pairs_solved:,} of {work} solved"
+    elif isinstance(result, dsink.PermutationTest):
+        work = f"{result.permutations:,} permutations each"
     print(f"{result.path}: {result.shape[0]:,} x {result.shape[1]:,}, {work}, {flagged}")
     return FLAGGED if status.pairs_failed else DONE

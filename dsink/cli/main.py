@@ -21,6 +21,7 @@ COMMANDS: tuple[Callable[..., int], ...] = (
     jobs.submit,
     jobs.neighbors,
     jobs.paired,
+    jobs.permutation_test,
     jobs.extend,
     index.index,
     index.query,

@@ -19,7 +19,7 @@ def export(
     partial: bool = False,
     overwrite: bool = False,
 ) -> int:
-    """Write a matrix, a neighbour graph or a list of pairs, and its ids, for another tool.
+    """Write a matrix, a neighbour graph, a list of pairs or a test, and its ids, for another tool.
 
     Parameters
     ----------
@@ -27,7 +27,7 @@ def export(
         The store to read.
     file
         Its ending picks the format: .npy, .csv, .tsv, .csv.gz, .tsv.gz, .parquet or .h5ad. For neighbours:
-        .h5ad, .npz, .csv, .tsv or .parquet. For pairs, any of a matrix's but .h5ad.
+        .h5ad, .npz, .csv, .tsv or .parquet. For pairs, any of a matrix's but .h5ad. For a test, text or .parquet.
     form
         `condensed` is SciPy's form, for .npy. `long` has a line for each pair, for text and Parquet.
     zero_diagonal
@@ -47,9 +47,9 @@ def export(
         options["key"] = key
     if isinstance(result, dsink.Result):
         options |= {"form": form, "zero_diagonal": zero_diagonal}
-    elif isinstance(result, dsink.Pairs):
+    elif isinstance(result, dsink.Pairs | dsink.PermutationTest):
         if form == "condensed" or zero_diagonal or annotate or key:
-            raise InputError(f"{store} holds a list of pairs, to which only --partial and --overwrite apply")
+            raise InputError(f"{store} holds {_held_by(result)}, to which only --partial and --overwrite apply")
         options = {"overwrite": overwrite}
     elif form != "matrix" or zero_diagonal:
         raise InputError(f"{store} holds neighbours, to which --form and --zero-diagonal do not apply; leave them out")
@@ -63,7 +63,9 @@ def export(
     return DONE
 
 
-def plot(store: str, file: str, /, *, clustered: bool = False, overwrite: bool = False) -> int:
+def plot(
+    store: str, file: str, /, *, clustered: bool = False, groups: str | None = None, overwrite: bool = False
+) -> int:
     """Draw a heat map of a matrix of any size, finished or not.
 
     Parameters
@@ -73,14 +75,21 @@ def plot(store: str, file: str, /, *, clustered: bool = False, overwrite: bool =
     file
         A .png, .pdf or .svg file.
     clustered
-        Put similar rows side by side.
+        Put similar rows side by side, and draw their tree.
+    groups
+        Colour the rows by a column that describes each sample of clouds, such as a diagnosis.
     overwrite
         Replace FILE if it exists.
     """
     result = dsink.open(store)
     if not isinstance(result, dsink.Result):
-        held = "a list of pairs" if isinstance(result, dsink.Pairs) else "neighbours"
-        raise InputError(f"{store} holds {held}, and only a matrix can be plotted")
-    result.plot(file, clustered=clustered, overwrite=overwrite)
+        raise InputError(f"{store} holds {_held_by(result)}, and only a matrix can be plotted")
+    result.plot(file, clustered=clustered, groups=groups, overwrite=overwrite)
     print(f"wrote {file}")
     return DONE
+
+
+def _held_by(result: Any) -> str:
+    return {dsink.Neighbors: "neighbours", dsink.Pairs: "a list of pairs", dsink.PermutationTest: "a test"}[
+        type(result)
+    ]

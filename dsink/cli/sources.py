@@ -24,7 +24,7 @@ LAYOUT_OPTIONS = ("transpose", "header", "id_column", "separator", "columns", "d
 CLOUD_OPTIONS = ("by", "clouds", "weights", "asinh", "max_points", "seed", "annotations", "compensate")
 SHARED_OPTIONS = ("header", "separator", "decimal", "encoding", "columns", "drop_columns", "rows", "drop_rows")
 # These choose a matrix's columns and its cost, which a command that adds to a store or queries it takes from there.
-COST_OPTIONS = ("against", "cost", "grid", "spacing", "points", "features", "features_from", "metric")
+COST_OPTIONS = ("against", "cost", "grid", "spacing", "periodic", "points", "features", "features_from", "metric")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +37,7 @@ class Sources:
         A second collection. Bins with names are matched by name. Without it, the input is compared with itself.
     by
         The input has one point a row, and this column names each point's sample. In an .h5ad file it is a column of
-        obs, and FILE:obsm/X_pca picks the coordinates.
+        obs, and FILE:obsm/X_pca picks the coordinates. Repeat the flag if several columns name a sample together.
     clouds
         The input is a folder with one sample of points in each file: .fcs, .parquet, .npy or a text table.
     weights
@@ -47,7 +47,7 @@ class Sources:
     max_points
         With --by or --clouds, keep at most this many random points of each sample. This is an approximation.
     seed
-        Fixes the points that --max-points draws.
+        Fixes the points that --max-points draws, and the permutations of a test.
     annotations
         With --by or --clouds, the columns that describe each sample, to carry along for an export to .h5ad.
     compensate
@@ -58,6 +58,8 @@ class Sources:
         The bins' grid, such as 28x28. A stack of 2-D images needs none.
     spacing
         The distance between the grid's bins: one number, or one an axis, such as 1x1x2.5.
+    periodic
+        Each axis of the grid wraps round, as hue or the time of day does.
     points
         A file that holds the coordinates of each bin.
     features
@@ -65,8 +67,9 @@ class Sources:
     features_from
         Which of two collections --features measures. For test rows against training rows, give `against`.
     metric
-        For a grid or points, euclidean unless given; for features, cosine; with --by or --clouds, sqeuclidean.
-        One of euclidean, sqeuclidean, cityblock, cosine and correlation.
+        For a grid or points, euclidean unless given; for features, cosine; with --by or --clouds, sqeuclidean,
+        or euclidean under energy.
+        One of euclidean, sqeuclidean, cityblock, cosine, correlation and haversine.
     transpose
         The inputs have one histogram a column.
     header
@@ -129,7 +132,7 @@ class Sources:
     """
 
     against: FileName | None = None
-    by: str | None = None
+    by: list[str] | None = None
     clouds: bool = False
     weights: str | None = None
     asinh: float | None = None
@@ -140,6 +143,7 @@ class Sources:
     cost: FileName | None = None
     grid: str | None = None
     spacing: str | None = None
+    periodic: bool = False
     points: FileName | None = None
     features: bool = False
     features_from: Literal["input", "against"] | None = None
@@ -244,7 +248,7 @@ class Sources:
         from dsink.api.clouds import checked_preparation, summary, wrapped
         from dsink.readers.clouds.samples import from_files, from_table
 
-        keys = {"by": self.by, "weights": self.weights, "annotations": self.annotations}
+        keys: dict[str, Any] = {"by": self.by or (), "weights": self.weights, "annotations": self.annotations}
         hints = self._hints("", role="clouds", compensate=self.compensate, **keys)
         preparation = checked_preparation(self.max_points, self.seed, self.asinh, self.weights)
         collections = []
@@ -281,8 +285,8 @@ class Sources:
 
         bin_shape = x.shape[1:]
         metric: dict[str, Any] = {} if self.metric is None else {"metric": self.metric}
-        if self.spacing is not None and (self.cost or self.points or self.features):
-            raise InputError("--spacing applies only to a grid; leave it out")
+        if (self.spacing is not None or self.periodic) and (self.cost or self.points or self.features):
+            raise InputError(f"{'--periodic' if self.periodic else '--spacing'} applies only to a grid; leave it out")
         if self.features_from and not self.features:
             raise InputError("--features-from applies only to --features; give both or neither")
         if self.cost:
@@ -297,12 +301,25 @@ class Sources:
             return Points(points, **metric), (self.points, points, "point", "coordinate")
         if self.features:
             return Features(source={"input": "x", "against": "y"}.get(self.features_from or ""), **metric), None
-        if self.grid is None and (len(bin_shape) != 2 or not (metric or self.spacing)):
+        if self.grid is None and (len(bin_shape) != 2 or not (metric or self.spacing or self.periodic)):
             return None, None
         shape = image_shape(bin_shape, x.origin, "the input") if self.grid is None else _axes(self.grid, int, "--grid")
-        return Grid(
-            shape, spacing=1 if self.spacing is None else _axes(self.spacing, float, "--spacing"), **metric
-        ), None
+        spacing = 1 if self.spacing is None else _axes(self.spacing, float, "--spacing")
+        return Grid(shape, spacing=spacing, periodic=self.periodic, **metric), None
+
+
+def with_control(inputs: dict[str, Any], control: str | None) -> dict[str, Any]:
+    """What `Sources.load` gave, with the sample whose id is `control` taken out of x and made y."""
+    if control is None:
+        return inputs
+    if inputs["y"] is not None:
+        raise InputError("--control and --against each give the control; keep one")
+    ids = getattr(inputs["x"], "ids", None)
+    if ids is None:
+        raise InputError("--control applies only to samples of points; give --by or --clouds too")
+    if control not in ids or len(ids) == 1:
+        raise InputError(f"--control must be one of several samples, and the input has {listed(ids, 8)}")
+    return inputs | {"x": inputs["x"][[label != control for label in ids]], "y": inputs["x"][control]}
 
 
 def _reported(path: str, table: "Table", row_noun: str = "histogram", column_noun: str = "bin") -> "Table":

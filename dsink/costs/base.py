@@ -28,6 +28,7 @@ class Cost(ABC):
     is_separable: bool = False  # Whether M is such a sum on a grid so large that a whole plan is not held in memory.
     shares_bins: bool = True  # Whether many rows use the same bins, so that computing all of M once can pay.
     names: list[str] | None = None  # The bins' names, if the cost was given with any.
+    coordinate_names: list[str] | None = None  # Those of the axes along which the bins lie, likewise.
     access: Access = PUBLIC  # Who may read the file that the cost came from.
 
     @abstractmethod

@@ -31,6 +31,9 @@ class Grid(Cost):
         `euclidean`, `sqeuclidean` or `cityblock`.
     spacing
         The distance between neighbouring bins: one number, or one for each axis.
+    periodic
+        Whether the last bin of an axis lies beside its first, as for hue, a wind's direction or the time of day: True
+        for every axis, or one flag for each.
 
     Raises
     ------
@@ -45,7 +48,11 @@ class Grid(Cost):
     """
 
     def __init__(
-        self, shape: int | Sequence[int], metric: str = "euclidean", spacing: float | Sequence[float] = 1
+        self,
+        shape: int | Sequence[int],
+        metric: str = "euclidean",
+        spacing: float | Sequence[float] = 1,
+        periodic: bool | Sequence[bool] = False,
     ) -> None:
         try:
             self.shape = tuple(operator.index(length) for length in np.atleast_1d(shape))
@@ -59,6 +66,11 @@ class Grid(Cost):
             self.spacing = ()
         if not self.spacing or not all(0 < step < math.inf for step in self.spacing):
             raise InputError(f"a grid's spacing must be a positive number, or one an axis, not {spacing!r}")
+        flags = np.ravel(np.asarray(periodic, object)).tolist()
+        if len(flags) not in (1, len(self.shape)) or not all(isinstance(flag, bool | np.bool_) for flag in flags):
+            raise InputError(f"a grid's periodic must be True or False, or one of those an axis, not {periodic!r}")
+        self.periodic = tuple(np.broadcast_to(flags, len(self.shape)).tolist())
+        self.periods = {axis: self.shape[axis] * self.spacing[axis] for axis in np.flatnonzero(self.periodic).tolist()}
         # An angle is undefined at the grid's origin, so cosine and correlation would give NaN.
         self.definition = metric_named(metric, "Grid", ("euclidean", "sqeuclidean", "cityblock"))
         self.metric = metric
@@ -68,28 +80,44 @@ class Grid(Cost):
         self.is_separable = bool(self.axis_lengths) and 4 * max(self.shape) <= self.bins and self.bins > 2048
 
     def __repr__(self) -> str:
-        return f"Grid({self.shape}, metric={self.metric!r}, spacing={self.spacing})"
+        periodic = f", periodic={self.periodic}" if self.periods else ""
+        return f"Grid({self.shape}, metric={self.metric!r}, spacing={self.spacing}{periodic})"
 
     @cached_property
     def coordinates(self) -> np.ndarray:
-        return self._points(np.arange(self.bins))
+        return self.points_at(np.arange(self.bins))
 
-    def _points(self, bins: np.ndarray) -> np.ndarray:
+    def points_at(self, bins: np.ndarray) -> np.ndarray:
         return np.stack(np.unravel_index(bins, self.shape), axis=1) * np.array(self.spacing)
 
     def block(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        if self.bins > HELD_BINS:
-            return cdist(self._points(rows), self._points(columns), self.metric)
-        return cdist(self.coordinates[rows], self.coordinates[columns], self.metric)
+        first, second = (
+            self.points_at(bins) if self.bins > HELD_BINS else self.coordinates[bins] for bins in (rows, columns)
+        )
+        if not self.periods:
+            return cdist(first, second, self.metric)
+        assert self.definition.norm_and_power
+        norm, power = self.definition.norm_and_power
+        total = np.zeros((len(rows), len(columns)))
+        for axis in range(len(self.shape)):
+            total += self._along(axis, first[:, axis], second[:, axis]) ** norm
+        return total ** (power / norm)
+
+    def _along(self, axis: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """The distances between positions on one axis, the shorter way round if it has two."""
+        distances = np.abs(first[:, None] - second)
+        return np.minimum(distances, self.periods[axis] - distances) if axis in self.periods else distances
 
     def embedding(self) -> Embedding | None:
-        return None if self.bins > MAX_EMBEDDED_BINS else Embedding(self.coordinates, self.metric)
+        return None if self.periods or self.bins > MAX_EMBEDDED_BINS else Embedding(self.coordinates, self.metric)
 
     def axis_costs(self) -> list[np.ndarray] | None:
         if not self.definition.is_sum_over_axes:
             return None
-        axes = (step * np.arange(length)[:, None] for length, step in zip(self.shape, self.spacing, strict=True))
-        return [cdist(axis, axis, self.metric) for axis in axes]
+        assert self.definition.norm_and_power
+        _, power = self.definition.norm_and_power
+        positions = (step * np.arange(length) for length, step in zip(self.shape, self.spacing, strict=True))
+        return [self._along(axis, along, along) ** power for axis, along in enumerate(positions)]
 
     def median(self) -> float:
         return self._median
@@ -117,7 +145,11 @@ class Grid(Cost):
         return streamed_median([distances_and_counts], sample)
 
     def ceiling(self) -> float:
-        return float(self.block(np.array([0]), np.array([self.bins - 1]))[0, 0])
+        farthest = [
+            length // 2 if wraps else length - 1 for length, wraps in zip(self.shape, self.periodic, strict=True)
+        ]
+        return float(self.block(np.array([0]), np.atleast_1d(np.ravel_multi_index(farthest, self.shape)))[0, 0])
 
     def description(self) -> dict[str, Any]:
-        return {"kind": "grid", "shape": [*self.shape], "metric": self.metric, "spacing": [*self.spacing]}
+        plain = {"kind": "grid", "shape": [*self.shape], "metric": self.metric, "spacing": [*self.spacing]}
+        return plain | {"periodic": [*self.periodic]} if self.periods else plain

@@ -35,7 +35,7 @@ def line_of(cost: Cost, median: float) -> Line | None:
         return None
     if isinstance(cost, PooledPoints) and cost.coordinates.shape[1] > 1:
         return None  # The points that are not pooled may lie off the line.
-    if isinstance(cost, Grid) and max(cost.shape) < cost.bins:
+    if isinstance(cost, Grid) and (max(cost.shape) < cost.bins or cost.periods):
         return None
     points = cost.coordinates - cost.coordinates[0]
     farthest = points[np.einsum("ij,ij->i", points, points).argmax()]

@@ -4,7 +4,7 @@ A new metric need only define `blocks` and `ceiling`. Every other default is the
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -12,7 +12,10 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from dsink.errors import InputError
+from dsink.headings import geographic_axis
+from dsink.labels import listed
 
+EARTH_RADIUS_KM = 6371.0
 PRODUCT_DIMENSIONS = 16  # From this many coordinates on, a matrix product is faster than taking differences.
 SHORT_ROW = 32  # NumPy reduces shorter rows so slowly that a transposed copy pays.
 # In each precision, a squared distance under this share of a squared length has lost too many digits in a product.
@@ -37,6 +40,7 @@ class Metric(ABC):
     # `embedded` points once it is multiplied by `factor`. If it is None, the host computes every block.
     compiled_as: str | None = None
     factor = 1.0
+    periods: tuple[tuple[int, float], ...] = ()  # Each coordinate that wraps round, by its number, with its period.
 
     def embedded(self, points: np.ndarray) -> np.ndarray:
         """The points as `blocks` and compiled code take them."""
@@ -53,6 +57,9 @@ class Metric(ABC):
     @abstractmethod
     def ceiling(self, points: np.ndarray) -> float:
         """A number that no cost between these points exceeds."""
+
+    def require_features(self, count: int, names: Sequence[str] | None) -> None:  # noqa: B027
+        """Refuse points with this many coordinates, and these names for them, if the metric needs others."""
 
     def faults(self, points: np.ndarray) -> dict[str, np.ndarray]:
         """Each reason why the metric may be undefined at a finite point, with a mask of those points."""
@@ -156,8 +163,46 @@ class Correlation(Cosine):
         return {"is constant, so it has no correlation distance": np.asarray((points == points[:, :1]).all(axis=1))}
 
 
+class Haversine(Metric):
+    """Kilometres along the Earth's surface, between points that are a latitude and a longitude in degrees."""
+
+    name = "haversine"
+    obeys_triangle_inequality = True
+    periods = ((1, 360.0),)
+
+    def embedded(self, points: np.ndarray) -> np.ndarray:
+        latitude, longitude = np.radians(points.T)
+        across = np.cos(latitude)
+        return np.column_stack([across * np.cos(longitude), across * np.sin(longitude), np.sin(latitude)])
+
+    def blocks(self, first: np.ndarray, points: np.ndarray, columns: np.ndarray) -> Blocks:
+        def part(down: slice, across: slice) -> np.ndarray:
+            chords = cdist(first[down], points[columns[across]])
+            return 2 * EARTH_RADIUS_KM * np.arcsin(np.minimum(chords / 2, 1))
+
+        return part
+
+    def ceiling(self, points: np.ndarray) -> float:
+        return np.pi * EARTH_RADIUS_KM
+
+    def require_features(self, count: int, names: Sequence[str] | None) -> None:
+        if count != 2:
+            raise InputError(f"haversine needs two coordinates, a latitude and a longitude in degrees, and has {count}")
+        if names and (geographic_axis(names[0]) == "longitude" or geographic_axis(names[1]) == "latitude"):
+            raise InputError(
+                f"haversine takes the latitude first, and has {listed(names)}; choose them the other way round"
+            )
+
+    def faults(self, points: np.ndarray) -> dict[str, np.ndarray]:
+        return {
+            "has a latitude, its first coordinate, beyond 90 degrees": np.abs(points[:, 0]) > 90,
+            "has a longitude beyond 720 degrees": np.abs(points[:, 1]) > 720,
+        }
+
+
 METRICS: dict[str, Metric] = {
-    metric.name: metric for metric in (Euclidean(), SquaredEuclidean(), Cityblock(), Cosine(), Correlation())
+    metric.name: metric
+    for metric in (Euclidean(), SquaredEuclidean(), Cityblock(), Cosine(), Correlation(), Haversine())
 }
 
 

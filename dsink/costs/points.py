@@ -29,7 +29,8 @@ class Points(Cost):
         d x k, one row for each bin. A flat array puts the bins on a line. The index of a DataFrame or
         Series names the bins, and the histograms' bins are then matched by name.
     metric
-        `euclidean`, `sqeuclidean`, `cityblock`, `cosine` or `correlation`, as in SciPy.
+        `euclidean`, `sqeuclidean`, `cityblock`, `cosine` or `correlation`, as in SciPy. Or `haversine`, which takes a
+        latitude and a longitude in degrees, and gives kilometres on a sphere of the Earth's size.
 
     Raises
     ------
@@ -52,13 +53,20 @@ class Points(Cost):
         points = points[:, None] if points.ndim == 1 else points
         if points.ndim != 2 or 0 in points.shape:
             raise InputError(f"the points' coordinates have shape {points.shape}; give one row for each bin")
+        names = (
+            as_text(coordinates.columns)
+            if hasattr(coordinates, "columns")
+            else getattr(coordinates, "column_names", None)
+        )
+        self.coordinate_names = None if are_missing(names) else as_text(names or ())
+        self.definition.require_features(points.shape[1], self.coordinate_names)
         if undefined := self.definition.first_undefined(points):
             point, fault = undefined
             raise InputError(f"point {point} {fault}; correct it, or drop that bin")
-        _refuse_doubts(points, coordinates)
+        _refuse_doubts(points, coordinates, self.coordinate_names)
         self.coordinates = points
-        names = row_labels(coordinates)
-        self.names = None if names is None else BinNames(names)
+        labels = row_labels(coordinates)
+        self.names = None if labels is None else BinNames(labels)
         if hasattr(coordinates, "column_names"):
             self.access = coordinates.origin.access
         self.is_metric = self.definition.obeys_triangle_inequality
@@ -121,17 +129,15 @@ class Points(Cost):
         return {"coordinates": self.coordinates}
 
 
-def _refuse_doubts(points: np.ndarray, given: Any) -> None:
+def _refuse_doubts(points: np.ndarray, given: Any, names: list[str] | None) -> None:
     """Refuse what in a table may be no point or no coordinate. A plain array, or a user's choice, is not judged."""
     rows = (row_labels(given) if hasattr(given, "iloc") else None) or []
     if headed := [at for at in outer(len(rows)) if is_summary(rows[at])]:
         for at, reason in sums_and_means(points, (headed, ()))[0].items():
             if at in headed:
                 raise InputError(f'of the points, row "{shortened(rows[at])}" {reason}; drop it')
-    names = as_text(given.columns) if hasattr(given, "columns") else getattr(given, "column_names", None)
-    if are_missing(names) or (hasattr(given, "column_names") and given.origin.are_bins_chosen):
+    if names is None or (hasattr(given, "column_names") and given.origin.are_bins_chosen):
         return
-    assert names is not None
     if found := doubtful_features(names, [points]):
         findings = "; ".join(
             f'column "{shortened(names[at])}" {reason}' for at, reason in sorted(found.items())[:OUTER]

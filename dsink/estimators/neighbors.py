@@ -18,7 +18,7 @@ class SinkhornNeighbors(TrainingRowsTransformer):
 
     Parameters
     ----------
-    cost, negatives, unknown_bins, value, reg, lam, alpha, unbalanced, tol, iterations, dtype
+    cost, negatives, unknown_bins, value, reg, lam, alpha, unbalanced, extra_mass, tol, iterations, dtype
         As for `dsink.neighbors`. `Features` is measured on the training rows.
     max_iter, workers, device, progress
         How its jobs run, as for `dsink.pairwise`.
@@ -63,6 +63,7 @@ class SinkhornNeighbors(TrainingRowsTransformer):
         lam: float | None = None,
         alpha: float | None = None,
         unbalanced: float | None = None,
+        extra_mass: float | None = None,
         tol: float | None = None,
         iterations: int | None = None,
         dtype: Dtype = "float32",
@@ -80,6 +81,7 @@ class SinkhornNeighbors(TrainingRowsTransformer):
         self.lam = lam
         self.alpha = alpha
         self.unbalanced = unbalanced
+        self.extra_mass = extra_mass
         self.tol = tol
         self.iterations = iterations
         self.dtype = dtype

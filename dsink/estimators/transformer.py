@@ -29,7 +29,7 @@ class SinkhornTransformer(TrainingRowsTransformer):
 
     Parameters
     ----------
-    cost, negatives, unknown_bins, value, reg, lam, alpha, unbalanced, tol, iterations, dtype
+    cost, negatives, unknown_bins, value, reg, lam, alpha, unbalanced, extra_mass, tol, iterations, dtype
         As for `dsink.pairwise`. `Features` is measured on the training rows.
     max_iter, workers, device, progress
         How its jobs run, as for `dsink.pairwise`.
@@ -89,6 +89,7 @@ class SinkhornTransformer(TrainingRowsTransformer):
         lam: float | None = None,
         alpha: float | None = None,
         unbalanced: float | None = None,
+        extra_mass: float | None = None,
         tol: float | None = None,
         iterations: int | None = None,
         dtype: Dtype = "float32",
@@ -110,6 +111,7 @@ class SinkhornTransformer(TrainingRowsTransformer):
         self.lam = lam
         self.alpha = alpha
         self.unbalanced = unbalanced
+        self.extra_mass = extra_mass
         self.tol = tol
         self.iterations = iterations
         self.dtype = dtype

@@ -4,10 +4,11 @@ from dsink.kinds.base import JobKind
 from dsink.kinds.matrix.kind import WholeMatrix
 from dsink.kinds.neighbors.kind import NeighborSearch
 from dsink.kinds.pairs.kind import ListOfPairs
+from dsink.kinds.permutations.kind import Permutations
 from dsink.storage.files import Files
 from dsink.storage.store import Store
 
-KINDS: dict[str, type[JobKind]] = {kind.name: kind for kind in (WholeMatrix, NeighborSearch, ListOfPairs)}
+KINDS: dict[str, type[JobKind]] = {kind.name: kind for kind in (WholeMatrix, NeighborSearch, ListOfPairs, Permutations)}
 TILES = {name: kind.tiles for name, kind in KINDS.items()}
 
 

@@ -77,6 +77,10 @@ class JobKind(ABC):
     def manifest_fields(self, problem: Problem, tile: int | None) -> dict[str, Any]:
         """The manifest's `tile`, which may be given, and any `mirrored` and `options`. This may refuse the problem."""
 
+    def pair_seconds(self, problem: Problem) -> float:
+        """Roughly how long one core takes for one of the job's pairs."""
+        return problem.pair_seconds
+
     def extra_inputs(self) -> list[ExtraInput]:
         """What the store must copy besides the rows and the cost."""
         return []

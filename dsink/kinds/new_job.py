@@ -62,11 +62,17 @@ class NewJob:
 
     @cached_property
     def manifest(self) -> Manifest:
-        fields = self.kind.manifest_fields(self.problem, self.tile)
+        fields: dict[str, Any] = {"pair_seconds": self.pair_seconds} | self.kind.manifest_fields(
+            self.problem, self.tile
+        )
         extra_hashes = {extra.name: extra.digest for extra in self.inputs.extras}
         return Manifest.of(
             self.problem, self.kind.name, self.max_iter, extra_hashes, tile_given=bool(self.tile), **fields
         )
+
+    @property
+    def pair_seconds(self) -> float:
+        return self.kind.pair_seconds(self.problem)
 
     @property
     def tiling(self) -> Tiling:

@@ -16,6 +16,11 @@ class _Traits(ABC):
     has_fixed_reg: ClassVar[bool] = False  # Whether all pairs share one K, which can be applied without being held.
 
     @property
+    def is_debiased(self) -> bool:
+        """Whether a pair's value is what solvers give for it, less half of what they give for each row with itself."""
+        return False
+
+    @property
     def is_converged_balanced(self) -> bool:
         """Whether it is entropic transport between rows that sum to 1, solved until the promise is kept."""
         return False
@@ -49,6 +54,10 @@ class Balanced(_Traits):
     has_fixed_reg = True
 
     @property
+    def is_debiased(self) -> bool:
+        return self.value == "divergence"
+
+    @property
     def is_converged_balanced(self) -> bool:
         return self.iterations is None
 
@@ -74,6 +83,10 @@ class Unbalanced(_Traits):
     keeps_totals = True
     has_fixed_reg = True
 
+    @property
+    def is_debiased(self) -> bool:
+        return self.value == "divergence"
+
     def relative_time(self, lam: float) -> float:
         return 10 * _relative_iterations(lam)
 
@@ -89,7 +102,7 @@ class KLBounded(_Traits):
         return True
 
     def relative_time(self, lam: float) -> float:
-        return 100.0
+        return 20.0
 
 
 @dataclass(frozen=True)
@@ -110,22 +123,44 @@ class Exact(_Traits):
 
 
 @dataclass(frozen=True)
+class ExtraMass(_Traits):
+    """The least cost of moving all of the smaller row, plus a `price` for each unit by which the totals differ."""
+
+    price: float
+
+    keeps_totals = True
+    runs_on_gpu = False
+
+    def unit(self, reg: float | None, median: float) -> float:
+        return Exact().unit(reg, median)
+
+    def relative_time(self, lam: float) -> float:
+        return Exact().relative_time(lam)
+
+
+@dataclass(frozen=True)
 class Independent(_Traits):
-    """The transport cost of the plan a x b."""
+    """The transport cost of the plan a x b. The energy distance is twice that, debiased."""
+
+    is_energy: bool = False
+
+    @property
+    def is_debiased(self) -> bool:
+        return self.is_energy
 
     def relative_time(self, lam: float) -> float:
         return 0.01
 
 
-Formulation = Balanced | Unbalanced | KLBounded | Exact | Independent
+Formulation = Balanced | Unbalanced | KLBounded | Exact | ExtraMass | Independent
 
 
 def formulation_of(settings: Settings) -> Formulation:
     """The problem that these checked settings describe."""
     if settings.value == "emd":
-        return Exact()
-    if settings.value == "independence" or settings.alpha == 0:
-        return Independent()
+        return Exact() if settings.extra_mass is None else ExtraMass(settings.extra_mass)
+    if settings.value in ("independence", "energy") or settings.alpha == 0:
+        return Independent(is_energy=settings.value == "energy")
     if settings.alpha is not None:
         return KLBounded(settings.alpha)
     if settings.unbalanced is not None:

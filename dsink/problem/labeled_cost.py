@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from dsink.costs import Cost, Features, Grid, Matrix
+from dsink.costs import Cost, Features, Grid, Matrix, Points
 from dsink.errors import InputError
 from dsink.labels import BinNames, are_missing, listed
 from dsink.problem.alignment import align, match
 from dsink.problem.settings import Settings
 from dsink.problem.spec import DistanceSpec
 from dsink.samples.base import Collection
-from dsink.samples.histograms import CLOUDS_ADVICE, Histograms, Origin
+from dsink.samples.histograms import CLOUDS_ADVICE, CellPlaces, Histograms, Origin
 from dsink.samples.loaded import LoadedRows
 
 COST = "the cost"
@@ -62,6 +62,8 @@ class LabeledCost:
         """
         if isinstance(given, Features):
             return cls._from_features(x, None if y is None else _as_histograms(y, x.name), given)
+        if given is None and x.origin.cells is not None and (placed := cls._from_cells(x, x.origin.cells)):
+            return placed
         cost, names = _fixed_cost(given, x)
         if isinstance(cost, Grid):
             _require_order(x)
@@ -75,6 +77,21 @@ class LabeledCost:
         if not are_missing(names):
             return cls(cost, x.bin_shape, names)
         return cls(cost, x.bin_shape, x.bin_names, owner=x.name)
+
+    @classmethod
+    def _from_cells(cls, x: Histograms, cells: CellPlaces) -> "LabeledCost | None":
+        """The cost that a DataArray's coordinates give, less the cells that are always NaN. None for a plain grid."""
+        kept = np.flatnonzero(x.filled_somewhere())
+        if not x.origin.coordinates and len(kept) == x.bins:
+            return None
+        if not x.origin.coordinates:
+            image_shape(x.bin_shape, x.origin, x.name)  # This refuses a stack that may be clouds.
+        if not len(kept):
+            raise InputError(f"every cell of {x.name} is NaN; give it some masses")
+        cost = Points(cells.points[kept], cells.metric)
+        cost.coordinate_names = cells.names
+        cost.access = x.access
+        return cls(cost, x.bin_shape, None, kept if len(kept) < x.bins else None, x.name)
 
     @classmethod
     def _from_features(cls, x: Histograms, y: Histograms | None, features: Features) -> "LabeledCost":
@@ -107,7 +124,20 @@ class LabeledCost:
                 f"the rows of {rows.name} have shape {rows.bin_shape}, and the bins of {self.owner} {self.shape}; "
                 "they must share their bins"
             )
+        self._require_same_cells(rows)
         return rows if self.kept is None else replace(rows, kept=self.kept)
+
+    def _require_same_cells(self, rows: Histograms) -> None:
+        """Refuse a DataArray whose coordinates put its cells elsewhere than those of another, as if it were flipped."""
+        cells = rows.origin.cells
+        if cells is None or not isinstance(self.cost, Points) or self.cost.coordinate_names != cells.names:
+            return
+        places = cells.points if self.kept is None else cells.points[self.kept]
+        if not np.allclose(places, self.cost.coordinates, rtol=1e-6, atol=0):
+            raise InputError(
+                f"the coordinates {listed(cells.names)} of {rows.name} are not those of {self.owner}; put it on the "
+                "same cells, as with reindex_like or interp_like"
+            )
 
     def spec(self, settings: Settings) -> DistanceSpec:
         """The cost with `settings` resolved. It is cached, because the median of a large matrix takes seconds."""
@@ -159,8 +189,9 @@ def image_shape(shape: tuple[int, ...], origin: Origin, name: str) -> tuple[int,
     grid = f"cost=dsink.Grid(({height}, {width})) (--grid {height}x{width})"
     if origin.coordinates:
         raise InputError(
-            f"{name} has the coordinates {listed(origin.coordinates)}, so its cells may not lie 1 apart on a plane; "
-            f"give their places as Points (--points), or {grid} to ignore the coordinates"
+            f"{name} has the coordinates {listed(origin.coordinates)}, so its cells may not lie 1 apart on a plane. "
+            "dsink uses a latitude and a longitude, or two positions, if no metric is named; for any other, give the "
+            f"cells' places as Points (--points), or {grid} to ignore the coordinates"
         )
     is_tall = height >= MIN_POINTS_PER_FEATURE * max(width, 2) or (width in (2, 3) and height > width + 1)
     is_wide = height in (2, 3) and width >= 2 * MIN_POINTS_PER_FEATURE * height

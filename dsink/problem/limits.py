@@ -18,7 +18,7 @@ GRIDS_PER_PAIR = 64  # A solver that works axis by axis holds about this many ar
 def require_solvable(spec: DistanceSpec, x: Collection, y: Collection | None = None) -> None:
     """Refuse rows whose pairs cannot fit in memory, or whose values could not be stored."""
     _require_pair_memory(spec, x, x if y is None else y)
-    spec.require_totals(x, y)
+    _require_totals(spec, x, y)
 
 
 def require_cost_memory(cost: Cost) -> None:
@@ -51,6 +51,27 @@ def _require_pair_memory(spec: DistanceSpec, x: Collection, y: Collection) -> No
             f"with alpha, the product of two rows' {places} may be at most {MAX_PLAN_ENTRIES:,}, "
             f"and these rows have up to {n:,} and {m:,}; {shrink}, or give lam instead"
         )
+
+
+def _require_totals(spec: DistanceSpec, *collections: Collection | None) -> None:
+    """Refuse a row whose mass would give values that the store cannot hold."""
+    if not spec.formulation.keeps_totals:
+        return
+    limits = np.finfo(spec.settings.dtype)
+    highest_price = max(spec.cost.ceiling(), spec.reg, spec.settings.unbalanced or 0, spec.settings.extra_mass or 0, 1)
+    # A plan's mass lies between a row's total and the square of that.
+    least = float(limits.tiny) * 1e6 / min(spec.median, 1)
+    most = (float(limits.max) / 1e3 / highest_price) ** 0.5
+    for rows in collections:
+        if rows is None:
+            continue
+        totals = np.concatenate([block.totals for block in rows.blocks()])
+        bad = np.flatnonzero(((totals > 0) & (totals < least)) | (totals > most))
+        if len(bad):
+            raise InputError(
+                f"{rows.describe_row(int(bad[0]))} sums to {totals[bad[0]]:g}, which gives values that "
+                f"{spec.settings.dtype} cannot hold; divide every row by one number, such as the mean total"
+            )
 
 
 def require_tile_count(tiling: Tiling) -> None:

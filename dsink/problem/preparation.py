@@ -46,7 +46,7 @@ def prepared_like(rows: CloudCollection, kept: Sequence[Annotation], owner: str)
     carried = {name for annotation in kept for name in annotation.columns}
     clouds = []
     annotations = []
-    for cloud, (given, columns) in zip(rows.clouds, map(msgspec.structs.astuple, rows.annotations), strict=True):
+    for cloud, (given, columns, *_) in zip(rows.clouds, map(msgspec.structs.astuple, rows.annotations), strict=True):
         if given.max_points is None:
             cloud = cloud.subsample(wanted.max_points, wanted.seed)
             given = msgspec.structs.replace(given, max_points=wanted.max_points, seed=wanted.seed)

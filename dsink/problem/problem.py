@@ -30,7 +30,7 @@ class Problem:
     @classmethod
     def of(cls, x: Collection, y: Collection | None, cost: Any, settings: Settings, loads: bool = False) -> "Problem":
         """Read and check every row, and resolve the cost that the user gave. If it `loads`, the rows stay in memory."""
-        labeled_cost = _labeled(cost, x, y)
+        labeled_cost = _labeled(cost, x, y, settings)
         placed = [labeled_cost.place(rows) for rows in (x, y) if rows is not None]
         x, *others = map(LoadedRows.of, placed) if loads else placed
         spec = labeled_cost.spec(settings)
@@ -66,10 +66,10 @@ class Problem:
         return tile_for(self.spec, row_sizes(self.x), row_sizes(self.y or self.x))
 
 
-def _labeled(cost: Any, x: Collection, y: Collection | None) -> LabeledCost:
+def _labeled(cost: Any, x: Collection, y: Collection | None, settings: Settings) -> LabeledCost:
     if isinstance(cost, LabeledCost):
         return cost
     if isinstance(x, CloudCollection):
-        return LabeledMetric.of_clouds(x, y, cost)
+        return LabeledMetric.of_clouds(x, y, cost, settings.value)
     assert isinstance(x, Histograms)
     return LabeledCost.of(x, y, cost)

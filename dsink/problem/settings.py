@@ -8,17 +8,18 @@ from typing import Any, Literal, get_args
 
 from dsink.errors import InputError
 
-Value = Literal["sinkhorn", "objective", "divergence", "independence", "emd"]
+Value = Literal["sinkhorn", "objective", "divergence", "independence", "emd", "energy"]
 Dtype = Literal["float32", "float64"]
 # These two change the rows before they are stored, so they are not among the Settings.
 Negatives = Literal["error", "clip"]
 UnknownBins = Literal["error", "ignore"]
 PairsAre = Literal["ids", "positions"]
 
-UNREGULARISED = ("independence", "emd")
+UNREGULARISED = ("independence", "emd", "energy")
 
 DEFAULT_LAM = 9.0
 DEFAULT_MAX_ITER = 10_000
+DEFAULT_PERMUTATIONS = 1000
 MIN_TOL = 1e-13
 
 
@@ -29,9 +30,9 @@ class Settings:
     ----------
     value
         `sinkhorn` is the transport cost of the entropic plan, `objective` adds reg times its KL term, and
-        `divergence` is the objective less half of each row's against itself. `emd` is the exact distance, and
-        `independence` the cost of the plan a x b; these two have no regularisation. Without it,
-        `sinkhorn`, or `divergence` for a search, an index or an unbalanced job.
+        `divergence` is the objective less half of each row's against itself. `emd` is the exact distance,
+        `independence` the cost of the plan a x b, and `energy` the energy distance; these have no regularisation.
+        Without it, `sinkhorn`, or `divergence` for a search, an index or an unbalanced job, or `energy` for a test.
     reg
         The entropic regularisation, in the cost's units.
     lam
@@ -43,6 +44,9 @@ class Settings:
     unbalanced
         Keep the rows' masses, and charge this, in the cost's units, times the KL between each of the plan's
         marginals and its row. Unless reg or lam is given, reg is then at most a third of this.
+    extra_mass
+        For `emd`, keep the rows' masses: move all of the smaller row, and charge this, in the cost's units, for each
+        unit by which the totals differ.
     tol
         A bound on each plan's L1 marginal error, on top of the accuracy that is always kept.
     iterations
@@ -56,6 +60,7 @@ class Settings:
     lam: float | None = None
     alpha: float | None = None
     unbalanced: float | None = None
+    extra_mass: float | None = None
     tol: float | None = None
     iterations: int | None = None
     dtype: Dtype = "float32"
@@ -73,8 +78,9 @@ class Settings:
             value=one_of(_value_for(given.value, given.unbalanced), "value", Value),
             reg=positive_number(given.reg, "reg"),
             lam=positive_number(given.lam, "lam"),
-            alpha=_checked_alpha(given.alpha),
+            alpha=_from_zero(given.alpha, "alpha", "; for no bound use value 'emd'"),
             unbalanced=positive_number(given.unbalanced, "unbalanced"),
+            extra_mass=_from_zero(given.extra_mass, "extra_mass"),
             tol=positive_number(given.tol, "tol"),
             iterations=positive_count(given.iterations, "iterations"),
             dtype=one_of(_dtype_name(given.dtype), "dtype", Dtype),
@@ -88,6 +94,8 @@ class Settings:
         def given(*names: str) -> list[str]:
             return [name for name in names if getattr(self, name) is not None]
 
+        if self.extra_mass is not None and self.value != "emd":
+            raise InputError(f"extra_mass applies only to value 'emd'; give that, or use unbalanced for {self.value!r}")
         extra = given("reg", "lam", "alpha", "unbalanced", "iterations")
         if self.value in UNREGULARISED and extra:
             other = "sinkhorn" if self.unbalanced is None else "divergence"
@@ -113,11 +121,11 @@ def _value_for(value: Value | None, unbalanced: float | None) -> Value:
     return "sinkhorn" if unbalanced is None else "divergence"
 
 
-def _checked_alpha(given: Any) -> float | None:
+def _from_zero(given: Any, name: str, advice: str = "") -> float | None:
     if given is None:
         return None
     if isinstance(given, bool) or not isinstance(given, numbers.Real) or not 0 <= float(given) < math.inf:
-        raise InputError(f"alpha must be a finite number, 0 or more, not {given!r}; for no bound use value 'emd'")
+        raise InputError(f"{name} must be a finite number, 0 or more, not {given!r}{advice}")
     return abs(float(given))
 
 
@@ -139,6 +147,12 @@ def positive_count(given: Any, name: str, most: int = 2**31 - 1) -> int | None:
 
 def checked_max_iter(given: Any) -> int:
     return positive_count(given, "max_iter") or DEFAULT_MAX_ITER
+
+
+def checked_seed(given: Any) -> int:
+    if isinstance(given, bool) or not isinstance(given, numbers.Integral) or not 0 <= int(given) < 2**63:
+        raise InputError(f"seed must be a whole number, 0 or more, not {given!r}")
+    return int(given)
 
 
 def one_of(given: Any, name: str, choices: Any) -> Any:

@@ -10,9 +10,8 @@ from dsink.costs.line import Line, line_of
 from dsink.costs.pooled import PooledPoints
 from dsink.devices import require_memory
 from dsink.errors import InputError
-from dsink.problem.formulation import Balanced, Exact, Formulation, Independent, Unbalanced, formulation_of
+from dsink.problem.formulation import Balanced, Exact, Formulation, Independent, formulation_of
 from dsink.problem.settings import DEFAULT_LAM, Settings
-from dsink.samples.base import Collection
 
 # How many orders of magnitude these settings may lie from the cost's median.
 MAX_ORDERS_FROM_MEDIAN = {"reg": 12, "unbalanced": 9}
@@ -121,32 +120,14 @@ class DistanceSpec:
         much more than the divergence of the centred clouds, which is not negative.
         """
         settings = self.settings
-        if not isinstance(self.cost, PooledPoints) or settings.unbalanced or settings.iterations:
+        if not isinstance(self.cost, PooledPoints) or self.formulation.keeps_totals or settings.iterations:
             return False
         norm_and_power = self.cost.definition.norm_and_power
-        return norm_and_power == (2, 2) if settings.value == "divergence" else norm_and_power is not None
+        if self.formulation.is_debiased:
+            return settings.value == "divergence" and norm_and_power == (2, 2)
+        return norm_and_power is not None
 
     @property
     def relative_time(self) -> float:
         """Roughly how many times as long a pair takes as at the default settings. It sizes the tiles."""
         return self.formulation.relative_time(self.median / self.reg)
-
-    def require_totals(self, *collections: Collection | None) -> None:
-        """Refuse a row whose mass would give unbalanced values that the store cannot hold."""
-        if not isinstance(self.formulation, Unbalanced):
-            return
-        limits = np.finfo(self.settings.dtype)
-        highest_price = max(self.cost.ceiling(), self.reg, self.formulation.rho, 1)
-        # A plan's mass lies between a row's total and the square of that.
-        least = float(limits.tiny) * 1e6 / min(self.median, 1)
-        most = (float(limits.max) / 1e3 / highest_price) ** 0.5
-        for rows in collections:
-            if rows is None:
-                continue
-            totals = np.concatenate([block.totals for block in rows.blocks()])
-            bad = np.flatnonzero(((totals > 0) & (totals < least)) | (totals > most))
-            if len(bad):
-                raise InputError(
-                    f"{rows.describe_row(int(bad[0]))} sums to {totals[bad[0]]:g}, which gives unbalanced values that "
-                    f"{self.settings.dtype} cannot hold; divide every row by one number, such as the mean total"
-                )

@@ -8,7 +8,7 @@ from dsink.extras import optional
 from dsink.readers.annotated import from_stored_anndata, is_stored_anndata
 from dsink.readers.files import parsing, pick
 from dsink.readers.foreign import BIOM, LOOM
-from dsink.readers.labeled import from_stored, from_xarray, main_array
+from dsink.readers.labeled import from_stored, from_xarray, main_array, main_variable
 from dsink.readers.market import from_10x_groups, is_10x_group
 from dsink.readers.table import Table
 
@@ -42,7 +42,7 @@ def read_netcdf(path: Path, name: str | None) -> Table:
     with parsing(path, "netCDF", TypeError, IndexError):
         dataset = optional("xarray", "formats").load_dataset(path, engine="scipy", decode_timedelta=False)
         tables = [key for key, array in dataset.items() if array.ndim > 1]
-        return from_xarray(dataset[pick(path, name, tables)])
+        return from_xarray(dataset[pick(path, name or main_variable(dataset), tables)])
 
 
 def _is_numeric(member: Any) -> bool:

@@ -61,7 +61,7 @@ class Hints:
     rows: Selection | None = None
     drop_rows: Selection | None = None
     channel: str | None = None
-    by: str | None = None
+    by: Sequence[str] = ()
     weights: str | None = None
     annotations: Selection | None = None
     compensate: bool = True
@@ -80,7 +80,7 @@ class Hints:
     @property
     def keys(self) -> list[str]:
         """The columns that group and weigh the points of clouds."""
-        return [name for name in (self.by, self.weights) if name is not None]
+        return [name for name in (*self.by, self.weights) if name is not None]
 
     @property
     def chooses_nothing(self) -> bool:

@@ -1,5 +1,6 @@
 """xarray's objects and files. Coordinates become ids and bin names, and packed values are unpacked."""
 
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from importlib.util import find_spec
@@ -10,10 +11,11 @@ import numpy as np
 
 from dsink.errors import InputError
 from dsink.extras import optional
+from dsink.headings import GEOGRAPHIC_AXES, geographic_axis
 from dsink.labels import coordinate_labels, listed
 from dsink.readers.lazy import lazy_file
 from dsink.readers.table import Table
-from dsink.samples.histograms import Origin
+from dsink.samples.histograms import CellPlaces, Origin
 
 PACKING = ("scale_factor", "add_offset")  # The attributes with which stored integers stand for other numbers.
 MISSING = ("_FillValue", "missing_value")
@@ -22,12 +24,20 @@ MISSING = ("_FillValue", "missing_value")
 def from_xarray(array: Any, data: Any = None) -> Table:
     """A DataArray, or a Dataset of one. `data` stands for its values, if they are to stay on disk."""
     if hasattr(array, "data_vars"):
-        if len(array.data_vars) != 1:
+        if (name := main_variable(array)) is None:
             raise InputError(f"the Dataset holds {listed([*array.data_vars])}; give one of them, as dataset[NAME]")
-        (array,) = array.data_vars.values()
+        array = array[name]
     columns = coordinate_labels(array, 1) if array.ndim == 2 else None
-    origin = Origin(coordinates=[str(name) for name in array.coords if array.ndim > 2 and _places_cells(array, name)])
+    coordinates = [str(name) for name in array.coords if array.ndim > 2 and _places_cells(array, name)]
+    origin = Origin(coordinates=coordinates, cells=_cell_places(array, coordinates) if array.ndim == 3 else None)
     return Table(array.data if data is None else data, coordinate_labels(array, 0), columns, origin=origin)
+
+
+def main_variable(dataset: Any) -> str | None:
+    """A Dataset's one variable, apart from single numbers and the bounds of its coordinates."""
+    bounds = [coordinate.attrs.get("bounds") for coordinate in dataset.coords.values()]
+    names = [name for name, array in dataset.data_vars.items() if array.ndim and name not in bounds]
+    return names[0] if len(names) == 1 else None
 
 
 def _places_cells(array: Any, name: Any) -> bool:
@@ -35,13 +45,53 @@ def _places_cells(array: Any, name: Any) -> bool:
     values = array.coords[name]
     if not values.dims or array.dims[0] in values.dims or values.dtype.kind not in "iuf":
         return False
-    is_angle = str(name).lower().startswith(("lat", "lon")) or "degree" in str(values.attrs.get("units", ""))
-    return is_angle or values.ndim > 1 or {*np.diff(values).tolist()} - {1} not in (set(), {-1})
+    return _is_angle(values) or values.ndim > 1 or {*np.diff(values).tolist()} - {1} not in (set(), {-1})
+
+
+def _is_angle(values: Any) -> bool:
+    return bool(geographic_axis(str(values.name))) or _units(values).startswith(("deg", "rad"))
+
+
+def _units(values: Any) -> str:
+    return str(values.attrs.get("units", "")).lower()
+
+
+def _geographic_axis(values: Any) -> str | None:
+    """Whether a coordinate is "latitude" or "longitude" in degrees: by CF's units, or else by its name."""
+    units = _units(values)
+    if match := re.fullmatch(r"degrees?_?(n|e)(orth|ast)?", units):
+        return "latitude" if match[1] == "n" else "longitude"
+    return geographic_axis(str(values.name)) if units in ("", "deg", "degree", "degrees") else None
+
+
+def _cell_places(array: Any, coordinates: list[str]) -> CellPlaces | None:
+    """The cells of each image on a sphere or on a plane. None if these `coordinates` could mean something else."""
+    image = array.isel({array.dims[0]: 0}, drop=True)
+    by_axis = [[name for name in coordinates if _geographic_axis(image[name]) == axis] for axis in GEOGRAPHIC_AXES]
+    if all(len(names) == 1 for names in by_axis):
+        names, metric = [names[0] for names in by_axis], "haversine"
+        if {*image[names[0]].dims, *image[names[1]].dims} != {*image.dims}:
+            return None
+    elif (
+        any(_is_angle(image[name]) or name not in image.dims for name in coordinates)
+        or len({*filter(None, (_units(image[name]) for name in image.dims))}) > 1
+    ):
+        return None
+    else:
+        names, metric = [*image.dims], "euclidean"
+    axes = [image[name] for name in names]  # xarray gives a dimension that has no coordinate its positions.
+    if any(axis.dtype.kind not in "iuf" for axis in axes):
+        return None
+    points = np.stack([axis.variable.set_dims(dict(image.sizes)).values.ravel() for axis in axes], axis=1)
+    return CellPlaces(points.astype(np.float64), [*map(str, names)], metric)
 
 
 def main_array(arrays: Mapping[str, Any]) -> str | None:
     """The one array of a Zarr or HDF5 file that xarray wrote which is not a coordinate, if there is just one."""
-    tables = [name for name, array in arrays.items() if len(array.shape) > 1]
+    # By CF's conventions, an array names the arrays that hold its cells' bounds and its further coordinates.
+    mentioned = [array.attrs.get(key, "") for array in arrays.values() for key in ("bounds", "coordinates")]
+    auxiliary = " ".join(text.decode() if isinstance(text, bytes) else str(text) for text in mentioned).split()
+    tables = [name for name, array in arrays.items() if len(array.shape) > 1 and name not in auxiliary]
     return tables[0] if len(tables) == 1 and _has_dimensions(arrays[tables[0]]) else None
 
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from dsink.access import PUBLIC, Access
@@ -25,6 +26,7 @@ class Cloud(NamedTuple):
 
     points: np.ndarray
     masses: np.ndarray | None = None
+    is_kept: np.ndarray | None = None  # If these are a subsample, a mask of them among the points that were given.
 
     @classmethod
     def of(cls, points: np.ndarray, masses: Any, sample: str) -> "Cloud":
@@ -50,6 +52,26 @@ class Cloud(NamedTuple):
         """The positions of the points that have mass."""
         return np.flatnonzero(self.weights / self.total)
 
+    @property
+    def size(self) -> int:
+        """How many points have mass."""
+        return len(self.points if self.masses is None else self.support)
+
+    @property
+    def given_size(self) -> int:
+        return len(self.points if self.is_kept is None else self.is_kept)
+
+    @property
+    def positions(self) -> np.ndarray:
+        """Where the points were among those that were given."""
+        return np.arange(len(self.points)) if self.is_kept is None else np.flatnonzero(self.is_kept)
+
+    def annotated(self, annotation: Annotation) -> Annotation:
+        """The sample's annotation, saying which of its points a store keeps."""
+        is_whole = self.is_kept is None and (self.masses is None or len(self.support) == len(self.points))
+        kept = None if is_whole else self.positions[self.support].tolist()
+        return msgspec.structs.replace(annotation, size=self.given_size, kept=kept)
+
     def subsample(self, max_points: int | None, seed: int) -> "Cloud":
         """At most `max_points` of the points, in their order and with the same total mass.
 
@@ -64,10 +86,12 @@ class Cloud(NamedTuple):
         priorities = shares / uniform
         order = np.argpartition(-priorities, max_points)
         kept = np.sort(order[:max_points])
+        is_kept = np.zeros(self.given_size, bool)
+        is_kept[self.positions[kept]] = True
         if self.masses is None:
-            return Cloud(self.points[kept])
+            return Cloud(self.points[kept], None, is_kept)
         masses = np.maximum(shares[kept], priorities[order[max_points]])
-        return Cloud(self.points[kept], masses / masses.sum() * self.total)
+        return Cloud(self.points[kept], masses / masses.sum() * self.total, is_kept)
 
     def under_asinh(self, cofactor: float | None) -> "Cloud":
         return self if cofactor is None else self._replace(points=np.arcsinh(self.points.astype(np.float64) / cofactor))
@@ -178,6 +202,12 @@ class CloudCollection:
     name: str = "x"
     access: Access = PUBLIC
 
+    def __post_init__(self) -> None:
+        both = zip(self.clouds, self.annotations, strict=True)
+        object.__setattr__(
+            self, "annotations", [known if known.size else cloud.annotated(known) for cloud, known in both]
+        )
+
     def __len__(self) -> int:
         return len(self.clouds)
 
@@ -192,7 +222,7 @@ class CloudCollection:
     @cached_property
     def sizes(self) -> np.ndarray:
         """How many points with mass each sample has."""
-        return np.array([len(cloud.points if cloud.masses is None else cloud.support) for cloud in self.clouds])
+        return np.array([cloud.size for cloud in self.clouds])
 
     def describe_row(self, row: int) -> str:
         return f"{numbered('sample', row, self.ids)} of {self.name}"

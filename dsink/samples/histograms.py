@@ -27,6 +27,14 @@ CLOUDS_ADVICE = (
 )
 
 
+class CellPlaces(NamedTuple):
+    """Where a DataArray's coordinates put the cells of each of its images."""
+
+    points: np.ndarray  # Cells x 2, in C order.
+    names: list[str]
+    metric: str
+
+
 class Origin(NamedTuple):
     """What is known of the source of some histograms, besides their values and their names."""
 
@@ -35,6 +43,7 @@ class Origin(NamedTuple):
     is_order_chosen: bool = False  # The same for their order, which a pattern does not state.
     are_images: bool = False  # Whether the rows were decoded from pictures.
     coordinates: Sequence[str] = ()  # The names of any that put the bins elsewhere than on a plain grid.
+    cells: CellPlaces | None = None  # This is None too if those coordinates are not understood.
 
 
 class Placement(NamedTuple):
@@ -140,6 +149,9 @@ class Histograms:
                 block = _compressed(np.asarray(part).reshape(-1, width))
             if self.clips_negatives:
                 block.data[np.isfinite(block.data) & (block.data < 0)] = 0
+            if self.kept is not None and self.placement is None:  # A bin with no cost, such as land, may be NaN.
+                gaps = np.flatnonzero(np.isnan(block.data))
+                block.data[gaps[~np.isin(block.indices[gaps], self.kept)]] = 0
             block.eliminate_zeros()
             self._check(block, start)
             yield start, block
@@ -168,6 +180,15 @@ class Histograms:
         """Found by reading every row once, which also refuses any row that is not a histogram."""
         return stats_of_blocks(self.blocks())
 
+    def filled_somewhere(self) -> np.ndarray:
+        """A mask of the bins that are not NaN in every row."""
+        is_filled = np.full(self.bins, self.data.dtype.kind != "f")
+        for _, part in row_blocks(self.data, rows_per_block(self.data)):
+            if is_filled.all():
+                break
+            is_filled |= ~np.isnan(np.asarray(part)).all(axis=0).ravel()
+        return is_filled
+
     def _check(self, block: sparse.csr_array, start: int) -> None:
         self._refuse_entry(block, start, ~np.isfinite(block.data), "replace it with a finite mass")
         self._refuse_entry(block, start, block.data < 0, f"{self.if_negative or NEGATIVE_ADVICE}. {CLOUDS_ADVICE}")
@@ -187,7 +208,7 @@ class Histograms:
         if self.kept is not None:
             places = np.where(np.isin(places, self.kept), np.searchsorted(self.kept, places), -1)
             if not self.ignores_unknown:
-                fault = "that bin has no cost, because it is empty in all the rows that Features measured"
+                fault = "that bin has no cost, because it is empty or NaN in all the rows that the cost was made from"
                 self._refuse_entry(block, start, places < 0, f"{fault}; give another cost. {IGNORE_ADVICE}")
         is_known = places >= 0
         row_ends = np.cumsum(np.concatenate([[0], is_known]))[block.indptr]

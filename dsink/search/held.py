@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from scipy import sparse
+
 from dsink.problem.neighborhood import MAX_BAND_ROWS, Neighborhood
 from dsink.samples.rows import Rows
 from dsink.search.bounds import Bounds, RowGroup
@@ -45,11 +47,15 @@ class HeldSearch:
             planes = self._last.prepared.get(PLANES) if self._bounds.has_few_bins else None
             self._groups.append(self._bounds.group(len(self), without_planes(self._last), True, planes))
 
-    def nearest(self, rows: Rows, wanted: Neighborhood) -> TopK:
+    def nearest(self, rows: Rows, wanted: Neighborhood, candidates: sparse.csr_array | None = None) -> TopK:
+        """The neighbours of new rows. `candidates` is a mask of the only pairs to rank, which need no bounds."""
+        bounds = self._bounds if candidates is None else replace(self._bounds, is_wanted=False)
         nearest = TopK(len(rows), wanted, self._evaluator.spec.settings.dtype)
         for start in range(0, len(rows), MAX_BAND_ROWS):
             queries = self._evaluator.prepare(rows.take(slice(start, start + MAX_BAND_ROWS)))
-            band = BandSearch(self._bounds, self._bounds.group(start, queries, False), wanted, never_cancelled)
+            band = BandSearch(bounds, bounds.group(start, queries, False), wanted, never_cancelled)
+            if candidates is not None:
+                band.restrict(*candidates[start : start + MAX_BAND_ROWS].nonzero())
             for group in self._groups:
                 band.search(group)
             nearest.add_band(start, band.nearest)

@@ -21,13 +21,14 @@ def run_chain(
     stop: StoppingRule,
     check_cancelled: CheckCancelled,
     failed: Solver | None = None,
+    potentials: bool = False,
 ) -> tuple[Solution, dict[str, SolverStats]]:
     """Each pair's value or flag, and the work that each solver did. A solver that has `failed` already is skipped.
 
     A pair that is left at the end has the last solver's flag. If that solver does not accept it, it is TOO_LARGE,
     unless its last try ran out of iterations. It is then NOT_CONVERGED, so that a larger `max_iter` retries it.
     """
-    solution = Solution.unsolved(batch)
+    solution = Solution.unsolved(batch, potentials)
     stats: dict[str, SolverStats] = {}
     is_finished = np.zeros(batch.size, bool)
     was_tried = np.full(batch.size, failed is not None)
@@ -45,7 +46,9 @@ def run_chain(
 
             began = time.perf_counter()
             with np.errstate(all="ignore"):  # Every solver checks its own results.
-                part = solver.solve(batch.take(which), attempt_stop, check_cancelled)
+                part = solver.solve(batch.take(which), attempt_stop, check_cancelled, potentials=potentials)
+            if part.potentials is not None:
+                solution.set_potentials(which, part.potentials.data)
             solution.values[which] = part.values
             solution.flags[which] = part.flags
             solution.n_iter[which] = part.n_iter

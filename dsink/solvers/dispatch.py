@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dsink.devices import Device, Gpu
+from dsink.devices import CPU, Device, Gpu
 from dsink.outcomes import PairValues, SolverStats
 from dsink.problem.flags import Flag
 from dsink.problem.spec import DistanceSpec
-from dsink.solvers.base import CheckCancelled, PairBatch, Solution, Solver
+from dsink.solvers.base import CheckCancelled, PairBatch, Solution, Solver, never_cancelled
 from dsink.solvers.chain import run_chain
 from dsink.solvers.cuda.finish import FINISH_BUILDS
 from dsink.solvers.rectangle import RectangleBatch, RectangleSolution, Started
@@ -58,6 +58,13 @@ class Dispatcher(NamedTuple):
             found = self._run(turned.take(order), stop, check_cancelled, failed)
             return found.take(np.argsort(order, kind="stable"))
         return self._run(batch, stop, check_cancelled, failed)
+
+    def potential(self, pair: PairBatch, stop: StoppingRule) -> tuple[np.ndarray, Flag]:
+        """The f of a batch of one balanced pair, on the host. It means nothing unless the flag is OK."""
+        attempts = select_solvers(self.spec, CPU, pair, stop, self.method)
+        solution, _ = run_chain(attempts, pair, stop, never_cancelled, potentials=True)
+        assert solution.potentials is not None
+        return solution.potentials.data, Flag(solution.flags[0])
 
     def start(
         self, batch: RectangleBatch, stop: StoppingRule, check_cancelled: CheckCancelled

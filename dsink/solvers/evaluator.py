@@ -1,7 +1,7 @@
 """The entry to the solvers: rows and a set of their pairs go in, and values in the cost's units come out.
 
 A divergence is a pair's objective, less half of each row's *self term*, which is its objective against itself.
-No other module knows of those.
+The energy distance is made in the same way. No other module knows of those.
 """
 
 from contextlib import suppress
@@ -22,8 +22,9 @@ from dsink.solvers.base import CheckCancelled, PairBatch, Solver, never_cancelle
 from dsink.solvers.dispatch import Dispatcher, FirstTry
 from dsink.solvers.geometry import Geometry
 from dsink.solvers.pair_sets import PairList, PairRectangle, PairSet
+from dsink.solvers.plans import EntropicPlan
 from dsink.solvers.rectangle import Finishing, RectangleBatch, Started
-from dsink.solvers.rows import are_equal, renumbered
+from dsink.solvers.rows import Row, are_equal, renumbered
 from dsink.solvers.selection import Method, has_rectangle_solvers, last_resort
 from dsink.solvers.stopping import ABSOLUTE_TOLERANCE, RELATIVE_TOLERANCE, StoppingRule
 
@@ -46,12 +47,14 @@ class Evaluator:
     max_iter: int = DEFAULT_MAX_ITER
     method: Method | None = None  # Tests and benchmarks set this. Otherwise it is chosen for each batch.
     against_itself: bool = False  # Whether x and y always come from one collection, and have their `positions`.
-    is_for_one_pair: bool = False  # It then does not pay to compute all of a small cost.
+    keeps_whole_cost: bool | None = None  # Whether to compute all of the cost once. Unless told, it does a small one.
     geometry: Geometry = field(init=False)
     _unreported: list[dict[str, SolverStats]] = field(default_factory=list)  # The work of preparing rows.
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "geometry", Geometry(self.spec.cost, self.spec.reg, not self.is_for_one_pair))
+        object.__setattr__(self, "geometry", Geometry(self.spec.cost, self.spec.reg))
+        if self.keeps_whole_cost is not None:
+            self.geometry.keeps_whole = self.keeps_whole_cost
 
     @property
     def stop(self) -> StoppingRule:
@@ -60,7 +63,7 @@ class Evaluator:
     @property
     def pair_stop(self) -> StoppingRule:
         """The rule for the job's pairs, which leaves any self terms their share of the tolerance."""
-        share = 1 - SELF_TERM_SHARE if self._is_divergence else 1
+        share = 1 - SELF_TERM_SHARE if self._is_debiased else 1
         return self.stop._replace(absolute=share * self.stop.absolute)
 
     def scaled(self, rows: Rows) -> Rows:
@@ -68,7 +71,7 @@ class Evaluator:
         return rows.with_masses_as_weights() if self.spec.formulation.keeps_totals else rows
 
     def is_prepared(self, rows: Rows) -> bool:
-        return not self._is_divergence or rows.prepared.keys() >= {*SELF_TERM_ARRAYS}
+        return not self._is_debiased or rows.prepared.keys() >= {*SELF_TERM_ARRAYS}
 
     def prepare(self, rows: Rows, check_cancelled: CheckCancelled = never_cancelled) -> Rows:
         """The rows with all that is found once for each. A caller that keeps them saves finding it again.
@@ -84,6 +87,10 @@ class Evaluator:
         stop = self.stop._replace(relative=0.0, absolute=SELF_TERM_SHARE * self.stop.absolute)
         batch = evaluator.batch(on_bins.weights, on_bins.weights, each, each)
         solved = evaluator._dispatcher.solve(batch, stop, check_cancelled)
+        if self.spec.settings.value == "energy" and rows.points is not None:
+            # A point's cost of 0 to itself would make the term of a small sample too low.
+            distinct = 1 - rows.weights.power(2).sum(axis=1)
+            solved.values[:] = np.divide(solved.values, distinct, out=np.zeros(len(rows)), where=distinct > 0)
         # These are not pairs of the job, and each process solves its own copy, so only their time is counted.
         self._unreported.append({name: SolverStats(seconds=work.seconds) for name, work in solved.solvers.items()})
         return replace(rows, prepared=dict(zip(SELF_TERM_ARRAYS, solved[:3], strict=True)))
@@ -124,14 +131,26 @@ class Evaluator:
 
     def plan(self, x: Rows, y: Rows) -> tuple[np.ndarray, Flag]:
         """The plan between two single rows, on their supports. It means nothing unless the flag is OK."""
-        evaluator, x, y = self._on_bins(self.scaled(x), self.scaled(y))
-        if not (x.weights.nnz and y.weights.nnz):
-            return np.empty((x.weights.nnz, y.weights.nnz)), Flag.EMPTY_ROW
-        first = np.zeros(1, int)
-        max_error = min(self.stop.max_marginal_error, self.spec.settings.tol or PLAN_MARGINAL_ERROR)
-        stop = self.stop._replace(transport=True, max_marginal_error=max_error)
+        max_error = self.spec.settings.tol or PLAN_MARGINAL_ERROR
+        on_supports = np.empty((x.weights.nnz, y.weights.nnz))
+        if self.spec.formulation.is_converged_balanced:
+            plan, flag = self.entropic_plan(x, y, max_error)
+            for columns, _, band in plan.bands() if flag == Flag.OK else ():
+                on_supports[:, columns] = band
+            return on_supports, flag
+        evaluator, pair, stop = self._for_plan(x, y, max_error)
+        if not on_supports.size:
+            return on_supports, Flag.EMPTY_ROW
         with np.errstate(all="ignore"):
-            return last_resort(evaluator.spec, CPU).plan(evaluator.batch(x.weights, y.weights, first, first), stop)
+            return last_resort(evaluator.spec, CPU).plan(pair, stop)
+
+    def entropic_plan(self, x: Rows, y: Rows, max_error: float) -> tuple[EntropicPlan, Flag]:
+        """As `plan`, for a balanced problem that is run to convergence, and without holding the plan."""
+        evaluator, pair, stop = self._for_plan(x, y, max_error)
+        f, flag = (
+            evaluator._dispatcher.potential(pair, stop) if pair.plan_entries().all() else (np.empty(0), Flag.EMPTY_ROW)
+        )
+        return EntropicPlan(pair.geometry, Row.of(pair.sources, 0), Row.of(pair.targets, 0), f), flag
 
     def allowed_error(self, value: float, x: Rows, y: Rows) -> float:
         """How far the accuracy promise lets a value be from the true `value` of two single rows."""
@@ -144,7 +163,7 @@ class Evaluator:
         It is in units of reg. It is infinite for a row whose pairs have no value, so that they are tried and reported.
         """
         offsets = np.where(rows.sizes > 0, 0, np.inf)
-        if not self._is_divergence:
+        if not self._is_debiased:
             return offsets
         terms = _self_terms(rows).values
         error = SELF_TERM_SHARE * ABSOLUTE_TOLERANCE * self.spec.median  # A self term may be low by its tolerance.
@@ -159,8 +178,8 @@ class Evaluator:
         return PairBatch(self.geometry, self.spec.formulation, sources, targets, source, target, np.zeros(len(source)))
 
     @property
-    def _is_divergence(self) -> bool:
-        return self.spec.settings.value == "divergence"
+    def _is_debiased(self) -> bool:
+        return self.spec.formulation.is_debiased
 
     @property
     def _dispatcher(self) -> Dispatcher:
@@ -176,6 +195,12 @@ class Evaluator:
             while self._unreported:
                 work.append(self._unreported.pop())
         return found._replace(solvers=total_stats(work))
+
+    def _for_plan(self, x: Rows, y: Rows, max_error: float) -> tuple["Evaluator", PairBatch, StoppingRule]:
+        evaluator, x, y = self._on_bins(self.scaled(x), self.scaled(y))
+        first = np.zeros(1, int)
+        stop = self.stop._replace(transport=True, max_marginal_error=min(self.stop.max_marginal_error, max_error))
+        return evaluator, evaluator.batch(x.weights, y.weights, first, first), stop
 
     def _on_bins(self, x: Rows, y: Rows) -> tuple["Evaluator", Rows, Rows]:
         """The rows as histograms, and their evaluator. The bins of clouds are all of their points."""
@@ -197,7 +222,7 @@ class Evaluator:
         spec = self.spec
         offsets = [np.zeros(length) for length in rectangle.shape]
         finishing = Finishing(spec.settings.dtype, self._dispatcher.least_value)
-        if self._is_divergence:
+        if self._is_debiased:
             terms = _self_terms(x).values[rectangle.rows], _self_terms(y).values[rectangle.columns]
             offsets = [values / 2 / spec.reg for values in terms]
             finishing = finishing._replace(small=self._largest_noise(x, y))
@@ -274,7 +299,7 @@ class Evaluator:
     ) -> PairValues:
         """Solve pairs of histograms that are sorted by source."""
         batch = self.batch(x.weights, y.weights, pairs.source, pairs.target)._replace(hints=pairs.hints)
-        if not self._is_divergence:
+        if not self._is_debiased:
             return self._dispatcher.solve(batch, self.stop, check_cancelled, failed)
 
         # A pair takes the flag of a self term that has one, and is then not solved.

@@ -72,7 +72,8 @@ def write_inputs(root: zarr.Group, new: NewInputs) -> None:
         _put(inputs, "kept_bins", problem.labeled_cost.kept)
     for extra in new.extras:
         _write_extra(inputs, extra)
-    cost = inputs.create_group("cost")
+    coordinate_names = problem.spec.cost.coordinate_names
+    cost = inputs.create_group("cost", attributes={"coordinate_names": coordinate_names} if coordinate_names else {})
     for name, array in problem.spec.cost.arrays().items():
         _put(cost, name, array, compress=False)
 

@@ -132,6 +132,7 @@ class Inputs:
             arrays = {name: group[name][...] for name in COST_ARRAYS[self.manifest.cost["kind"]]}
             cost = restore_cost(self.manifest.cost, arrays)
             _require_hash(cost.digest(), self.manifest.hashes["cost"])
+            cost.coordinate_names = group.attrs.get("coordinate_names")
         return DistanceSpec(cost, self.manifest.median, self.manifest.settings)
 
     def bin_names(self) -> list[str] | None:

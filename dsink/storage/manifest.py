@@ -80,7 +80,6 @@ class Manifest(msgspec.Struct, frozen=True):
             cost=spec.cost.description(),
             hashes=hashes | extra_hashes,
             max_iter=max_iter,
-            pair_seconds=problem.pair_seconds,
             has_empty_rows=any(rows.stats.has_empty_rows for rows in problem.collections),
             **fields,
         )

@@ -124,7 +124,7 @@ class Tiles(ABC, Generic[TileContents]):
     @property
     def chunk_count(self) -> int:
         """How many chunks the finished job has, if no pair is flagged."""
-        return math.prod(self.tiling.grid)
+        return math.prod(self.tiling.grid) * (len(self.array_names) - 1)
 
     def disk_bytes(self) -> int:
         """The space that all of the job's chunks and records take."""

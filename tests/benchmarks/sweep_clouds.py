@@ -13,9 +13,9 @@ from scipy.spatial.distance import cdist
 from dsink.costs import SamplePoints
 from dsink.problem.settings import Settings
 from dsink.problem.spec import DistanceSpec
-from dsink.solvers.evaluator import Evaluator
 from dsink.solvers import selection
 from dsink.solvers.cpu.heavy_tails import HeavyTailSolver
+from dsink.solvers.evaluator import Evaluator
 from tests import reference_variants
 from tests.benchmarks.workloads import cloud_samples
 from tests.device_fixtures import device_named

@@ -9,7 +9,7 @@ from numba import njit
 from scipy.special import logsumexp, softmax
 
 from dsink.solvers.cpu.laplacians import overlaps_of
-from dsink.solvers.cpu.loops.arguments import Rows
+from dsink.solvers.cpu.loops.arguments import RowArrays
 from dsink.solvers.cpu.loops.laplacian import BY_FACTORS, UNKNOWN, Laplacian, energy_root, place_laplacian
 from dsink.solvers.cpu.loops.simd import aligned_zeros, padded
 from dsink.solvers.cuda.laplacian import find_resistances
@@ -95,7 +95,7 @@ def test_the_factors_in_float32_give_the_energy(seed):
         bins_per_pair=n,
         shares=np.full(n * n, np.nan, "f4"),
     )
-    root = factorised_root(laplacian, Rows.of(case.batch.sources), a, spare, placed)
+    root = factorised_root(laplacian, RowArrays.of(case.batch.sources), a, spare, placed)
     energy = case.energy(residual)
     if laplacian.source[0]["form"] == BY_FACTORS:
         assert not (root**2 < energy or root**2 > 1.05 * energy + 1e-12)

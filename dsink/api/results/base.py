@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.recfunctions import repack_fields
 
-from dsink.analysis.annotated import Samples
+from dsink.analysis.annotated import Samples, sample_table
 from dsink.errors import IncompleteError
 from dsink.kinds import TILES
 from dsink.outcomes import PlacedValues
@@ -15,6 +15,7 @@ from dsink.storage.files import files_at
 from dsink.storage.progress import Status, current_status
 from dsink.storage.store import Store
 from dsink.storage.temporary import TemporaryFolder
+from dsink.tiling import Tile
 
 REASONS = np.array([flag.reason for flag in Flag])
 FLAGGED_PAIR = np.dtype([("row", "i8"), ("column", "i8"), ("reason", REASONS.dtype), ("marginal_error", "f8")])
@@ -30,7 +31,7 @@ class Facts(NamedTuple):
 
 
 class StoredResult:
-    """The members that `Result`, `Neighbors` and `Pairs` share."""
+    """The members that every kind of result has."""
 
     def __init__(self, store: Store, partial: bool = False, keep_alive: Any = None) -> None:
         self._store = store
@@ -76,6 +77,11 @@ class StoredResult:
     def column_ids(self) -> np.ndarray:
         """The columns' labels, or their positions if none were given."""
         return self._facts.samples.ids("y")
+
+    @property
+    def obs(self) -> Any:
+        """A DataFrame of the rows, by their ids. Clouds have `n_points`, and the columns that describe each sample."""
+        return sample_table(self._facts.samples, "x")
 
     def status(self) -> Status:
         """Say how far the job is, and where its time went.
@@ -131,6 +137,19 @@ class StoredResult:
         store = self._store.current()
         tiles = [tile for tile, stats in store.tile_progress().stats.items() if stats.flagged]
         return PlacedValues.joined([store.tiles.pairs(tile, flagged=True) for tile in tiles])
+
+    def _column_at(self, array: str, places: slice) -> np.ndarray:
+        """Some whole tiles of an array that has one axis."""
+        tiles = self._store.tiles
+        size = self._tiling.size
+        values = np.full(places.stop - places.start, np.nan, tiles.layouts[array].dtype)
+        for start in range(0, len(values), size):
+            try:
+                values[start : start + size] = tiles.read(array, Tile((places.start + start) // size, 0))[:, 0]
+            except IncompleteError:
+                if not self._partial:
+                    raise
+        return values
 
     def _require_complete(self) -> None:
         status = self._store.current().tile_progress().status(running=False)

@@ -76,6 +76,12 @@ class Estimate:
         For `Clouds`, what `seconds` would be with each of some values of `max_points` below the largest sample's size.
     matrix_seconds
         For a search, what `seconds` would be for the whole matrix.
+    between_halves, between_samples
+        For `Clouds`, the median value between two random halves of one sample, which is all noise, and that between
+        two samples. Halves are smaller, so they are somewhat noisier than whole samples.
+    size_correlation
+        For `Clouds`, the rank correlation of the values with `1 / n + 1 / m`, where n and m are the two samples'
+        sizes. Near 1, values measure only the sizes. None if the sizes are equal, or the pairs too few.
 
     Examples
     --------
@@ -106,6 +112,9 @@ class Estimate:
     free_bytes: int | None = None
     seconds_by_max_points: dict[int, float] = field(default_factory=dict, hash=False)
     matrix_seconds: float | None = None
+    between_halves: float | None = None
+    between_samples: float | None = None
+    size_correlation: float | None = None
 
     def __str__(self) -> str:
         workers = "1 worker" if self.workers == 1 else f"{self.workers:,} workers"
@@ -120,6 +129,15 @@ class Estimate:
         ]
         if self.matrix_seconds is not None:
             lines[-1] += f"; the whole matrix would take {_duration(self.matrix_seconds)}"
+        if self.between_halves is not None and self.between_samples is not None:
+            lines.append(
+                f"noise   {self.between_halves:.3g} between halves of one sample, "
+                f"{self.between_samples:.3g} between samples"
+            )
+        if self.size_correlation is not None:
+            lines.append(
+                f"sizes   values have a rank correlation of {self.size_correlation:+.2f} with the samples' smallness"
+            )
         if self.choices:
             lines += ["", f"{'lam':>7} {'reg':>10} {'time':>10} {'gap to exact':>13} {'same neighbours':>16}"]
         for choice in self.choices:

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from rich import filesize
+from scipy import sparse
 
 from dsink.analysis import notebook, outputs, plots
 from dsink.analysis.exports import Export
@@ -19,6 +21,7 @@ from dsink.api.results.neighbors import HeldNeighbors, Neighbors
 from dsink.devices import require_memory
 from dsink.errors import IncompleteError, InputError, StoreError
 from dsink.extras import optional
+from dsink.labels import as_text, listed, row_labels, shortened
 from dsink.outcomes import PlacedValues
 from dsink.problem.neighborhood import Neighborhood
 from dsink.storage.temporary import Borrowed
@@ -186,6 +189,81 @@ class Result(StoredResult):
         found._keep_alive = self._keep_alive  # Its ids are read from the store.
         return found
 
+    def plan(self, i: Any, j: Any) -> sparse.csr_array:
+        """Solve one pair again, with the job's own cost and settings, and give its plan.
+
+        Parameters
+        ----------
+        i, j
+            A row and a column, each by its position or its id.
+
+        Returns
+        -------
+        scipy.sparse.csr_array
+            The mass that goes from each bin of i, in C order, to each bin of j. For `Clouds`, it has a row and a
+            column for each point as it was given. Those that `max_points` left out move nothing.
+
+        Raises
+        ------
+        InputError
+            There is no such row or column, or the plan does not fit in memory.
+        ConvergenceError
+            The pair has no plan, or none was found.
+
+        Examples
+        --------
+        >>> import dsink
+        >>> result = dsink.pairwise([[1, 0, 0], [1, 0, 1]], cost=dsink.Grid(3), ids=["a", "b"], workers=1)
+        >>> result.plan("a", "b").toarray()[0].round(2)
+        array([0.5, 0. , 0.5])
+        """
+        return self._reasons.plan(i, j)
+
+    def explain(self, rows: Any, columns: Any) -> Any:
+        """Share out the divergence of a pair, or its mean between two groups, among their bins or points.
+
+        It explains the divergence at the job's reg, whichever value the job stored. With f the potential of a pair,
+        a place of the row a has the share `a * (f_ab - f_aa)`, shifted so that each side holds half. The pairs are
+        solved again, a few at a time. It needs the `formats` extra.
+
+        Parameters
+        ----------
+        rows, columns
+            On each side, a position or an id, a list of those, or a mask.
+
+        Returns
+        -------
+        pandas.DataFrame
+            A line for each filled bin, or each point, of each named row and then of each named column. `sample` is its
+            id, and `place` the bin's name or index, or the point's position in its sample. `mass` sums to 1 in each
+            sample, and `share` sums to the mean divergence. A share is positive where a sample has more mass than the
+            other side. If places have coordinates, `shift_FEATURE` is where the plans take the place on average,
+            less where its sample's plan against itself does. `side` is `"row"` or `"column"`.
+
+        Raises
+        ------
+        InputError
+            There is no such row or column, or the job has no reg, is unbalanced or has fixed `iterations`.
+        ConvergenceError
+            A pair has no plan, or none was found.
+
+        Examples
+        --------
+        >>> import dsink
+        >>> result = dsink.pairwise([[1, 0, 0], [0, 0, 1]], cost=dsink.Grid(3), value="divergence", workers=1)
+        >>> result.explain(0, 1).round(2)
+           sample  place  mass  share  shift_0    side
+        0       0      0   1.0    1.0      2.0     row
+        1       1      2   1.0    1.0     -2.0  column
+        """
+        return self._reasons.explain(rows, columns)
+
+    @cached_property
+    def _reasons(self) -> Any:
+        from dsink.api.results.reasons import Reasons  # Not at the top, because opening a store needs no solver.
+
+        return Reasons(self._store)
+
     def condensed(self) -> np.ndarray:
         """The entries above the diagonal, in the order of SciPy's `pdist`.
 
@@ -322,7 +400,9 @@ class Result(StoredResult):
         export = Export(self, self._store.inputs, self._tiling.size, against_itself, form, zero_diagonal, annotate, key)
         return export.write(file, overwrite)
 
-    def plot(self, file: Place | None = None, *, clustered: bool = False, overwrite: bool = False) -> Any:
+    def plot(
+        self, file: Place | None = None, *, clustered: bool = False, groups: Any = None, overwrite: bool = False
+    ) -> Any:
         """Draw a heat map of the matrix, finished or not. It needs the `plot` extra.
 
         A large matrix is shown as the means of blocks of pairs, and is read tile by tile.
@@ -332,7 +412,9 @@ class Result(StoredResult):
         file
             Also save it here, as .png, .pdf or .svg.
         clustered
-            Put similar rows side by side.
+            Put similar rows side by side. A collection of up to 4,096 rows against itself also gets its tree.
+        groups
+            Colour a strip beside the rows: by a column of `obs`, or by one label or number for each row.
         overwrite
             Replace `file` if it exists.
 
@@ -352,16 +434,33 @@ class Result(StoredResult):
         path = None if file is None else outputs.checked_path(file, overwrite)
         if path:
             plots.require_format(figure, path)
+        strip = None if groups is None else self._groups(groups)
         store = self._store.current()
         unsolved_as_nan = Result(store, partial=True)
         orders = (np.arange(self.shape[0]), np.arange(self.shape[1]))
+        tree = None
         if clustered:
-            orders = clustered_orders(unsolved_as_nan, self._store.manifest.against_itself)
+            orders, tree = clustered_orders(unsolved_as_nan, self._store.manifest.against_itself)
         view = overview(unsolved_as_nan._tile, store.tiles.tiling, store.tile_progress().done, orders, plots.PIXELS)
-        plots.draw(figure, self, view, orders, clustered)
+        plots.draw(figure, self, view, orders, clustered, tree, strip)
         if path:
             plots.save(figure, path)
         return figure
+
+    def _groups(self, groups: Any) -> plots.Groups:
+        if isinstance(groups, str):
+            obs = self.obs
+            if groups not in obs:
+                known = f"choose from {listed([*obs], 8)}" if len(obs.columns) else "give one label for each row"
+                raise InputError(f'the rows have no column "{shortened(groups)}" to take as groups; {known}')
+            groups = obs[groups]
+        labels = np.asarray(groups, object)
+        if labels.shape != self.shape[:1]:
+            raise InputError(f"groups must be a column of obs, or one label for each of the {self.shape[0]:,} rows")
+        given_ids = row_labels(groups)
+        if given_ids and {*given_ids} == {*as_text(self.row_ids)} and len({*given_ids}) == len(labels):
+            labels = np.asarray(groups.set_axis(given_ids)[as_text(self.row_ids)], object)  # A Series is matched by id.
+        return plots.Groups(labels, str(getattr(groups, "name", None) or ""))
 
     def _require_form(self, form: str, zero_diagonal: bool = False) -> None:
         if zero_diagonal and not self._store.manifest.against_itself:

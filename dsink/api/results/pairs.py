@@ -13,11 +13,10 @@ from dsink.analysis.outputs import checked_path, staged
 from dsink.api.options import Place
 from dsink.api.results.base import StoredResult
 from dsink.devices import require_memory
-from dsink.errors import IncompleteError, InputError
+from dsink.errors import InputError
 from dsink.extras import optional
 from dsink.kinds.pairs.tiles import PAIRS
 from dsink.problem.pairs import BLOCK_PAIRS
-from dsink.tiling import Tile
 
 
 class Pairs(StoredResult):
@@ -46,7 +45,7 @@ class Pairs(StoredResult):
     @cached_property
     def values(self) -> np.ndarray:
         """The value of each pair."""
-        return self._joined((self._values_at(places) for places in self._runs()), self.dtype)
+        return self._joined((self._column_at("distances", places) for places in self._runs()), self.dtype)
 
     @cached_property
     def rows(self) -> np.ndarray:
@@ -117,7 +116,9 @@ class Pairs(StoredResult):
             self._require_complete()
         with staged(path) as temporary:
             if path.suffix.lower() == ".npy":
-                write_npy(temporary, (len(self),), self.dtype, map(self._values_at, self._runs()))
+                write_npy(
+                    temporary, (len(self),), self.dtype, (self._column_at("distances", run) for run in self._runs())
+                )
             else:
                 write_list(temporary, map(self._lines_at, self._runs()), self._store.inputs)
         return [path]
@@ -127,21 +128,9 @@ class Pairs(StoredResult):
         step = max(BLOCK_PAIRS // self._tiling.size, 1) * self._tiling.size
         return (slice(start, min(start + step, len(self))) for start in range(0, len(self), step))
 
-    def _values_at(self, places: slice) -> np.ndarray:
-        size = self._tiling.size
-        values = np.full(places.stop - places.start, np.nan, self.dtype)
-        for start in range(0, len(values), size):
-            try:
-                tile = Tile((places.start + start) // size, 0)
-                values[start : start + size] = self._store.tiles.read("distances", tile)[:, 0]
-            except IncompleteError:
-                if not self._partial:
-                    raise
-        return values
-
     def _lines_at(self, places: slice) -> Part:
         rows, columns = self._store.inputs.integers(PAIRS, places).T
-        return {"row": rows, "column": columns, "distance": self._values_at(places)}
+        return {"row": rows, "column": columns, "distance": self._column_at("distances", places)}
 
     def _joined(self, runs: Iterator[np.ndarray], dtype: Any) -> np.ndarray:
         needed = len(self) * np.dtype(dtype).itemsize

@@ -82,10 +82,6 @@ class NeighborTiles(Tiles[Found]):
     def _has_pieces(self) -> bool:
         return self.wanted.radius is not None
 
-    @property
-    def chunk_count(self) -> int:
-        return self.tiling.tile_count * (len(self.array_names) - 1)
-
     def disk_bytes(self, list_length: int = 0) -> int:
         """`list_length` is that of the longest list within a radius."""
         further_pieces = self._count_pieces(list_length) - 1 if self._has_pieces else 0

@@ -78,5 +78,5 @@ def _with_obs(
     )
     if hints.rows is None and hints.drop_rows is None:
         return points
-    samples = points.keys[hints.by].texts() if hints.by else None
+    samples = points.keys[hints.by[0]].texts() if hints.by else None
     return points.take(Axis(origin, "row", as_text(obs.index), len(obs), hints, samples).chosen())

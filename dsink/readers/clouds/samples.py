@@ -1,7 +1,9 @@
 """From arrays, a long table or some files to a checked collection of clouds."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -62,13 +64,16 @@ def _from_plain_arrays(
 
 
 def from_table(source: Any, rep: str | None, hints: Hints, preparation: Preparation) -> CloudCollection:
-    """One sample for each value of the column `hints.by`."""
+    """One sample for each combination of values in the columns `hints.by`."""
     if not (is_path(source) or hasattr(source, "obs") or hasattr(source, "columns")):
         raise InputError(f"the table must be an AnnData, a DataFrame or a path, not a {type(source).__name__}")
     table = _point_table(source, origin_of(source), hints, rep)
     if not len(table.points):
         raise InputError(f"{table.axis.origin} has no rows")
-    members, ids = _groups(table, str(hints.by))
+    members, ids = _groups(table, hints.by)
+    if len(hints.by) > 1:
+        described = {name: table.keys[name] for name in hints.by}
+        table = replace(table, labels=described | table.labels, carried=[*dict.fromkeys([*described, *table.carried])])
     masses = _masses(table, hints)
     descriptions = [f"{numbered('sample', position, ids)} of {table.axis.origin}" for position in range(len(ids))]
     weights = [None if masses is None else masses[rows] for rows in members]
@@ -154,9 +159,32 @@ def _files_in(folder: Path) -> list[Path]:
     return samples
 
 
-def _groups(table: PointTable, by: str) -> tuple[list[np.ndarray], list[str]]:
+def _groups(table: PointTable, by: Sequence[str]) -> tuple[list[np.ndarray], list[str]]:
     """The rows and the id of each sample, in the order in which the samples appear."""
     origin = table.axis.origin
+    group_of_row = np.zeros(len(table.points), np.int64)
+    for name in by:
+        codes = _checked_codes(table, name)
+        combined = group_of_row * (codes.max() + 1) + codes
+        _, first_rows, group_of_row = np.unique(combined, return_index=True, return_inverse=True)
+    if len(first_rows) == len(group_of_row) > 1:
+        raise InputError(
+            f"every row of {origin} has its own {listed(by)}, so each sample would be a single point; give by= "
+            "(--by) the column that names each point's sample"
+        )
+    members = np.split(np.argsort(group_of_row, kind="stable"), np.cumsum(np.bincount(group_of_row))[:-1])
+    order = np.argsort(first_rows)
+    ids = [
+        "_".join(map(str, labels))
+        for labels in zip(*(table.keys[name].at(first_rows[order]) for name in by), strict=True)
+    ]
+    if repeated := [label for label, count in Counter(ids).items() if count > 1]:
+        raise InputError(f"two samples of {origin} would have the id {listed(repeated)}; give them more distinct names")
+    return [members[at] for at in order], ids
+
+
+def _checked_codes(table: PointTable, by: str) -> np.ndarray:
+    """A number from 0 for each row, which tells its value in one of the columns that name the samples."""
     column = table.keys[by]
     _, first_rows, group_of_row = np.unique(column.codes, return_index=True, return_inverse=True)
     labels = column.at(first_rows)
@@ -167,16 +195,8 @@ def _groups(table: PointTable, by: str) -> tuple[list[np.ndarray], list[str]]:
             f'{table.describe_row(int(is_missing.argmax()))} has no "{shortened(by)}"{others}; '
             "name the sample in every row, or drop the rows that have none"
         )
-    if len(labels) == len(group_of_row) > 1:
-        raise InputError(
-            f'every row of {origin} has its own "{shortened(by)}", so each sample would be a single point; give by= '
-            "(--by) the column that names each point's sample"
-        )
-    members = np.split(np.argsort(group_of_row, kind="stable"), np.cumsum(np.bincount(group_of_row))[:-1])
-    order = np.argsort(first_rows)
-    ids = [str(labels[at]) for at in order]
-    _refuse_two_spellings(ids, origin)
-    return [members[at] for at in order], checked_ids(ids, len(ids), str(origin))
+    _refuse_two_spellings([str(labels[at]) for at in np.argsort(first_rows)], table.axis.origin)
+    return group_of_row
 
 
 def _refuse_two_spellings(ids: Sequence[str], origin: object) -> None:

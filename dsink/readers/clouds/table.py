@@ -129,7 +129,7 @@ def from_raw(raw: RawTable, hints: Hints) -> PointTable:
         axis,
         places,
         _in_memory(Table(values), raw.origin),
-        {name: raw.typed(labels[at], as_written=name == hints.by) for name, at in keys.items()},
+        {name: raw.typed(labels[at], as_written=name in hints.by) for name, at in keys.items()},
         {axis.name(at): raw.typed(labels[at]) for at in described if at in carried or raw.fault(at, True)},
         [axis.name(at) for at in carried],
         {at: fault for at in others if (fault := raw.fault(at, among_features=True))},
@@ -137,7 +137,7 @@ def from_raw(raw: RawTable, hints: Hints) -> PointTable:
         lines,
     )
     own_names = labels[naming[0]].texts() if naming else raw.index
-    names = [*filter(None, [labels[keys[hints.by]].texts() if hints.by else None, own_names])]
+    names = [*filter(None, [labels[keys[hints.by[0]]].texts() if hints.by else None, own_names])]
     return _without_summaries(table, names, is_plain and not names)
 
 

@@ -73,7 +73,9 @@ class Forecaster:
         """Of the job as it is, or if no cloud had more than `max_points`."""
         size = max(size for size in self._timings if size <= (max_points or self.largest))
         sample = self.sample if max_points is None else subsampled(self.sample, max_points)
-        return self._carried_on(self._timings[size], sample.problem.pair_seconds, max_points or self.largest)
+        return self._carried_on(
+            self._timings[size], self._job.kind.pair_seconds(sample.problem), max_points or self.largest
+        )
 
     def by_max_points(self) -> dict[int, float]:
         sizes = OFFERED_SIZES if self._job.problem.spec.is_between_clouds else ()
@@ -83,7 +85,7 @@ class Forecaster:
         """Of the job with other settings. Large clouds are taken to be slowed as much as the smallest timed size is."""
         size = self.compared_size
         sample = with_settings(subsampled(self.sample, size), settings)
-        other = self._carried_on(self._time(sample, CHOICE_SECONDS), sample.problem.pair_seconds, size)
+        other = self._carried_on(self._time(sample, CHOICE_SECONDS), self._job.kind.pair_seconds(sample.problem), size)
         return other._replace(seconds=other.seconds * self.forecast().seconds / self.forecast(size).seconds)
 
     @cached_property

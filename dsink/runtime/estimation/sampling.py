@@ -50,7 +50,8 @@ def _rows_at(rows: Collection, positions: np.ndarray) -> LoadedRows:
 def _with_max_points(collection: Collection, max_points: int) -> LoadedRows:
     rows = Rows.joined([*collection.blocks()])
     clouds = [
-        Cloud(*cloud).subsample(max_points, 0) for cloud in zip(rows.points or (), rows.split_weights(), strict=True)
+        Cloud(points, weights).subsample(max_points, 0)
+        for points, weights in zip(rows.points or (), rows.split_weights(), strict=True)
     ]
     points = np.concatenate([cloud.points for cloud in clouds])
     weights = np.concatenate([cloud.weights for cloud in clouds])

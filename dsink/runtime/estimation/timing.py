@@ -35,7 +35,7 @@ class Timing(NamedTuple):
 
     pairs: int  # All that it has, whether or not they were solved.
     seconds: float  # Summed over the threads.
-    reckoned_seconds: float  # What `Problem.pair_seconds` says of one pair, by which larger rows are scaled.
+    reckoned_seconds: float  # What `NewJob.pair_seconds` says of one pair, by which larger rows are scaled.
     solved: int  # In a search, the pairs that no bound ruled out.
     stored: int  # The values that it keeps.
     longest: int  # The longest list of a search within a radius.
@@ -53,8 +53,11 @@ def time_samples(job: NewJob, device: str, threads: int, seconds: float) -> list
     side = FIRST_SIDE
     while True:
         sample = _tiled_for(sampled(job, side), threads)
-        if timings and sample.tiling.pair_count <= timings[-1].pairs:
-            return timings
+        if timings and (sample.tiling.pair_count, sample.pair_seconds) == (
+            timings[-1].pairs,
+            timings[-1].reckoned_seconds,
+        ):
+            return timings  # The last sample was the whole job.
         # Any sample may be the first to need some solver, which Numba then compiles. It is then timed again.
         for _ in range(MAX_RETIMINGS):
             began = time.perf_counter()
@@ -99,7 +102,7 @@ def time_job(job: NewJob, evaluator: Evaluator, threads: int, folder: str) -> Ti
     return Timing(
         pairs=pairs,
         seconds=sum(task.result() for task in tasks),
-        reckoned_seconds=job.problem.pair_seconds,
+        reckoned_seconds=job.pair_seconds,
         solved=sum(each.solved for each in stats) if job.kind.prunes else pairs,
         stored=sum(len(tiles.pairs(tile, flagged=False).rows) for tile in every_tile) if job.kind.prunes else pairs,
         longest=max(each.longest for each in stats),

@@ -11,7 +11,7 @@ from dsink.solvers.acceleration.anderson import LONG_HISTORY
 from dsink.solvers.base import CheckCancelled, PairBatch, Solution
 from dsink.solvers.cpu.denormals import denormals_flushed
 from dsink.solvers.cpu.loops.anderson import PLAIN, A, U
-from dsink.solvers.cpu.loops.arguments import Output, PairArrays, Rows, entries_of
+from dsink.solvers.cpu.loops.arguments import Output, PairArrays, RowArrays, entries_of
 from dsink.solvers.cpu.loops.late_binding import Dynamic
 from dsink.solvers.cpu.loops.point_costs import Space
 from dsink.solvers.cpu.loops.point_kernel import PointKernel, sum_over_clusters
@@ -58,7 +58,7 @@ class HeavyTailSolver:
         solution = Solution.unsolved(batch, potentials)
         rule = Rule.of(batch, stop, np.float64)
         space = Space.of(cost, batch.geometry.reg, cost.embedded)
-        sides = Rows.of(batch.sources), Rows.of(batch.targets)
+        sides = RowArrays.of(batch.sources), RowArrays.of(batch.targets)
 
         @cache
         def clusters_of(side: int, row: int) -> tuple[Clusters, np.ndarray]:

@@ -11,7 +11,7 @@ from dsink.solvers.acceleration.scaling import SCALING_PATIENCE
 from dsink.solvers.acceleration.summaries import Summaries
 from dsink.solvers.base import CheckCancelled, PairBatch, Solution
 from dsink.solvers.cpu.denormals import denormals_flushed
-from dsink.solvers.cpu.loops.arguments import Output, PairArrays, Rows
+from dsink.solvers.cpu.loops.arguments import Output, PairArrays, RowArrays
 from dsink.solvers.cpu.loops.fixed_loop import run_fixed
 from dsink.solvers.cpu.loops.late_binding import Dynamic
 from dsink.solvers.cpu.loops.point_costs import Space
@@ -55,12 +55,12 @@ class PointSolver:
         check_cancelled()
         solution = Solution.unsolved(batch, potentials and not stop.fixed_iterations)
         rule = Rule.of(batch, stop, self.dtype, SCALING_PATIENCE if self.scaling else PATIENCE)
-        sources = Rows.of(batch.sources)
-        targets = Rows.of(batch.targets)
+        sources = RowArrays.of(batch.sources)
+        targets = RowArrays.of(batch.targets)
         pairs = PairArrays.of(batch, np.arange(batch.size))
         if self.scaling or stop.fixed_iterations or cost.coordinates.shape[1] > MAX_START_FEATURES:
             space = Space.of(cost, batch.geometry.reg, cost.embedded)
-            start = CoarseStart(Rows.of(batch.targets[:0]), np.empty(0), np.empty(0, np.int64))
+            start = CoarseStart(RowArrays.of(batch.targets[:0]), np.empty(0), np.empty(0, np.int64))
         else:
             summaries = Summaries.of(batch)
             space = Space.of(cost, batch.geometry.reg, summaries.points)
@@ -72,8 +72,8 @@ class PointSolver:
         self, space: Space, summaries: Summaries, batch: PairBatch, rule: Rule, check_cancelled: CheckCancelled
     ) -> CoarseStart:
         """Solve the summaries of the large pairs. They go the other way round, so that their f is the target's g."""
-        sources = Rows.of(summaries.sources)
-        targets = Rows.of(summaries.targets)
+        sources = RowArrays.of(summaries.sources)
+        targets = RowArrays.of(summaries.targets)
         m = summaries.between(batch).support_sizes()[1]
         large = np.flatnonzero(summaries.are_worth_solving(batch))
         potential_starts = np.full(batch.size, NO_POTENTIAL, np.int64)
@@ -91,8 +91,8 @@ class PointSolver:
     def _run(
         self,
         space: Space,
-        sources: Rows,
-        targets: Rows,
+        sources: RowArrays,
+        targets: RowArrays,
         pairs: PairArrays,
         start: CoarseStart,
         rule: Rule,

@@ -13,7 +13,7 @@ from dsink.solvers.base import CheckCancelled, PairBatch, PairGroup, Solution
 from dsink.solvers.cpu.denormals import denormals_flushed
 from dsink.solvers.cpu.laplacians import laplacian_for
 from dsink.solvers.cpu.loops.anderson import shorten_history
-from dsink.solvers.cpu.loops.arguments import Output, PairArrays, Rows
+from dsink.solvers.cpu.loops.arguments import Output, PairArrays, RowArrays
 from dsink.solvers.cpu.loops.fixed_loop import run_fixed
 from dsink.solvers.cpu.loops.late_binding import Dynamic
 from dsink.solvers.cpu.loops.pair_loop import solve_pairs
@@ -43,10 +43,12 @@ class Stage(NamedTuple):
     def dtype(self) -> Any:
         return self.work.states.dtype
 
-    def arguments(self, batch: PairBatch, which: np.ndarray) -> tuple[Dynamic, Workspace, Rows, Rows, PairArrays]:
+    def arguments(
+        self, batch: PairBatch, which: np.ndarray
+    ) -> tuple[Dynamic, Workspace, RowArrays, RowArrays, PairArrays]:
         """The arguments with which every loop begins."""
-        sources = Rows.on(batch.sources, self.group.source_bins)
-        targets = Rows.on(batch.targets, self.group.target_bins)
+        sources = RowArrays.on(batch.sources, self.group.source_bins)
+        targets = RowArrays.on(batch.targets, self.group.target_bins)
         return Dynamic.of(self.kernel, self.dtype), self.work, sources, targets, PairArrays.of(batch, which)
 
 
@@ -136,7 +138,7 @@ def solve_stage_by_scaling(stage: Stage, batch: PairBatch, stop: StoppingRule, s
 
 
 def run_scaling(
-    arguments: tuple[Dynamic, Workspace, Rows, Rows, PairArrays], rule: Rule, n_steps: int, output: Output
+    arguments: tuple[Dynamic, Workspace, RowArrays, RowArrays, PairArrays], rule: Rule, n_steps: int, output: Output
 ) -> None:
     """Run the loop of epsilon scaling, with this many steps before the last."""
     previous_f = np.empty_like(arguments[1].absorbed)

@@ -1,8 +1,11 @@
-"""a' C b, the transport cost of the plan a x b. It takes two matrix products for a whole batch."""
+"""a' C b, the transport cost of the plan a x b, or for the energy distance twice that.
+
+It takes two matrix products for a whole batch.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -46,7 +49,7 @@ class IndependenceSolver:
             totals, forbidden_moves = self._products(batch.geometry, *rows, check_cancelled, (source, target))
             places = slice(None)
         solution = Solution.unsolved(batch)
-        solution.values[:] = totals[places]
+        solution.values[:] = _factor(batch) * totals[places]
         solution.flags[:] = Flag.OK
         if forbidden_moves is not None:
             is_infeasible = forbidden_moves[places] > 0
@@ -61,9 +64,13 @@ class IndependenceSolver:
         sources = batch.corner.sources[batch.rectangle.rows]
         targets = batch.corner.targets[batch.rectangle.columns]
         totals, _ = self._products(batch.corner.geometry, sources, targets, check_cancelled)
+        if batch.corner.formulation.is_debiased:
+            totals = _factor(batch.corner) * totals - batch.source_offset[:, None] - batch.target_offset
         values = np.empty(totals.shape, batch.finishing.dtype)
         np.multiply(totals, batch.corner.geometry.reg, out=values, casting="same_kind")
-        return Started(lambda _: RectangleSolution(values))
+        is_debiased = batch.corner.formulation.is_debiased
+        doubtful = int(np.count_nonzero(values <= batch.finishing.small)) if is_debiased else 0
+        return Started(lambda _: RectangleSolution(values, doubtful=doubtful))
 
     def _products(
         self,
@@ -77,25 +84,26 @@ class IndependenceSolver:
         device = self.device
         xp = device.xp
 
-        def product(left: Array, right: Array) -> Array:
-            if only is None:
-                return left @ right.T
-            return (left[device.upload(only[0])] * right[device.upload(only[1])]).sum(axis=1)
-
-        totals = None
-        forbidden_moves = None
-        for source_bins, a in _dense_parts(sources, device):
-            for target_bins, b in _dense_parts(targets, device):
+        shape = (sources.shape[0], targets.shape[0]) if only is None else (len(only[0]),)
+        totals = np.zeros(shape)
+        forbidden_moves = np.zeros(shape) if geometry.cost.has_infinite else None
+        for a in _dense_parts(sources, device):
+            wanted = None if only is None else only[1][a.has(only[0])]
+            for b in _dense_parts(targets, device, wanted):
                 check_cancelled()
-                cost = geometry.block_on(device, source_bins, target_bins)
-                if geometry.cost.has_infinite:
+                places: Any = a.rows, b.rows
+                pairs = None
+                if only is not None:
+                    places = np.flatnonzero(a.has(only[0]) & b.has(only[1]))
+                    pairs = only[0][places] - a.rows.start, only[1][places] - b.rows.start
+                cost = geometry.block_on(device, a.bins, b.bins)
+                if forbidden_moves is not None:
                     forbidden = xp.isinf(cost)
-                    forbidden_moves = _added(
-                        forbidden_moves, product(xp.sign(a) @ forbidden.astype("float64"), xp.sign(b))
-                    )
+                    reached = xp.sign(a.masses) @ forbidden.astype("float64")
+                    forbidden_moves[places] += _product(device, reached, xp.sign(b.masses), pairs)
                     cost = xp.where(forbidden, 0.0, cost)
-                totals = _added(totals, product(a @ cost, b))
-        return device.download(totals), None if forbidden_moves is None else device.download(forbidden_moves)
+                totals[places] += _product(device, a.masses @ cost, b.masses, pairs)
+        return totals, forbidden_moves
 
     def plan(self, pair: PairBatch, stop: StoppingRule) -> tuple[np.ndarray, Flag]:
         a = Row.of(pair.sources, pair.source[0])
@@ -104,14 +112,43 @@ class IndependenceSolver:
         return np.outer(a.masses, b.masses), Flag.OK if is_feasible else Flag.INFEASIBLE
 
 
-def _dense_parts(rows: sparse.csr_array, device: Device) -> Iterator[tuple[np.ndarray, Array]]:
-    """The bins that the rows use, some at a time, each with the rows' masses there."""
+class _Part(NamedTuple):
+    """Some bins, and the masses there of a run of rows that includes all that have any."""
+
+    bins: np.ndarray
+    rows: slice
+    masses: Array
+
+    def has(self, rows: np.ndarray) -> np.ndarray:
+        return (rows >= self.rows.start) & (rows < self.rows.stop)
+
+
+def _dense_parts(rows: sparse.csr_array, device: Device, wanted: np.ndarray | None = None) -> Iterator[_Part]:
+    """The bins that the rows use, or only the `wanted` rows, some at a time.
+
+    Clouds have bins of their own, so a part has few of those rows.
+    """
+    first = 0
+    if wanted is not None:
+        first = int(wanted.min())
+        rows = rows[first : wanted.max() + 1]
     bins, places = renumbered(rows.indices)
     compact = sparse.csr_array((rows.data, places, rows.indptr), (rows.shape[0], len(bins)))
+    by_bin = compact.tocsc() if len(bins) > BLOCK_SIDE_BINS else None
     for start in range(0, len(bins), BLOCK_SIDE_BINS):
         part = slice(start, start + BLOCK_SIDE_BINS)
-        yield bins[part], device.upload((compact if len(bins) <= BLOCK_SIDE_BINS else compact[:, part]).toarray())
+        masses = compact if by_bin is None else by_bin[:, part].tocsr()
+        filled = np.flatnonzero(np.diff(masses.indptr))
+        run = slice(filled[0], filled[-1] + 1)
+        yield _Part(bins[part], slice(first + run.start, first + run.stop), device.upload(masses[run].toarray()))
 
 
-def _added(total: Array | None, term: Array) -> Array:
-    return term if total is None else total + term
+def _product(device: Device, left: Array, right: Array, pairs: tuple[np.ndarray, np.ndarray] | None) -> np.ndarray:
+    """On the host, the product of each row of `left` with each of `right`, or of only some `pairs` of them."""
+    if pairs is None:
+        return device.download(left @ right.T)
+    return device.download((left[device.upload(pairs[0])] * right[device.upload(pairs[1])]).sum(axis=1))
+
+
+def _factor(batch: PairBatch) -> float:
+    return 2.0 if batch.formulation.is_debiased else 1.0

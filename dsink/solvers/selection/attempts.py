@@ -4,10 +4,11 @@ from collections.abc import Iterable
 from typing import Literal, assert_never
 
 from dsink.devices import Device
-from dsink.problem.formulation import Balanced, Exact, Independent, KLBounded, Unbalanced
+from dsink.problem.formulation import Balanced, Exact, ExtraMass, Independent, KLBounded, Unbalanced
 from dsink.problem.spec import DistanceSpec
 from dsink.solvers.array.log_domain import LogDomainSolver
 from dsink.solvers.base import PlanSolver, Solver
+from dsink.solvers.exact.extra_mass import ExtraMassSolver
 from dsink.solvers.exact.independence import IndependenceSolver
 from dsink.solvers.exact.line import LineSolver
 from dsink.solvers.exact.simplex import SimplexSolver
@@ -42,5 +43,7 @@ def last_resort(spec: DistanceSpec, device: Device) -> PlanSolver:
             return IndependenceSolver(device)
         case Exact():
             return LineSolver(spec.line) if spec.line else SimplexSolver()
+        case ExtraMass():
+            return ExtraMassSolver()
         case _:
             assert_never(spec.formulation)

@@ -9,7 +9,7 @@ from dsink.solvers.base import PairBatch, SearchHints, Solution
 from dsink.solvers.cpu.loops.jit import inlined
 
 
-class Rows(NamedTuple):
+class RowArrays(NamedTuple):
     """Sparse rows in CSR form, whose bins are positions in a block of the cost."""
 
     indptr: np.ndarray
@@ -18,7 +18,7 @@ class Rows(NamedTuple):
     totals: np.ndarray  # What it summed to before.
 
     @classmethod
-    def on(cls, rows: sparse.csr_array, bins: np.ndarray) -> "Rows":
+    def on(cls, rows: sparse.csr_array, bins: np.ndarray) -> "RowArrays":
         """The rows on the block that has these bins. A row with mass in any other bin must not be used."""
         if len(bins) == rows.shape[1]:
             return cls.of(rows)
@@ -27,7 +27,7 @@ class Rows(NamedTuple):
         return cls.of(rows)._replace(bins=positions[rows.indices])
 
     @classmethod
-    def of(cls, rows: sparse.csr_array) -> "Rows":
+    def of(cls, rows: sparse.csr_array) -> "RowArrays":
         """The rows on the whole cost."""
         totals = rows.sum(axis=1)
         masses = rows.data / np.repeat(totals, np.diff(rows.indptr))
@@ -35,7 +35,7 @@ class Rows(NamedTuple):
 
 
 @inlined
-def entries_of(rows: Rows, row: int) -> slice:
+def entries_of(rows: RowArrays, row: int) -> slice:
     """Where a row's bins and masses are."""
     return slice(rows.indptr[row], rows.indptr[row + 1])
 

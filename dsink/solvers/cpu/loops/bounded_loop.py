@@ -13,7 +13,7 @@ from dsink.solvers.acceleration.scale_search import (
     OVERSHOOT,
 )
 from dsink.solvers.cpu.loops.anderson import A, F, S, U
-from dsink.solvers.cpu.loops.arguments import Output, PairArrays, Rows
+from dsink.solvers.cpu.loops.arguments import Output, PairArrays, RowArrays
 from dsink.solvers.cpu.loops.convergence import is_accurate
 from dsink.solvers.cpu.loops.jit import compiled, entry_point, inlined
 from dsink.solvers.cpu.loops.pair_loop import assign, place_source
@@ -27,8 +27,8 @@ from dsink.solvers.stopping import COST_TO_DUAL_RATIO, SOLVED
 def solve_bounded(
     kernel: LoopKernel,
     work: Workspace,
-    sources: Rows,
-    targets: Rows,
+    sources: RowArrays,
+    targets: RowArrays,
     pairs: PairArrays,
     round_rule: Rule,
     rule: Rule,
@@ -51,7 +51,7 @@ def _search(
     kernel: LoopKernel,
     work: Workspace,
     n: int,
-    targets: Rows,
+    targets: RowArrays,
     target: np.ndarray,
     round_rule: Rule,
     rule: Rule,

@@ -3,7 +3,7 @@
 import numpy as np
 
 from dsink.solvers.cpu.loops.anderson import A, S, U
-from dsink.solvers.cpu.loops.arguments import Output, PairArrays, Rows
+from dsink.solvers.cpu.loops.arguments import Output, PairArrays, RowArrays
 from dsink.solvers.cpu.loops.cancellation import count_work
 from dsink.solvers.cpu.loops.convergence import is_accurate, underflow_bound, value_error
 from dsink.solvers.cpu.loops.jit import compiled, entry_point
@@ -15,7 +15,13 @@ from dsink.solvers.rule import Rule
 
 @entry_point
 def run_fixed(
-    kernel: LoopKernel, work: Workspace, sources: Rows, targets: Rows, pairs: PairArrays, rule: Rule, output: Output
+    kernel: LoopKernel,
+    work: Workspace,
+    sources: RowArrays,
+    targets: RowArrays,
+    pairs: PairArrays,
+    rule: Rule,
+    output: Output,
 ) -> None:
     end = 0
     while end < len(pairs.source):

@@ -6,7 +6,7 @@ import numpy as np
 
 from dsink.devices import CPU
 from dsink.solvers.cpu.loops.anderson import A, S, U
-from dsink.solvers.cpu.loops.arguments import Rows
+from dsink.solvers.cpu.loops.arguments import RowArrays
 from dsink.solvers.cpu.loops.jit import compiled, inlined
 from dsink.solvers.cpu.loops.simd import LANES, aligned_zeros, entry, fma, load, padded, splat, store, total, widen
 from dsink.solvers.cpu.loops.workspace import Workspace, fit_targets
@@ -48,7 +48,7 @@ class GridKernel(NamedTuple):
             grids=aligned_zeros((5, room), dtype),
         )
 
-    def place_source(self, work: Workspace, sources: Rows, source: int) -> int:
+    def place_source(self, work: Workspace, sources: RowArrays, source: int) -> int:
         return place_dense_source(work, sources, source, len(self.cost_ranges))
 
     def place_of(self, number: int, source_bin: int) -> int:
@@ -57,10 +57,10 @@ class GridKernel(NamedTuple):
     def absorb_start(self, work: Workspace, n: int, position: int, rule: Rule) -> None:
         pass
 
-    def fill(self, work: Workspace, n: int, targets: Rows, target: np.ndarray, scale: float) -> None:
+    def fill(self, work: Workspace, n: int, targets: RowArrays, target: np.ndarray, scale: float) -> None:
         """It is always ready."""
 
-    def place_targets(self, work: Workspace, n: int, targets: Rows, rule: Rule) -> int:
+    def place_targets(self, work: Workspace, n: int, targets: RowArrays, rule: Rule) -> int:
         return place_dense_target(work, n, targets, self.cost_ranges)
 
     def iterate(self, work: Workspace, n: int, m: int, rule: Rule) -> int:
@@ -135,7 +135,7 @@ def row_stride(length: int) -> int:
 
 
 @inlined
-def place_dense_source(work: Workspace, sources: Rows, source: int, bins: int) -> int:
+def place_dense_source(work: Workspace, sources: RowArrays, source: int, bins: int) -> int:
     n = padded(bins)
     for i in range(n):
         work.source_bins[i] = min(i, bins - 1)
@@ -144,7 +144,7 @@ def place_dense_source(work: Workspace, sources: Rows, source: int, bins: int) -
 
 
 @inlined
-def place_dense_target(work: Workspace, n: int, targets: Rows, cost_ranges: np.ndarray) -> int:
+def place_dense_target(work: Workspace, n: int, targets: RowArrays, cost_ranges: np.ndarray) -> int:
     slot = work.slots[0]
     _make_dense(targets, slot.target, work.b, n)
     cost_range = 0.0
@@ -157,7 +157,7 @@ def place_dense_target(work: Workspace, n: int, targets: Rows, cost_ranges: np.n
 
 
 @compiled
-def _make_dense(rows: Rows, row: int, out: np.ndarray, n: int) -> None:
+def _make_dense(rows: RowArrays, row: int, out: np.ndarray, n: int) -> None:
     for i in range(0, n, LANES):
         store(out, i, 0.0)
     for index in range(np.uintp(rows.indptr[row]), np.uintp(rows.indptr[row + 1])):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dsink.solvers.cpu.loops.arguments import Rows
+from dsink.solvers.cpu.loops.arguments import RowArrays
 from dsink.solvers.cpu.loops.blocks import ONE_SLOT, add_rows
 from dsink.solvers.cpu.loops.jit import compiled, entry_point, inlined
 from dsink.solvers.cpu.loops.simd import (
@@ -87,7 +87,7 @@ def repays_factors(support: Any, pairs: Any, bins_per_pair: int) -> Any:
 
 @compiled
 def place_laplacian(
-    laplacian: Laplacian, sources: Rows, source: int, pairs: int, a: np.ndarray, spare: np.ndarray, n: int
+    laplacian: Laplacian, sources: RowArrays, source: int, pairs: int, a: np.ndarray, spare: np.ndarray, n: int
 ) -> None:
     """Prepare for a source that has this many `pairs`. Its masses `a` are in the order of its support."""
     first = sources.indptr[source]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dsink.solvers.cpu.loops.anderson import S, U
-from dsink.solvers.cpu.loops.arguments import Rows
+from dsink.solvers.cpu.loops.arguments import RowArrays
 from dsink.solvers.cpu.loops.grid_kernel import place_dense_source, place_dense_target, row_stride, stacked
 from dsink.solvers.cpu.loops.jit import compiled, inlined
 from dsink.solvers.cpu.loops.simd import (
@@ -81,7 +81,7 @@ class LogGridKernel(NamedTuple):
             peaks=np.zeros(lengths.max()),
         )
 
-    def place_source(self, work: Workspace, sources: Rows, source: int) -> int:
+    def place_source(self, work: Workspace, sources: RowArrays, source: int) -> int:
         return place_dense_source(work, sources, source, len(self.cost_ranges))
 
     def place_of(self, number: int, source_bin: int) -> int:
@@ -90,7 +90,7 @@ class LogGridKernel(NamedTuple):
     def absorb_start(self, work: Workspace, n: int, position: int, rule: Rule) -> None:
         pass
 
-    def fill(self, work: Workspace, n: int, targets: Rows, target: np.ndarray, scale: float) -> None:
+    def fill(self, work: Workspace, n: int, targets: RowArrays, target: np.ndarray, scale: float) -> None:
         for axis, length in enumerate(self.lengths):
             stride = row_stride(length)
             run = int(min(1 + MAX_RUN_RANGE / (scale * self.slopes[axis]), MAX_RUN))
@@ -107,7 +107,7 @@ class LogGridKernel(NamedTuple):
                         store(self.factors[axis], k * stride + j, factor)
                         store(self.weighted[axis], k * stride + j, factor * cost)
 
-    def place_targets(self, work: Workspace, n: int, targets: Rows, rule: Rule) -> int:
+    def place_targets(self, work: Workspace, n: int, targets: RowArrays, rule: Rule) -> int:
         return place_dense_target(work, n, targets, self.cost_ranges)
 
     def iterate(self, work: Workspace, n: int, m: int, rule: Rule) -> int:

@@ -5,7 +5,7 @@ import numpy as np
 from dsink.solvers.acceleration.preconditioner import MIN_PAIRS, MODE_TRIES, MODES, PROBE_MOVE
 from dsink.solvers.acceleration.warm_start import FOLLOWED_SHARE, WarmStart
 from dsink.solvers.cpu.loops.anderson import PLAIN, TERM, WORK, A, F, S, U, cold_start, warm_start
-from dsink.solvers.cpu.loops.arguments import Output, PairArrays, Rows
+from dsink.solvers.cpu.loops.arguments import Output, PairArrays, RowArrays
 from dsink.solvers.cpu.loops.iteration import converge
 from dsink.solvers.cpu.loops.jit import compiled, entry_point, inlined
 from dsink.solvers.cpu.loops.laplacian import place_laplacian
@@ -27,8 +27,8 @@ RETRY_INTERVAL = 8
 def solve_pairs(
     kernel: LoopKernel,
     work: Workspace,
-    sources: Rows,
-    targets: Rows,
+    sources: RowArrays,
+    targets: RowArrays,
     pairs: PairArrays,
     start: WarmStart,
     rule: Rule,
@@ -87,7 +87,7 @@ def end_of_source(pairs: PairArrays, first: int) -> int:
 
 
 @compiled
-def place_source(kernel: LoopKernel, work: Workspace, sources: Rows, source: int) -> int:
+def place_source(kernel: LoopKernel, work: Workspace, sources: RowArrays, source: int) -> int:
     """Put a source in every slot, with nothing absorbed, and return its padded length."""
     n = kernel.place_source(work, sources, source)
     for i in range(0, n, LANES):
@@ -103,7 +103,7 @@ def place_source(kernel: LoopKernel, work: Workspace, sources: Rows, source: int
 
 
 @inlined
-def assign(work: Workspace, number: int, sources: Rows, targets: Rows, pairs: PairArrays, k: int) -> None:
+def assign(work: Workspace, number: int, sources: RowArrays, targets: RowArrays, pairs: PairArrays, k: int) -> None:
     """Make pair k the one that a slot is to solve."""
     slot = work.slots[number]
     slot.target = pairs.target[k]
@@ -120,7 +120,14 @@ def assign(work: Workspace, number: int, sources: Rows, targets: Rows, pairs: Pa
 
 @inlined
 def write_result(
-    kernel: LoopKernel, work: Workspace, number: int, n: int, sources: Rows, pairs: PairArrays, k: int, output: Output
+    kernel: LoopKernel,
+    work: Workspace,
+    number: int,
+    n: int,
+    sources: RowArrays,
+    pairs: PairArrays,
+    k: int,
+    output: Output,
 ) -> None:
     position = pairs.position[k]
     output.values[position] = work.slots[number].value
@@ -138,8 +145,8 @@ def _start_pair(
     work: Workspace,
     number: int,
     n: int,
-    sources: Rows,
-    targets: Rows,
+    sources: RowArrays,
+    targets: RowArrays,
     pairs: PairArrays,
     k: int,
     start: WarmStart,

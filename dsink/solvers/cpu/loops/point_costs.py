@@ -13,7 +13,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from dsink.costs import Points
-from dsink.solvers.cpu.loops.arguments import Rows, entries_of
+from dsink.solvers.cpu.loops.arguments import RowArrays, entries_of
 from dsink.solvers.cpu.loops.blocks import Writer
 from dsink.solvers.cpu.loops.jit import compiled, inlined
 from dsink.solvers.cpu.loops.simd import LANES, call_llvm, fma, load, padded, splat, store
@@ -49,7 +49,7 @@ class Panels(NamedTuple):
 
 
 @inlined
-def place_masses(rows: Rows, row: int, out: np.ndarray) -> None:
+def place_masses(rows: RowArrays, row: int, out: np.ndarray) -> None:
     masses = rows.masses[entries_of(rows, row)]
     store(out, padded(len(masses)) - LANES, 0.0)
     for i in range(len(masses)):
@@ -57,7 +57,7 @@ def place_masses(rows: Rows, row: int, out: np.ndarray) -> None:
 
 
 @compiled
-def set_centre(space: Space, rows: Rows, row: int) -> None:
+def set_centre(space: Space, rows: RowArrays, row: int) -> None:
     """Move the centre to a row's mean."""
     for k in range(len(space.centre)):
         space.centre[k] = 0.0
@@ -68,7 +68,7 @@ def set_centre(space: Space, rows: Rows, row: int) -> None:
 
 
 @compiled
-def fill_panels(space: Space, rows: Rows, row: int, panels: np.ndarray, is_source: bool) -> int:
+def fill_panels(space: Space, rows: RowArrays, row: int, panels: np.ndarray, is_source: bool) -> int:
     """Put a row's points in panels, and return their padded number. The padding repeats the first point."""
     bins = rows.bins[entries_of(rows, row)]
     features = len(space.centre)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dsink.solvers.cpu.loops.anderson import A, U
-from dsink.solvers.cpu.loops.arguments import Rows, entries_of
+from dsink.solvers.cpu.loops.arguments import RowArrays, entries_of
 from dsink.solvers.cpu.loops.blocks import ONE_SLOT, add_rows, row_products
 from dsink.solvers.cpu.loops.cancellation import call_python, count_work
 from dsink.solvers.cpu.loops.jit import compiled, entry_point, inlined
@@ -60,7 +60,7 @@ class PointKernel(NamedTuple):
     """A `Kernel` for one slot. It serves one pair at a time, so `place_targets` does the filling."""
 
     panels: Panels
-    sources: Rows
+    sources: RowArrays
     starts: CoarseStart
     rho_over_reg: float  # It is infinite for a balanced pair.
     sweeper: int  # The address of a Python function that runs a streamed pair's sweep. The caller keeps it alive.
@@ -78,7 +78,7 @@ class PointKernel(NamedTuple):
     def allocate(
         cls,
         space: Space,
-        sources: Rows,
+        sources: RowArrays,
         starts: CoarseStart,
         rule: Rule,
         sweeper: int,
@@ -105,7 +105,7 @@ class PointKernel(NamedTuple):
             block=aligned(LANES * n, dtype),
         )
 
-    def place_source(self, work: Workspace, sources: Rows, source: int) -> int:
+    def place_source(self, work: Workspace, sources: RowArrays, source: int) -> int:
         pair = self.pair[0]
         if pair.n == 0 or pair.source != source:
             set_centre(self.panels.space, sources, source)
@@ -121,7 +121,7 @@ class PointKernel(NamedTuple):
         if len(self.starts.summaries.totals):
             extend_potential(self.starts, position, self.panels, self.block, work, n, rule.exponent)
 
-    def fill(self, work: Workspace, n: int, targets: Rows, target: np.ndarray, scale: float) -> None:
+    def fill(self, work: Workspace, n: int, targets: RowArrays, target: np.ndarray, scale: float) -> None:
         self.pair[0].scale = scale
         masses = self.sources.masses[entries_of(self.sources, self.pair[0].source)]
         for i in range(len(masses), n):  # The padding repeats the first point, so that it changes no row's shift.
@@ -131,7 +131,7 @@ class PointKernel(NamedTuple):
         if self.rho_over_reg < np.inf:
             absorb_unbalanced(masses, self.rho_over_reg, work.absorbed[:n], self.source_shifts, work.states)
 
-    def place_targets(self, work: Workspace, n: int, targets: Rows, rule: Rule) -> int:
+    def place_targets(self, work: Workspace, n: int, targets: RowArrays, rule: Rule) -> int:
         pair = self.pair[0]
         slot = work.slots[0]
         m = fill_panels(self.panels.space, targets, slot.target, self.panels.target, False)

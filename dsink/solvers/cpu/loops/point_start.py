@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dsink.solvers.cpu.loops.anderson import WORK, A
-from dsink.solvers.cpu.loops.arguments import Rows, entries_of
+from dsink.solvers.cpu.loops.arguments import RowArrays, entries_of
 from dsink.solvers.cpu.loops.jit import compiled
 from dsink.solvers.cpu.loops.point_costs import Panels, compute_costs, fill_panels, place_masses
 from dsink.solvers.cpu.loops.simd import LANES, at_least, entry, exp, load, log, store
@@ -18,7 +18,7 @@ NO_POTENTIAL = -1
 class CoarseStart(NamedTuple):
     """A pair starts from the f that is best for a potential g on its target's summary."""
 
-    summaries: Rows  # It has a row for each target, or none if pairs start from f = 0.
+    summaries: RowArrays  # It has a row for each target, or none if pairs start from f = 0.
     potentials: np.ndarray
     potential_starts: np.ndarray  # By a pair's position, where its g begins. NO_POTENTIAL stands for g = 0.
 
@@ -28,7 +28,7 @@ class CoarseStart(NamedTuple):
     ) -> "CoarseStart":
         """The start of the pair at this position alone, whose target's summary has these bins and masses."""
         indptr = np.append(np.zeros(target + 1, np.int64), len(bins))
-        return cls(Rows(indptr, bins, masses, np.ones(target + 1)), g, np.zeros(position + 1, np.int64))
+        return cls(RowArrays(indptr, bins, masses, np.ones(target + 1)), g, np.zeros(position + 1, np.int64))
 
 
 @compiled

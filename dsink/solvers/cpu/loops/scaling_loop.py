@@ -8,7 +8,7 @@ import numpy as np
 
 from dsink.solvers.acceleration.scaling import ABSORPTIONS, FIRST_COST, SCALE_FACTOR, STEP_MAX_ITER
 from dsink.solvers.cpu.loops.anderson import PLAIN, A, F, cold_start, range_on_support, warm_start
-from dsink.solvers.cpu.loops.arguments import Output, PairArrays, Rows
+from dsink.solvers.cpu.loops.arguments import Output, PairArrays, RowArrays
 from dsink.solvers.cpu.loops.cancellation import call_python
 from dsink.solvers.cpu.loops.iteration import converge
 from dsink.solvers.cpu.loops.jit import compiled, entry_point, inlined
@@ -28,8 +28,8 @@ def count_steps(max_cost: float) -> int:
 def solve_by_scaling(
     kernel: LoopKernel,
     work: Workspace,
-    sources: Rows,
-    targets: Rows,
+    sources: RowArrays,
+    targets: RowArrays,
     pairs: PairArrays,
     previous_f: np.ndarray,
     n_steps: int,
@@ -66,8 +66,8 @@ def solve_by_scaling(
 def solve_by_corrections(
     kernel: LoopKernel,
     work: Workspace,
-    sources: Rows,
-    targets: Rows,
+    sources: RowArrays,
+    targets: RowArrays,
     pairs: PairArrays,
     corrector: int,
     rule: Rule,
@@ -109,7 +109,7 @@ def solve_at(
     kernel: LoopKernel,
     work: Workspace,
     n: int,
-    targets: Rows,
+    targets: RowArrays,
     target: np.ndarray,
     rule: Rule,
     is_final: bool,
@@ -125,7 +125,7 @@ def solve_at(
 
 @compiled
 def _place_pair(
-    scale: float, kernel: LoopKernel, work: Workspace, n: int, targets: Rows, target: np.ndarray, rule: Rule
+    scale: float, kernel: LoopKernel, work: Workspace, n: int, targets: RowArrays, target: np.ndarray, rule: Rule
 ) -> int:
     """Build the kernel at this scale, on the f that is absorbed. Returns m."""
     slot = work.slots[0]

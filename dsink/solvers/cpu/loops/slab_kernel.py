@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dsink.solvers.cpu.loops.anderson import A, S, U
-from dsink.solvers.cpu.loops.arguments import Rows
+from dsink.solvers.cpu.loops.arguments import RowArrays
 from dsink.solvers.cpu.loops.blocks import FOUR_SLOTS, ONE_SLOT, add_rows, added_rows, row_products, transpose
 from dsink.solvers.cpu.loops.jit import compiled, inlined
 from dsink.solvers.cpu.loops.simd import (
@@ -66,7 +66,7 @@ class SlabKernel(NamedTuple):
             places=np.full(height, UNUSED),
         )
 
-    def place_source(self, work: Workspace, sources: Rows, source: int) -> int:
+    def place_source(self, work: Workspace, sources: RowArrays, source: int) -> int:
         """The padding repeats the first bin, which keeps every sum and logarithm finite."""
         first = sources.indptr[source]
         support = sources.indptr[source + 1] - first
@@ -83,10 +83,10 @@ class SlabKernel(NamedTuple):
     def absorb_start(self, work: Workspace, n: int, position: int, rule: Rule) -> None:
         pass
 
-    def fill(self, work: Workspace, n: int, targets: Rows, target: np.ndarray, scale: float) -> None:
+    def fill(self, work: Workspace, n: int, targets: RowArrays, target: np.ndarray, scale: float) -> None:
         _fill(self, work.absorbed, n, targets, target, scale)
 
-    def place_targets(self, work: Workspace, n: int, targets: Rows, rule: Rule) -> int:
+    def place_targets(self, work: Workspace, n: int, targets: RowArrays, rule: Rule) -> int:
         """The padding repeats the first row."""
         n_slots = len(work.slots)
         m = 0
@@ -191,7 +191,7 @@ def transport_costs_on_slab(
 
 
 @inlined
-def _fill(slab: SlabKernel, absorbed: np.ndarray, n: int, targets: Rows, target: np.ndarray, scale: float) -> None:
+def _fill(slab: SlabKernel, absorbed: np.ndarray, n: int, targets: RowArrays, target: np.ndarray, scale: float) -> None:
     """Rows that none of the targets uses may be overwritten."""
     for index in target:
         for row in targets.bins[targets.indptr[index] : targets.indptr[index + 1]]:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from dsink.solvers.cpu.loops.anderson import WORK, A, F, S
-from dsink.solvers.cpu.loops.arguments import Rows, entries_of
+from dsink.solvers.cpu.loops.arguments import RowArrays, entries_of
 from dsink.solvers.cpu.loops.jit import inlined
 from dsink.solvers.cpu.loops.point_costs import Space
 from dsink.solvers.cpu.loops.simd import LANES, at_most, exp, fma, load, log, splat, store, total
@@ -13,7 +13,7 @@ from dsink.solvers.rule import Rule
 
 
 @inlined
-def are_same(points: np.ndarray, sources: Rows, source: int, targets: Rows, target: int) -> bool:
+def are_same(points: np.ndarray, sources: RowArrays, source: int, targets: RowArrays, target: int) -> bool:
     """Whether two rows have the same masses on the same points, in the same order."""
     first = sources.indptr[source]
     second = targets.indptr[target]
@@ -30,7 +30,7 @@ def are_same(points: np.ndarray, sources: Rows, source: int, targets: Rows, targ
 
 
 @inlined
-def self_term_range(space: Space, rows: Rows, row: int) -> float:
+def self_term_range(space: Space, rows: RowArrays, row: int) -> float:
     """What stands for the cost range in the bound on a self term's error, which outliers then do not widen.
 
     The dual is concave, so its error is bounded by the range of the best f. No entry of the plan's diagonal exceeds its
@@ -61,7 +61,7 @@ def step_to_mean(work: Workspace, shifts: np.ndarray, source_shifts: np.ndarray,
 
 
 @inlined
-def _spread(space: Space, rows: Rows, row: int) -> float:
+def _spread(space: Space, rows: RowArrays, row: int) -> float:
     """About the mean cost from a row's points to the centre, or more."""
     mean = 0.0
     for index in range(rows.indptr[row], rows.indptr[row + 1]):

@@ -10,7 +10,7 @@ import numpy as np
 
 from dsink.solvers.base import CheckCancelled
 from dsink.solvers.cpu.loops.anderson import new_states
-from dsink.solvers.cpu.loops.arguments import Rows
+from dsink.solvers.cpu.loops.arguments import RowArrays
 from dsink.solvers.cpu.loops.cancellation import Cancellation
 from dsink.solvers.cpu.loops.convergence import SLOT
 from dsink.solvers.cpu.loops.jit import compiled, dynamic_methods, inlined
@@ -76,7 +76,7 @@ class Workspace(NamedTuple):
 class LoopKernel(Protocol):
     """K, as the loops use it. `n` and `m` are the padded lengths of the two sides, and the padding has no mass."""
 
-    def place_source(self, work: Workspace, sources: Rows, source: int) -> int:
+    def place_source(self, work: Workspace, sources: RowArrays, source: int) -> int:
         """Set `source_bins`, and the field A of the first slot. Returns n."""
 
     def place_of(self, number: int, source_bin: int) -> int:
@@ -85,10 +85,10 @@ class LoopKernel(Protocol):
     def absorb_start(self, work: Workspace, n: int, position: int, rule: Rule) -> None:
         """If the kernel knows a start for the pair at this position of the batch, put it in `absorbed`."""
 
-    def fill(self, work: Workspace, n: int, targets: Rows, target: np.ndarray, scale: float) -> None:
+    def fill(self, work: Workspace, n: int, targets: RowArrays, target: np.ndarray, scale: float) -> None:
         """Become the kernel of the cost `scale * C - absorbed`, at least for the targets that `target` lists."""
 
-    def place_targets(self, work: Workspace, n: int, targets: Rows, rule: Rule) -> int:
+    def place_targets(self, work: Workspace, n: int, targets: RowArrays, rule: Rule) -> int:
         """Set `b`, and each slot's shift and cost range, for the slots' targets. Returns m."""
 
     def iterate(self, work: Workspace, n: int, m: int, rule: Rule) -> int:

@@ -1,0 +1,1 @@
+"""A permutation test: each sample of x against one control."""

@@ -1,0 +1,1 @@
+from tests.device_fixtures import device  # noqa: F401
