@@ -13,6 +13,8 @@ nav:
   - Tutorial: tutorial.md
   - Guides:
       - Clustering patients: guides/patients.md
+      - Ranking a screen: guides/screen.md
+      - Mapping where warmth moved: guides/sea.md
       - Clustering cells: guides/cells.md
       - Classifying and searching documents: guides/documents.md
       - Classifying images: guides/digits.md

@@ -6,10 +6,12 @@ from pathlib import Path
 
 import anndata
 import flowio
+import iris_sample_data
 import numpy as np
 import pandas as pd
 import pytest
 import scanpy
+import xarray
 from matplotlib import pyplot
 from sklearn import datasets
 
@@ -70,9 +72,44 @@ def test_patients(follow):
     for number, points in enumerate(np.random.default_rng(0).normal(0, 100, (3, 20, 2))):
         with open(f"fcs/{number}.fcs", "wb") as file:
             flowio.create_fcs(file, points.ravel(), ["FL1", "FL2"], ["CD4", "CD8"])
-    obs = follow("guides/patients.md")["adata"].obs
+    found = follow("guides/patients.md")
+    obs = found["samples"]
     assert sorted(pd.crosstab(obs["cluster"], obs["diagnosis"]).to_numpy().ravel()) == [0, 0, 6, 6]
+    assert found["test"]["p-value"] < 0.01
+    assert found["coordinates"]["PC1"].gt(0).eq(found["ill"]).nunique() == 1
+    by_type = found["by_type"]
+    assert [*by_type.index[by_type["ill"] > 0]] == [*by_type.index[by_type["healthy"] < 0]] == ["monocyte"]
+    between = found["result"].to_pandas().loc[found["ill"], ~found["ill"]].to_numpy().mean()
+    np.testing.assert_allclose(by_type.sum(), between / 2, rtol=1e-2)
+    assert [*anndata.read_h5ad("patients.h5ad").obs["diagnosis"]] == [*obs["diagnosis"]]
     assert dsink.open("fcs.zarr").shape == (3, 3)
+
+
+def test_screen(follow):
+    found = follow("guides/screen.md")
+    table = found["table"]
+    planted = {f"g{number}" for number in range(6)}
+    assert {*table.index[:6]} == planted <= {*found["hits"].index} and len(found["hits"]) <= 8
+    assert table["divergence"].corr(table["n_points"], "spearman") < -0.9
+    assert len({*table.nlargest(6, "divergence").index} & planted) <= 2
+    np.testing.assert_allclose(pd.read_csv("tests.csv", index_col="row").loc[table.index, "p"], table["p"], rtol=1e-5)
+
+
+def test_sea(follow, monkeypatch):
+    """A warm pool moves 40 degrees east, across the date line."""
+    longitudes = np.arange(0.0, 360, 5)
+    pools = 300 + 4 * np.exp(-(((longitudes - np.array([[160], [170], [200]])) / 15) ** 2))
+    kelvins = np.repeat(pools[:, None], 3, axis=1)
+    kelvins[:, :, 2:8] = np.nan
+    times = pd.to_datetime(["2007-12-16", "2008-12-16", "2009-12-16"])
+    coordinates = {"time": times, "latitude": [-4.0, 0, 4], "longitude": longitudes}
+    xarray.DataArray(kelvins, coordinates, name="surface_temperature").to_netcdf("ostia_monthly.nc")
+    monkeypatch.setattr(iris_sample_data, "path", ".")
+    found = follow("guides/sea.md")
+    before, after, shifts = found["maps"].values()
+    assert before.sum("latitude").idxmax() < 180 < after.sum("latitude").idxmax()
+    assert float(before.sum() + after.sum()) == pytest.approx(found["result"][0, 2], rel=1e-2)
+    assert float(shifts.mean()) == pytest.approx(40, abs=2) and found["crossed"] > 0.95
 
 
 @pytest.mark.filterwarnings("ignore:.*bins that the cost lacks")
