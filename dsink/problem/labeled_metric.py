@@ -102,7 +102,8 @@ def _pooled(clouds: Sequence[Cloud]) -> np.ndarray:
 
 
 def _is_one_place(cost: PooledPoints) -> bool:
-    return not np.ptp(cost.embedded, axis=0).any()
+    points = cost.embedded
+    return np.array_equal(points[0], points[-1]) and not np.ptp(points, axis=0).any()
 
 
 def _require_defined(rows: CloudCollection, metric: Metric) -> None:

@@ -324,8 +324,11 @@ class Evaluator:
         mass = (self._masses(x.weights)[pairs.source] + self._masses(y.weights)[pairs.target]) / 2
         noise = min(SELF_TERM_SHARE * ABSOLUTE_TOLERANCE, self.spec.settings.tol or np.inf) * self.spec.median * mass
         is_noise = (divergences < 0) & (divergences > -noise)
-        is_equal = are_equal(self.spec.cost, x.weights, pairs.source, y.weights, pairs.target)
-        return np.where(is_noise | (is_equal & ~np.isnan(divergences)), 0, divergences)
+        is_small = divergences <= self._largest_noise(x, y)
+        is_noise[is_small] |= are_equal(
+            self.spec.cost, x.weights, pairs.source[is_small], y.weights, pairs.target[is_small]
+        )
+        return np.where(is_noise, 0, divergences)
 
 
 def _self_terms(rows: Rows) -> PairValues:

@@ -41,11 +41,14 @@ def energy_test(store):
     print(f"  the store is {stored / sum(points.nbytes for points in [*samples, control]):.2f} times the data")
 
 
-def divergence_test(permutations=50):
-    *samples, control = screen(4, 2000)
+def divergence_test(permutations=200):
+    *samples, control = screen(2, 2000)
     x, y = dsink.Clouds(samples), dsink.Clouds([control])
     options = {"value": "divergence", "reg": 6.0}
-    report("divergence: 4 samples, 50 permutations", lambda: dsink.permutation_test(x, y, permutations=50, **options))
+    report(
+        "divergence: 2 samples, 200 permutations",
+        lambda: dsink.permutation_test(x, y, permutations=permutations, **options),
+    )
     pools = [np.vstack([sample, control]) for sample in samples]
     deals = [np.split(RNG.permutation(pool), [-len(control)]) for pool in pools for _ in range(permutations)]
     report("  paired on copies", lambda: dsink.paired(*map(dsink.Clouds, zip(*deals, strict=True)), **options))

@@ -20,12 +20,13 @@ from dsink.solvers.stopping import READY, RUNNING, StoppingRule
 
 MIN_STOPPED_SHARE = 1 / 8  # Dropping the pairs that have stopped copies the rest, so it waits for this share of them.
 OWN_BATCH_PAIRS = 24  # A source with this many targets is worth a batch of its own.
+SYMMETRIC_STEPS = 8  # Each takes one product, where an iteration takes two.
 SEPARABLE_BATCH_BYTES = 2**23  # Pairs share little of a separable product, so their batch is kept in the cache.
 
 
 @dataclass(frozen=True)
 class BatchedSolver:
-    """It multiplies whole rows, zeros included, and so gains from a fast matrix product. Every pair starts cold."""
+    """It multiplies whole rows, zeros included, and so gains from a fast matrix product. Only self terms start warm."""
 
     dtype: Dtype
 
@@ -85,8 +86,13 @@ class BatchedSolver:
     def _converge(self, batch: DenseBatch, kernel: Kernel, rule: Rule, check_cancelled: CheckCancelled) -> Update:
         """Iterate until every pair has stopped."""
         update = Update(batch, np.dtype(self.dtype), rule)
+        are_self_terms = np.array_equal(batch.source, batch.target) and np.array_equal(batch.a, batch.b)
+        if are_self_terms:
+            update.start_from(_symmetric_potentials(update.u, kernel, rule))
         for done in range(1, rule.stop.max_iter + 1):
-            if done == 1:  # Since u starts at a, the pairs of a source share their first product.
+            if (
+                done == 1 and not are_self_terms
+            ):  # Since u starts at a, the pairs of a source share their first product.
                 t = kernel.to_targets(batch.a.astype(self.dtype))[batch.source]
             else:
                 t = kernel.to_targets(update.u)
@@ -105,6 +111,16 @@ class BatchedSolver:
             if not len(update.active):
                 break
         return update
+
+
+def _symmetric_potentials(a: np.ndarray, kernel: Kernel, rule: Rule) -> np.ndarray:
+    """The centred f of each row against itself, nearly. A step to the mean of f and g at least halves its error."""
+    f = np.zeros_like(a)
+    for _ in range(SYMMETRIC_STEPS):
+        g = -np.log(np.maximum(kernel.to_targets(a * np.exp(f)), rule.precision.tiny))
+        f = np.where(a > 0, (f + g) / 2, 0)
+    f -= (a * f).sum(axis=1, keepdims=True)
+    return np.clip(f, -rule.precision.max_potential, rule.precision.max_potential)
 
 
 def _dense(pairs: PairBatch, kernel: Kernel, stop: StoppingRule) -> tuple[DenseBatch, Kernel]:

@@ -55,6 +55,13 @@ class Update:
         self.unused = Modes.allocate(0, dtype), Laplacian.allocate(0, dtype)
         _start_all(self.u, self.states, self.scalars)
 
+    def start_from(self, f: np.ndarray) -> None:
+        """Begin each pair from its row of f, in place of 0."""
+        fields = self.states.reshape(len(self.states), STATE_ROWS, -1)[:, :, : f.shape[1]]
+        self.u *= np.exp(f)
+        fields[:, F] = f
+        fields[:, U] = self.u
+
     def having(self, status: int) -> np.ndarray:
         """The rows of the active pairs that have this status."""
         return np.flatnonzero(self.slots["status"][self.active] == status)
