@@ -17,6 +17,7 @@ from dsink.readers.lazy import lazy_file
 from dsink.readers.table import Table
 from dsink.samples.histograms import CellPlaces, Origin
 
+DIMENSION_KEYS = ("_ARRAY_DIMENSIONS", "_Netcdf4Coordinates", "DIMENSION_LIST")
 PACKING = ("scale_factor", "add_offset")  # The attributes with which stored integers stand for other numbers.
 MISSING = ("_FillValue", "missing_value")
 
@@ -129,4 +130,4 @@ def from_stored(path: Path, stored: Any, parent: Any) -> Table:
 def _has_dimensions(stored: Any) -> bool:
     """Whether an array names its axes, as xarray's arrays do in Zarr formats 3 and 2 and in HDF5."""
     names = getattr(getattr(stored, "metadata", None), "dimension_names", None)
-    return bool(names and all(names)) or "_ARRAY_DIMENSIONS" in stored.attrs or "_Netcdf4Coordinates" in stored.attrs
+    return bool(names and all(names)) or any(key in stored.attrs for key in DIMENSION_KEYS)

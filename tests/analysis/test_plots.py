@@ -37,7 +37,7 @@ def test_clustered_order_keeps_each_cluster_together(monkeypatch, limit, against
     draw = np.random.default_rng(0)
     labels = draw.integers(3, size=150)
     points = 30 * np.eye(3)[labels] + draw.normal(size=(150, 3))
-    for order in overview.clustered_orders(cdist(points, points), against_itself):
+    for order in overview.clustered_orders(cdist(points, points), against_itself)[0]:
         assert sorted(order) == [*range(150)]
         assert np.count_nonzero(np.diff(labels[order])) == 2
 

@@ -22,7 +22,7 @@ from dsink.solvers.cuda import laplacian
 from dsink.solvers.cuda.block_per_pair import BlockPerPairSolver
 from dsink.solvers.cuda.dense.solver import DenseSolver
 from tests.emulation.machine import Machine
-from tests.problems import all_pairs, make_evaluator, random_rows, self_terms, true_value
+from tests.problems import all_pairs, make_evaluator, random_rows, self_terms, solve_listed, true_value
 
 COSTS = ("plane", "squared", "chain", "middling gaps", "outlier", "many features", "random", "asymmetric", "two levels")
 MASSES = ("flat", "sparse", "peaked", "counts", "near-duplicate", "spiky", "two masses", "tilted")
@@ -106,7 +106,7 @@ def judge(seed, name, most_bins=MOST_BINS, device=None):
         return np.abs(values - true) / (1e-3 * np.abs(true) + 1e-4 * evaluator.spec.median)
 
     precise = make_evaluator(cost, lam=lam, value=value, dtype="float64", tol=1e-10)
-    errors = shares(precise.solve(sources, targets, source[solved], target[solved]).values)
+    errors = shares(solve_listed(precise, sources, targets, source[solved], target[solved]).values)
     worst = np.nanargmax(errors)
     try:
         with np.errstate(all="ignore"):

@@ -9,6 +9,8 @@ from dsink.costs.median import streamed_median
 from dsink.costs.metrics import METRICS
 from dsink.samples.histograms import Histograms
 
+SCIPY_METRICS = [name for name in METRICS if name != "haversine"]
+
 
 def assert_is(cost, matrix):
     everything = np.arange(len(matrix))
@@ -25,7 +27,7 @@ def test_a_grid_is_scipys_distance_between_its_cells(shape, spacing, metric):
     assert_is(Grid(shape, metric, spacing), cdist(cells, cells, metric))
 
 
-@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("metric", SCIPY_METRICS)
 @pytest.mark.parametrize("dimensions", [3, 40])
 def test_points_are_scipys_distance_even_when_they_nearly_coincide(dimensions, metric):
     coordinates = np.random.default_rng(0).standard_normal((301, dimensions)) + 50
@@ -39,7 +41,7 @@ def test_the_median_of_many_points_is_that_of_evenly_spaced_ones(monkeypatch):
     assert Points(coordinates).median() == pytest.approx(np.median(cdist(coordinates[::3], coordinates[::3])))
 
 
-@pytest.mark.parametrize("metric", METRICS)
+@pytest.mark.parametrize("metric", SCIPY_METRICS)
 def test_features_is_the_distance_between_raw_columns(metric):
     counts = np.random.default_rng(0).poisson(1.0, (30, 12)) * (np.arange(12) != 4)
     columns = np.delete(counts, 4, axis=1).T

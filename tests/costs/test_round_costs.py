@@ -2,6 +2,7 @@
 
 from itertools import product
 
+import iris_sample_data
 import numpy as np
 import ot
 import pandas as pd
@@ -103,6 +104,16 @@ def test_latitude_and_longitude_give_kilometres_and_land_is_no_bin(tmp_path):
     files = tmp_path / "h5netcdf.nc", tmp_path / "scipy.nc"
     for given in (array, by_units, curved, array.transpose("month", "lon", "lat"), dataset, *files):
         assert_promise(dsink.pairwise(given, workers=1).to_numpy(), *true_sea(array))
+
+
+def test_a_real_netcdf_file_goes_in_by_its_path_as_its_data_array_does():
+    path = f"{iris_sample_data.path}/ostia_monthly.nc"
+    job = {"pairs": [(0, 6)], "value": "independence", "workers": 1}
+    with xarray.open_dataset(path) as dataset:
+        expected = dsink.paired(dataset["surface_temperature"], **job).values
+    assert 9000 < expected[0] < 11_000  # Two points of the equator are a quarter of it apart on average.
+    for source in (path, f"{path}:surface_temperature"):
+        np.testing.assert_array_equal(dsink.paired(source, **job).values, expected)
 
 
 def test_other_numbers_are_positions():

@@ -174,9 +174,8 @@ def test_bins_in_order_go_on_a_grid(names):
 
 
 @pytest.mark.parametrize("coordinates", [{"lat": [0, 1, 2], "lon": [0, 1, 2, 3]}, {"y": [0, 1, 5], "x": [0, 1, 2, 3]}])
-def test_a_data_arrays_coordinates_are_not_ignored_unasked(coordinates):
+def test_a_data_arrays_coordinates_are_ignored_only_under_a_given_cost(coordinates):
     maps = xarray.DataArray(np.ones((2, 3, 4)), {"month": ["May", "June"], **coordinates})
-    with pytest.raises(dsink.InputError, match="has the coordinates"):
-        independence(maps, None, None)
     plain = maps.drop_vars(coordinates)
+    assert (independence(maps, None, None) > independence(plain, None, None)).all()
     np.testing.assert_array_equal(independence(maps, None, dsink.Grid((3, 4))), independence(plain, None, None))

@@ -30,6 +30,7 @@ from dsink.solvers.cpu.slab import SlabSolver
 from dsink.solvers.cuda.block_per_pair import BlockPerPairSolver
 from dsink.solvers.cuda.dense.solver import DenseSolver
 from dsink.solvers.cuda.points import CudaPointSolver
+from dsink.solvers.exact.extra_mass import ExtraMassSolver
 from dsink.solvers.exact.independence import IndependenceSolver
 from dsink.solvers.exact.line import LineSolver
 from dsink.solvers.exact.simplex import SimplexSolver
@@ -42,6 +43,7 @@ from tests import reference, reference_variants
 from tests.benchmarks.sweep import unmovable_mass
 from tests.device_fixtures import DEVICES, device_named
 from tests.problems import make_evaluator, plain_iterations, random_rows, rows_with, weights
+from tests.solvers.exact.test_extra_mass import programmed
 
 # The jobs that a solver may take. The last word of a name is its formulation.
 JOBS = {
@@ -53,6 +55,7 @@ JOBS = {
     "objective, unbalanced": {"value": "objective", "unbalanced": 2.0},
     "kl_bounded": {"alpha": 0.3},
     "emd": {"value": "emd"},
+    "extra_mass": {"value": "emd", "extra_mass": 0.7},
     "independence": {"value": "independence"},
 }
 GRID = Grid((3, 7), "sqeuclidean", spacing=(1, 0.5))
@@ -113,6 +116,7 @@ SOLVERS = {
     "newton_unbalanced": Entry(lambda _, on: NewtonSolver(UnbalancedNewton, on), "unbalanced", "cpu card", "float64"),
     "newton_kl_bounded": Entry(lambda _, on: NewtonSolver(KLBoundedNewton, on), "kl_bounded", "cpu card", "float64"),
     "simplex": Entry(lambda *_: SimplexSolver(), "emd", dtypes="float64"),
+    "extra_mass": Entry(lambda *_: ExtraMassSolver(), "extra_mass", dtypes="float64"),
     "line": Entry(lambda *_: LineSolver(make_evaluator(LINE).spec.line), "emd", dtypes="float64", cost=LINE),
     "independence": Entry(lambda _, device: IndependenceSolver(device), "independence", "cpu card", "float64"),
 }
@@ -142,7 +146,7 @@ class Run:
         self.solver = SOLVERS[name].make(dtype, self.device)
         self.job = job
         cost = SOLVERS[name].cost if cost is None else cost
-        if job in ("kl_bounded", "emd", "independence"):
+        if job in ("kl_bounded", "emd", "extra_mass", "independence"):
             settings = {}
         self.evaluator = make_evaluator(cost, **(settings or {"lam": 4} if "," in job else {}), **JOBS[job])
         self.cost = self.evaluator.spec.cost.block(*[np.arange(self.evaluator.spec.cost.bins)] * 2)
@@ -198,6 +202,8 @@ def _true_value(job, a, b, cost, reg):
     settings = JOBS[job]
     if "unbalanced" in settings:
         return reference_variants.unbalanced_value(a, b, cost, reg, settings["unbalanced"], settings["value"])
+    if job == "extra_mass":
+        return np.nan_to_num(programmed(a, b, cost, settings["extra_mass"]), nan=np.inf)
     a, b = reference.normalise([a, b])
     if job == "independence":
         return a[a > 0] @ cost[np.ix_(a > 0, b > 0)] @ b[b > 0]
@@ -233,7 +239,7 @@ def test_it_solves_every_easy_pair(name, dtype, device_name, job):
     assert not solution.flags.any()
     run.assert_no_wrong_value(solution)
     assert solution.potentials is None
-    assert ((solution.n_iter > 0) == (job not in ("emd", "independence"))).all()
+    assert ((solution.n_iter > 0) == (job not in ("emd", "extra_mass", "independence"))).all()
     assert all(map(np.array_equal, arrays, before))
     assert run.solve().values.tobytes() == solution.values.tobytes()
     assert run.solver.name.endswith(f"/{dtype}")

@@ -156,7 +156,9 @@ def test_a_card_takes_pairs_in_parts_where_their_starts_would_not_fit(one_card, 
 def test_a_job_on_a_card_needs_only_the_kernel(one_card):
     samples, _ = solved_by_reference(**JOBS["sinkhorn"])
     batch = samples.batch
-    solved = Evaluator(samples.evaluator.spec, one_card).solve(batch.sources, batch.targets, batch.source, batch.target)
+    solved = solve_listed(
+        Evaluator(samples.evaluator.spec, one_card), batch.sources, batch.targets, batch.source, batch.target
+    )
     assert list(solved.solvers) == ["cuda.points/float32"]
 
 

@@ -195,7 +195,7 @@ class Result(StoredResult):
         Parameters
         ----------
         i, j
-            A row and a column, each by its position or its id.
+            A row and a column, each by its position or its id. A whole number is a position.
 
         Returns
         -------

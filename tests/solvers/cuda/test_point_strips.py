@@ -71,9 +71,9 @@ def test_a_job_is_timed_once_and_uploads_only_the_clouds_of_each_strip(monkeypat
         timed.append(entrant.name.partition("/")[0])
         return timed[-1] != faster
 
-    def recorded(solver, batch, *given):
+    def recorded(solver, batch, *given, **named):
         rows.append(batch.sources.shape[0])
-        return solve(solver, batch, *given)
+        return solve(solver, batch, *given, **named)
 
     rows = []
     solve = CudaPointSolver.solve
