@@ -7,6 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from dsink.costs import Cost, Grid, SamplePoints
+from dsink.devices import CPU
 from dsink.problem.formulation import Balanced, Exact, Formulation, KLBounded
 from dsink.problem.settings import Dtype
 from dsink.search.dual_loop import Strips, dual_bounds
@@ -21,6 +22,7 @@ from dsink.solvers.cpu.laplacians import overlaps_of
 from dsink.solvers.cpu.loops.late_binding import compile_callees
 from dsink.solvers.cpu.points import PointSolver
 from dsink.solvers.cpu.slab import SlabSolver
+from dsink.solvers.dealing import deal, energies
 from dsink.solvers.exact.simplex import SimplexSolver
 from dsink.solvers.geometry import Geometry
 from dsink.solvers.stopping import StoppingRule
@@ -53,6 +55,7 @@ def compile_solvers() -> None:
     overlaps_of(batch.geometry)
     bounds = DenseDualBounds(batch.sources, batch.geometry, as_targets=False)
     dual_bounds(Strips.of(batch.geometry), bounds, bounds, batch.source, batch.target, np.zeros(1))
+    energies(np.zeros((4, 4)), 4, deal(np.zeros((1, 2)), 4), CPU)
     compile_callees()
 
 
