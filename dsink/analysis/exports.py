@@ -13,7 +13,7 @@ import numpy as np
 from dsink.analysis.annotated import create_dense, h5ad_file, put, require_key
 from dsink.analysis.formats import csv_writer, id_cells, open_text, separator_of, write_npy, write_parquet
 from dsink.analysis.matrices import StoredMatrix, above_diagonal, bands
-from dsink.analysis.outputs import checked_path, staged
+from dsink.analysis.outputs import checked_ending, checked_path, staged
 from dsink.errors import InputError
 from dsink.extras import optional
 from dsink.labels import as_text
@@ -40,9 +40,7 @@ class Export:
     def write(self, file: str | os.PathLike[str], overwrite: bool) -> list[Path]:
         """Write the format that the file's ending names, and return every file written."""
         path = checked_path(file, overwrite)
-        ending = next((ending for ending in FORMATS if path.name.lower().endswith(ending)), None)
-        if ending is None:
-            raise InputError(f"dsink does not write {path.name}; end the name with one of {', '.join(FORMATS)}")
+        ending = checked_ending(path, FORMATS)
         writer, forms = FORMATS[ending]
         if self.form not in forms:
             raise InputError(f"the form of a {ending} file is {' or '.join(forms)}, not {self.form!r}")

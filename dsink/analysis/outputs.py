@@ -5,7 +5,7 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -29,6 +29,15 @@ def checked_path(file: str | os.PathLike[str], overwrite: bool) -> Path:
     if path.exists() and not overwrite:
         raise InputError(f"{path} exists; give another name, or replace it with --overwrite (overwrite=True)")
     return path
+
+
+def checked_ending(path: Path, endings: Collection[str], contents: str | None = None) -> str:
+    """Which of the endings a name has. Raises `InputError`, which may say what the contents are, if it has none."""
+    for ending in endings:
+        if path.name.lower().endswith(ending):
+            return ending
+    what = f"{contents} to {path.name}" if contents else path.name
+    raise InputError(f"dsink does not write {what}; end the name with one of {', '.join(endings)}")
 
 
 @contextmanager

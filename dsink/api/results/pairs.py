@@ -9,11 +9,10 @@ import numpy as np
 
 from dsink.analysis.formats import write_npy
 from dsink.analysis.lists import LIST_ENDINGS, Part, write_list
-from dsink.analysis.outputs import checked_path, staged
+from dsink.analysis.outputs import checked_ending, checked_path, staged
 from dsink.api.options import Place
 from dsink.api.results.base import StoredResult
 from dsink.devices import require_memory
-from dsink.errors import InputError
 from dsink.extras import optional
 from dsink.kinds.pairs.tiles import PAIRS
 from dsink.problem.pairs import BLOCK_PAIRS
@@ -107,11 +106,7 @@ class Pairs(StoredResult):
         ['pairs.csv']
         """
         path = checked_path(file, overwrite)
-        endings = (".npy", *LIST_ENDINGS)
-        if not path.name.lower().endswith(endings):
-            raise InputError(
-                f"dsink does not write pairs to {path.name}; end the name with one of {', '.join(endings)}"
-            )
+        checked_ending(path, (".npy", *LIST_ENDINGS), "pairs")
         if not self._partial:
             self._require_complete()
         with staged(path) as temporary:

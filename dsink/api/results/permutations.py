@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from dsink.analysis.lists import LIST_ENDINGS, write_list
-from dsink.analysis.outputs import checked_path, staged
+from dsink.analysis.outputs import checked_ending, checked_path, staged
 from dsink.api.options import Place
 from dsink.api.results.base import StoredResult
-from dsink.errors import InputError
 from dsink.extras import optional
 from dsink.kinds.permutations.tiles import STATISTICS
 
@@ -73,10 +72,7 @@ class PermutationTest(StoredResult):
             The job is unfinished, and the store was not opened with `partial=True`.
         """
         path = checked_path(file, overwrite)
-        if not path.name.lower().endswith(LIST_ENDINGS):
-            raise InputError(
-                f"dsink does not write a test to {path.name}; end the name with one of {', '.join(LIST_ENDINGS)}"
-            )
+        checked_ending(path, LIST_ENDINGS, "a test")
         lines = {"row": np.arange(len(self)), **self._columns()}
         with staged(path) as temporary:
             write_list(temporary, [lines], self._store.inputs)
