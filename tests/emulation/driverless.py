@@ -71,6 +71,13 @@ def install():
 
     import cupy
 
+    def allocate_zeros(size):
+        # No launch writes its results, so a block that the pool hands out again would pass its old bytes off as them.
+        memory = cupy.get_default_memory_pool().malloc(size)
+        fill(memory.ptr, 0, size)
+        return memory
+
+    cupy.cuda.set_allocator(allocate_zeros)
     cupy.cuda.get_cublas_handle = new_handle
     cupy.cuda.cublas = Mock()  # Its library is not installed with the compiler.
 
