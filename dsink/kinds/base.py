@@ -1,5 +1,6 @@
 """What each kind of job must answer. `status` and the scheduler import a kind, so only its `solve.py` uses a solver."""
 
+import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -64,14 +65,14 @@ class JobKind(ABC):
 
     name: ClassVar[str]
     tiles: ClassVar[type[Tiles[Any]]]
+    solver: ClassVar[str]  # Its `TileSolver`, as "module:class", since that is imported only once tiles are solved.
     max_tile: ClassVar[int] = MAX_TILE
+    bytes_per_listed_pair: ClassVar[int] = 0  # What the store needs for each pair besides its value.
     prunes: ClassVar[bool] = False  # Whether it solves an ever smaller share of its pairs as the collections grow.
 
-    @abstractmethod
-    def least_size(
-        self, shape: tuple[int, int], against_itself: bool, tile: int, value_bytes: int
-    ) -> tuple[Tiling, int]:
-        """Its fewest tiles and bytes, as far as they are known before any row is read."""
+    def least_tiling(self, shape: tuple[int, int], against_itself: bool, tile: int) -> Tiling:
+        """Its fewest tiles and stored values, as far as they are known before any row is read."""
+        return Tiling(shape, tile, mirrored=against_itself)
 
     @abstractmethod
     def manifest_fields(self, problem: Problem, tile: int | None) -> dict[str, Any]:
@@ -91,10 +92,9 @@ class JobKind(ABC):
         x, y = (np.sort(generator.choice(count, min(side, count), replace=False)) for count in problem.shape)
         return Sample(self, x, None if problem.y is None else y)
 
-    @staticmethod
-    @abstractmethod
-    def tile_solver() -> type[TileSolver]:
-        """The class that solves its tiles. It is imported only now."""
+    @classmethod
+    def tile_solver(cls) -> type[TileSolver]:
+        return pkgutil.resolve_name(cls.solver)
 
     @staticmethod
     def why_not_extensible(store: Store) -> str | None:

@@ -15,7 +15,7 @@ from dsink.samples.base import Collection
 from dsink.storage.copying import NewInputs
 from dsink.storage.files import Files
 from dsink.storage.manifest import Manifest
-from dsink.storage.space import require_least_room
+from dsink.storage.space import require_room
 from dsink.storage.store import Store
 from dsink.tiling import Tiling
 
@@ -44,12 +44,12 @@ class NewJob:
         """Read and check every input, so that a bad one is refused before a store is made among `files`."""
         tile = positive_count(tile, "tile", kind.max_tile)
         shape = len(x), len(x if y is None else y)
-        tiling, least_bytes = kind.least_size(
-            shape, y is None, tile or kind.max_tile, np.dtype(settings.dtype).itemsize
-        )
-        require_tile_count(tiling)
+        least = kind.least_tiling(shape, y is None, tile or kind.max_tile)
+        require_tile_count(least)
         if files is not None:
-            require_least_room(files, tiling, least_bytes)
+            rows, columns = least.shape
+            needed = rows * columns * (np.dtype(settings.dtype).itemsize + kind.bytes_per_listed_pair)
+            require_room(files, f"a {rows:,} x {columns:,} matrix", needed, replacing=True)
         problem = Problem.of(x, y, cost, settings)
         require_cost_memory(problem.spec.cost)
         job = cls(problem, kind, tile, max_iter)
@@ -62,13 +62,10 @@ class NewJob:
 
     @cached_property
     def manifest(self) -> Manifest:
-        fields: dict[str, Any] = {"pair_seconds": self.pair_seconds} | self.kind.manifest_fields(
-            self.problem, self.tile
-        )
+        fields = self.kind.manifest_fields(self.problem, self.tile)
+        fields |= {"pair_seconds": self.pair_seconds, "tile_given": bool(self.tile)}
         extra_hashes = {extra.name: extra.digest for extra in self.inputs.extras}
-        return Manifest.of(
-            self.problem, self.kind.name, self.max_iter, extra_hashes, tile_given=bool(self.tile), **fields
-        )
+        return Manifest.of(self.problem, self.kind.name, self.max_iter, extra_hashes, **fields)
 
     @property
     def pair_seconds(self) -> float:

@@ -9,7 +9,6 @@ from dsink.samples.base import Collection
 from dsink.storage.copying import NewInputs, input_chunk_count
 from dsink.storage.files import Files
 from dsink.storage.tiles import Tiles
-from dsink.tiling import Tiling
 
 METADATA_FILES = 16  # One for each array and group, and the summary.
 
@@ -32,27 +31,13 @@ def collection_bytes(rows: Collection) -> int:
     return (8 + place_bytes) * rows.stats.entries
 
 
-def _room_for(files: Files, needed: float, replacing: bool) -> float:
-    """The bytes that are free, counting the present files as free if `replacing` them."""
-    free = files.room(replacing=False)
-    # Sizing the present files walks all of them, so it is done only if it could matter.
-    return free if needed <= free else files.room(replacing)
-
-
 def require_room(files: Files, subject: str, needed: float, replacing: bool = False) -> None:
     """Refuse a job that needs more bytes than are free, counting the present files as free if `replacing` them."""
-    room = _room_for(files, needed, replacing)
+    room = files.room(replacing=False)
+    if replacing and needed > room:  # Sizing the present files walks all of them, so it is done only if it matters.
+        room = files.room(replacing=True)
     if needed > room:
         raise InputError(
             f"{subject} needs {filesize.decimal(int(needed))} more at "
-            f"{files.url}, and {filesize.decimal(int(room))} is free; make room, or use another disk"
-        )
-
-
-def require_least_room(files: Files, tiling: Tiling, least_bytes: int) -> None:
-    """Refuse a job from its shape alone, before any row is read."""
-    if least_bytes > (room := _room_for(files, least_bytes, replacing=True)):
-        raise InputError(
-            f"a {tiling.shape[0]:,} x {tiling.shape[1]:,} matrix needs {filesize.decimal(least_bytes)} or more at "
             f"{files.url}, and {filesize.decimal(int(room))} is free; make room, or use another disk"
         )

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from dsink.kinds.base import JobKind, TileSolver
+from dsink.kinds.base import JobKind
 from dsink.kinds.matrix.joining import stage_joined_tiles
 from dsink.kinds.matrix.tiles import MatrixTiles
 from dsink.problem.problem import Problem
@@ -12,7 +12,7 @@ from dsink.problem.sizing import row_sizes, tile_for
 from dsink.samples.base import Collection
 from dsink.storage.manifest import Manifest
 from dsink.storage.store import Store
-from dsink.tiling import MAX_TILES, Tiling
+from dsink.tiling import MAX_TILES
 
 QUICKLY_COPIED_PAIRS = 2**28
 
@@ -22,20 +22,10 @@ class WholeMatrix(JobKind):
 
     name = "matrix"
     tiles = MatrixTiles
-
-    def least_size(
-        self, shape: tuple[int, int], against_itself: bool, tile: int, value_bytes: int
-    ) -> tuple[Tiling, int]:
-        return Tiling(shape, tile, mirrored=against_itself), value_bytes * shape[0] * shape[1]
+    solver = "dsink.kinds.matrix.solve:MatrixSolver"
 
     def manifest_fields(self, problem: Problem, tile: int | None) -> dict[str, Any]:
         return {"tile": tile or problem.square_tile, "mirrored": problem.y is None and problem.spec.cost.symmetric}
-
-    @staticmethod
-    def tile_solver() -> type[TileSolver]:
-        from dsink.kinds.matrix.solve import MatrixSolver
-
-        return MatrixSolver
 
     @staticmethod
     def extended(store: Store, grown: Manifest, rows: Collection) -> Manifest:

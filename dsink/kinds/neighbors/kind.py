@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from dsink.devices import require_memory
-from dsink.kinds.base import JobKind, TileSolver
+from dsink.kinds.base import JobKind
 from dsink.kinds.neighbors.candidates import CANDIDATES, as_extra_input, checked_candidates
 from dsink.kinds.neighbors.tiles import NeighborTiles
 from dsink.problem.neighborhood import MAX_BAND_ROWS, Neighborhood
@@ -32,6 +32,7 @@ class NeighborSearch(JobKind):
 
     name = "neighbors"
     tiles = NeighborTiles
+    solver = "dsink.kinds.neighbors.solve:SearchSolver"
     prunes = True
 
     @classmethod
@@ -46,10 +47,8 @@ class NeighborSearch(JobKind):
         wanted.require_candidates(shape[1] - against_itself)
         return cls(wanted, candidates)
 
-    def least_size(
-        self, shape: tuple[int, int], against_itself: bool, tile: int, value_bytes: int
-    ) -> tuple[Tiling, int]:
-        return Tiling((shape[0], 1), tile, mirrored=False), value_bytes * shape[0]
+    def least_tiling(self, shape: tuple[int, int], against_itself: bool, tile: int) -> Tiling:
+        return Tiling((shape[0], 1), tile, mirrored=False)
 
     def manifest_fields(self, problem: Problem, tile: int | None) -> dict[str, Any]:
         height = tile or _default_height(problem)
@@ -58,12 +57,6 @@ class NeighborSearch(JobKind):
 
     def extra_inputs(self) -> list[ExtraInput]:
         return [] if self.candidates is None else [as_extra_input(self.candidates)]
-
-    @staticmethod
-    def tile_solver() -> type[TileSolver]:
-        from dsink.kinds.neighbors.solve import SearchSolver
-
-        return SearchSolver
 
     @staticmethod
     def why_not_extensible(store: Store) -> str | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dsink.kinds.base import JobKind, Sample, TileSolver
+from dsink.kinds.base import JobKind, Sample
 from dsink.kinds.pairs.tiles import PAIRS, PairTiles
 from dsink.problem.pairs import ListedPairs
 from dsink.problem.problem import Problem
@@ -30,13 +30,12 @@ class ListOfPairs(JobKind):
 
     name = "pairs"
     tiles = PairTiles
+    solver = "dsink.kinds.pairs.solve:ListSolver"
     max_tile = 2**20
+    bytes_per_listed_pair = 16
 
-    def least_size(
-        self, shape: tuple[int, int], against_itself: bool, tile: int, value_bytes: int
-    ) -> tuple[Tiling, int]:
-        count = self.pairs.declared or len(self.pairs)
-        return Tiling((count, 1), tile, mirrored=False), (16 + value_bytes) * count
+    def least_tiling(self, shape: tuple[int, int], against_itself: bool, tile: int) -> Tiling:
+        return Tiling((self.pairs.declared or len(self.pairs), 1), tile, mirrored=False)
 
     def manifest_fields(self, problem: Problem, tile: int | None) -> dict[str, Any]:
         return {"tile": tile or self._default_tile(problem), "options": {PAIRS: len(self.pairs)}}
@@ -55,12 +54,6 @@ class ListOfPairs(JobKind):
             return Sample(ListOfPairs(ListedPairs.held(renumbered)), used, None)
         (x, sources), (y, targets) = (np.unique(column, return_inverse=True) for column in pairs.T)
         return Sample(ListOfPairs(ListedPairs.held(np.column_stack([sources, targets]))), x, y)
-
-    @staticmethod
-    def tile_solver() -> type[TileSolver]:
-        from dsink.kinds.pairs.solve import ListSolver
-
-        return ListSolver
 
     @staticmethod
     def why_not_extensible(store: Store) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 
 from dsink.devices import require_memory
 from dsink.errors import InputError
-from dsink.kinds.base import JobKind, Sample, TileSolver
+from dsink.kinds.base import JobKind, Sample
 from dsink.kinds.permutations.tiles import PermutationTiles
 from dsink.problem.problem import Problem
 from dsink.problem.settings import checked_seed, positive_count
@@ -16,7 +16,6 @@ from dsink.problem.sizing import ENTRIES_PER_SECOND, row_sizes
 from dsink.samples.base import Collection
 from dsink.samples.clouds import CloudCollection
 from dsink.storage.store import Store
-from dsink.tiling import Tiling
 
 MAX_PERMUTATIONS = 10**7
 BYTES_PER_POOLED_COST = 32  # A worker holds the costs among a sample's and the control's points, and their kernel.
@@ -34,6 +33,7 @@ class Permutations(JobKind):
 
     name = "permutations"
     tiles = PermutationTiles
+    solver = "dsink.kinds.permutations.solve:PermutationSolver"
 
     @classmethod
     def of(cls, permutations: Any, seed: Any, x: Collection, y: Collection | None) -> "Permutations":
@@ -48,11 +48,6 @@ class Permutations(JobKind):
         for rows in (x, y):
             _require_even_clouds(rows)
         return cls(count, checked_seed(seed))
-
-    def least_size(
-        self, shape: tuple[int, int], against_itself: bool, tile: int, value_bytes: int
-    ) -> tuple[Tiling, int]:
-        return Tiling(shape, tile, mirrored=False), value_bytes * shape[0]
 
     def manifest_fields(self, problem: Problem, tile: int | None) -> dict[str, Any]:
         pooled = sum(rows.stats.largest_support for rows in problem.collections)
@@ -74,12 +69,6 @@ class Permutations(JobKind):
         """One sample's permutations may take minutes, so a small job has fewer."""
         fewer = replace(self, permutations=min(self.permutations, 2 * side**2))
         return super().sample(problem, side)._replace(kind=fewer)
-
-    @staticmethod
-    def tile_solver() -> type[TileSolver]:
-        from dsink.kinds.permutations.solve import PermutationSolver
-
-        return PermutationSolver
 
     @staticmethod
     def why_not_extensible(store: Store) -> str:
