@@ -149,17 +149,20 @@ class Tiles(ABC, Generic[TileContents]):
 
     def create_arrays(self, root: zarr.Group) -> None:
         root.require_group("work")
-        for name, (dtype, fill) in self.layouts.items():
-            root.create_array(
-                name,
-                shape=self.array_shape[: len(self.dimensions)],
-                chunks=self.chunk_shape[: len(self.dimensions)],
-                dtype=dtype,
-                fill_value=fill,
-                compressors=[Crc32cCodec()],
-                dimension_names=self.dimensions,
-                attributes={"meanings": {str(flag.value): flag.reason for flag in Flag}} if name == "flags" else {},
-            )
+        for name, layout in self.layouts.items():
+            self._create_array(root, name, layout, self.dimensions)
+
+    def _create_array(self, root: zarr.Group, name: str, layout: ArrayFormat, dimensions: tuple[str, ...]) -> None:
+        root.create_array(
+            name,
+            shape=self.array_shape[: len(dimensions)],
+            chunks=self.chunk_shape[: len(dimensions)],
+            dtype=layout.dtype,
+            fill_value=layout.fill,
+            compressors=[Crc32cCodec()],
+            dimension_names=dimensions,
+            attributes={"meanings": {str(flag.value): flag.reason for flag in Flag}} if name == "flags" else {},
+        )
 
     def write(self, group: list[Solved]) -> dict[Tile, Record]:
         """Store some tiles. The files of all reach the disk together, and then their records do."""

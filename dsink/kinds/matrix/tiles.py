@@ -29,7 +29,7 @@ class MatrixTiles(Tiles[PairValues]):
 
     @property
     def chunk_shape(self) -> tuple[int, int]:
-        return self.tiling.size, self.tiling.size
+        return self.tiling.size, self.tiling.size if len(self.dimensions) == 2 else 1
 
     def _write_files(
         self, batch: Batch, tile: Tile, contents: PairValues, max_iter: int
@@ -58,9 +58,8 @@ class MatrixTiles(Tiles[PairValues]):
 
     def contents(self, tile: Tile, whole: bool = True) -> PairValues:
         """What was written. With `whole=False`, perhaps only the tile's part from before an extension."""
-        found = PairValues.unflagged(self.read("distances", tile, whole))._replace(
-            flags=self.read("flags", tile, whole)
-        )
+        found = PairValues.unflagged(self.read("distances", tile, whole))
+        found = found._replace(flags=self.read("flags", tile, whole))
         if not found.flags.any():
             return found
         places = np.nonzero(found.flags)

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 import zarr
-from zarr.codecs import Crc32cCodec
 
 from dsink.errors import StoreError
 from dsink.kinds.neighbors.candidates import CANDIDATES, INDICES, INDPTR
@@ -90,14 +89,7 @@ class NeighborTiles(Tiles[Found]):
     def create_arrays(self, root: zarr.Group) -> None:
         super().create_arrays(root)
         if self._has_pieces:
-            root.create_array(
-                "counts",
-                shape=self.array_shape[:1],
-                chunks=self.chunk_shape[:1],
-                dtype="<i8",
-                compressors=[Crc32cCodec()],
-                dimension_names=self.dimensions[:1],
-            )
+            self._create_array(root, "counts", ArrayFormat(np.dtype("<i8"), 0), self.dimensions[:1])
 
     def _write_files(
         self, batch: Batch, tile: Tile, contents: Found, max_iter: int

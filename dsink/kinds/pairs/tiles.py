@@ -21,10 +21,6 @@ class PairTiles(MatrixTiles):
         return Tiling((manifest.option(PAIRS, int), 1), manifest.tile, mirrored=False)
 
     @property
-    def chunk_shape(self) -> tuple[int, int]:
-        return self.tiling.size, 1
-
-    @property
     def subject(self) -> str:
         return f"the list of {self.tiling.pair_count:,} pairs"
 

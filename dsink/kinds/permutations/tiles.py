@@ -5,15 +5,12 @@ from typing import Any
 import numpy as np
 
 from dsink.kinds.matrix.tiles import MatrixTiles
-from dsink.outcomes import PairValues
 from dsink.storage.files import Batch
 from dsink.storage.records import TileStats
 from dsink.storage.tiles import ArrayFormat
 from dsink.tiling import Tile
 
 STATISTICS = ("null_mean", "null_std", "z", "p")
-
-Tested = tuple[PairValues, np.ndarray]  # The second has a row for each sample, and a column for each statistic.
 
 
 class PermutationTiles(MatrixTiles):
@@ -31,15 +28,11 @@ class PermutationTiles(MatrixTiles):
         return super().layouts | dict.fromkeys(STATISTICS, ArrayFormat(np.dtype("<f8"), np.nan))
 
     @property
-    def chunk_shape(self) -> tuple[int, int]:
-        return self.tiling.size, 1
-
-    @property
     def subject(self) -> str:
         return f"the test of {self.manifest.shape[0]:,} samples"
 
     def _write_files(self, batch: Batch, tile: Tile, contents: Any, max_iter: int) -> tuple[dict[str, int], TileStats]:
-        """`contents` is `Tested`."""
+        """`contents` is the samples' `PairValues`, and an array with a column for each statistic."""
         values, statistics = contents
         checksums, stats = super()._write_files(batch, tile, values, max_iter)
         for name, column in zip(STATISTICS, statistics.T, strict=True):
