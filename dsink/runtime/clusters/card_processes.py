@@ -4,7 +4,6 @@ A process runs this module and not the user's script, which therefore needs no `
 parent through a pipe, and listens nowhere.
 """
 
-import itertools
 import os
 import pickle
 import queue
@@ -42,19 +41,12 @@ class CardProcesses(Tasks):
         self._cores = max(CPU_COUNT // count, 1)
         self._of_card: list[list[_Process]] = [[] for _ in range(count)]  # Only the last of a card's may be alive.
         self._by_address: dict[str, _Process] = {}
-        self._keys = map(str, itertools.count())
-        self._wanted: set[str] = set()  # The keys of the tasks whose outcomes have not been taken.
 
     def start(self, worker: str, function: Callable[..., Any], *arguments: Any, urgent: bool = False) -> str:
         key = next(self._keys)
-        self._wanted.add(key)
+        self._wanted[key] = worker
         self._by_address[worker].send(key, function, arguments)
         return key
-
-    def drop(self, key: str) -> bool:
-        was_wanted = key in self._wanted
-        self._wanted.discard(key)
-        return was_wanted
 
     def workers(self, active_only: bool) -> dict[str, int]:
         for card, processes in enumerate(self._of_card):

@@ -53,7 +53,6 @@ class DaskTasks(Tasks):
     def __init__(self, client: Client) -> None:
         super().__init__()
         self.client = client
-        self._futures: dict[str, Future] = {}
         self._demand: list[Future] = []
         self._demand_seconds = 0.0  # What the scheduler believes that each of those tasks would take.
         self._tls_holder: str | None = None  # Names this run to the processes that guard their TLS for it.
@@ -65,7 +64,7 @@ class DaskTasks(Tasks):
         future = self.client.submit(
             function, *arguments, key=key, workers=[worker], priority=int(urgent), fifo_timeout="0 ms"
         )
-        self._futures[key] = future
+        self._wanted[key] = future
 
         async def fetch() -> None:
             try:
@@ -77,7 +76,7 @@ class DaskTasks(Tasks):
         return key
 
     def drop(self, key: str) -> bool:
-        future = self._futures.pop(key, None)
+        future = self._wanted.pop(key, None)
         if future is not None:
             future.release()
         return future is not None
@@ -120,9 +119,9 @@ class DaskTasks(Tasks):
         return None
 
     def close(self, workers: list[str], cleanup: Callable[..., None], *arguments: Any) -> None:
-        for future in [*self._futures.values(), *self._demand]:
+        for future in [*self._wanted.values(), *self._demand]:
             future.release()
-        self._futures.clear()
+        self._wanted.clear()
         self._demand.clear()
         soon = {"callback_timeout": CLEANUP_TIMEOUT_SECONDS}
         if workers and self.client.status == "running":

@@ -4,7 +4,6 @@ The solvers release the GIL, so threads lose nothing. They start at once, need n
 A Dask scheduler would let any user of the machine run code in this process, and would not survive a fork.
 """
 
-import itertools
 import queue
 import threading
 import time
@@ -29,8 +28,6 @@ class LocalTasks(Tasks):
         super().__init__()
         self._threads_each = threads_each
         self._workers = {facts.address: _Worker(facts) for facts in workers}
-        self._calls: dict[str, Callable[[], Any]] = {}  # By the task's key, until its outcome is taken.
-        self._keys = map(str, itertools.count())
 
     @classmethod
     def of(cls, count: int, threads_each: int) -> "LocalTasks":
@@ -50,27 +47,24 @@ class LocalTasks(Tasks):
                 raise JobError(f"the system allows no more threads ({error}); give fewer workers") from None
             chosen.threads.append(thread)
         key = key or next(self._keys)
-        self._calls[key] = partial(function, *arguments)
+        self._wanted[key] = partial(function, *arguments)
         chosen.waiting.put(key)
         return key
 
     def _serve(self, worker: "_Worker") -> None:
         become_worker(worker.facts)
         while (key := worker.waiting.get()) is not None:
-            if call := self._calls.get(key):
+            if call := self._wanted.get(key):
                 try:
                     self._ended.put(Outcome(key, call(), None))
                 except BaseException as error:  # noqa: BLE001 - The driver judges it.
                     self._ended.put(Outcome(key, None, error))
 
-    def drop(self, key: str) -> bool:
-        return self._calls.pop(key, None) is not None
-
     def workers(self, active_only: bool) -> dict[str, int]:
         return dict.fromkeys(self._workers, self._threads_each)
 
     def close(self, workers: list[str], cleanup: Callable[..., None], *arguments: Any) -> None:
-        self._calls.clear()
+        self._wanted.clear()
         threads = [(worker, thread) for worker in self._workers.values() for thread in worker.threads]
         for worker, _ in threads:
             worker.waiting.put(None)

@@ -120,7 +120,7 @@ class Driver:
         max_abandoned = max(MAX_ABANDONED_IN_A_ROW, 2 * self.progress.tiling.grid[1])
         try:
             self.scheduler_mismatch = self.tasks.begin()
-            while self._has_work() and len(abandoned) - self.abandoned_before < max_abandoned:
+            while (self.queue or self.in_flight) and len(abandoned) - self.abandoned_before < max_abandoned:
                 if time.monotonic() >= self.next_stop_check:
                     self._check_stop_request()
                 if time.monotonic() >= self.next_update:
@@ -129,10 +129,10 @@ class Driver:
                 outcome = self.tasks.next_outcome(UPDATE_SECONDS)
                 if outcome is None:
                     continue
-                if self.pool.is_check(outcome):
-                    self.pool.finish_check(outcome)
-                else:
+                if outcome.key in self.in_flight:
                     self._collect(outcome)
+                else:
+                    self.pool.finish_check(outcome)
         except SchedulerGoneError:
             fault = f"dropped the connection{self.scheduler_mismatch}" if self.scheduler_mismatch else "is gone"
             raise JobError(f"the Dask scheduler {fault}. {self._advice}") from None
@@ -146,9 +146,6 @@ class Driver:
                 f"{len(abandoned):,} tiles kept failing, such as tile {tuple(tile)} "
                 f"({self.progress.tiles.describe(tile)}): {cause}. {self._advice}"
             )
-
-    def _has_work(self) -> bool:
-        return bool(self.queue or self.in_flight)
 
     @property
     def _advice(self) -> str:
@@ -202,17 +199,11 @@ class Driver:
             self.queue.give_back(assignment.tiles)
         elif isinstance(error, KilledWorker):
             self.queue.note_death(assignment.tiles)
-        elif isinstance(error, OutageError):  # Other workers may still reach the store, and this one may again.
+        elif self._blames_worker(error, worker):
             self.queue.give_back(assignment.tiles)
             worker.refuse(error)
-        elif isinstance(error, DamagedStoreError) or (isinstance(error, DsinkError) and self.tasks.embedded):
+        elif isinstance(error, DsinkError):
             raise error  # Every other tile would meet it, on every worker.
-        elif isinstance(error, DsinkError):  # It concerns the worker's device or its view of the store.
-            self.queue.give_back(assignment.tiles)
-            worker.refuse(error)
-        elif isinstance(error, MemoryError) and not worker.has_solved and self._has_alternative_to(worker):
-            self.queue.give_back(assignment.tiles)  # Its card may be full, so the tiles are not blamed yet.
-            worker.refuse(error)
         else:
             self._note_trouble(f"tile {tuple(assignment.tiles[0])} on {worker.address}: {describe(error)}", error)
             self.queue.note_failure(assignment.tiles, describe(error))
@@ -222,10 +213,15 @@ class Driver:
             if worker.failures >= MAX_WORKER_FAILURES and others_succeed:
                 worker.refuse(error)
 
-    def _has_alternative_to(self, worker: WorkerState) -> bool:
-        """Whether some worker with memory of its own has not been refused, even if it is still being checked."""
-        others = (other for other in self.pool.workers.values() if other is not worker)
-        return not self.tasks.embedded and any(not other.fault for other in others)
+    def _blames_worker(self, error: BaseException, worker: WorkerState) -> bool:
+        """Whether another worker may well succeed where this one failed, so that the tiles are not at fault."""
+        if isinstance(error, OutageError):  # Other workers may still reach the store, and this one may again.
+            return True
+        if self.tasks.embedded or isinstance(error, DamagedStoreError):  # Every worker would meet the same.
+            return False
+        if isinstance(error, MemoryError) and not worker.has_solved:  # Its card may be full, and another's not.
+            return any(not other.fault for other in self.pool.workers.values() if other is not worker)
+        return isinstance(error, DsinkError)  # It concerns the worker's device or its view of the store.
 
     def _accept(self, worker: WorkerState, assignment: Assignment, report: Report) -> None:
         """Enter the tiles that a task finished, and queue the rest of its tiles again."""

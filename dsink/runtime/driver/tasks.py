@@ -1,5 +1,6 @@
 """What the driver needs of a cluster: to run tasks on workers that it chooses, and to hear how they end."""
 
+import itertools
 import queue
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -48,14 +49,12 @@ class Tasks(ABC):
     def __init__(self) -> None:
         self.while_waiting: Callable[[], None] = lambda: None  # Called again and again while an answer is slow.
         self._ended: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
+        self._keys = map(str, itertools.count())
+        self._wanted: dict[str, Any] = {}  # What stands for each task, by its key, until its outcome is taken.
 
     @abstractmethod
     def start(self, worker: str, function: Callable[..., Any], *arguments: Any, urgent: bool = False) -> str:
         """Run a task on that worker alone. Returns the key that its outcome will have."""
-
-    @abstractmethod
-    def drop(self, key: str) -> bool:
-        """Withdraw a task, whose outcome is then never reported. False if it was withdrawn already."""
 
     @abstractmethod
     def workers(self, active_only: bool) -> dict[str, int]:
@@ -64,6 +63,10 @@ class Tasks(ABC):
     @abstractmethod
     def close(self, workers: list[str], cleanup: Callable[..., None], *arguments: Any) -> None:
         """Withdraw every task, and call `cleanup` on those of the workers that answer soon."""
+
+    def drop(self, key: str) -> bool:
+        """Withdraw a task, whose outcome is then never reported. False if it was withdrawn already."""
+        return self._wanted.pop(key, None) is not None
 
     def next_outcome(self, seconds: float | None) -> Outcome | None:
         """The outcome of the next task to end, or None if none does within `seconds`."""

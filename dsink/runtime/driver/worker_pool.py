@@ -140,9 +140,6 @@ class WorkerPool:
                 self._checks[key] = Check(worker, is_version_query=True)
         return [(worker, worker.address not in connected) for worker in left]
 
-    def is_check(self, outcome: Outcome) -> bool:
-        return outcome.key in self._checks
-
     def finish_check(self, outcome: Outcome) -> None:
         """Refuse the worker that was checked, or start its next check, or admit it."""
         worker, is_version_query = self._checks.pop(outcome.key)
