@@ -6,6 +6,7 @@ import numpy as np
 
 from dsink.kinds.new_job import NewJob
 from dsink.problem.settings import Settings
+from dsink.samples.additions import SomeRows
 from dsink.samples.base import Collection
 from dsink.samples.clouds import Cloud
 from dsink.samples.loaded import LoadedRows
@@ -35,16 +36,9 @@ def with_settings(job: NewJob, settings: Settings) -> NewJob:
 
 
 def _rows_at(rows: Collection, positions: np.ndarray) -> LoadedRows:
-    parts = []
-    start = 0
-    for block in rows.blocks():
-        inside = positions[(positions >= start) & (positions < start + len(block))]
-        if len(inside):
-            parts.append(block.take(inside - start))
-        start += len(block)
-    return LoadedRows(
-        Rows.joined(parts), rows.name, annotations=rows.annotations and [rows.annotations[at] for at in positions]
-    )
+    is_drawn = np.zeros(len(rows), bool)
+    is_drawn[positions] = True
+    return LoadedRows.of(SomeRows(rows, is_drawn, None))
 
 
 def _with_max_points(collection: Collection, max_points: int) -> LoadedRows:

@@ -53,10 +53,8 @@ def time_samples(job: NewJob, device: str, threads: int, seconds: float) -> list
     side = FIRST_SIDE
     while True:
         sample = _tiled_for(sampled(job, side), threads)
-        if timings and (sample.tiling.pair_count, sample.pair_seconds) == (
-            timings[-1].pairs,
-            timings[-1].reckoned_seconds,
-        ):
+        last = timings[-1] if timings else None
+        if last and last.pairs == sample.tiling.pair_count and last.reckoned_seconds == sample.pair_seconds:
             return timings  # The last sample was the whole job.
         # Any sample may be the first to need some solver, which Numba then compiles. It is then timed again.
         for _ in range(MAX_RETIMINGS):
