@@ -74,6 +74,13 @@ def test_one_worker_takes_the_first_card_that_it_can_use_and_leaves_it_empty(dig
     wait_until(lambda: not any(card.used for card in machine.cards), 20)
 
 
+def test_windows_starts_no_process_for_a_card(monkeypatch):
+    monkeypatch.setattr(gpus, "sys", mock.Mock(platform="win32"))
+    with machine_of(["sound", "sound"]).installed():
+        assert gpus.local_cards(None, "auto") == gpus.local_cards(2, "gpu") == 1
+        assert gpus.local_cards(None, "cpu") == 0
+
+
 def test_a_list_of_pairs_on_a_card(digits, store, on_cpu):
     """The last row is empty, which no kernel may be shown."""
     pairs = np.random.default_rng(0).integers(25, size=(60, 2))

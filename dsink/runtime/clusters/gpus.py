@@ -5,6 +5,7 @@ dsink's own takes the first that it can use. Where there are several of those, e
 """
 
 import math
+import sys
 
 from dask.system import CPU_COUNT
 
@@ -33,6 +34,8 @@ def device_for(settings: Settings, wanted: str, core_seconds: float = math.inf) 
 
 def local_cards(workers: int | None, wanted: str) -> int:
     """How many cards dsink's own workers would take. No card is given a CUDA context."""
+    if sys.platform == "win32":  # A card's process inherits a pipe by its descriptor, which Windows does not allow.
+        workers = 1
     return len(cards_for(wanted)[:workers])
 
 
