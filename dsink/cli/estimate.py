@@ -7,18 +7,9 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from dsink.api.options import Execution, Storing, as_keywords
 from dsink.cli.exits import DONE
-from dsink.cli.flags import (
-    ExecutionFlags,
-    JobSettings,
-    KFlag,
-    OutFlag,
-    SettingFlags,
-    SourceFlags,
-    StoringFlags,
-)
-from dsink.cli.sources import Sources, with_control
+from dsink.cli.flags import JobFlags, KFlag, OutFlag
+from dsink.cli.sources import with_control
 from dsink.errors import InputError
 from dsink.problem.settings import DEFAULT_PERMUTATIONS, PairsAre
 
@@ -39,10 +30,7 @@ def estimate(
     control: str | None = None,
     permutations: int | None = None,
     json: bool = False,
-    sources: SourceFlags = Sources(),
-    settings: SettingFlags = JobSettings(),
-    storing: StoringFlags = Storing(),
-    execution: ExecutionFlags = Execution(),
+    flags: JobFlags = JobFlags(),
 ) -> int:
     """Show the pairs, disk, memory and time that `run` would take, and what other values of lam would give.
 
@@ -80,13 +68,12 @@ def estimate(
     began = time.perf_counter()
     from dsink.api.estimate import estimate as estimate_job
 
-    inputs = with_control(sources.load(input), control)
+    inputs = with_control(flags.load(input), control)
     inputs.update(permutations=permutations if permutations is not None or control is None else DEFAULT_PERMUTATIONS)
-    inputs.update(pairs=sources.pairs(pairs), pairs_are=pairs_are, pairs_header=pairs_header)
+    inputs.update(pairs=flags.sources.pairs(pairs), pairs_are=pairs_are, pairs_header=pairs_header)
     inputs.update(paired=paired, k=k, radius=radius, candidates=candidates)
     loading_seconds = time.perf_counter() - began
-    found = estimate_job(**inputs, out=out, lams=chosen_lams, **as_keywords(settings, storing, execution))
-    found = found._later_by(loading_seconds)
+    found = estimate_job(**inputs, out=out, lams=chosen_lams)._later_by(loading_seconds)
     print(json_format.dumps(asdict(found)) if json else found)
     return DONE
 

@@ -1,27 +1,13 @@
 """The groups of flags that several commands share. Each field of a group's class becomes a flag."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from dsink.api.options import Execution, Storing
+from dsink.api.options import Execution, Storing, as_keywords
 from dsink.cli.sources import Sources
 from dsink.problem.settings import Settings, Value
-
-
-@dataclass(frozen=True, kw_only=True)
-class SearchSettings(Settings):
-    """The settings with the default value of a neighbour search."""
-
-    value: Value = "divergence"
-
-
-@dataclass(frozen=True, kw_only=True)
-class PermutationSettings(Settings):
-    """The settings with the default value of a permutation test."""
-
-    value: Value = "energy"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,11 +17,49 @@ class JobSettings(Settings):
     value: Value | None = None  # type: ignore[assignment]
 
 
+@dataclass(frozen=True, kw_only=True)
+class SearchSettings(JobSettings):
+    """The settings with the default value of a neighbour search."""
+
+    value: Value = "divergence"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PermutationSettings(JobSettings):
+    """The settings with the default value of a permutation test."""
+
+    value: Value = "energy"
+
+
+VALUES = Parameter(name="*", group="Values")
 SourceFlags = Annotated[Sources, Parameter(name="*", group="Inputs and cost")]
-SettingFlags = Annotated[JobSettings, Parameter(name="*", group="Values")]
-SearchSettingFlags = Annotated[SearchSettings, Parameter(name="*", group="Values")]
-PermutationSettingFlags = Annotated[PermutationSettings, Parameter(name="*", group="Values")]
-StoringFlags = Annotated[Storing, Parameter(name="*", group="Store")]
 ExecutionFlags = Annotated[Execution, Parameter(name="*", group="Execution", negative=None)]  # Adds --no-progress.
 KFlag = Annotated[int | None, Parameter(name=["--k", "-k"])]
 OutFlag = Annotated[str, Parameter(name=["--out", "-o"], group="Store")]
+StoreFlag = Annotated[OutFlag, Parameter(help="The store to write.")]
+DetachFlag = Annotated[bool, Parameter(help="Run in the background, as `submit` does.")]
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class JobFlags:
+    """The flags of every command that describes a new job."""
+
+    sources: SourceFlags = Sources()
+    settings: Annotated[JobSettings, VALUES] = JobSettings()
+    storing: Annotated[Storing, Parameter(name="*", group="Store")] = Storing()
+    execution: ExecutionFlags = Execution()
+
+    def load(self, input: str) -> dict[str, Any]:
+        """Read the files, and give the arguments that every job's function takes, apart from `out`."""
+        return self.sources.load(input) | as_keywords(self.settings, self.storing, self.execution)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchFlags(JobFlags):
+    settings: Annotated[SearchSettings, VALUES] = SearchSettings()
+
+
+@dataclass(frozen=True, kw_only=True)
+class PermutationFlags(JobFlags):
+    settings: Annotated[PermutationSettings, VALUES] = PermutationSettings()

@@ -8,7 +8,7 @@ from cyclopts import Parameter
 import dsink
 from dsink.api.options import as_keywords
 from dsink.cli.exits import DONE, FLAGGED
-from dsink.cli.flags import KFlag, OutFlag, SearchSettingFlags, SearchSettings, SourceFlags
+from dsink.cli.flags import VALUES, KFlag, SearchSettings, SourceFlags, StoreFlag
 from dsink.cli.sources import Sources
 from dsink.errors import InputError
 
@@ -17,12 +17,12 @@ def index(
     input: str,
     /,
     *,
-    out: OutFlag,
+    out: StoreFlag,
     add: bool = False,
     overwrite: bool = False,
     max_iter: int | None = None,
     sources: SourceFlags = Sources(),
-    settings: SearchSettingFlags = SearchSettings(),
+    settings: Annotated[SearchSettings, VALUES] = SearchSettings(),
 ) -> int:
     """Prepare a collection for `dsink query`, and save it with its cost and settings.
 
@@ -30,8 +30,6 @@ def index(
     ----------
     input
         A collection or a job file, as for `run`.
-    out
-        The store to write.
     add
         Add the input to the index that is in the store, which has the cost and the settings.
     overwrite

@@ -1,39 +1,27 @@
 """The commands that solve."""
 
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any
 
 import dsink
-from dsink.api.options import Execution, Storing, as_keywords
+from dsink.api.options import Execution, as_keywords
 from dsink.cli.exits import DONE, FLAGGED
 from dsink.cli.flags import (
+    DetachFlag,
     ExecutionFlags,
-    JobSettings,
+    JobFlags,
     KFlag,
-    OutFlag,
-    PermutationSettingFlags,
-    PermutationSettings,
-    SearchSettingFlags,
-    SearchSettings,
-    SettingFlags,
+    PermutationFlags,
+    SearchFlags,
     SourceFlags,
-    StoringFlags,
+    StoreFlag,
 )
 from dsink.cli.sources import Sources, with_control
 from dsink.errors import DamagedStoreError, InputError
 from dsink.problem.settings import DEFAULT_PERMUTATIONS, PairsAre
 
 
-def run(
-    input: str,
-    /,
-    *,
-    out: OutFlag,
-    sources: SourceFlags = Sources(),
-    settings: SettingFlags = JobSettings(),
-    storing: StoringFlags = Storing(),
-    execution: ExecutionFlags = Execution(),
-) -> int:
+def run(input: str, /, *, out: StoreFlag, flags: JobFlags = JobFlags()) -> int:
     """Compute a matrix into a store. The same command on the same store resumes it.
 
     Parameters
@@ -42,49 +30,31 @@ def run(
         One histogram a row, in a table, an array file, an .h5ad or .mtx file, or a folder of images.
         FILE:NAME picks an array in a container. With --by or --clouds, samples that have their own points.
         Or a .toml job file, whose keys are these flags; a flag that is given overrides its key.
-    out
-        The store to write.
     """
-    options = as_keywords(settings, storing, _with_progress(execution))
-    return _report_finished(dsink.pairwise(**sources.load(input), out=out, **options))
+    return _solve(dsink.pairwise, **flags.load(input), out=out)
 
 
-def submit(
-    input: str,
-    /,
-    *,
-    out: OutFlag,
-    sources: SourceFlags = Sources(),
-    settings: SettingFlags = JobSettings(),
-    storing: StoringFlags = Storing(),
-    execution: ExecutionFlags = Execution(),
-) -> int:
+def submit(input: str, /, *, out: StoreFlag, flags: JobFlags = JobFlags()) -> int:
     """Start what `run` does in the background, and return once the inputs are in the store.
 
     Parameters
     ----------
     input
         A collection or a job file, as for `run`.
-    out
-        The store to write.
     """
-    options = as_keywords(settings, storing, execution)
-    return _report_started(dsink.submit(**sources.load(input), out=out, **options))
+    return _report_started(dsink.submit(**flags.load(input), out=out))
 
 
 def neighbors(
     input: str,
     /,
     *,
-    out: OutFlag,
+    out: StoreFlag,
     k: KFlag = None,
     radius: float | None = None,
     candidates: str | None = None,
-    detach: bool = False,
-    sources: SourceFlags = Sources(),
-    settings: SearchSettingFlags = SearchSettings(),
-    storing: StoringFlags = Storing(),
-    execution: ExecutionFlags = Execution(),
+    detach: DetachFlag = False,
+    flags: SearchFlags = SearchFlags(),
 ) -> int:
     """Find each row's nearest neighbours, without solving most pairs. The same command on the same store resumes it.
 
@@ -99,33 +69,25 @@ def neighbors(
     candidates
         A file of the only pairs to rank, which makes the answer approximate: positions with a row for each row of the
         input, or a sparse graph, such as cells.h5ad:obsp/distances.
-    out
-        The store to write.
-    detach
-        Run in the background, as `submit` does.
     """
     if k is None and radius is None and candidates is None:
         raise InputError("give -k or --radius, to say which rows are neighbours; for every pair, use `dsink run`")
-    search = {"k": k, "radius": radius, "candidates": candidates}
-    options = {**sources.load(input), **search, "out": out, **as_keywords(settings, storing)}
+    options = flags.load(input) | {"k": k, "radius": radius, "candidates": candidates}
     if detach:
-        return _report_started(dsink.submit_neighbors(**options, **as_keywords(execution)))
-    return _report_finished(dsink.neighbors(**options, **as_keywords(_with_progress(execution))))
+        return _report_started(dsink.submit_neighbors(**options, out=out))
+    return _solve(dsink.neighbors, **options, out=out)
 
 
 def paired(
     input: str,
     /,
     *,
-    out: OutFlag,
+    out: StoreFlag,
     pairs: str | None = None,
     pairs_are: PairsAre | None = None,
     pairs_header: int | str | None = None,
-    detach: bool = False,
-    sources: SourceFlags = Sources(),
-    settings: SettingFlags = JobSettings(),
-    storing: StoringFlags = Storing(),
-    execution: ExecutionFlags = Execution(),
+    detach: DetachFlag = False,
+    flags: JobFlags = JobFlags(),
 ) -> int:
     """Compute the values of a list of pairs into a store. The same command on the same store resumes it.
 
@@ -133,8 +95,6 @@ def paired(
     ----------
     input
         A collection or a job file, as for `run`.
-    out
-        The store to write.
     pairs
         A table or an array with two columns of ids, or of positions from 0. The second is
         for --against, if that is given. Without a list, the input meets --against by id, or else row by row.
@@ -142,28 +102,23 @@ def paired(
         What the list holds, if its numbers could be either.
     pairs_header
         The number of the line that heads the list, or `none`. Needed only if dsink asks.
-    detach
-        Run in the background, as `submit` does.
     """
-    listing = {"pairs": sources.pairs(pairs), "pairs_are": pairs_are, "pairs_header": pairs_header}
-    options = {**listing, **sources.load(input), "out": out, **as_keywords(settings, storing)}
+    listing = {"pairs": flags.sources.pairs(pairs), "pairs_are": pairs_are, "pairs_header": pairs_header}
+    options = flags.load(input) | listing
     if detach:
-        return _report_started(dsink.submit_paired(**options, **as_keywords(execution)))
-    return _report_finished(dsink.paired(**options, **as_keywords(_with_progress(execution))))
+        return _report_started(dsink.submit_paired(**options, out=out))
+    return _solve(dsink.paired, **options, out=out)
 
 
 def permutation_test(
     input: str,
     /,
     *,
-    out: OutFlag,
+    out: StoreFlag,
     control: str | None = None,
     permutations: int = DEFAULT_PERMUTATIONS,
-    detach: bool = False,
-    sources: SourceFlags = Sources(),
-    settings: PermutationSettingFlags = PermutationSettings(),
-    storing: StoringFlags = Storing(),
-    execution: ExecutionFlags = Execution(),
+    detach: DetachFlag = False,
+    flags: PermutationFlags = PermutationFlags(),
 ) -> int:
     """Test whether each sample of points differs from a control by more than chance. The same command resumes it.
 
@@ -171,30 +126,20 @@ def permutation_test(
     ----------
     input
         Samples of points, with --by or --clouds, or a job file.
-    out
-        The store to write.
     control
         The id of the input's sample that is the control. Without it, --against must hold one sample.
     permutations
         How many each sample gets.
-    detach
-        Run in the background, as `submit` does.
     """
-    inputs = with_control(sources.load(input), control)
-    test = {"permutations": permutations, "seed": sources.seed, "cost": inputs["cost"]}
-    options = {"x": inputs["x"], "y": inputs["y"], **test, "out": out, **as_keywords(settings, storing)}
+    options = with_control(flags.load(input), control) | {"permutations": permutations, "seed": flags.sources.seed}
+    del options["negatives"], options["unknown_bins"]  # These apply only to histograms.
     if detach:
-        return _report_started(dsink.submit_permutation_test(**options, **as_keywords(execution)))
-    return _report_finished(dsink.permutation_test(**options, **as_keywords(_with_progress(execution))))
+        return _report_started(dsink.submit_permutation_test(**options, out=out))
+    return _solve(dsink.permutation_test, **options, out=out)
 
 
 def extend(
-    store: str,
-    new: str,
-    /,
-    *,
-    sources: SourceFlags = Sources(),
-    execution: ExecutionFlags = Execution(),
+    store: str, new: str, /, *, sources: SourceFlags = Sources(), execution: ExecutionFlags = Execution()
 ) -> int:
     """Add rows to a finished matrix or graph, and solve only the new pairs. The same command again resumes it.
 
@@ -206,9 +151,8 @@ def extend(
         The rows to add, as `run` reads them.
     """
     sources.require_no_cost()
-    options = as_keywords(_with_progress(execution))
     rows = sources.collection(new, *_kept_by(store))
-    return _report_finished(dsink.extend(store, rows, **sources.leniency, **options))
+    return _solve(dsink.extend, store, rows, **sources.leniency, **as_keywords(execution))
 
 
 def resume(store: str, /, *, detach: bool = False, execution: ExecutionFlags = Execution()) -> int:
@@ -223,7 +167,7 @@ def resume(store: str, /, *, detach: bool = False, execution: ExecutionFlags = E
     """
     if detach:
         return _report_started(dsink.Job(store).resume(**as_keywords(execution)))
-    return _report_finished(dsink.resume(store, **as_keywords(_with_progress(execution))))
+    return _solve(dsink.resume, store, **as_keywords(execution))
 
 
 def _kept_by(store: str) -> tuple[Any, Any]:
@@ -238,11 +182,6 @@ def _kept_by(store: str) -> tuple[Any, Any]:
         return None, None
 
 
-def _with_progress(execution: Execution) -> Execution:
-    """A command shows its progress from the start, unless it is given --no-progress."""
-    return replace(execution, progress=execution.progress is not False)
-
-
 def _report_started(job: "dsink.Job") -> int:
     """Print how to follow a job in the background, and return the exit code."""
     state = job.status().state
@@ -253,8 +192,10 @@ def _report_started(job: "dsink.Job") -> int:
     return DONE
 
 
-def _report_finished(result: Any) -> int:
-    """Print one line about a finished job, and return the exit code."""
+def _solve(function: Callable[..., Any], *arguments: Any, progress: bool | None, **options: Any) -> int:
+    """Run a job to its end, print one line about it, and return the exit code."""
+    # A command shows its progress from the start, unless it is given --no-progress.
+    result = function(*arguments, **options, progress=progress is not False)
     status = result.status()
     flagged = f"{status.pairs_failed:,} flagged" if status.pairs_failed else "none flagged"
     work = f"{status.pairs_total:,} pairs"

@@ -90,6 +90,5 @@ def plot(
 
 
 def _held_by(result: Any) -> str:
-    return {dsink.Neighbors: "neighbours", dsink.Pairs: "a list of pairs", dsink.PermutationTest: "a test"}[
-        type(result)
-    ]
+    contents = {dsink.Neighbors: "neighbours", dsink.Pairs: "a list of pairs", dsink.PermutationTest: "a test"}
+    return contents[type(result)]
