@@ -1,6 +1,7 @@
 """A matrix as the files that other tools read. Each is written a band of rows at a time."""
 
 import io
+import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -13,7 +14,7 @@ import numpy as np
 from dsink.analysis.annotated import create_dense, h5ad_file, put, require_key
 from dsink.analysis.formats import csv_writer, id_cells, open_text, separator_of, write_npy, write_parquet
 from dsink.analysis.matrices import StoredMatrix, above_diagonal, bands
-from dsink.analysis.outputs import checked_ending, checked_path, staged
+from dsink.analysis.outputs import checked_export, checked_path, staged
 from dsink.errors import InputError
 from dsink.extras import optional
 from dsink.labels import as_text
@@ -39,8 +40,7 @@ class Export:
 
     def write(self, file: str | os.PathLike[str], overwrite: bool) -> list[Path]:
         """Write the format that the file's ending names, and return every file written."""
-        path = checked_path(file, overwrite)
-        ending = checked_ending(path, FORMATS)
+        path, ending = checked_export(file, overwrite, FORMATS)
         writer, forms = FORMATS[ending]
         if self.form not in forms:
             raise InputError(f"the form of a {ending} file is {' or '.join(forms)}, not {self.form!r}")
@@ -75,15 +75,10 @@ class Export:
 
 def _write_npy(export: Export, path: Path) -> None:
     matrix = export.matrix
-    shape: tuple[int, ...]
     if export.form == "condensed":
-        count = matrix.shape[0]
-        shape = (count * (count - 1) // 2,)
-        parts = above_diagonal(matrix, export.tile)
+        write_npy(path, (math.comb(matrix.shape[0], 2),), matrix.dtype, above_diagonal(matrix, export.tile))
     else:
-        shape = matrix.shape
-        parts = (band for _, band in export.bands())
-    write_npy(path, shape, matrix.dtype, parts)
+        write_npy(path, matrix.shape, matrix.dtype, (band for _, band in export.bands()))
 
 
 def _quoted(cell: str) -> str:

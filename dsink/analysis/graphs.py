@@ -9,7 +9,7 @@ from scipy import sparse
 
 from dsink.analysis.annotated import Samples, h5ad_file, put, require_key
 from dsink.analysis.lists import Part, write_list
-from dsink.analysis.outputs import checked_path, staged
+from dsink.analysis.outputs import checked_export, staged
 from dsink.errors import InputError
 from dsink.problem.neighborhood import Neighborhood, NeighborLists
 from dsink.problem.settings import Settings
@@ -92,12 +92,7 @@ def export_graph(
     graph: Graph, file: str | os.PathLike[str], annotate: str | os.PathLike[str] | None, key: str, overwrite: bool
 ) -> Path:
     """Write a graph in the format that the file's ending names. `Neighbors.export` describes the options."""
-    path = checked_path(file, overwrite)
-    ending = path.suffix.lower()
-    if ending not in ENDINGS:
-        raise InputError(
-            f"dsink does not write neighbours to {path.name}; end the name with one of {', '.join(ENDINGS)}"
-        )
+    path, ending = checked_export(file, overwrite, ENDINGS, "neighbours")
     if annotate is not None and (ending != ".h5ad" or not graph.against_itself):
         raise InputError("annotate adds a collection's own graph to an .h5ad file; leave it out here")
     with staged(path, annotate) as temporary:

@@ -31,11 +31,14 @@ def checked_path(file: str | os.PathLike[str], overwrite: bool) -> Path:
     return path
 
 
-def checked_ending(path: Path, endings: Collection[str], contents: str | None = None) -> str:
-    """Which of the endings a name has. Raises `InputError`, which may say what the contents are, if it has none."""
+def checked_export(
+    file: str | os.PathLike[str], overwrite: bool, endings: Collection[str], contents: str | None = None
+) -> tuple[Path, str]:
+    """As `checked_path`, with which of the endings the name has. If it has none, the error names any `contents`."""
+    path = checked_path(file, overwrite)
     for ending in endings:
         if path.name.lower().endswith(ending):
-            return ending
+            return path, ending
     what = f"{contents} to {path.name}" if contents else path.name
     raise InputError(f"dsink does not write {what}; end the name with one of {', '.join(endings)}")
 

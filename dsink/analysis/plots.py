@@ -2,6 +2,7 @@
 
 import functools
 import io
+import os
 from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dsink.analysis.matrices import StoredMatrix
-from dsink.analysis.outputs import staged
+from dsink.analysis.outputs import checked_path
 from dsink.analysis.overview import Orders, Overview
 from dsink.errors import InputError
 from dsink.extras import optional
@@ -174,13 +175,10 @@ def _label_ticks(axis: Any, ids: np.ndarray, rotation: int) -> None:
     axis.set_ticks(range(len(ids)), labels, parse_math=False, fontsize=8, rotation=rotation)
 
 
-def require_format(figure: Any, path: Path) -> None:
-    """Refuse a file name whose ending Matplotlib cannot draw."""
+def checked_picture(figure: Any, file: str | os.PathLike[str], overwrite: bool) -> Path:
+    """As `checked_path`, for a name whose ending Matplotlib must be able to draw."""
+    path = checked_path(file, overwrite)
     endings = set(figure.canvas.get_supported_filetypes()) - {"pgf"}  # That one needs LaTeX.
     if path.suffix.lower().lstrip(".") not in endings:
         raise InputError(f"dsink does not draw {path.name}; end the name with .png, .pdf or .svg")
-
-
-def save(figure: Any, path: Path) -> None:
-    with staged(path) as temporary:
-        figure.savefig(temporary)
+    return path

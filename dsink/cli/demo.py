@@ -29,11 +29,11 @@ def demo(
     """
     import numpy as np
 
-    from dsink.analysis import outputs, plots
+    from dsink.analysis import plots
     from dsink.api.pairwise import pairwise
 
     if plot:
-        plots.require_format(plots.new_figure(), outputs.checked_path(plot, overwrite))
+        plots.checked_picture(plots.new_figure(), plot, overwrite)
 
     with resources.files("dsink").joinpath("data/digits.npz").open("rb") as file, np.load(file) as digits:
         images = digits["images"]

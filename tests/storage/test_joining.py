@@ -10,7 +10,7 @@ import pytest
 import zarr
 
 import dsink
-from dsink.api.results.matrix import Result
+from dsink.api.results.tile_reader import TileReader
 from dsink.kinds import open_store
 from dsink.kinds.matrix import kind
 from dsink.storage.files import files_at
@@ -76,14 +76,14 @@ def test_a_large_matrix_is_not_copied_for_a_few_rows(store, monkeypatch):
 
 def test_a_read_that_is_under_way_follows_the_tiles(store, monkeypatch):
     opened = dsink.open(shutil.copytree(TWENTY_ROWS, store))
-    block = Result._block
+    block = TileReader.block
 
     def extend_first(*arguments):
         monkeypatch.undo()
         dsink.extend(store, ROWS[20:])
         return block(*arguments)
 
-    monkeypatch.setattr(Result, "_block", extend_first)
+    monkeypatch.setattr(TileReader, "block", extend_first)
     np.testing.assert_array_equal(opened.to_numpy(), dsink.open(TWENTY_ROWS))
 
 

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.lib.recfunctions import repack_fields
 
 from dsink.analysis.annotated import Samples, sample_table
+from dsink.api.results.tile_reader import TileReader
 from dsink.errors import IncompleteError
 from dsink.kinds import TILES
 from dsink.outcomes import PlacedValues
@@ -15,7 +16,6 @@ from dsink.storage.files import files_at
 from dsink.storage.progress import Status, current_status
 from dsink.storage.store import Store
 from dsink.storage.temporary import TemporaryFolder
-from dsink.tiling import Tile
 
 REASONS = np.array([flag.reason for flag in Flag])
 FLAGGED_PAIR = np.dtype([("row", "i8"), ("column", "i8"), ("reason", REASONS.dtype), ("marginal_error", "f8")])
@@ -139,19 +139,12 @@ class StoredResult:
         return PlacedValues.joined([store.tiles.pairs(tile, flagged=True) for tile in tiles])
 
     def _column_at(self, array: str, places: slice) -> np.ndarray:
-        """Some whole tiles of an array that has one axis."""
-        tiles = self._store.tiles
-        size = self._tiling.size
-        values = np.full(places.stop - places.start, np.nan, tiles.layouts[array].dtype)
-        for start in range(0, len(values), size):
-            try:
-                values[start : start + size] = tiles.read(array, Tile((places.start + start) // size, 0))[:, 0]
-            except IncompleteError:
-                if not self._partial:
-                    raise
-        return values
+        return TileReader(self._store.tiles, self._partial, array).column(places)
 
-    def _require_complete(self) -> None:
+    def _require_readable(self) -> None:
+        """Refuse an unfinished job before any of it is read, unless the result is partial."""
+        if self._partial:
+            return
         status = self._store.current().tile_progress().status(running=False)
         if status.tiles_done < status.tiles_total:
             raise IncompleteError(

@@ -1,7 +1,6 @@
 """A job's matrix, read from its store."""
 
 import math
-from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -18,8 +17,8 @@ from dsink.api.options import Place
 from dsink.api.progress import describe
 from dsink.api.results.base import StoredResult
 from dsink.api.results.neighbors import HeldNeighbors, Neighbors
-from dsink.devices import require_memory
-from dsink.errors import IncompleteError, InputError, StoreError
+from dsink.api.results.tile_reader import TileReader, allocate
+from dsink.errors import InputError, StoreError
 from dsink.extras import optional
 from dsink.labels import as_text, listed, row_labels, shortened
 from dsink.outcomes import PlacedValues
@@ -98,11 +97,11 @@ class Result(StoredResult):
             keys = (*keys, slice(None))
         rows, columns = (np.arange(length)[part] for length, part in zip(self.shape, keys, strict=True))
         store = self._store.current()
-        reader = Result(store, self._partial)
+        reader = TileReader(store.tiles, self._partial)
         try:
             if not any(isinstance(part, slice) or part is Ellipsis for part in keys):
-                return reader._entries(*np.broadcast_arrays(rows, columns))[()]
-            return reader._block(rows.ravel(), columns.ravel()).reshape(rows.shape + columns.shape)
+                return reader.entries(*np.broadcast_arrays(rows, columns))[()]
+            return reader.block(rows.ravel(), columns.ravel()).reshape(rows.shape + columns.shape)
         except StoreError:
             if store.current() is store:
                 raise
@@ -170,13 +169,13 @@ class Result(StoredResult):
         manifest = self._store.manifest
         wanted = Neighborhood.of(k, radius)
         wanted.require_candidates(self.shape[1] - manifest.against_itself)
-        reader = Result(self._store.current(), self._partial)
-        tiling = reader._tiling
+        reader = TileReader(self._store.current().tiles, self._partial)
+        tiling = reader.tiling
         nearest = TopK(self.shape[0], wanted, self.dtype)
         for row in range(tiling.grid[0]):
             band = TopK(tiling.tile_shape(Tile(row, 0))[0], wanted, self.dtype)
             for tile in (Tile(row, column) for column in range(tiling.grid[1])):
-                values = reader._tile(tile, tiling.tile_shape(tile))
+                values = reader.tile(tile, tiling.tile_shape(tile))
                 if manifest.against_itself and tile.row == tile.column:
                     values = np.where(np.eye(len(values), dtype=bool), np.nan, values)
                 band.add_block(0, tile.column * tiling.size, values)
@@ -286,8 +285,7 @@ class Result(StoredResult):
         array([1., 2., 1.], dtype=float32)
         """
         self._require_form("condensed")
-        count = self.shape[0]
-        values = self._allocate((count * (count - 1) // 2,))
+        values = allocate((math.comb(self.shape[0], 2),), self.dtype)
         filled = 0
         for above in above_diagonal(self, self._tiling.size):
             values[filled : filled + len(above)] = above
@@ -304,8 +302,7 @@ class Result(StoredResult):
         """
         import dask.array
 
-        if not self._partial:
-            self._require_complete()
+        self._require_readable()
         side = max(1, DASK_CHUNK_SIDE // self._tiling.size) * self._tiling.size
         source = Result(self._store, self._partial, Borrowed(self._keep_alive))  # No graph carries the matrix.
         return dask.array.from_array(source, chunks=side, name=False, fancy=False, meta=np.empty((0, 0), self.dtype))
@@ -394,8 +391,7 @@ class Result(StoredResult):
         ['distances.npy', 'distances.ids.csv']
         """
         self._require_form(form, zero_diagonal)
-        if not self._partial:
-            self._require_complete()
+        self._require_readable()
         against_itself = self._store.manifest.against_itself
         export = Export(self, self._store.inputs, self._tiling.size, against_itself, form, zero_diagonal, annotate, key)
         return export.write(file, overwrite)
@@ -431,20 +427,19 @@ class Result(StoredResult):
         >>> figure = result.plot("distances.png", clustered=True)
         """
         figure = plots.new_figure()
-        path = None if file is None else outputs.checked_path(file, overwrite)
-        if path:
-            plots.require_format(figure, path)
+        path = None if file is None else plots.checked_picture(figure, file, overwrite)
         strip = None if groups is None else self._groups(groups)
         store = self._store.current()
-        unsolved_as_nan = Result(store, partial=True)
         orders = (np.arange(self.shape[0]), np.arange(self.shape[1]))
         tree = None
         if clustered:
-            orders, tree = clustered_orders(unsolved_as_nan, self._store.manifest.against_itself)
-        view = overview(unsolved_as_nan._tile, store.tiles.tiling, store.tile_progress().done, orders, plots.PIXELS)
+            orders, tree = clustered_orders(Result(store, partial=True), store.manifest.against_itself)
+        reader = TileReader(store.tiles, partial=True)
+        view = overview(reader.tile, reader.tiling, store.tile_progress().done, orders, plots.PIXELS)
         plots.draw(figure, self, view, orders, clustered, tree, strip)
         if path:
-            plots.save(figure, path)
+            with outputs.staged(path) as temporary:
+                figure.savefig(temporary)
         return figure
 
     def _groups(self, groups: Any) -> plots.Groups:
@@ -467,63 +462,3 @@ class Result(StoredResult):
             raise InputError("zero_diagonal applies only to a collection against itself")
         if form == "condensed" and not self._tiling.mirrored:
             raise InputError("the condensed form needs a collection against itself, under a symmetric cost")
-
-    def _allocate(self, shape: tuple[int, ...]) -> np.ndarray:
-        what = f"an array of {' x '.join(f'{length:,}' for length in shape)} values"
-        require_memory(math.prod(shape) * self.dtype.itemsize, what, "read it in slices, or through to_dask()")
-        return np.empty(shape, self.dtype)
-
-    def _tile(self, tile: Tile, needed: tuple[int, int] = (1, 1)) -> np.ndarray:
-        """A tile's values, with NaN where they are unsolved.
-
-        A tile at the edge of a matrix that is being extended has only its old rows and columns solved. Unless the
-        result is partial, this raises if the solved part has fewer rows or columns than `needed`.
-        """
-        tiles = self._store.tiles
-        shape = self._tiling.tile_shape(tile)
-        try:
-            solved = tiles.read("distances", tile, whole=False)
-        except IncompleteError:
-            solved = np.empty((0, 0), self.dtype)
-        if solved.shape == shape:
-            return solved
-        height, width = solved.shape
-        if not self._partial and (height < needed[0] or width < needed[1]):
-            raise tiles.why_unfinished(tile)
-        values = np.full(shape, np.nan, self.dtype)
-        values[:height, :width] = solved
-        return values
-
-    def _block(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """The value of each of `rows` against each of `columns`. Each tile is read once."""
-        block = self._allocate((len(rows), len(columns)))
-        size = self._tiling.size
-        column_groups = list(_grouped(columns // size))
-        for tile_row, i in _grouped(rows // size):
-            for tile_column, j in column_groups:
-                rows_in_tile = rows[i] % size
-                columns_in_tile = columns[j] % size
-                needed = (rows_in_tile.max() + 1, columns_in_tile.max() + 1)
-                tile = self._tile(Tile(tile_row, tile_column), needed)
-                block[np.ix_(i, j)] = tile.take(rows_in_tile, axis=0).take(columns_in_tile, axis=1)
-        return block
-
-    def _entries(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """The value at each `(rows[k], columns[k])`, in their common shape. Each tile is read once."""
-        values = self._allocate(rows.shape)
-        tiles_across = self._tiling.grid[1]
-        tile_rows, rows_in_tile = np.divmod(rows.ravel(), self._tiling.size)
-        tile_columns, columns_in_tile = np.divmod(columns.ravel(), self._tiling.size)
-        for tile_number, which in _grouped(tile_rows * tiles_across + tile_columns):
-            i = rows_in_tile[which]
-            j = columns_in_tile[which]
-            tile = self._tile(Tile(*divmod(tile_number, tiles_across)), (i.max() + 1, j.max() + 1))
-            values.flat[which] = tile[i, j]
-        return values
-
-
-def _grouped(labels: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """Each distinct label, and where it occurs."""
-    order = np.argsort(labels, kind="stable")
-    distinct, starts = np.unique(labels[order], return_index=True)
-    return zip(distinct.tolist(), np.split(order, starts[1:]), strict=False)

@@ -9,7 +9,7 @@ import numpy as np
 
 from dsink.analysis.formats import write_npy
 from dsink.analysis.lists import LIST_ENDINGS, Part, write_list
-from dsink.analysis.outputs import checked_ending, checked_path, staged
+from dsink.analysis.outputs import checked_export, staged
 from dsink.api.options import Place
 from dsink.api.results.base import StoredResult
 from dsink.devices import require_memory
@@ -44,7 +44,7 @@ class Pairs(StoredResult):
     @cached_property
     def values(self) -> np.ndarray:
         """The value of each pair."""
-        return self._joined((self._column_at("distances", places) for places in self._runs()), self.dtype)
+        return self._joined(self._values_in_runs(), self.dtype)
 
     @cached_property
     def rows(self) -> np.ndarray:
@@ -105,15 +105,11 @@ class Pairs(StoredResult):
         >>> [path.name for path in found.export("pairs.csv")]
         ['pairs.csv']
         """
-        path = checked_path(file, overwrite)
-        checked_ending(path, (".npy", *LIST_ENDINGS), "pairs")
-        if not self._partial:
-            self._require_complete()
+        path, ending = checked_export(file, overwrite, (".npy", *LIST_ENDINGS), "pairs")
+        self._require_readable()
         with staged(path) as temporary:
-            if path.suffix.lower() == ".npy":
-                write_npy(
-                    temporary, (len(self),), self.dtype, (self._column_at("distances", run) for run in self._runs())
-                )
+            if ending == ".npy":
+                write_npy(temporary, (len(self),), self.dtype, self._values_in_runs())
             else:
                 write_list(temporary, map(self._lines_at, self._runs()), self._store.inputs)
         return [path]
@@ -122,6 +118,9 @@ class Pairs(StoredResult):
         """The whole list, in runs of whole tiles."""
         step = max(BLOCK_PAIRS // self._tiling.size, 1) * self._tiling.size
         return (slice(start, min(start + step, len(self))) for start in range(0, len(self), step))
+
+    def _values_in_runs(self) -> Iterator[np.ndarray]:
+        return (self._column_at("distances", places) for places in self._runs())
 
     def _lines_at(self, places: slice) -> Part:
         rows, columns = self._store.inputs.integers(PAIRS, places).T

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dsink.analysis.lists import LIST_ENDINGS, write_list
-from dsink.analysis.outputs import checked_ending, checked_path, staged
+from dsink.analysis.outputs import checked_export, staged
 from dsink.api.options import Place
 from dsink.api.results.base import StoredResult
 from dsink.extras import optional
@@ -71,8 +71,7 @@ class PermutationTest(StoredResult):
         IncompleteError
             The job is unfinished, and the store was not opened with `partial=True`.
         """
-        path = checked_path(file, overwrite)
-        checked_ending(path, LIST_ENDINGS, "a test")
+        path, _ = checked_export(file, overwrite, LIST_ENDINGS, "a test")
         lines = {"row": np.arange(len(self)), **self._columns()}
         with staged(path) as temporary:
             write_list(temporary, [lines], self._store.inputs)
