@@ -13,15 +13,7 @@ from scipy import sparse
 
 from dsink.errors import InputError
 from dsink.labels import as_text, listed
-from dsink.readers.files import (
-    checked_source,
-    format_suffix,
-    open_bytes,
-    open_text,
-    parsing,
-    pick,
-    refuse_name,
-)
+from dsink.readers.files import checked_source, format_suffix, open_bytes, open_text, parsing, pick, refuse_name
 from dsink.readers.hints import Hints
 from dsink.readers.table import Table, take
 from dsink.samples.source import from_compressed
@@ -68,9 +60,7 @@ def _refuse_lists_of_other_axis(path: Path, shape: tuple[int, int], lengths: dic
     of_rows, of_columns = ([name for name, count in entries.items() if count == size] for size in shape)
 
     def has(word: str, files: list[str]) -> bool:
-        return any(
-            re.search(word, file.lower().removeprefix(f"{path.name.lower().partition('.mtx')[0]}.")) for file in files
-        )
+        return any(_is_named(file, word, path) for file in files)
 
     samples = f"{CELL_LIST}|sample|doc"
     bins = f"{FEATURE_LIST}|term|word|vocab"
@@ -106,10 +96,14 @@ def _list_lengths(matrix: Path, most: int) -> dict[Path, int]:
 
 def _renamed_list(matrix: Path, word: str, lengths: dict[Path, int], length: int) -> Path | None:
     """The list of the right length whose name holds `word`. Of several, it is the one named most like the matrix."""
-    stem = matrix.name.lower().partition(".mtx")[0]  # In cells_x_genes.barcodes.txt, only the end says what it lists.
-    paths = [path for path, lines in lengths.items() if lines == length]
-    paths = [path for path in paths if re.search(word, path.name.lower().removeprefix(f"{stem}."))]
+    paths = [path for path, lines in lengths.items() if lines == length and _is_named(path.name, word, matrix)]
     return max(paths, key=lambda path: SequenceMatcher(None, path.name, matrix.name).ratio(), default=None)
+
+
+def _is_named(file: str, word: str, matrix: Path) -> bool:
+    """Whether a list's name holds `word`. In cells_x_genes.barcodes.txt, only the end says what it lists."""
+    stem = matrix.name.lower().partition(".mtx")[0]
+    return bool(re.search(word, file.lower().removeprefix(f"{stem}.")))
 
 
 def _from_lists(path: Path, name: str | None, matrix: Any, barcodes: Path, features: Path) -> Table:

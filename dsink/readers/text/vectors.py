@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dsink.doubts import is_ordered
 from dsink.errors import InputError
 from dsink.readers.files import format_suffix
 from dsink.readers.hints import Hints
@@ -48,7 +49,7 @@ def vector_format(path: Path, opening: list[str], hints: Hints) -> VectorSizes |
         return None
     # Without sizes, the first line must not be a header of numbers, which would be in order, or a row of masses.
     coordinates = np.array(_coordinates(first[1:]))
-    is_in_order = dimensions > 2 and abs(np.sign(np.diff(coordinates)).sum()) == dimensions - 1
+    is_in_order = dimensions > 2 and is_ordered(coordinates)
     is_signed = coordinates.min() < 0 and "\t" not in opening[0]
     return VectorSizes(None, dimensions) if (is_vec or is_signed) and not is_in_order else None
 
