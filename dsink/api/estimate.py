@@ -19,6 +19,7 @@ from dsink.kinds.neighbors.kind import NeighborSearch
 from dsink.kinds.new_job import NewJob
 from dsink.kinds.pairs.kind import ListOfPairs
 from dsink.kinds.permutations.kind import Permutations
+from dsink.kinds.permutations.tiles import STATISTICS
 from dsink.problem.cluster_tables import Local
 from dsink.problem.pairs import ListedPairs
 from dsink.problem.settings import Dtype, Negatives, PairsAre, Settings, UnknownBins, Value, positive_number
@@ -172,6 +173,8 @@ def _estimate_of(job: NewJob, lams: list[float], pool: Workers, device: str, fil
         longest = forecast.longest if given is None else int(np.diff(given.indptr).max())
         disk_bytes = job.kind.tiles(files, job.manifest).disk_bytes(min(longest, job.kind.wanted.k or columns))
         matrix_seconds = Forecaster(replace(job, kind=WholeMatrix(), tile=None), pool, device).forecast().seconds
+    elif isinstance(job.kind, Permutations):
+        result_bytes += 8 * len(STATISTICS) * len(problem.x)  # The statistics are float64.
     disk_bytes += input_bytes(job.inputs)
     room = files.room(replacing=False)
 
@@ -207,6 +210,7 @@ def _estimate_of(job: NewJob, lams: list[float], pool: Workers, device: str, fil
         free_bytes=int(room) if math.isfinite(room) else None,
         seconds_by_max_points=forecaster.by_max_points(),
         matrix_seconds=matrix_seconds,
+        kind=job.kind.name,
         **noise._asdict(),
     )
     return found._later_by(copying_seconds + _time_one_pair(forecaster.sample))

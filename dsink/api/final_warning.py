@@ -14,7 +14,7 @@ def warn_of_unusual_values(status: Status) -> None:
     if status.pairs_failed:
         counts = describe_flags({flag: status.failures.get(flag.reason, 0) for flag in Flag})
         notes.append(f"{status.pairs_failed:,} of {status.pairs_total:,} pairs are flagged, with no value: {counts}")
-    if status.pairs_negative and status.settings["value"] != "energy":  # That of two like clouds often is.
+    if status.pairs_negative:
         notes.append(
             f"{status.pairs_negative:,} values are negative, which a divergence can be when exp(-cost / reg) is "
             "not positive definite; they are kept"

@@ -47,7 +47,7 @@ class Status:
     failures : dict of str to int
         The number of flagged pairs for each reason.
     pairs_negative : int
-        The pairs whose value is negative, which a divergence can be.
+        The pairs whose value is negative, which a divergence can be. An energy distance often is, and is not counted.
     rate : float or None
         Pairs a second in the latest run.
     seconds_left : float or None
@@ -252,6 +252,7 @@ class TileProgress:
         failures: Counter[str] = Counter()
         for stats in self.stats.values():
             failures.update({Flag(code).reason: count for code, count in stats.flagged.items()})
+        negative = sum(stats.negative for stats in self.stats.values())
         errors = [error for stats in self.stats.values() for error in stats.marginal_error_range or ()]
         solvers = total_stats([self._final, *self._retryable.values()])
         manifest = self.tiles.manifest
@@ -269,7 +270,7 @@ class TileProgress:
             pairs_total=self.tiling.pair_count,
             pairs_failed=failures.total(),
             failures=dict(failures),
-            pairs_negative=sum(stats.negative for stats in self.stats.values()),
+            pairs_negative=0 if manifest.settings.value == "energy" else negative,
             rate=activity.rate,
             seconds_left=(self.tiling.pair_count - pairs_done) / activity.rate if running and activity.rate else None,
             workers=activity.workers if running else 0,

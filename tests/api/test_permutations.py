@@ -1,6 +1,7 @@
 """The energy distance and the permutation test, against SciPy and against every possible deal."""
 
 import shutil
+import warnings
 from itertools import combinations
 
 import anndata
@@ -185,6 +186,24 @@ def test_the_commands_take_a_control_by_name(tmp_path, monkeypatch, capsys):
     assert main(["permutation-test", "job.toml", "--detach"]) == 0
     assert dsink.Job("b.zarr").result().row_ids.tolist() == [*"bcde", "non-targeting"]
     assert main(["permutation-test", *flags[:4], "other", "-o", "c.zarr"]) == 2
+
+
+@pytest.mark.parametrize("function", [dsink.pairwise, dsink.permutation_test])
+def test_a_negative_energy_is_neither_counted_nor_warned_of(function, store, capsys):
+    assert min(energy(sample, CONTROL) for sample in SAMPLES) < 0
+    with warnings.catch_warnings(action="error", category=dsink.DsinkWarning):
+        result = function(X, Y, value="energy", out=store, workers=1)
+    assert result.status().pairs_negative == 0
+    assert main(["status", str(store)]) == 0 and "negative" not in capsys.readouterr().out
+
+
+def test_an_estimate_of_a_test_or_of_a_list_speaks_of_no_matrix():
+    test = dsink.estimate(X, Y, permutations=30, workers=1)
+    assert "for a test of 5 samples" in str(test) and "to load the table" in str(test)
+    table = dsink.permutation_test(X, Y, permutations=30, workers=1).to_pandas()
+    assert test.matrix_bytes == table.memory_usage(index=False).sum()
+    listed = dsink.estimate(X, pairs=[(0, 1)], value="energy", workers=1)
+    assert (test.kind, listed.kind) == ("permutations", "pairs") and "matrix" not in f"{test}{listed}"
 
 
 def test_an_estimate_says_when_values_follow_the_samples_sizes():

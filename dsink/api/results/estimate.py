@@ -5,6 +5,14 @@ from typing import Any, Literal
 
 from rich import filesize
 
+# What the report calls each kind of job, given its shape, and what it calls the result.
+WORDING = {
+    "matrix": ("a {:,} x {:,} matrix", "matrix"),
+    "neighbors": ("a {:,} x {:,} matrix", "graph"),
+    "pairs": ("a list among {:,} x {:,} rows", "values"),
+    "permutations": ("a test of {:,} samples", "table"),
+}
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -53,7 +61,7 @@ class Estimate:
     memory_bytes
         The most that this process, or on a cluster one worker, held while it solved the samples.
     matrix_bytes
-        What `Result.to_numpy` needs, or `Pairs.values`, or a search's lists.
+        What `Result.to_numpy` needs, or `Pairs.values`, or a search's lists, or a test's table.
     seconds
         The time from the call to the finished store.
     workers
@@ -82,6 +90,8 @@ class Estimate:
     size_correlation
         For `Clouds`, the rank correlation of the values with `1 / n + 1 / m`, where n and m are the two samples'
         sizes. Near 1, values measure only the sizes. None if the sizes are equal, or the pairs too few.
+    kind
+        The kind of job: `"matrix"`, `"neighbors"`, `"pairs"` or `"permutations"`.
 
     Examples
     --------
@@ -115,13 +125,14 @@ class Estimate:
     between_halves: float | None = None
     between_samples: float | None = None
     size_correlation: float | None = None
+    kind: str = "matrix"
 
     def __str__(self) -> str:
         workers = "1 worker" if self.workers == 1 else f"{self.workers:,} workers"
         free = "" if self.free_bytes is None else f"; {filesize.decimal(self.free_bytes)} is free"
-        result = "matrix" if self.matrix_seconds is None else "graph"
+        job, result = WORDING[self.kind]
         lines = [
-            f"pairs   {self.pairs:,} in {self.tiles:,} tiles, for a {self.shape[0]:,} x {self.shape[1]:,} matrix",
+            f"pairs   {self.pairs:,} in {self.tiles:,} tiles, for {job.format(*self.shape)}",
             f"disk    {filesize.decimal(self.disk_bytes)} in about {self.files:,} files{free}",
             f"memory  {filesize.decimal(self.memory_bytes)} to solve, "
             f"{filesize.decimal(self.matrix_bytes)} to load the {result}",
