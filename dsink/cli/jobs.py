@@ -72,7 +72,7 @@ def neighbors(
     """
     if k is None and radius is None and candidates is None:
         raise InputError("give -k or --radius, to say which rows are neighbours; for every pair, use `dsink run`")
-    options = flags.load(input) | {"k": k, "radius": radius, "candidates": candidates}
+    options: dict[str, Any] = flags.load(input) | {"k": k, "radius": radius, "candidates": candidates}
     if detach:
         return _report_started(dsink.submit_neighbors(**options, out=out))
     return _solve(dsink.neighbors, **options, out=out)
@@ -131,7 +131,8 @@ def permutation_test(
     permutations
         How many each sample gets.
     """
-    options = with_control(flags.load(input), control) | {"permutations": permutations, "seed": flags.sources.seed}
+    options = with_control(flags.load(input), control)
+    options.update(permutations=permutations, seed=flags.sources.seed)
     del options["negatives"], options["unknown_bins"]  # These apply only to histograms.
     if detach:
         return _report_started(dsink.submit_permutation_test(**options, out=out))
