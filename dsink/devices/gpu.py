@@ -103,6 +103,11 @@ def cards_for(wanted: str) -> tuple["CudaDevice", ...]:
         return ()
 
 
+class _ThreadState(threading.local):
+    is_admitted = False
+    batch_bytes = USUAL_BATCH_BYTES  # No other thread changes it, so what a solver has accepted still fits.
+
+
 class CudaDevice:
     """All that the threads of a process share about one GPU."""
 
@@ -127,10 +132,9 @@ class CudaDevice:
             runtime.cudaDevAttrMultiProcessorCount,
         )
         self.limits = Limits(*(runtime.deviceGetAttribute(attribute, index) for attribute in attributes))
-        self.batch_bytes = USUAL_BATCH_BYTES
+        self.thread = _ThreadState()
         self._batch_limit = MAX_BATCH_BYTES
         self._admission = threading.Semaphore(THREADS_PER_GPU)
-        self._thread = threading.local()
         self._streams_lock = threading.Lock()
         self._spare_streams: list[Any] = []  # Those that no thread is queueing work on.
         self._cached: dict[int, dict[Hashable, Any]] = {}
@@ -152,14 +156,14 @@ class CudaDevice:
 
     def run(self, work: Callable[[], T], wait: bool = True) -> T:
         """Do `work` on this card, with at most THREADS_PER_GPU threads at once. Calls may be nested."""
-        if getattr(self._thread, "is_admitted", False):
+        if self.thread.is_admitted:
             return work()
         with self._admission:
-            self._thread.is_admitted = True
+            self.thread.is_admitted = True
             try:
                 return self._run_within_memory(work, wait)
             finally:
-                self._thread.is_admitted = False
+                self.thread.is_admitted = False
 
     @contextmanager
     def _idle_stream(self) -> Iterator[Any]:
@@ -185,7 +189,7 @@ class CudaDevice:
                 # On a full card even these first steps can fail, since the CUDA context takes memory.
                 with self.cupy.cuda.Device(self.index), self._idle_stream() as stream:
                     tried = max(tried, min(self._batch_limit, self._free_bytes() // (2 * THREADS_PER_GPU)))
-                    self.batch_bytes = tried
+                    self.thread.batch_bytes = tried
                     made = work()
                     if wait:
                         stream.synchronize()
@@ -270,7 +274,7 @@ class Gpu(Device):
 
     @property
     def batch_bytes(self) -> int:
-        return self.card.batch_bytes
+        return self.card.thread.batch_bytes
 
     def upload(self, array: np.ndarray) -> Array:
         return self.xp.asarray(array, order="C")  # A raw kernel knows nothing of strides.

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,8 +10,10 @@ import pytest
 
 from dsink import Grid
 from dsink.devices import NoGpuError, gpu
+from dsink.solvers.cuda.block_per_pair import BlockPerPairSolver
+from dsink.solvers.pair_sets import PairRectangle
 from tests.emulation.machine import Machine, needs_compiler
-from tests.problems import make_evaluator, solve_all
+from tests.problems import as_rows, make_evaluator, solve_all, weights
 
 pytestmark = needs_compiler
 
@@ -68,6 +71,26 @@ def test_running_out_of_memory_frees_the_pool_and_retries_smaller(digits, expect
     refusals = machine.cards[0].refusals
     solve_all(evaluator, digits[:14])
     assert machine.cards[0].refusals <= refusals + 1  # it remembers what fitted
+
+
+def test_a_rectangle_that_was_accepted_still_fits_when_another_thread_finds_less_memory(digits, expected, monkeypatch):
+    monkeypatch.setattr(gpu, "USUAL_BATCH_BYTES", 0)
+    machine = Machine()
+    start = BlockPerPairSolver.start
+
+    def start_after_another_thread(solver, *given):
+        card = machine.cards[0]
+        size = card.size
+        card.size = card.used + 2**17  # A batch of this would have no room for the whole cost.
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(solver.device.run, lambda: None).result()
+        card.size = size
+        return start(solver, *given)
+
+    monkeypatch.setattr(BlockPerPairSolver, "start", start_after_another_thread)
+    rows = as_rows(weights(digits[:3]))
+    found = evaluator_on(machine, "block_per_pair").solve(rows, rows, PairRectangle.whole(3, 3))
+    np.testing.assert_allclose(found.values, expected[:3, :3], rtol=1e-3)
 
 
 def test_a_full_card_fails_the_task_and_serves_the_next(digits, expected):

@@ -33,7 +33,7 @@ def test_blocks_are_those_of_the_host(device, cost, kept, monkeypatch):
 def test_a_block_of_several_tiles_is_right_whether_or_not_the_card_keeps_the_points(card, room):
     cost = Points(RNG.standard_normal((3000, 11)), "cosine")
     rows, columns = RNG.permutation(3000)[:65], RNG.permutation(3000)[:130]
-    card.card.batch_bytes = cost.coordinates.nbytes - (not room)
+    card.card.thread.batch_bytes = cost.coordinates.nbytes - (not room)
     found = card.download(Geometry(cost, 0.5).block_on(card, rows, columns, np.float32))
     np.testing.assert_allclose(found, cost.block(rows, columns) / 0.5, rtol=1e-6, atol=1e-14)
 
