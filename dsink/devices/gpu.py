@@ -4,7 +4,7 @@ import ctypes
 import os
 import threading
 import weakref
-from collections.abc import Callable, Container, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -14,7 +14,6 @@ import numpy as np
 
 from dsink.devices import cublas
 from dsink.devices.base import Array, Device, T
-from dsink.devices.download import Download
 from dsink.errors import InputError
 
 THREADS_PER_GPU = 2  # One thread prepares its tile while the other's kernels run.
@@ -237,9 +236,6 @@ class CudaDevice:
         with suppress(RuntimeError), self.cupy.cuda.Device(self.index):  # A card with no context has nothing to free.
             self.cupy.get_default_memory_pool().free_all_blocks()
             self.cupy.get_default_pinned_memory_pool().free_all_blocks()
-
-    def download_later(self, arrays: Sequence[Array], inputs: object = None) -> Download:
-        return Download(self.cupy, arrays, inputs)
 
     def overwrite_now(self, array: Array, number: int) -> None:
         """Fill an array that a running kernel watches. A copy needs no multiprocessor, so it waits for none."""

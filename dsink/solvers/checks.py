@@ -55,18 +55,18 @@ class WrongResultError(Exception):
     """A check ran, but its results were wrong."""
 
 
-def check_card(device: Device) -> None:
+def check_card(device: Gpu) -> None:
     """cuBLAS and the compiler both work. The error bounds assume float32, and TF32 keeps only 10 bits of a factor."""
     factor = device.upload(np.full((256, 256), 1 + 2**-12, np.float32))
     if not np.allclose(device.download(-device.multiply(factor, factor)), -256 * (1 + 2**-11), rtol=2**-14, atol=0):
         raise WrongResultError("float32 matrix products are inexact")
 
 
-def _check_arrays(device: Device) -> None:
+def _check_arrays(device: Gpu) -> None:
     _compare(_last_resorts(device), _asymmetric_batch(1, 7, 12))
 
 
-def _check_distances(device: Device) -> None:
+def _check_distances(device: Gpu) -> None:
     points = np.random.default_rng(0).standard_normal((70, 11))
     rows = np.arange(70)[::-1]
     columns = np.arange(3, 69)
@@ -78,9 +78,8 @@ def _check_distances(device: Device) -> None:
             raise WrongResultError(f"the {metric} distances between some points differ from the CPU's")
 
 
-def _check_finish(dtype: Dtype, device: Device) -> None:
+def _check_finish(dtype: Dtype, device: Gpu) -> None:
     """A triangle of divergences, some of which are unsolved, negative or small."""
-    assert isinstance(device, Gpu)
     rng = np.random.default_rng(0)
     height, width = shape = 5, 300
     found = np.where(rng.random(shape) < 0.1, np.nan, rng.standard_normal(shape))
@@ -104,7 +103,7 @@ def _check_finish(dtype: Dtype, device: Device) -> None:
         raise WrongResultError("the finished values of a rectangle differ from the CPU's")
 
 
-def _check_dense(build: Build, device: Device) -> None:
+def _check_dense(build: Build, device: Gpu) -> None:
     """The largest row takes every warp of a block."""
     solvers: list[Solver] = [DenseSolver(build.dtype, device, warm=warm) for warm in (False, True)]
     wide = _random_batch(Points(np.random.default_rng(0).random((1000, 2))), (ROW_THREADS * 7 // 2 + 1, 9))
@@ -114,7 +113,7 @@ def _check_dense(build: Build, device: Device) -> None:
         _compare(solvers, batch._replace(formulation=formulation))
 
 
-def _check_tensor_cores(method: ProductMethod, device: Device) -> None:
+def _check_tensor_cores(method: ProductMethod, device: Gpu) -> None:
     """Coarse products must meet three loose rules alone: the last has an exact t. Fine ones must meet a tight one.
 
     One source has more targets than a block of the fused kernel takes.
@@ -137,7 +136,7 @@ def _check_tensor_cores(method: ProductMethod, device: Device) -> None:
     _compare([solver], batch, [TRANSPORT_RULE._replace(relative=0, absolute=2e-4)])
 
 
-def _check_laplacian(device: Device) -> None:
+def _check_laplacian(device: Gpu) -> None:
     """No resistance may be lower than the true gamma allows, nor so high that it is of no use."""
     places = np.random.default_rng(0).random((90, 2))
     for cost in Points(places), Matrix(Points(places, "sqeuclidean").block(*[np.arange(90)] * 2)):
@@ -155,7 +154,7 @@ def _check_laplacian(device: Device) -> None:
                 raise WrongResultError("the resistances of the second-order bound differ from the CPU's")
 
 
-def _check_pair(variant: Variant, device: Device) -> None:
+def _check_pair(variant: Variant, device: Gpu) -> None:
     """Most pairs are small, so the one large row's K is streamed. A source has enough targets to measure its modes."""
     sizes = (250, 1, *range(20, 36))
     batch = _asymmetric_batch(*sizes)
@@ -174,7 +173,7 @@ def _check_pair(variant: Variant, device: Device) -> None:
     _compare([solver], batch, RULES[:1] if variant.loop == "bounded" else RULES)
 
 
-def _check_points(variant: Variant, device: Device) -> None:
+def _check_points(variant: Variant, device: Gpu) -> None:
     """Every form of cost, and a pair that is large enough for a coarse start.
 
     Strips need larger sources, and one so large that some of its entries wait in shared memory.
@@ -195,7 +194,7 @@ def _check_points(variant: Variant, device: Device) -> None:
         _compare(solvers, batch)
 
 
-def _check_search(device: Device) -> None:
+def _check_search(device: Gpu) -> None:
     batch = _asymmetric_batch(1, 7, 150)
     rows = batch.sources
     numbers = np.arange(3.0), np.arange(3.0) / 2, np.arange(3) - 1
@@ -221,7 +220,7 @@ def _both_bounds(make: Callable[[bool], Any]) -> tuple[Array, Array]:
 
 
 # By their names in `Device.kernels`. Each is given a device with that one kernel, and its rows need several warps.
-CHECKS: dict[str, Callable[[Device], None]] = {
+CHECKS: dict[str, Callable[[Gpu], None]] = {
     ARRAYS: _check_arrays,
     on_device.DISTANCES: _check_distances,
     SEARCH: _check_search,

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from dsink.devices import Device, Gpu
+from dsink.devices import Gpu
 from dsink.solvers.base import PairBatch, Solver, never_cancelled
 from dsink.solvers.stopping import StoppingRule
 
@@ -33,13 +33,12 @@ def winner(entrants: Mapping[Name, Solver], batch: PairBatch, count: int, stop: 
     return min(seconds, key=seconds.__getitem__)
 
 
-def least_sample(device: Device) -> int:
+def least_sample(device: Gpu) -> int:
     """A race has at least this many pairs, so that it fills the card."""
-    assert isinstance(device, Gpu)
     return MIN_PAIRS_PER_PROCESSOR * device.card.limits.processors
 
 
-def sample_size(batch: PairBatch, pair_count: int, device: Device) -> int:
+def sample_size(batch: PairBatch, pair_count: int, device: Gpu) -> int:
     """The number of pairs in a race. It is at most about the `pair_count` that are to be solved, unless that is tiny.
 
     It is a power of four, so that a job races again only when its batches have grown much larger.
@@ -58,16 +57,8 @@ def _sample(batch: PairBatch, count: int) -> PairBatch:
     height = min(math.isqrt(count), sources)
     width = -(-count // height)
     source, target = np.divmod(np.arange(count), width)
-    last_targets = batch.targets[-min(width, targets) :]
-    return PairBatch(
-        batch.geometry,
-        batch.formulation,
-        batch.sources[:height],
-        last_targets,
-        source,
-        target % targets,
-        np.zeros(count),
-    )
+    rows = batch.sources[:height], batch.targets[-min(width, targets) :]
+    return PairBatch(batch.geometry, batch.formulation, *rows, source, target % targets, np.zeros(count))
 
 
 def _seconds(solver: Solver, batch: PairBatch, stop: StoppingRule) -> float:

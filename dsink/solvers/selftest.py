@@ -115,7 +115,7 @@ def _kernels_of(card: CudaDevice) -> TestedKernels:
     return _tested.setdefault(card, TestedKernels(card))
 
 
-def _fault_of(check: Callable[[Device], None], device: Device) -> str | None:
+def _fault_of(check: Callable[[Gpu], None], device: Gpu) -> str | None:
     """A want of memory is no fault of a kernel's, so it is raised."""
     try:
         with np.errstate(all="ignore"):

@@ -100,17 +100,15 @@ SOLVERS = {
     "block_tensor_grid": Entry(
         partial(BlockPerPairSolver, layout="tensor_grid"), "balanced unbalanced", "card", "float32", GRID
     ),
-    "block_scaling": Entry(partial(BlockPerPairSolver, by_scaling=True), "balanced", "card"),
+    "block_scaling": Entry(partial(BlockPerPairSolver, scaling=True), "balanced", "card"),
     "block_log_grid": Entry(
-        partial(BlockPerPairSolver, layout="log_grid", by_scaling=True), "balanced", "card", "float64", GRID
+        partial(BlockPerPairSolver, layout="log_grid", scaling=True), "balanced", "card", "float64", GRID
     ),
     "cuda_points": Entry(CudaPointSolver, "balanced fixed unbalanced", "card", cost=SAMPLES),
     "cuda_point_strips": Entry(
         partial(CudaPointSolver, layout="point_strips"), "balanced unbalanced", "card", "float32", SAMPLES
     ),
-    "cuda_points_scaling": Entry(
-        lambda *given: CudaPointSolver(*given, True), "balanced unbalanced", "card", cost=SAMPLES
-    ),
+    "cuda_points_scaling": Entry(partial(CudaPointSolver, scaling=True), "balanced unbalanced", "card", cost=SAMPLES),
     "log_domain": Entry(lambda _, device: LogDomainSolver(device), "fixed", "cpu card", "float64"),
     "newton_balanced": Entry(lambda _, on: NewtonSolver(BalancedNewton, on), "balanced", "cpu card", "float64"),
     "newton_unbalanced": Entry(lambda _, on: NewtonSolver(UnbalancedNewton, on), "unbalanced", "cpu card", "float64"),

@@ -1,40 +1,27 @@
-"""The GPU solvers in which one block of threads takes a pair from its cost to its value.
+"""The GPU solvers in which one block of threads takes a pair of histograms from its cost to its value.
 
 In this package a *kernel* is a CUDA function, and a *block* is a block of threads unless it is said to be of the cost.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from dsink.devices import Array, Device, Gpu
-from dsink.problem.formulation import KLBounded, Unbalanced
-from dsink.problem.settings import Dtype
+from dsink.devices import Array
 from dsink.solvers.acceleration.preconditioner import MAX_TERMS
-from dsink.solvers.acceleration.scale_search import suits_scale_search
 from dsink.solvers.acceleration.warm_start import MAX_SETUP_SHARE, WarmStart, mean_row, rule_for_terms, target_ranks
-from dsink.solvers.base import CheckCancelled, PairBatch, Solution
+from dsink.solvers.base import CheckCancelled, PairBatch
 from dsink.solvers.cuda.finish import finish_rectangle
 from dsink.solvers.cuda.laplacian import resistances_for
-from dsink.solvers.cuda.pair.launches import (
-    BlockStart,
-    Potentials,
-    Queued,
-    can_take,
-    cancel,
-    enter_results,
-    max_scratch_bytes,
-    queue,
-    results_of,
-)
+from dsink.solvers.cuda.pair.launches import BlockStart, Potentials, Queued, cancel, max_scratch_bytes, queue
 from dsink.solvers.cuda.pair.layouts import KernelLayout, layouts_of, whole_layout
 from dsink.solvers.cuda.pair.runs import Runs, runs_of_list, runs_of_rectangle
-from dsink.solvers.cuda.pair.variants import MIN_BLOCKS, NAMES, VARIANTS, LayoutName, Loop, Variant
+from dsink.solvers.cuda.pair.solver import PairSolver, QueuedPart
+from dsink.solvers.cuda.pair.variants import MIN_BLOCKS
 from dsink.solvers.rectangle import RectangleBatch, RectangleSolution, Started
-from dsink.solvers.rule import suits_pair_loop
 from dsink.solvers.stopping import StoppingRule
 
 RUNS_PER_BLOCK = 8  # With fewer, the last runs would leave much of the card idle.
@@ -46,31 +33,10 @@ MakeRuns = Callable[[int, np.ndarray | None], Runs]  # It takes their greatest l
 
 
 @dataclass(frozen=True)
-class BlockPerPairSolver:
+class BlockPerPairSolver(PairSolver):
     """It takes pairs of any size, since what does not fit in a block's shared memory is streamed."""
 
-    dtype: Dtype
-    device: Device
-    layout: LayoutName = "matrix"
-    by_scaling: bool = False
     warm: bool | None = None  # Whether to use warm starts. If it is None, they are used where they pay.
-
-    @property
-    def name(self) -> str:
-        return f"cuda.{NAMES[self.layout, self.by_scaling]}/{self.dtype}"
-
-    @property
-    def _gpu(self) -> Gpu:
-        assert isinstance(self.device, Gpu)
-        return self.device
-
-    def accepts(self, batch: PairBatch, stop: StoppingRule) -> np.ndarray:
-        if not self._suits(batch, stop):
-            return np.zeros(batch.size, bool)
-        fits = self._can_take(batch, stop, *batch.support_sizes())
-        if isinstance(batch.formulation, KLBounded):
-            fits &= suits_scale_search(batch)
-        return fits & batch.fits_dense_kernel() if self.layout == "matrix" else fits
 
     def accepts_rectangle(self, batch: RectangleBatch, stop: StoppingRule) -> bool:
         """Whether `start` can take it: every pair must fit, and the card must hold the whole cost."""
@@ -81,19 +47,6 @@ class BlockPerPairSolver:
             and self._can_take(batch.corner, stop, n, m)
             and whole_layout(self._variant(batch.corner, stop), batch.corner.geometry, self.device) is not None
         )
-
-    def solve(
-        self, batch: PairBatch, stop: StoppingRule, check_cancelled: CheckCancelled, *, potentials: bool = False
-    ) -> Solution:
-        solution = Solution.unsolved(batch, potentials and self._variant(batch, stop).loop not in ("fixed", "bounded"))
-        for which, layout in layouts_of(self._variant(batch, stop), batch, self.device):
-            pairs = batch.take(which)
-            wanted = Potentials.for_solution(solution, pairs)
-            target = np.flatnonzero(np.bincount(pairs.target))
-            make_runs = partial(runs_of_list, pairs)
-            launches = self._start(layout, pairs, target, pairs.size, make_runs, stop, check_cancelled, wanted)
-            enter_results(results_of(launches, self._gpu).finish(check_cancelled), pairs, solution, which)
-        return solution.flagged_where_nan()
 
     def start(
         self, batch: RectangleBatch, stop: StoppingRule, check_cancelled: CheckCancelled
@@ -106,31 +59,17 @@ class BlockPerPairSolver:
         make_runs = partial(runs_of_rectangle, batch)
         launches = self._start(layout, corner, target, rectangle.size, make_runs, stop, check_cancelled, Potentials())
         last = launches[-1]
-        return finish_rectangle(self._gpu, batch, last.values, last.n_iter, partial(cancel, launches, self._gpu))
+        return finish_rectangle(self.device, batch, last.values, last.n_iter, partial(cancel, launches, self.device))
 
-    def _variant(self, batch: PairBatch, stop: StoppingRule) -> Variant:
-        loop: Loop = "scaling" if self.by_scaling else "balanced"
-        if isinstance(batch.formulation, Unbalanced):
-            loop = "unbalanced"
-        if isinstance(batch.formulation, KLBounded):
-            loop = "bounded"
-        if stop.fixed_iterations:
-            loop = "fixed"
-        return Variant(self.layout, loop, self.dtype)
-
-    def _suits(self, batch: PairBatch, stop: StoppingRule) -> bool:
-        variant = self._variant(batch, stop)
-        is_bounded = variant.loop == "bounded"
-        return (
-            (bool(suits_scale_search(batch).any()) if is_bounded else suits_pair_loop(batch, self.dtype))
-            and variant in VARIANTS
-            and self.by_scaling == (variant.loop == "scaling")
-            and variant.suits(batch.geometry.cost, self.device)
-            and variant.name in self.device.kernels  # This comes last, since it may compile and test the variant.
-        )
-
-    def _can_take(self, batch: PairBatch, stop: StoppingRule, n: Any, m: Any) -> Any:
-        return can_take(self._variant(batch, stop), self._gpu, batch.geometry, stop, n, m)
+    def _queue_parts(
+        self, batch: PairBatch, stop: StoppingRule, check_cancelled: CheckCancelled, potentials: bool
+    ) -> Iterator[QueuedPart]:
+        for which, layout in layouts_of(self._variant(batch, stop), batch, self.device):
+            pairs = batch.take(which)
+            wanted = Potentials.on_supports(pairs, potentials)
+            target = np.flatnonzero(np.bincount(pairs.target))
+            make_runs = partial(runs_of_list, pairs)
+            yield which, self._start(layout, pairs, target, pairs.size, make_runs, stop, check_cancelled, wanted)
 
     def _start(
         self,
@@ -145,7 +84,7 @@ class BlockPerPairSolver:
     ) -> list[Queued]:
         """Queue some pairs of the batch's rows, whose targets are `target`. The last launch has their results."""
         check_cancelled()
-        device = self._gpu
+        device = self.device
         variant = self._variant(batch, stop)
         launches: list[Queued] = []
         start = None
@@ -166,7 +105,7 @@ class BlockPerPairSolver:
         return launches
 
     def _run_length(self, pair_count: int) -> int:
-        runs = RUNS_PER_BLOCK * MIN_BLOCKS * self._gpu.card.limits.processors
+        runs = RUNS_PER_BLOCK * MIN_BLOCKS * self.device.card.limits.processors
         return min(max(pair_count // runs, 1), MAX_RUN)
 
     def _mean_source(self, batch: PairBatch) -> Any:
@@ -184,7 +123,7 @@ class BlockPerPairSolver:
         term_bytes = int(target[-1] - target[0] + 1) * batch.geometry.cost.bins * np.dtype(self.dtype).itemsize
         return (
             len(target) <= MAX_SETUP_SHARE * pair_count * pair_work
-            and term_bytes <= max_scratch_bytes(self._gpu)
+            and term_bytes <= max_scratch_bytes(self.device)
             and self._can_take(batch, stop, mean_size, _largest(batch.targets, target))
         )
 
@@ -198,7 +137,7 @@ class BlockPerPairSolver:
         runs = runs_of_list(pairs, self._run_length(pairs.size), None)
         runs = runs._replace(target_outputs=target - target[0], results=int(target[-1] - target[0] + 1))
         by_bin = Potentials(batch.geometry.cost.bins, by_bin=True)
-        return queue(self._variant(batch, stop), self._gpu, layout, pairs, runs, rule_for_terms(stop), None, by_bin)
+        return queue(self._variant(batch, stop), self.device, layout, pairs, runs, rule_for_terms(stop), None, by_bin)
 
     def _basis(
         self, batch: PairBatch, target: np.ndarray, stop: StoppingRule, check_cancelled: CheckCancelled

@@ -1,10 +1,11 @@
 """The last step of every GPU solver of rectangles: the card makes the job's values, and the host reads them back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
 from dsink.devices import Array, Gpu
+from dsink.devices.download import Download
 from dsink.problem.settings import Dtype
 from dsink.solvers.base import CheckCancelled
 from dsink.solvers.cuda.launch import kernel_on, row_threads
@@ -40,30 +41,10 @@ def finish_rectangle(
     )  # fmt: skip
     kernel = kernel_on(device, FINISH, "finish_rows", dtype, **CONSTANTS)
     kernel((height,), (row_threads(width),), arguments, shared_mem=SHARED_BYTES)
-    copies = read_back(device, [finished, mirror, counts], cancel, arguments)
+    copies = Download(xp, [finished, mirror, counts], cancel, arguments)
 
     def finish(check_cancelled: CheckCancelled) -> RectangleSolution:
-        values, mirror, counts = copies.finish(check_cancelled)
+        values, mirror, counts = copies.wait(check_cancelled)
         return RectangleSolution(values, mirror if rectangle.is_mirrored else None, *counts.sum(axis=0).tolist())
 
     return Started(finish, copies.abandon)
-
-
-def read_back(
-    device: Gpu, arrays: Sequence[Array], cancel: Callable[[], None], inputs: object = None
-) -> Started[list[np.ndarray]]:
-    """Queue the copy of what some launches will write. Abandoning it calls `cancel`, and waits for them to stop."""
-    download = device.card.download_later(arrays, inputs)
-
-    def abandon() -> None:
-        cancel()
-        download.wait()
-
-    def finish(check_cancelled: CheckCancelled) -> list[np.ndarray]:
-        try:
-            return download.wait(check_cancelled)
-        except BaseException:
-            abandon()
-            raise
-
-    return Started(finish, abandon)

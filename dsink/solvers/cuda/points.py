@@ -1,97 +1,55 @@
 """The GPU solver for samples that have their own points: a block of threads for each pair, and no K in memory."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import sparse
 
 from dsink.costs import SamplePoints
-from dsink.devices import Device, Gpu
-from dsink.problem.formulation import Unbalanced
-from dsink.problem.settings import Dtype
 from dsink.solvers.acceleration.summaries import Summaries
-from dsink.solvers.base import CheckCancelled, PairBatch, Solution
-from dsink.solvers.cuda.pair.launches import (
-    BlockStart,
-    Potentials,
-    Queued,
-    can_take,
-    enter_results,
-    max_scratch_bytes,
-    queue,
-    results_of,
-)
+from dsink.solvers.base import CheckCancelled, PairBatch
+from dsink.solvers.cuda.pair.launches import BlockStart, Potentials, Queued, max_scratch_bytes, queue
 from dsink.solvers.cuda.pair.layouts import KernelLayout, point_layout
 from dsink.solvers.cuda.pair.runs import runs_of_list
-from dsink.solvers.cuda.pair.variants import NAMES, VARIANTS, LayoutName, Loop, Variant
-from dsink.solvers.rule import Rule, suits_pair_loop
+from dsink.solvers.cuda.pair.solver import PairSolver, QueuedPart
+from dsink.solvers.cuda.pair.variants import LayoutName
+from dsink.solvers.rule import Rule
 from dsink.solvers.stopping import StoppingRule
 
 RUN_LENGTH = 1  # A source's pairs share nothing, so each is queued alone, which balances the blocks best.
 
 
 @dataclass(frozen=True)
-class CudaPointSolver:
+class CudaPointSolver(PairSolver):
     """It starts from the pair's summaries or, with `scaling`, at a large reg.
 
     The layout `points` computes K for each product, and `point_strips` once for the two products of an iteration.
     """
 
-    dtype: Dtype
-    device: Device
-    scaling: bool = False
     layout: LayoutName = "points"
 
-    @property
-    def name(self) -> str:
-        return f"cuda.{NAMES[self.layout, self.scaling]}/{self.dtype}"
-
-    @property
-    def _gpu(self) -> Gpu:
-        assert isinstance(self.device, Gpu)
-        return self.device
-
-    def accepts(self, batch: PairBatch, stop: StoppingRule) -> np.ndarray:
-        variant = self._variant(batch, stop)
-        is_suited = (
-            variant in VARIANTS
-            and variant.suits(batch.geometry.cost, self.device)
-            and suits_pair_loop(batch, self.dtype)
-            and not (self.scaling and stop.fixed_iterations)
-            and variant.name in self.device.kernels  # This comes last, since it may compile and test the variant.
-        )
-        if not is_suited:
-            return np.zeros(batch.size, bool)
-        return can_take(variant, self._gpu, batch.geometry, stop, *batch.support_sizes())
-
-    def solve(
-        self, batch: PairBatch, stop: StoppingRule, check_cancelled: CheckCancelled, *, potentials: bool = False
-    ) -> Solution:
+    def _queue_parts(
+        self, batch: PairBatch, stop: StoppingRule, check_cancelled: CheckCancelled, potentials: bool
+    ) -> Iterator[QueuedPart]:
         cost = batch.geometry.cost
         assert isinstance(cost, SamplePoints)
         check_cancelled()
-        solution = Solution.unsolved(batch, potentials and not stop.fixed_iterations)
         summaries = None if self.scaling or stop.fixed_iterations else Summaries.of(batch)
         points = summaries.points if summaries else cost.embedded
         layout = point_layout(self._variant(batch, stop), batch.geometry, points, self.device)
         for which in self._parts(batch, summaries):
             pairs = batch.take(which)
-            wanted = Potentials.for_solution(solution, pairs)
+            wanted = Potentials.on_supports(pairs, potentials)
             if summaries:
-                launches = self._queue_from_summaries(layout, pairs, summaries, stop, wanted)
+                yield which, self._queue_from_summaries(layout, pairs, summaries, stop, wanted)
             else:
-                launches = [self._queue(layout, pairs, stop, None, wanted)]
-            enter_results(results_of(launches, self._gpu).finish(check_cancelled), pairs, solution, which)
-        return solution.flagged_where_nan()
-
-    def _variant(self, batch: PairBatch, stop: StoppingRule) -> Variant:
-        loop: Loop = "unbalanced" if isinstance(batch.formulation, Unbalanced) else "balanced"
-        return Variant(self.layout, "fixed" if stop.fixed_iterations else loop, self.dtype)
+                yield which, [self._queue(layout, pairs, stop, None, wanted)]
 
     def _parts(self, batch: PairBatch, summaries: Summaries | None) -> list[np.ndarray]:
         """The batch in parts that have room for the potentials on their summaries."""
         width = int(summaries.between(batch).support_sizes()[1].max()) if summaries else 1
-        count = -(-batch.size * width * np.dtype(self.dtype).itemsize // max_scratch_bytes(self._gpu))
+        count = -(-batch.size * width * np.dtype(self.dtype).itemsize // max_scratch_bytes(self.device))
         return np.array_split(np.arange(batch.size), min(count, batch.size))
 
     def _queue_from_summaries(
@@ -127,7 +85,7 @@ class CudaPointSolver:
         runs = runs_of_list(pairs, RUN_LENGTH, None)
         if outputs is not None:
             runs = runs._replace(target_outputs=outputs)
-        return queue(self._variant(pairs, stop), self._gpu, layout, pairs, runs, stop, start, wanted)
+        return queue(self._variant(pairs, stop), self.device, layout, pairs, runs, stop, start, wanted)
 
 
 def _one_below_the_other(rows: sparse.csr_array, wider: sparse.csr_array) -> sparse.csr_array:

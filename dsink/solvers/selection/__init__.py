@@ -1,8 +1,9 @@
 """Which solvers a batch goes to, and in what order."""
 
 from collections.abc import Iterator
+from functools import partial
 
-from dsink.devices import CPU, Device
+from dsink.devices import CPU, Device, Gpu
 from dsink.problem.formulation import Independent, KLBounded
 from dsink.problem.settings import Dtype
 from dsink.problem.spec import DistanceSpec
@@ -31,11 +32,10 @@ def select_solvers(
     if not batch.formulation.has_fixed_reg:
         fast: list[Attempt] = []
         if isinstance(batch.formulation, KLBounded) and method != "last_resort":
-            fast = [
-                (BoundedSolver(dtype) if device.is_host else BlockPerPairSolver(dtype, device),) for dtype in dtypes
-            ]
+            make = partial(BlockPerPairSolver, device=device) if isinstance(device, Gpu) else BoundedSolver
+            fast = [(make(dtype),) for dtype in dtypes]
         return [*fast, _last_on(device, spec)]
-    if not device.is_host:
+    if isinstance(device, Gpu):
         method = method or fastest_on_gpu(batch, batch.size, device, stop, dtypes[0])
         return [*gpu_attempts(spec, device, batch, stop, method, dtypes), *cpu_attempts_after_gpu(spec, batch)]
     return cpu_attempts(spec, method or fastest_on_cpu(batch), dtypes)
@@ -54,6 +54,7 @@ def rectangle_solver(
     """The first solver of a rectangle, if it can take the rectangle whole. The job `has_rectangle_solvers`."""
     if isinstance(spec.formulation, Independent):
         return IndependenceSolver(device)
+    assert isinstance(device, Gpu)
     dtype = _dtypes(spec, stop)[0]
     method = method or fastest_on_gpu(batch.corner, batch.rectangle.size, device, stop, dtype)
     solver = histogram_solver(method, dtype, device)

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from dsink.costs import SamplePoints
-from dsink.devices import Device
+from dsink.devices import Gpu
 from dsink.problem.settings import Dtype
 from dsink.problem.spec import DistanceSpec
 from dsink.solvers.base import PairBatch, Solver
@@ -57,19 +57,21 @@ DENSE_METHODS: dict[Method, ProductMethod] = {
 
 
 def gpu_attempts(
-    spec: DistanceSpec, device: Device, batch: PairBatch, stop: StoppingRule, method: Method, dtypes: list[Dtype]
+    spec: DistanceSpec, device: Gpu, batch: PairBatch, stop: StoppingRule, method: Method, dtypes: list[Dtype]
 ) -> list[Attempt]:
     last = _if_arrays_work(device, last_resort(spec, device))
     if method == "last_resort":
         return [last]
     if method in ("points", "point_strips"):
-        first, *later = [CudaPointSolver(dtype, device, scaling) for scaling in (False, True) for dtype in dtypes]
+        first, *later = [
+            CudaPointSolver(dtype, device, scaling=scaling) for scaling in (False, True) for dtype in dtypes
+        ]
         in_strips = [replace(first, layout="point_strips")] if method == "point_strips" else []
         return [(*in_strips, first), *((solver,) for solver in later), last]
-    log_grid = BlockPerPairSolver("float64", device, "log_grid", by_scaling=True)
+    log_grid = BlockPerPairSolver("float64", device, "log_grid", scaling=True)
     scaling: list[Attempt] = [(log_grid,)]
     if not _is_faster_by_axes(batch):
-        scaling = [(BlockPerPairSolver(dtype, device, by_scaling=True), log_grid) for dtype in dtypes]
+        scaling = [(BlockPerPairSolver(dtype, device, scaling=True), log_grid) for dtype in dtypes]
     on_tensor_cores: list[Attempt] = []
     if DENSE_METHODS.get(method, "fine") != "fine":
         on_tensor_cores = [(DenseSolver(dtypes[0], device, DENSE_METHODS[method]),)]
@@ -77,7 +79,7 @@ def gpu_attempts(
     return [*on_tensor_cores, *(_fast_on_gpu(method, dtype, device, batch) for dtype in dtypes), *scaling, last]
 
 
-def histogram_solver(method: Method, dtype: Dtype, device: Device) -> BlockPerPairSolver | DenseSolver | None:
+def histogram_solver(method: Method, dtype: Dtype, device: Gpu) -> BlockPerPairSolver | DenseSolver | None:
     """The solver of a method for histograms. A grid in float64 has no use for tensor cores."""
     if method in DENSE_METHODS:
         return DenseSolver(dtype, device, DENSE_METHODS[method])
@@ -86,7 +88,7 @@ def histogram_solver(method: Method, dtype: Dtype, device: Device) -> BlockPerPa
     return BlockPerPairSolver(dtype, device, BLOCK_LAYOUTS[method]) if method in BLOCK_LAYOUTS else None
 
 
-def _fast_on_gpu(method: Method, dtype: Dtype, device: Device, batch: PairBatch) -> Iterator[Solver]:
+def _fast_on_gpu(method: Method, dtype: Dtype, device: Gpu, batch: PairBatch) -> Iterator[Solver]:
     """The solver of a method, and after it one of the other kind, for the pairs that it does not accept."""
     yield histogram_solver(method, dtype, device) or BlockPerPairSolver(dtype, device)
     if method == "batched":
@@ -95,7 +97,7 @@ def _fast_on_gpu(method: Method, dtype: Dtype, device: Device, batch: PairBatch)
         yield DenseSolver(dtype, device)
 
 
-def _if_arrays_work(device: Device, solver: Solver) -> Iterator[Solver]:
+def _if_arrays_work(device: Gpu, solver: Solver) -> Iterator[Solver]:
     if ARRAYS in device.kernels:
         yield solver
 
@@ -106,7 +108,7 @@ def cpu_attempts_after_gpu(spec: DistanceSpec, batch: PairBatch) -> list[Attempt
     return cpu_attempts(spec, "points" if has_form(spec.cost) else method, ["float64"])
 
 
-def fastest_on_gpu(batch: PairBatch, pair_count: int, device: Device, stop: StoppingRule, dtype: Dtype) -> Method:
+def fastest_on_gpu(batch: PairBatch, pair_count: int, device: Gpu, stop: StoppingRule, dtype: Dtype) -> Method:
     """The method that suits the batch's rows, if this many of their pairs are to be solved.
 
     The methods for a grid, those for large clouds and those on tensor cores are timed once for a job.
@@ -129,7 +131,7 @@ def fastest_on_gpu(batch: PairBatch, pair_count: int, device: Device, stop: Stop
     return _fastest_of(solvers, batch.geometry, batch, count, stop, device) or methods[0]
 
 
-def _plain_method(batch: PairBatch, device: Device) -> Method:
+def _plain_method(batch: PairBatch, device: Gpu) -> Method:
     """A block for each pair suits rows so sparse that a batch's float32 products would mostly multiply zeros."""
     n, m = _mean_sizes(batch)
     targets = batch.targets
@@ -154,7 +156,7 @@ def _tensor_methods(batch: PairBatch, pair_count: int) -> Iterator[Method]:
             yield "fused_tf32"
 
 
-def _fastest_on_clouds(job: object, batch: PairBatch, device: Device, stop: StoppingRule, dtype: Dtype) -> Method:
+def _fastest_on_clouds(job: object, batch: PairBatch, device: Gpu, stop: StoppingRule, dtype: Dtype) -> Method:
     """A pair of large clouds takes long, so the race waits until the job has had as many pairs as the race will.
 
     The count also makes the card keep its pool of memory from one batch to the next, for as long as the `job` lives.
@@ -173,7 +175,7 @@ def _fastest_on_clouds(job: object, batch: PairBatch, device: Device, stop: Stop
 
 
 def _fastest_of(
-    solvers: Mapping[Method, Solver], owner: object, batch: PairBatch, count: int, stop: StoppingRule, device: Device
+    solvers: Mapping[Method, Solver], owner: object, batch: PairBatch, count: int, stop: StoppingRule, device: Gpu
 ) -> Method | None:
     """Which of the solvers that can take the batch is the fastest on `count` pairs.
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from dsink.devices import Array, Device
+from dsink.devices import Array, Gpu
 from dsink.problem.settings import Dtype
 from dsink.solvers.acceleration.anderson import HISTORY
 from dsink.solvers.acceleration.preconditioner import MODES
@@ -69,7 +69,7 @@ BUILDS = tuple(Build(dtype, is_unbalanced) for is_unbalanced in (False, True) fo
 class Launcher:
     """Runs the CUDA kernels of one build on one card, and makes arrays of that build's precision."""
 
-    def __init__(self, device: Device, build: Build) -> None:
+    def __init__(self, device: Gpu, build: Build) -> None:
         self.device = device
         self.dtype = np.dtype(build.dtype)
         self.unread = self.empty(1)  # A CUDA kernel needs some array even where it reads none.

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple, Protocol
 
-from dsink.devices import Array, Device, Gpu
+from dsink.devices import Array, Gpu
 from dsink.solvers.cuda.dense.kernels import ALIGNMENT, Kernel, MatrixKernel
 from dsink.solvers.cuda.dense.launch import TARGET_SUMS, Launcher
 from dsink.solvers.cuda.dense.listing import Listing
@@ -70,9 +70,8 @@ class FusedProducts(NamedTuple):
     launch: Launcher
 
     @staticmethod
-    def most_places(device: Device, blocks: int = 1) -> int:
+    def most_places(device: Gpu, blocks: int = 1) -> int:
         """The longest source of which a multiprocessor of this card holds so many `blocks`."""
-        assert isinstance(device, Gpu)
         limits = device.card.limits
         shared = min(limits.processor_shared // blocks - limits.reserved_shared, limits.block_shared)
         return min(shared // FUSED_BYTES_PER_PLACE // ALIGNMENT * ALIGNMENT, MAX_FUSED_PLACES)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dsink.devices import Device, Gpu
+from dsink.devices import Gpu
 from dsink.devices.cublas import SUM_TERMS
 from dsink.problem.formulation import Balanced, Unbalanced
 from dsink.problem.settings import Dtype
@@ -44,7 +44,7 @@ class DenseSolver:
     """It multiplies the targets' zeros too, and so gains from a fast matrix product."""
 
     dtype: Dtype
-    device: Device
+    device: Gpu
     method: ProductMethod = "fine"
     warm: bool | None = None  # Whether to use warm starts and modes. If it is None, they are used where they pay.
     finishes: bool = True  # A test turns this off, so that fine products cannot hide a fault in the coarse ones.
@@ -88,7 +88,6 @@ class DenseSolver:
         self, batch: RectangleBatch, stop: StoppingRule, check_cancelled: CheckCancelled
     ) -> Started[RectangleSolution]:
         """The host drives the iterations, so only the copy of the values is still under way when this returns."""
-        assert isinstance(self.device, Gpu)
         corner = batch.corner
         launch = Launcher(self.device, self._build(corner))
         kernels = whole_kernels(corner.geometry, self._is_separable(corner), stop, self._has_coarse(stop), launch)
@@ -100,7 +99,7 @@ class DenseSolver:
 
     def _suits(self, batch: PairBatch, stop: StoppingRule) -> bool:
         is_converging = suits_pair_loop(batch, self.dtype) and not stop.fixed_iterations
-        has_tf32 = isinstance(self.device, Gpu) and self.device.card.has_tf32 and self.dtype == "float32"
+        has_tf32 = self.device.card.has_tf32 and self.dtype == "float32"
         return (
             is_converging
             and stop.max_marginal_error > 2 * self._drift(batch)

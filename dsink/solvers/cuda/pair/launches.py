@@ -1,21 +1,17 @@
 """Sizing and queueing the launches of pair.cu. Nothing here waits for the card."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dsink.devices import Array, Gpu
 from dsink.solvers.acceleration.scaling import SCALING_PATIENCE
-from dsink.solvers.base import PairBatch, Solution
-from dsink.solvers.cuda.finish import read_back
+from dsink.solvers.base import PairBatch
 from dsink.solvers.cuda.launch import WARP, iteration_limit, round_up, rule_numbers
 from dsink.solvers.cuda.pair.layouts import PACK_BYTES, DeviceRows, KernelLayout, pair_size
 from dsink.solvers.cuda.pair.runs import SOURCE, Runs
-from dsink.solvers.cuda.pair.time_limit import allowed_iterations, has_time, iteration_entries, run_lengths
+from dsink.solvers.cuda.pair.time_limit import allowed_iterations, iteration_entries, run_lengths
 from dsink.solvers.cuda.pair.variants import CANCELLED_RUNS, MIN_BLOCKS, Variant
-from dsink.solvers.geometry import Geometry
-from dsink.solvers.rectangle import Started
 from dsink.solvers.rule import Rule
 from dsink.solvers.stopping import PATIENCE, StoppingRule
 
@@ -40,9 +36,9 @@ class Potentials(NamedTuple):
     by_bin: bool = False
 
     @classmethod
-    def for_solution(cls, solution: Solution, pairs: PairBatch) -> "Potentials":
-        """Rows for the supports of these pairs' sources, if `solution` keeps potentials."""
-        return cls() if solution.potentials is None else cls(int(pairs.support_sizes()[0].max()))
+    def on_supports(cls, pairs: PairBatch, is_wanted: bool) -> "Potentials":
+        """Rows for the supports of these pairs' sources, or none."""
+        return cls(int(pairs.support_sizes()[0].max())) if is_wanted else cls()
 
 
 class Queued(NamedTuple):
@@ -65,15 +61,6 @@ def max_scratch_bytes(device: Gpu) -> int:
     return int(SCRATCH_SHARE * device.batch_bytes)
 
 
-def can_take(variant: Variant, device: Gpu, geometry: Geometry, stop: StoppingRule, n: Any, m: Any) -> Any:
-    """Whether a block has the scratch, and the time, for a source with `n` bins and a target with `m`."""
-    sizes = np.asarray(n, np.int64), np.asarray(m, np.int64)
-    fits = pair_size(variant, geometry, *sizes).scratch_bytes <= max_scratch_bytes(device)
-    if device.card.has_time_limit:
-        return fits & has_time(iteration_entries(variant, geometry, *sizes), stop)
-    return fits
-
-
 def queue(
     variant: Variant,
     device: Gpu,
@@ -81,8 +68,8 @@ def queue(
     batch: PairBatch,
     runs: Runs,
     stop: StoppingRule,
-    start: BlockStart | None = None,
-    potentials: Potentials = Potentials(),  # noqa: B008 - It is immutable.
+    start: BlockStart | None,
+    potentials: Potentials,
     resistances: Array | None = None,
 ) -> Queued:
     """Queue the work of `runs`, which takes the place of the batch's own pairs."""
@@ -159,20 +146,6 @@ def cancel(launches: list[Queued], device: Gpu) -> None:
     """Make each of these launches stop within an iteration."""
     for launch in launches:
         device.card.overwrite_now(launch.runs_taken, CANCELLED_RUNS)
-
-
-def results_of(launches: list[Queued], device: Gpu) -> Started[list[np.ndarray]]:
-    """Queue the copy of the last launch's values, iterations and potentials. Abandoning it stops every launch."""
-    last = launches[-1]
-    return read_back(device, [last.values, last.n_iter, last.potentials], partial(cancel, launches, device))
-
-
-def enter_results(results: list[np.ndarray], pairs: PairBatch, solution: Solution, which: np.ndarray | slice) -> None:
-    """Put what `results_of` gave for some `pairs` in their places, `which`, in the solution of their batch."""
-    solution.values[which], solution.n_iter[which], f = results
-    if solution.potentials is not None:
-        in_support = np.arange(f.shape[1]) < pairs.support_sizes()[0][:, None]
-        solution.set_potentials(np.arange(len(solution.values))[which], f[in_support])
 
 
 def _typical(sizes: np.ndarray) -> int:

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from dsink.costs import Cost
-from dsink.devices import Device, Gpu
+from dsink.devices import Gpu
 from dsink.problem.settings import Dtype
 from dsink.solvers import point_forms
 from dsink.solvers.acceleration import anderson, preconditioner, scale_search, scaling
@@ -66,6 +66,11 @@ class Variant(NamedTuple):
         return self.layout in ("points", "point_strips")
 
     @property
+    def can_scale(self) -> bool:
+        """Whether it can do epsilon scaling. On points, it does so if it is given no start."""
+        return self.loop == "scaling" or (self.is_on_points and self.loop != "fixed")
+
+    @property
     def has_second_order(self) -> bool:
         return self == ("matrix", "balanced", "float32")
 
@@ -74,14 +79,13 @@ class Variant(NamedTuple):
         """Whether the preconditioner reads a copy of its modes in 16 bits."""
         return self.layout in ("grid", "tensor_grid") and self.dtype == "float32"
 
-    def suits(self, cost: Cost, device: Device) -> bool:
+    def suits(self, cost: Cost, device: Gpu) -> bool:
         """Whether the layout can hold this cost, on this device."""
         if self.is_on_points:
             return point_forms.has_form(cost)
         lengths = cost.axis_lengths
         if self.layout == "tensor_grid":
-            has_tf32 = isinstance(device, Gpu) and device.card.has_tf32
-            return has_tf32 and len(lengths) == 2 and max(lengths) <= MAX_TENSOR_AXIS
+            return device.card.has_tf32 and len(lengths) == 2 and max(lengths) <= MAX_TENSOR_AXIS
         return self.layout == "matrix" or bool(lengths)
 
     @property
@@ -147,14 +151,14 @@ class Variant(NamedTuple):
             "MAX_UNDERFLOW_GAP": MAX_UNDERFLOW_GAP,
         }
 
-    def compiled_on(self, device: Device) -> Any:
+    def compiled_on(self, device: Gpu) -> Any:
         return kernel_on(device, PAIR, "solve_pairs", self.dtype, **self.constants())
 
 
 _LOOPS: dict[LayoutName, tuple[Loop, ...]] = {
     "matrix": ("balanced", "unbalanced", "fixed", "scaling", "bounded"),
     "grid": ("balanced", "unbalanced", "fixed"),
-    "points": ("balanced", "unbalanced", "fixed"),  # The first two also do epsilon scaling, if they have no start.
+    "points": ("balanced", "unbalanced", "fixed"),
 }
 _DTYPES: tuple[Dtype, ...] = ("float32", "float64")
 
