@@ -1,5 +1,5 @@
 // What the threads of one block do together. No system header is included, so NVRTC needs no toolkit on disk.
-// REAL, and the other names in capitals that no file here defines, come from launch.py.
+// REAL, and the other names in capitals that no file here defines, are defined in Python, and passed by launch.py.
 
 typedef REAL real;
 typedef long long index_t;

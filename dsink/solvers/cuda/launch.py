@@ -3,23 +3,14 @@
 import re
 from functools import cache
 from importlib import resources
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from dsink.devices import Device, Gpu
-from dsink.solvers.acceleration.anderson import HISTORY, RIDGE
 from dsink.solvers.rule import Rule
-from dsink.solvers.stopping import (
-    COST_TO_DUAL_RATIO,
-    FAILED,
-    MAX_SECOND_ORDER_UNDERFLOW,
-    MAX_UNDERFLOW_MASS,
-    READY,
-    RUNNING,
-    SOLVED,
-    StoppingRule,
-)
+from dsink.solvers.stopping import StoppingRule
 
 # The names of the .cu files. `Device.kernels` and the variable DSINK_SKIP_KERNELS use them too.
 PAIR = "pair"
@@ -53,6 +44,11 @@ def source_of(file: str) -> str:
     return "".join(f'#line 1 "{name}"\n{text}' for name, text in texts.items())
 
 
+def constants_of(module: ModuleType) -> dict[str, float]:
+    """The numbers that a module names in capitals, so that the CUDA source can use them by the same names."""
+    return {name: value for name, value in vars(module).items() if name.isupper() and isinstance(value, int | float)}
+
+
 @cache
 def options_for(dtype: Any, **constants: float | str) -> tuple[str, ...]:
     """The compiler's options for one precision, with any `constants` that only one file needs."""
@@ -60,15 +56,6 @@ def options_for(dtype: Any, **constants: float | str) -> tuple[str, ...]:
         "REAL": {"float32": "float", "float64": "double"}[np.dtype(dtype).name],
         "MAX_THREADS": MAX_THREADS,
         "ROW_GROUP": ROW_GROUP,
-        "HISTORY": HISTORY,
-        "RIDGE": RIDGE,
-        "MAX_UNDERFLOW_MASS": MAX_UNDERFLOW_MASS,
-        "MAX_SECOND_ORDER_UNDERFLOW": MAX_SECOND_ORDER_UNDERFLOW,
-        "COST_TO_DUAL_RATIO": COST_TO_DUAL_RATIO,
-        "RUNNING": RUNNING,
-        "READY": READY,
-        "FAILED": FAILED,
-        "SOLVED": SOLVED,
     }
     return ("-std=c++17", *(f"-D{name}={value}" for name, value in (defined | constants).items()))
 

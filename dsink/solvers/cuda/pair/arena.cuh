@@ -25,7 +25,7 @@ struct Arena {
     template <typename T> INLINE T* in_scratch(index_t count) {
         const index_t packs = packs_for<T>(count);
         scratch_left -= packs;
-        if (scratch_left < 0) __trap();  // The host's `scratch_entries` is wrong.
+        if (scratch_left < 0) __trap();  // The host's `pair_size` is wrong.
         scratch += packs;
         return reinterpret_cast<T*>(scratch - packs);
     }

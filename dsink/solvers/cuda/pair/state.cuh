@@ -5,7 +5,7 @@
 constexpr bool ABSORBS = SCALING || (POINTS && !FIXED);  // Whether a part of f is moved into the kernel.
 constexpr bool WARM = !ABSORBS && !FIXED;  // Whether a pair can start from the one before it.
 
-// The fields of rule.py's `Rule`, in the order in which launches.py packs them.
+// The fields of rule.py's `Rule`, in the order in which launch.py packs them.
 struct Rule {
     real transport, relative, absolute, max_marginal_error, max_cost_range;
     real tiny, rounding, max_potential, dual_rounding;

@@ -7,11 +7,10 @@ import numpy as np
 from dsink.costs import Cost
 from dsink.devices import Gpu
 from dsink.problem.settings import Dtype
-from dsink.solvers import point_forms
+from dsink.solvers import point_forms, stopping
 from dsink.solvers.acceleration import anderson, preconditioner, scale_search, scaling
-from dsink.solvers.cuda.launch import MAX_THREADS, PAIR, WARP, kernel_on, round_up
+from dsink.solvers.cuda.launch import MAX_THREADS, PAIR, WARP, constants_of, kernel_on, round_up
 from dsink.solvers.newton.unbalanced_value import MAX_UNDERFLOW_GAP
-from dsink.solvers.stopping import MIN_RATIO, RATIO_MARGIN
 
 MIN_BLOCKS = 2  # On a multiprocessor, so that one computes while the other waits at a barrier or for memory.
 SOURCE_ARRAYS = 11 + 2 * anderson.HISTORY + preconditioner.MODES  # Of `State` in state.cuh.
@@ -21,6 +20,16 @@ MATRIX_BITS = 54  # A grid's matrices are multiplied by 2 to this power. grid_ke
 MAX_TENSOR_AXIS = 256  # The sums along a longer axis would be rounded by more than the stopping rule allows.
 STRIP_POINTS = 16  # A strip of strip_kernel.cuh has this many target points.
 STORE_ARRAYS = STRIP_POINTS + 2  # The store of a strip has this many numbers for a source point.
+
+# Those that the CPU's solvers share. This call fails if two of the modules have a name in common.
+METHOD_CONSTANTS = dict(
+    **constants_of(stopping),
+    **constants_of(anderson),
+    **constants_of(preconditioner),
+    **constants_of(scaling),
+    **constants_of(point_forms),
+    **scale_search.CONSTANTS,
+)
 
 LayoutName = Literal["matrix", "grid", "tensor_grid", "log_grid", "points", "point_strips"]
 Loop = Literal["balanced", "unbalanced", "fixed", "scaling", "bounded"]
@@ -129,26 +138,8 @@ class Variant(NamedTuple):
             "SOURCE_ARRAYS": SOURCE_ARRAYS,
             "CANCELLED_RUNS": CANCELLED_RUNS,
             "LOG_OF_ZERO": LOG_OF_ZERO,
-            "MODES": preconditioner.MODES,
-            "DAMPING": preconditioner.DAMPING,
-            "MIN_SQUARED_LENGTH": preconditioner.MIN_SQUARED_LENGTH,
-            "PROBE_MOVE": preconditioner.PROBE_MOVE,
-            "MODE_TRIES": preconditioner.MODE_TRIES,
-            "MIN_PAIRS": preconditioner.MIN_PAIRS,
-            "LONG_CORRECTION": anderson.LONG_CORRECTION,
-            "SHORTENED_SHARE": anderson.SHORTENED_SHARE,
-            "FIRST_COST": scaling.FIRST_COST,
-            "SCALE_FACTOR": scaling.SCALE_FACTOR,
-            "STEP_MAX_ITER": scaling.STEP_MAX_ITER,
-            "ABSORPTIONS": scaling.ABSORPTIONS,
-            **scale_search.CONSTANTS,
-            "SQUARES": point_forms.SQUARES,
-            "ROOT_OF_SQUARES": point_forms.ROOT_OF_SQUARES,
-            "ABSOLUTES": point_forms.ABSOLUTES,
-            "PRODUCTS": point_forms.PRODUCTS,
-            "MIN_RATIO": MIN_RATIO,
-            "RATIO_MARGIN": RATIO_MARGIN,
             "MAX_UNDERFLOW_GAP": MAX_UNDERFLOW_GAP,
+            **METHOD_CONSTANTS,
         }
 
     def compiled_on(self, device: Gpu) -> Any:
