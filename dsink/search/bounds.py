@@ -206,7 +206,7 @@ class Bounds:
         else:
             if not (self.is_dense or isinstance(candidates.dual_bounds, DenseDualBounds)):
                 entries = _count_bins(queries, slice(0, queries.size)) * _count_bins(candidates, columns)
-                if not self._repays(2 * entries, queries.size * (columns.stop - columns.start), entries):
+                if not self._repays(2 * entries, queries.size * (columns.stop - columns.start)):
                     return None
             is_whole = columns == slice(0, candidates.size)
             sides = queries.dual_bounds, candidates.dual_bounds if is_whole else candidates.dual_bounds[columns]
@@ -254,10 +254,10 @@ class Bounds:
     def _kernel(self) -> Strips:
         return Strips.of(self.evaluator.geometry)
 
-    def _repays(self, cost_entries: float, pairs: float, shared_entries: float | None = None) -> bool:
-        """Whether bounds that compute this many costs are cheap beside solving the pairs, which computes some too."""
+    def _repays(self, cost_entries: float, pairs: float) -> bool:
+        """Whether bounds that compute this many costs are cheap beside solving the pairs, which computes half too."""
         solving = pairs * (self.support**2 + ENTRIES_PER_PAIR) * self.evaluator.spec.relative_time
-        solving += COST_ENTRY_WORK * (cost_entries / 2 if shared_entries is None else shared_entries)
+        solving += COST_ENTRY_WORK * cost_entries / 2
         return COST_ENTRY_WORK * cost_entries <= MAX_BOUND_SHARE * solving
 
 

@@ -11,7 +11,6 @@ from dsink.solvers.base import CheckCancelled
 from dsink.solvers.chain import run_chain
 from dsink.solvers.evaluator import Evaluator
 from dsink.solvers.exact.simplex import SimplexSolver
-from dsink.solvers.rows import renumbered
 from dsink.solvers.selection import select_solvers
 from dsink.solvers.stopping import MAX_UNDERFLOW_MASS
 
@@ -37,9 +36,7 @@ def rough_duals(
     which = np.flatnonzero(np.isfinite(limits))
     if not len(which):
         return bounds
-    used_sources, source = renumbered(source[which])
-    used_targets, target = renumbered(target[which])
-    batch = evaluator.batch(sources[used_sources], targets[used_targets], source, target)._replace(offset=limits[which])
+    batch = evaluator.batch(sources, targets, source, target)._replace(offset=limits).take(which).on_own_rows()
     stop = evaluator.stop._replace(relative=LIMIT_GAP_FACTOR, max_iter=MAX_ITER, max_marginal_error=np.inf)
     first_attempt = select_solvers(evaluator.spec, evaluator.device, batch, stop)[:1]
     duals = run_chain(first_attempt, batch, stop, check_cancelled)[0].values

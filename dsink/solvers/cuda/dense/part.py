@@ -7,6 +7,7 @@ The pairs begin on coarse products, if the stage has them. Their rounding is cha
 this leaves no room for is PAUSED near its solution, and is finished on fine products.
 """
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,13 +47,6 @@ class Results(NamedTuple):
     potentials: Array | None  # By bin.
     ratios: Array | None  # These come with the potentials.
 
-    @classmethod
-    def empty(cls, stage: DenseStage, count: int, with_potentials: bool) -> "Results":
-        launch = stage.launch
-        potentials = launch.empty(count, stage.kernels.shape[0]) if with_potentials else None
-        ratios = launch.empty(count) if with_potentials else None
-        return cls(launch.device.xp.empty(count), launch.integers(count), potentials, ratios)
-
 
 def solve_runs(
     stage: DenseStage,
@@ -65,8 +59,11 @@ def solve_runs(
     with_potentials: bool = False,
 ) -> Results:
     """Solve every pair of some runs, whose targets are rows of `targets`. With no `start` they start cold."""
-    results = Results.empty(stage, runs.results, with_potentials)
-    listed = [stage.launch.upload(array) for array in (runs.targets, runs.target_outputs, 1.0 * runs.target_offsets)]
+    launch = stage.launch
+    potentials = launch.empty(runs.results, stage.kernels.shape[0]) if with_potentials else None
+    ratios = launch.empty(runs.results) if with_potentials else None
+    results = Results(launch.device.xp.empty(runs.results), launch.integers(runs.results), potentials, ratios)
+    listed = [launch.upload(array) for array in (runs.targets, runs.target_outputs, 1.0 * runs.target_offsets)]
     for own_runs, n in stage.parts(runs, sources, start is not None and start.basis is not None):
         part = Part(stage, sources, targets, own_runs, n, start, results)
         part.converge(part.begin(listed), check_cancelled)
@@ -78,34 +75,28 @@ def solve_runs(
     return results
 
 
+@dataclass
 class Part:
     """The state of some runs' pairs on the card. Each source has `n` places."""
 
-    def __init__(
-        self,
-        stage: DenseStage,
-        sources: StageSources,
-        targets: StageTargets,
-        runs: Runs,
-        n: int,
-        start: DenseStart | None,
-        results: Results,
-    ) -> None:
-        launch = stage.launch
-        count = len(runs.table)
-        self.stage = stage
-        self.launch = launch
-        self.sources = sources
-        self.targets = targets
-        self.runs = runs
-        self.n = n
-        self.start = start
-        self.results = results
-        self.run_length = int((runs.table[:, END] - runs.table[:, FIRST]).max())
-        self.size = count * self.run_length
-        self.groups = count if stage.is_trimmed else 1
+    stage: DenseStage
+    sources: StageSources
+    targets: StageTargets
+    runs: Runs
+    n: int
+    start: DenseStart | None
+    results: Results
 
-        self.states = launch.empty(self.size, STATE_FIELDS * n)
+    def __post_init__(self) -> None:
+        stage = self.stage
+        launch = stage.launch
+        table = self.runs.table
+        self.launch = launch
+        self.run_length = int((table[:, END] - table[:, FIRST]).max())
+        self.size = len(table) * self.run_length
+        self.groups = len(table) if stage.is_trimmed else 1
+
+        self.states = launch.empty(self.size, STATE_FIELDS * self.n)
         self.progress = launch.empty(self.size, PROGRESS_NUMBERS)
         self.statuses = launch.integers(self.size)
         self.modes = launch.unread

@@ -14,7 +14,9 @@ from dsink.solvers.acceleration.warm_start import mean_row, rule_for_terms
 from dsink.solvers.base import CheckCancelled, PairBatch
 from dsink.solvers.cuda.dense.part import DenseStart, Results, solve_runs
 from dsink.solvers.cuda.dense.stage import PROBES, DenseStage, StageSources, StageTargets
-from dsink.solvers.cuda.pair.runs import Runs
+from dsink.solvers.cuda.pair.runs import runs_of_rectangle
+from dsink.solvers.pair_sets import PairRectangle
+from dsink.solvers.rectangle import RectangleBatch
 from dsink.solvers.stopping import COST_TO_DUAL_RATIO
 
 MAX_TERM_SHARE = 1 / 6  # Warm starts do not repay their terms if those are more than this share of the pairs' work.
@@ -67,11 +69,10 @@ def _find_start(
     loose = loose._replace(method="coarse") if stage.is_trimmed else loose
 
     def solved(sources: StageSources, targets: StageTargets) -> Results:
-        source = np.arange(len(sources.sizes))
+        height = len(sources.sizes)
         width = len(targets.b)
-        zeros = np.zeros_like(source)
-        table = np.column_stack([source, zeros, zeros + width, zeros, width * np.arange(len(source))])
-        runs = Runs(table, zeros, np.arange(width), np.arange(width), np.zeros(width), len(source) * width)
+        rectangle = RectangleBatch(batch, PairRectangle.whole(height, width), np.zeros(height), np.zeros(width))
+        runs = runs_of_rectangle(rectangle, width, None)
         return solve_runs(loose, sources, targets, runs, None, check_cancelled, with_potentials=True)
 
     mean = stage.targets(mean_row(batch.targets))
