@@ -63,22 +63,17 @@ class SearchBackend(NamedTuple):
 
         return self.device.run(work)
 
-    def take_smallest(
-        self, matrix: Array, rows: np.ndarray, limits: np.ndarray, count: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The function of that name in `solvers/array/smallest.py`, for a matrix on this device."""
-        if self.device.is_host:
-            return smallest.take_smallest(matrix, rows, limits, count)
-        return self.device.run(lambda: cuda.take_smallest(self.device, matrix, rows, limits, count))
-
     def shortlist(
         self, matrix: Array, rows: np.ndarray, limits: np.ndarray, count: int
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """As `take_smallest`, with the entries that equal a limit too. Last come the entries, or on a GPU -inf."""
+        """As `take_smallest` of `solvers/array/smallest.py`, with the entries that equal a limit too.
+
+        After their rows and their columns come the entries themselves, or on a GPU -inf.
+        """
         with np.errstate(over="ignore"):
             limits = np.nextafter(limits.astype(matrix.dtype), np.inf)
         if not self.device.is_host:
-            row, column = self.take_smallest(matrix, rows, limits, count)
+            row, column = self.device.run(lambda: cuda.take_smallest(self.device, matrix, rows, limits, count))
             return row, column, np.full(len(row), -np.inf)
         row, column = smallest.smallest_places(matrix, rows, limits, count)
         entries = matrix[row, column].astype(np.float64)

@@ -255,7 +255,7 @@ class Bounds:
         return Strips.of(self.evaluator.geometry)
 
     def _repays(self, cost_entries: float, pairs: float) -> bool:
-        """Whether bounds that compute this many costs are cheap beside solving the pairs, which computes half too."""
+        """Whether bounds that compute this many costs are cheap beside solving, which computes half as many."""
         solving = pairs * (self.support**2 + ENTRIES_PER_PAIR) * self.evaluator.spec.relative_time
         solving += COST_ENTRY_WORK * cost_entries / 2
         return COST_ENTRY_WORK * cost_entries <= MAX_BOUND_SHARE * solving

@@ -71,10 +71,10 @@ class TopK:
         """As `add_values`, for consecutive queries against consecutive candidates. Only the best are sorted."""
         block = np.array(values.astype(self.dtype, copy=False), np.float64, order="C")
         height, width = block.shape
-        limits = np.nextafter(self.limits[first_query : first_query + height], np.inf)  # A tie may have a lower index.
+        limits = self.limits[first_query : first_query + height]  # An entry that ties with one may have a lower index.
         backend = SearchBackend.on(self.device if block.size >= MIN_DEVICE_PAIRS else CPU)
         uploaded = backend.device.run(lambda: backend.device.upload(block))
-        row, column = backend.take_smallest(uploaded, np.arange(height), limits, self.wanted.k or width)
+        row, column, _ = backend.shortlist(uploaded, np.arange(height), limits, self.wanted.k or width)
         self.add_values(first_query + row, first_candidate + column, values[row, column])
 
     def _sort(self) -> None:

@@ -29,7 +29,7 @@ def test_the_smallest_entries_are_those_that_a_stable_sort_gives(device, width, 
     left = device.upload(matrix.copy())
     for start in (0, count):
         expected = [(i, j) for k, i in enumerate(rows) for j in sorted(orders[k][start : start + count])]
-        found = SearchBackend(device).take_smallest(left, rows, limits, count)
+        found = SearchBackend(device).shortlist(left, rows, np.nextafter(limits, -np.inf), count)[:2]
         assert [*zip(*found, strict=True)] == expected
 
 
