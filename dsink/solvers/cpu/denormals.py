@@ -14,6 +14,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from dsink.solvers.cpu.loops.jit import entry_point
+from dsink.solvers.cpu.loops.simd import call_named
 
 _IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 _IS_ARM = platform.machine().lower() in ("aarch64", "arm64")
@@ -40,19 +41,14 @@ def set_flush_bits(bits: int) -> int:
     return control & FLUSH_BITS
 
 
-def _call(builder: Any, name: str, returns: Any, *arguments: Any) -> Any:
-    signature = ir.FunctionType(returns, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
-
-
 @intrinsic
 def _read_control(typer: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         if _IS_ARM:
-            return _call(builder, "llvm.aarch64.get.fpcr", ir.IntType(64))
+            return call_named(builder, "llvm.aarch64.get.fpcr", ir.IntType(64))
         place = cgutils.alloca_once_value(builder, ir.IntType(32)(0))
         if _IS_X86:
-            _call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), builder.bitcast(place, cgutils.voidptr_t))
+            call_named(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), builder.bitcast(place, cgutils.voidptr_t))
         return builder.zext(builder.load(place), ir.IntType(64))
 
     return types.int64(), emit
@@ -62,9 +58,9 @@ def _read_control(typer: Any) -> Any:
 def _write_control(typer: Any, control: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         if _IS_ARM:
-            _call(builder, "llvm.aarch64.set.fpcr", ir.VoidType(), values[0])
+            call_named(builder, "llvm.aarch64.set.fpcr", ir.VoidType(), values[0])
         elif _IS_X86:
             place = cgutils.alloca_once_value(builder, builder.trunc(values[0], ir.IntType(32)))
-            _call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), builder.bitcast(place, cgutils.voidptr_t))
+            call_named(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), builder.bitcast(place, cgutils.voidptr_t))
 
     return types.void(types.int64), emit

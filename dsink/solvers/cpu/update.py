@@ -99,8 +99,8 @@ def _start_all(a: np.ndarray, states: np.ndarray, scalars: np.ndarray) -> None:
     for k in range(len(a)):
         state = states[k]
         for i in range(n):
-            state[np.uintp(A * n + i)] = a[k, i] if i < a.shape[1] else 0.0
-            state[np.uintp(S * n + i)] = 1.0  # It stays 1 in the padding, which keeps its logarithm finite.
+            state[A * n + i] = a[k, i] if i < a.shape[1] else 0.0
+            state[S * n + i] = 1.0  # It stays 1 in the padding, which keeps its logarithm finite.
         cold_start(state, scalars[k], n)
 
 
@@ -148,13 +148,13 @@ def _advance(
             continue
         state = states[pair]
         for i in range(s.shape[1]):
-            state[np.uintp(S * n + i)] = s[k, i]
+            state[S * n + i] = s[k, i]
         measure_balanced(slot, state, n, m, np.inf, no_laplacian, rule)
         judge(slot, was_mixed(scalars[pair]), rule)
         if slot.status == RUNNING:
             advance(state, scalars[pair], n, slot.dual, rule.precision, 1.0, no_modes)
             for i in range(u.shape[1]):
-                u[k, i] = state[np.uintp(U * n + i)]
+                u[k, i] = state[U * n + i]
 
 
 @entry_point

@@ -62,6 +62,17 @@ def test_a_function_is_compiled_at_its_first_call_and_not_for_each_constant():
     assert gc.isenabled()
 
 
+@entry_point
+def copy_last(matrix, row):
+    matrix[row, -1] = matrix[row - 1][-1]
+
+
+def test_a_constant_index_may_count_from_the_end():
+    matrix = np.arange(6).reshape(3, 2)
+    copy_last(matrix, 2)
+    assert matrix.tolist() == [[0, 1], [2, 3], [4, 3]]
+
+
 @dynamic_methods
 class Shape(Protocol):
     def area(self, scale) -> float: ...

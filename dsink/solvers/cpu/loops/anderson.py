@@ -142,9 +142,9 @@ def range_on_support(state: np.ndarray, field: int, n: int) -> float:
     low = np.inf
     high = -np.inf
     for i in range(n):
-        if state[np.uintp(A * n + i)] > 0:
-            low = min(low, state[np.uintp(field * n + i)])
-            high = max(high, state[np.uintp(field * n + i)])
+        if state[A * n + i] > 0:
+            low = min(low, state[field * n + i])
+            high = max(high, state[field * n + i])
     return high - low
 
 

@@ -16,7 +16,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from dsink.solvers.cpu.loops.jit import inlined
-from dsink.solvers.cpu.loops.simd import LANES, VectorType, as_vector, call_llvm, shuffle
+from dsink.solvers.cpu.loops.simd import LANES, VectorType, address, as_vector, call_llvm, data_of, shuffle
 
 # A tuple's length is part of its type, so with one of these the compiler knows the number of slots.
 ONE_SLOT = (0,)
@@ -42,7 +42,7 @@ class Writer:
         self.zero = ir.Constant(context.get_value_type(self.kind), None)
 
     def pointer(self, kind: Any, array: Any, start: Any) -> Any:
-        return self.builder.gep(self.context.make_array(kind)(self.context, self.builder, array).data, [start])
+        return self.builder.gep(data_of(self.context, self.builder, kind, array), [start])
 
     def number(self, pointer: Any, index: int) -> Any:
         return self.builder.load(cgutils.gep(self.builder, pointer, index))
@@ -64,10 +64,10 @@ class Writer:
         return [self.pointer(kind, states, start) for start in starts]
 
     def load(self, pointer: Any, i: Any) -> Any:
-        return self.builder.load(self._as_vector_pointer(pointer, i), align=4)
+        return self.builder.load(address(self.builder, pointer, i, self.zero.type), align=4)
 
     def store(self, pointer: Any, i: Any, vector: Any) -> None:
-        self.builder.store(vector, self._as_vector_pointer(pointer, i), align=4)
+        self.builder.store(vector, address(self.builder, pointer, i, self.zero.type), align=4)
 
     def fma(self, left: Any, right: Any, addend: Any) -> Any:
         return call_llvm(self.builder, "fmuladd", left, right, addend)
@@ -85,9 +85,6 @@ class Writer:
                 for first, second in zip(vectors[::2], vectors[1::2], strict=True)
             ]
         return vectors[0]
-
-    def _as_vector_pointer(self, pointer: Any, i: Any) -> Any:
-        return self.builder.bitcast(self.builder.gep(pointer, [i]), self.zero.type.as_pointer())
 
 
 def _groups(count: int, size: int) -> list[range]:

@@ -8,7 +8,7 @@ from dsink.devices import CPU
 from dsink.solvers.cpu.loops.anderson import A, S, U
 from dsink.solvers.cpu.loops.arguments import RowArrays
 from dsink.solvers.cpu.loops.jit import compiled, inlined
-from dsink.solvers.cpu.loops.simd import LANES, aligned_zeros, entry, fma, load, padded, splat, store, total, widen
+from dsink.solvers.cpu.loops.simd import LANES, aligned_zeros, fma, load, padded, splat, store, total, widen
 from dsink.solvers.cpu.loops.workspace import Workspace, fit_targets
 from dsink.solvers.geometry import Geometry
 from dsink.solvers.kernels import SeparableKernel
@@ -149,7 +149,7 @@ def place_dense_target(work: Workspace, n: int, targets: RowArrays, cost_ranges:
     _make_dense(targets, slot.target, work.b, n)
     cost_range = 0.0
     for j in targets.bins[targets.indptr[slot.target] : targets.indptr[slot.target + 1]]:
-        cost_range = max(cost_range, cost_ranges[np.uintp(j)])
+        cost_range = max(cost_range, cost_ranges[j])
     slot.cost_range = cost_range
     slot.max_cost = cost_range  # Since mass that stays in its bin costs nothing.
     slot.shift = 0.0
@@ -160,8 +160,8 @@ def place_dense_target(work: Workspace, n: int, targets: RowArrays, cost_ranges:
 def _make_dense(rows: RowArrays, row: int, out: np.ndarray, n: int) -> None:
     for i in range(0, n, LANES):
         store(out, i, 0.0)
-    for index in range(np.uintp(rows.indptr[row]), np.uintp(rows.indptr[row + 1])):
-        out[np.uintp(rows.bins[index])] = rows.masses[index]
+    for index in range(rows.indptr[row], rows.indptr[row + 1]):
+        out[rows.bins[index]] = rows.masses[index]
 
 
 @compiled
@@ -183,7 +183,7 @@ def _along_first_axis(matrix: np.ndarray, length: int, bins: int, given: np.ndar
 
 @inlined
 def _four(array: np.ndarray, start: int) -> Any:
-    return entry(array, start), entry(array, start + 1), entry(array, start + 2), entry(array, start + 3)
+    return array[start], array[start + 1], array[start + 2], array[start + 3]
 
 
 @inlined

@@ -18,7 +18,6 @@ from dsink.solvers.cpu.loops.simd import (
     aligned_zeros,
     at_least,
     at_most,
-    entry,
     fma,
     largest,
     load,
@@ -155,7 +154,7 @@ def _place_weights(laplacian: Laplacian, bins: np.ndarray, a: np.ndarray, masses
         overlaps = laplacian.overlaps[places[i]]
         row = laplacian.shares[i * n :]
         for k in range(i // LANES * LANES, n):
-            row[np.uintp(k)] = entry(overlaps, entry(places, k))
+            row[k] = overlaps[places[k]]
         for k in range(i // LANES * LANES, n, LANES):
             store(row, k, load(row, k) * load(masses, k) * masses[i])
     for i in range(n):
@@ -173,11 +172,11 @@ def _eliminate(laplacian: Laplacian, n: int) -> None:
         row = shares[k * n :]
         store(weights, own_block, 0.0)
         for i in range(k):
-            weights[np.uintp(i)] = entry(laplacian.pivots, i) * entry(shares, i * n + k)
+            weights[i] = laplacian.pivots[i] * shares[i * n + k]
         for first in range(0, k, LANES):
             _add_block(laplacian, first, shares, k * n, own_block, n)
         for i in range(own_block, k + 1):
-            row[np.uintp(i)] = 0.0
+            row[i] = 0.0
         sums = splat(row, 0.0)
         for i in range(own_block, n, LANES):
             sums = sums + load(row, i)

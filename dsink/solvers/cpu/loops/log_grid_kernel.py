@@ -20,7 +20,6 @@ from dsink.solvers.cpu.loops.simd import (
     aligned_zeros,
     at_least,
     at_most,
-    entry,
     exp,
     fma,
     largest,
@@ -187,9 +186,9 @@ def _along_first_axis(kernel: LogGridKernel, axis: int, matrix: np.ndarray, give
         for number in range(n_runs):
             peak = -np.inf
             for k in range(number * run, min((number + 1) * run, length)):
-                peak = max(peak, entry(given, k * lines + line))
+                peak = max(peak, given[k * lines + line])
             for k in range(number * run, min((number + 1) * run, length)):
-                kernel.line[np.uintp(k)] = entry(given, k * lines + line) - peak
+                kernel.line[k] = given[k * lines + line] - peak
             kernel.peaks[number] = peak
         for k in range(0, length, LANES):
             store(kernel.line, k, exp(at_most(load(kernel.line, k), 0.0)))
@@ -197,14 +196,14 @@ def _along_first_axis(kernel: LogGridKernel, axis: int, matrix: np.ndarray, give
         for j in range(0, length, LANES):
             top = splat(out, -np.inf)  # No term of an output is larger than this.
             for number in range(n_runs):
-                top = at_least(top, entry(kernel.peaks, number) - load(least_costs, number * stride + j))
+                top = at_least(top, kernel.peaks[number] - load(least_costs, number * stride + j))
             sums = splat(out, 0.0)
             for number in range(n_runs):
-                log_scale = entry(kernel.peaks, number) - load(least_costs, number * stride + j) - top
+                log_scale = kernel.peaks[number] - load(least_costs, number * stride + j) - top
                 if largest(log_scale) < -(MAX_RUN_RANGE + NEGLIGIBLE):
                     continue
                 run_sums = splat(out, 0.0)
                 for k in range(number * run, min((number + 1) * run, length)):
-                    run_sums = fma(load(matrix, k * stride + j), entry(kernel.line, k), run_sums)
+                    run_sums = fma(load(matrix, k * stride + j), kernel.line[k], run_sums)
                 sums = fma(run_sums, exp(log_scale), sums)
             store(out, line * length + j, log(at_least(sums, FLOAT64.tiny)) + top)

@@ -7,7 +7,7 @@ import numpy as np
 from dsink.solvers.acceleration.preconditioner import DAMPING, MIN_SQUARED_LENGTH, MODES
 from dsink.solvers.cpu.loops.blocks import ONE_SLOT, add_rows, row_products
 from dsink.solvers.cpu.loops.jit import compiled, inlined
-from dsink.solvers.cpu.loops.simd import LANES, aligned_zeros, entry, fma, load, splat, store, total
+from dsink.solvers.cpu.loops.simd import LANES, aligned_zeros, fma, load, splat, store, total
 
 
 class Modes(NamedTuple):
@@ -41,7 +41,7 @@ def add_gains(modes: Modes, state: np.ndarray, field: int, n: int) -> None:
     for first in range(0, MODES, LANES):
         additions = splat(state, 0.0)
         for mode in range(MODES):
-            additions = fma(load(modes.gains, mode * MODES + first), entry(modes.parts, mode), additions)
+            additions = fma(load(modes.gains, mode * MODES + first), modes.parts[mode], additions)
         store(modes.additions, first, additions)
         add_rows(modes.vectors, modes.starts, first, state, field, n, ONE_SLOT, modes.additions)
 
@@ -54,7 +54,7 @@ def place_basis(modes: Modes, basis: np.ndarray, source_bins: np.ndarray, a: np.
         vector = modes.vectors[mode * n : (mode + 1) * n]
         mean = 0.0
         for i in range(n):
-            vector[i] = basis[mode, np.uintp(source_bins[i])] if a[i] > 0 else 0.0
+            vector[i] = basis[mode, source_bins[i]] if a[i] > 0 else 0.0
             mean += a[i] * vector[i]
         first_squared_length = _inner_product(vector, vector, a, n)
         for i in range(0, n, LANES):

@@ -165,7 +165,7 @@ def _start_pair(
         next_term = start.terms[pairs.term[min(k + 1, len(pairs.term) - 1)]]
         prefetch(next_term, 0, len(next_term))  # A search's terms are too many for the cache.
         for i in range(n):
-            state[np.uintp(TERM * n + i)] = term[np.uintp(work.source_bins[i])]
+            state[TERM * n + i] = term[work.source_bins[i]]
         for i in range(0, n, LANES):
             store(state, F * n + i, load(work.source_term, i) + load(state, TERM * n + i))
         warm_start(state, work.scalars[number], n, rule.step_precision, mode_tries)

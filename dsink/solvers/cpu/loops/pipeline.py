@@ -5,12 +5,14 @@ up to the outermost. Here a function that is inlined gets neither, and any other
 """
 
 import gc
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import llvmlite.binding as llvm
 from llvmlite import ir
+from numba import types
 from numba.core import typed_passes, untyped_passes
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import CompilerBase
@@ -81,7 +83,10 @@ class Library(JITCodeLibrary):
 
 
 class _Typing:
-    """Numba's typing context, with a memory. Numba tries dozens of definitions each time that it types an operator."""
+    """Numba's typing context, with a memory. Numba tries dozens of definitions each time that it types an operator.
+
+    It also takes an array's index to be unsigned, since Numba would test a signed one at each use for being negative.
+    """
 
     def __init__(self) -> None:
         self._signatures: dict[Any, Any] = {}
@@ -90,10 +95,22 @@ class _Typing:
         return getattr(cpu_target.typing_context, name)
 
     def resolve_function_type(self, function: Any, arguments: Any, keywords: Any) -> Any:
+        if getattr(function, "typing_key", None) is operator.getitem and isinstance(arguments[0], types.Array):
+            arguments = arguments[0], _unsigned(arguments[1])
         key = function, tuple(arguments), tuple(dict(keywords).items())
         if key not in self._signatures:
             self._signatures[key] = cpu_target.typing_context.resolve_function_type(function, arguments, keywords)
         return self._signatures[key]
+
+    def resolve_setitem(self, array: Any, index: Any, value: Any) -> Any:
+        return self.resolve_function_type(operator.setitem, (array, _unsigned(index), value), {})
+
+
+def _unsigned(index: Any) -> Any:
+    """The type of an index, with its integers unsigned. A negative constant still counts from the end."""
+    if isinstance(index, types.BaseTuple):
+        return types.BaseTuple.from_types([_unsigned(part) for part in index])
+    return types.uintp if isinstance(index, types.Integer) and getattr(index, "literal_value", 0) >= 0 else index
 
 
 _TYPING = _Typing()

@@ -77,7 +77,7 @@ def fill_panels(space: Space, rows: RowArrays, row: int, panels: np.ndarray, is_
         for lane in range(LANES):
             point = space.points[bins[first + lane if first + lane < len(bins) else 0]]
             for k in range(features):
-                panel[np.uintp(k * LANES + lane)] = (point[k] - space.centre[k]) * space.factor
+                panel[k * LANES + lane] = (point[k] - space.centre[k]) * space.factor
         if space.form == PRODUCTS:
             squared_lengths = splat(panel, 0.0)
             for k in range(features):

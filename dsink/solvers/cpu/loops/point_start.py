@@ -8,7 +8,7 @@ from dsink.solvers.cpu.loops.anderson import WORK, A
 from dsink.solvers.cpu.loops.arguments import RowArrays, entries_of
 from dsink.solvers.cpu.loops.jit import compiled
 from dsink.solvers.cpu.loops.point_costs import Panels, compute_costs, fill_panels, place_masses
-from dsink.solvers.cpu.loops.simd import LANES, at_least, entry, exp, load, log, store
+from dsink.solvers.cpu.loops.simd import LANES, at_least, exp, load, log, store
 from dsink.solvers.cpu.loops.slab_kernel import FORBIDDEN_COST
 from dsink.solvers.cpu.loops.workspace import Workspace
 
@@ -61,10 +61,10 @@ def extend_potential(
         for i in range(0, n, LANES):
             peak = load(peaks, i)
             for row in range(LANES):
-                peak = at_least(peak, entry(log_v, j + row) - load(block, row * n + i))
+                peak = at_least(peak, log_v[j + row] - load(block, row * n + i))
             terms = load(sums, i) * exp(load(peaks, i) - peak)
             for row in range(LANES):
-                terms = terms + exp(entry(log_v, j + row) - load(block, row * n + i) - peak)
+                terms = terms + exp(log_v[j + row] - load(block, row * n + i) - peak)
             store(peaks, i, peak)
             store(sums, i, terms)
     for i in range(0, n, LANES):

@@ -2,8 +2,6 @@
 
 Numba vectorises a sum only under fast-math, which reorders arithmetic as it likes, and never
 vectorises exp or log. Explicit vectors give the speed with the order of operations fixed.
-
-The loops index single entries with `np.uintp`, because Numba tests every signed index for being negative.
 """
 
 import math
@@ -55,11 +53,20 @@ def as_vector(context: Any, builder: Any, value: Any, given: Any, wanted: Vector
     return shuffle(builder, first, empty, [0] * LANES)
 
 
-def address(context: Any, builder: Any, kinds: Any, values: Any) -> Any:
-    is_pointer = isinstance(kinds[0], types.CPointer)
-    data = values[0] if is_pointer else context.make_array(kinds[0])(context, builder, values[0]).data
-    index = context.cast(builder, values[1], kinds[1], types.intp)
-    return builder.bitcast(builder.gep(data, [index]), context.get_value_type(VectorType(kinds[0].dtype)).as_pointer())
+def address(builder: Any, pointer: Any, index: Any, kind: Any) -> Any:
+    """The address of `pointer[index]`, for an item of this LLVM type."""
+    return builder.bitcast(builder.gep(pointer, [index]), kind.as_pointer())
+
+
+def data_of(context: Any, builder: Any, kind: Any, array: Any) -> Any:
+    """A pointer to an array's first entry."""
+    return context.make_array(kind)(context, builder, array).data
+
+
+def call_named(builder: Any, name: str, returns: Any, *arguments: Any) -> Any:
+    """Call one of LLVM's own functions by its full name."""
+    signature = ir.FunctionType(returns, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
 @intrinsic
@@ -67,9 +74,10 @@ def load(typer: Any, array: Any, start: Any) -> Any:
     """`array.flat[start : start + LANES]`, of a contiguous array."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(address(context, builder, signature.args, values), align=4)
+        data = data_of(context, builder, array, values[0])
+        return builder.load(address(builder, data, values[1], context.get_value_type(signature.return_type)), align=4)
 
-    return VectorType(array.dtype)(array, start), emit
+    return VectorType(array.dtype)(array, types.intp), emit
 
 
 @intrinsic
@@ -78,17 +86,19 @@ def store(typer: Any, array: Any, start: Any, vector: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         value = as_vector(context, builder, values[2], vector, VectorType(array.dtype))
-        builder.store(value, address(context, builder, signature.args, values), align=4)
+        builder.store(
+            value, address(builder, data_of(context, builder, array, values[0]), values[1], value.type), align=4
+        )
 
-    return types.void(array, start, vector), emit
+    return types.void(array, types.intp, vector), emit
 
 
 @intrinsic
 def entry(typer: Any, array: Any, index: Any) -> Any:
-    """`array.flat[index]`, without the test for a negative index that a hot loop would pay for."""
+    """`array.flat[index]`, of a contiguous array."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(builder.gep(context.make_array(array)(context, builder, values[0]).data, [values[1]]))
+        return builder.load(builder.gep(data_of(context, builder, array, values[0]), [values[1]]))
 
     return array.dtype(array, types.intp), emit
 
@@ -98,13 +108,12 @@ def prefetch(typer: Any, array: Any, start: Any, stop: Any) -> Any:
     """Begin to bring `array.flat[start:stop]` into the cache, without waiting for it."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        data = context.make_array(array)(context, builder, values[0]).data
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        data = data_of(context, builder, array, values[0])
         step = values[1].type(CACHE_LINE_BYTES * 8 // array.dtype.bitwidth)
         with cgutils.for_range_slice(builder, values[1], values[2], step) as (index, _):
-            line = builder.bitcast(builder.gep(data, [index]), cgutils.voidptr_t)
-            builder.call(function, [line, _I32(0), _I32(3), _I32(1)])  # It is data, to be read, and kept near.
+            line = address(builder, data, index, cgutils.int8_t)
+            # The numbers say that it is to be read, that it should be kept near, and that it is data.
+            call_named(builder, "llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(3), _I32(1))
 
     return types.void(array, types.intp, types.intp), emit
 
@@ -125,9 +134,7 @@ def widen(typer: Any, vector: Any) -> Any:
 
 def call_llvm(builder: Any, name: str, *vectors: Any) -> Any:
     kind = vectors[0].type
-    signature = ir.FunctionType(kind, [kind] * len(vectors))
-    full_name = f"llvm.{name}.v{LANES}{kind.element.intrinsic_name}"
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, full_name), vectors)
+    return call_named(builder, f"llvm.{name}.v{LANES}{kind.element.intrinsic_name}", kind, *vectors)
 
 
 def _lanewise(build: Callable[..., Any], *operands: Any) -> Any:

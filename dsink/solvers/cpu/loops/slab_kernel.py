@@ -13,7 +13,6 @@ from dsink.solvers.cpu.loops.simd import (
     aligned,
     at_least,
     at_most,
-    entry,
     exp,
     largest,
     load,
@@ -98,13 +97,13 @@ class SlabKernel(NamedTuple):
                 store(work.b, j, 0.0)
             shift = 0.0
             cost_range = 0.0
-            for index in range(np.uintp(first), np.uintp(end)):
-                row = np.uintp(targets.bins[index])
+            for index in range(first, end):
+                row = targets.bins[index]
                 place = m if self.places[row] == UNUSED else self.places[row]
                 m += place == m
                 self.places[row] = place
-                self.rows[np.uintp(place)] = row
-                work.b[np.uintp(place * n_slots + number)] = targets.masses[index]
+                self.rows[place] = row
+                work.b[place * n_slots + number] = targets.masses[index]
                 shift += targets.masses[index] * self.shifts[row]
                 cost_range = max(cost_range, self.cost_ranges[row])
             slot.shift = shift
@@ -112,7 +111,7 @@ class SlabKernel(NamedTuple):
 
         for j in range(m):
             self.row_starts[j] = self.rows[j] * n
-            self.places[np.uintp(self.rows[j])] = UNUSED
+            self.places[self.rows[j]] = UNUSED
         if rule.is_unbalanced:
             _weigh_unbalanced(self, work, m, rule)
         for _ in range(-m % added_rows(n_slots)):
@@ -195,7 +194,7 @@ def _fill(slab: SlabKernel, absorbed: np.ndarray, n: int, targets: RowArrays, ta
     """Rows that none of the targets uses may be overwritten."""
     for index in target:
         for row in targets.bins[targets.indptr[index] : targets.indptr[index + 1]]:
-            slab.is_needed[np.uintp(row)] = 1.0
+            slab.is_needed[row] = 1.0
     costs = slab.weighted if len(slab.weighted) else slab.entries
     for first in range(0, len(slab.is_needed), LANES):
         if largest(load(slab.is_needed, first)) == 0:
@@ -205,20 +204,20 @@ def _fill(slab: SlabKernel, absorbed: np.ndarray, n: int, targets: RowArrays, ta
         low = least = splat(costs, np.inf)
         high = splat(costs, 0.0)
         for i in range(n):
-            cost = load(columns, entry(slab.cost_starts, i))
+            cost = load(columns, slab.cost_starts[i])
             low = at_most(low, cost)
             high = at_least(high, cost)
-            least = at_most(least, cost * scale - entry(absorbed, i))
+            least = at_most(least, cost * scale - absorbed[i])
         store(slab.shifts, first, widen(least))
         store(slab.cost_ranges, first, widen(high) - at_most(widen(low), FORBIDDEN_COST))
         for i in range(0, n, LANES):
             transpose(columns, slab.cost_starts, i, costs, first * n + i, n)
         for row in range(first, first + LANES):
             for i in range(row - first, n, LANES):  # The next strip arrives while the exponentials are computed.
-                ahead = entry(slab.cost_starts, i) + slab.strip_stride
+                ahead = slab.cost_starts[i] + slab.strip_stride
                 prefetch(columns, ahead, ahead + 1)
-            if entry(slab.is_needed, row):
-                exponentiate_row(slab.entries[row * n :], costs[row * n :], absorbed, n, scale, entry(slab.shifts, row))
+            if slab.is_needed[row]:
+                exponentiate_row(slab.entries[row * n :], costs[row * n :], absorbed, n, scale, slab.shifts[row])
         store(slab.is_needed, first, 0.0)
 
 

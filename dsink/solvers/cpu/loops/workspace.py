@@ -21,7 +21,6 @@ from dsink.solvers.cpu.loops.simd import (
     Vector,
     aligned_zeros,
     at_least,
-    entry,
     exp,
     load,
     log,
@@ -140,6 +139,6 @@ def slot_total(work: Workspace, sums: Vector, number: int) -> float:
     result = 0.0
     lane = number
     while lane < LANES:  # A range would divide by its step.
-        result += entry(work.lanes, lane)
+        result += work.lanes[lane]
         lane += len(work.slots)
     return result

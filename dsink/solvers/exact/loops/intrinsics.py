@@ -6,33 +6,13 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from dsink.solvers.cpu.loops.simd import LANES, VectorType, as_vector, call_llvm
+from dsink.solvers.cpu.loops.simd import LANES, VectorType, address, as_vector, call_llvm, data_of
 
 SET_CHUNK_BITS = 256  # A bit set is a whole number of these chunks.
 SET_CHUNK_BYTES = SET_CHUNK_BITS // 8
 
 _I64 = ir.IntType(64)
 _TAG_MASK = 2**32 - 1
-
-
-@intrinsic
-def with_pointers(typer: Any, given: Any) -> Any:
-    """A named tuple of contiguous arrays, with a pointer in place of each.
-
-    Numba tests an array's index for being negative, but not a pointer's. Pointers also compile much sooner.
-    """
-    fields = getattr(given, "target", given)  # The tuple may have been passed by its address.
-    kind = types.BaseTuple.from_types([types.CPointer(field.dtype) for field in fields], fields.instance_class)
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        value = values[0] if fields is given else builder.load(values[0])
-        arrays = (
-            context.make_array(field)(context, builder, builder.extract_value(value, place))
-            for place, field in enumerate(fields)
-        )
-        return context.make_tuple(builder, kind, [array.data for array in arrays])
-
-    return kind(given), emit
 
 
 @intrinsic
@@ -77,7 +57,8 @@ def where_set(typer: Any, sets: Any, byte: Any, number: Any) -> Any:
     kind = VectorType(types.float64)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        bits = builder.load(_at(builder, values[0], values[1], ir.IntType(LANES)), align=1)
+        data = data_of(context, builder, sets, values[0])
+        bits = builder.load(address(builder, data, values[1], ir.IntType(LANES)), align=1)
         numbers = as_vector(context, builder, values[2], number, kind)
         return builder.select(builder.bitcast(bits, ir.VectorType(ir.IntType(1), LANES)), numbers, numbers.type(None))
 
@@ -89,11 +70,8 @@ def toggle_chunk(typer: Any, sets: Any, byte: Any, other_byte: Any) -> Any:
     """Flip those bits of the chunk at `sets[byte]` that are set in the chunk at `sets[other_byte]`."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        chunk, other = (_at(builder, values[0], at, ir.VectorType(_I64, SET_CHUNK_BITS // 64)) for at in values[1:])
+        data = data_of(context, builder, sets, values[0])
+        chunk, other = (address(builder, data, at, ir.VectorType(_I64, SET_CHUNK_BITS // 64)) for at in values[1:])
         builder.store(builder.xor(builder.load(chunk, align=1), builder.load(other, align=1)), chunk, align=1)
 
     return types.void(sets, types.int64, types.int64), emit
-
-
-def _at(builder: Any, pointer: Any, index: Any, kind: Any) -> Any:
-    return builder.bitcast(builder.gep(pointer, [index]), kind.as_pointer())

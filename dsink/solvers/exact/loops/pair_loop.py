@@ -7,7 +7,6 @@ from dsink.solvers.cpu.loops.jit import entry_point
 from dsink.solvers.exact.loops.arguments import Pairs, Side, Workspace
 from dsink.solvers.exact.loops.basis import first_basis, optimise
 from dsink.solvers.exact.loops.entropic_start import entropic_stage
-from dsink.solvers.exact.loops.intrinsics import with_pointers
 from dsink.solvers.exact.loops.problem import dual_objective, load_costs, load_masses
 
 FIRST_LAM = 4.0  # The entropic start's first reg is the mean of the reduced costs, divided by this.
@@ -26,39 +25,37 @@ def solve_pairs(
     pairs: Pairs,
     is_metric: bool,
     only_bounds: bool,
-    workspace: Workspace,
+    work: Workspace,
     cancellation: Cancellation,
 ) -> int:
     """Fill in the outcome of each pair, which is 0 at first. With `only_bounds`, every pair stops after its start.
 
     The last basis stays in the workspace. Returns its number of nodes, or 0 if no pair had any mass to move.
     """
-    work = with_pointers(workspace)
-    out = with_pointers(pairs)
     node_count = 0
     for k in range(len(pairs.cap)):
         count_work(cancellation, WORK_PER_PAIR)
-        n, m = load_masses(work, with_pointers(sources), with_pointers(targets), k, out, is_metric)
+        n, m = load_masses(work, sources, targets, k, pairs, is_metric)
         if not m:
             continue
-        taken, quantum, mean_cost = load_costs(work, n, m, out, out.cap[k], cancellation)
-        out.dual[k] = taken
+        taken, quantum, mean_cost = load_costs(work, n, m, pairs, pairs.cap[k], cancellation)
+        pairs.dual[k] = taken
         stages = FEWEST_STAGES + n // ROWS_PER_STAGE if n * m >= MIN_START_ARCS else 0
         stages = stages if stages < MOST_STAGES else MOST_STAGES
         for stage in range(stages):
-            if out.dual[k] > out.limit[k]:
+            if pairs.dual[k] > pairs.limit[k]:
                 break
             entropic_stage(work, n, m, (mean_cost + 1) / FIRST_LAM, stage, cancellation)
-            if out.limit[k] < np.inf or stage == stages - 1:
-                out.dual[k] = taken + dual_objective(work, n, m) * quantum
-        if only_bounds or out.dual[k] > out.limit[k]:
-            out.primal[k] = np.inf
+            if pairs.limit[k] < np.inf or stage == stages - 1:
+                pairs.dual[k] = taken + dual_objective(work, n, m) * quantum
+        if only_bounds or pairs.dual[k] > pairs.limit[k]:
+            pairs.primal[k] = np.inf
             continue
 
         first_basis(work, n, m)
         optimise(work, n, m, cancellation)
-        out.dual[k] = taken + dual_objective(work, n, m) * quantum
-        out.primal[k] = taken
+        pairs.dual[k] = taken + dual_objective(work, n, m) * quantum
+        pairs.primal[k] = taken
         node_count = n + m
         for node in range(node_count):
             above = work.parent[node]
@@ -67,11 +64,11 @@ def solve_pairs(
             column = node if node < m else above
             row = node + above - column
             flow = work.flow[work.arc[node]]
-            cost = out.cost[work.offset[row] + work.offset[column]]
+            cost = pairs.cost[work.offset[row] + work.offset[column]]
             cost = cost - work.row_least[row - m] - work.column_least[column]
             is_residue = flow <= MAX_RESIDUE and 2 * flow < work.mass[row] and 2 * flow < work.mass[column]
             if cost == np.inf:
-                out.forbidden[k] += flow
-            elif cost <= out.cap[k] or not is_residue:  # A move that is priced out would magnify a residue.
-                out.primal[k] += flow * cost
+                pairs.forbidden[k] += flow
+            elif cost <= pairs.cap[k] or not is_residue:  # A move that is priced out would magnify a residue.
+                pairs.primal[k] += flow * cost
     return node_count
