@@ -8,8 +8,6 @@ from dsink.problem.settings import Dtype
 from dsink.solvers.acceleration.anderson import HISTORY
 from dsink.solvers.acceleration.scale_search import suits_scale_search
 from dsink.solvers.base import CheckCancelled, PairBatch, Solution
-from dsink.solvers.cpu.denormals import denormals_flushed
-from dsink.solvers.cpu.loops.arguments import Output
 from dsink.solvers.cpu.loops.bounded_loop import solve_bounded
 from dsink.solvers.cpu.staging import slab_stages
 from dsink.solvers.rule import Rule
@@ -35,7 +33,5 @@ class BoundedSolver:
         solution = Solution.unsolved(batch)
         rule = Rule.of(batch, stop, self.dtype)
         for stage in slab_stages(batch, stop, self.dtype, 1, HISTORY, check_cancelled):
-            arguments = stage.arguments(batch, stage.group.which)
-            with denormals_flushed():
-                solve_bounded(*arguments, rule.for_search_rounds(), rule, Output.of(solution))
+            stage.run(solve_bounded, batch, solution, rule.for_search_rounds(), rule)
         return solution.flagged_where_nan()

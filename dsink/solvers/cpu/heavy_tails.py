@@ -9,10 +9,8 @@ from dsink.costs import SamplePoints
 from dsink.devices.blas import one_blas_thread
 from dsink.solvers.acceleration.anderson import LONG_HISTORY
 from dsink.solvers.base import CheckCancelled, PairBatch, Solution
-from dsink.solvers.cpu.denormals import denormals_flushed
 from dsink.solvers.cpu.loops.anderson import PLAIN, A, U
 from dsink.solvers.cpu.loops.arguments import Output, PairArrays, RowArrays, entries_of
-from dsink.solvers.cpu.loops.late_binding import Dynamic
 from dsink.solvers.cpu.loops.point_costs import Space
 from dsink.solvers.cpu.loops.point_kernel import PointKernel, sum_over_clusters
 from dsink.solvers.cpu.loops.point_start import CoarseStart
@@ -20,6 +18,7 @@ from dsink.solvers.cpu.loops.scaling_loop import solve_by_corrections
 from dsink.solvers.cpu.loops.simd import aligned_zeros, padded
 from dsink.solvers.cpu.loops.workspace import Workspace
 from dsink.solvers.cpu.points import MAX_HELD_BYTES
+from dsink.solvers.cpu.staging import run_loop
 from dsink.solvers.cpu.sweeps import sweep
 from dsink.solvers.newton.coarse_correction import Clusters, correction, start_potential
 from dsink.solvers.newton.dual import MAX_MOVE
@@ -97,9 +96,8 @@ class HeavyTailSolver:
                 fields[PLAIN, :size] = f[:size] + moves[source.labels]
 
             kernel = PointKernel.allocate(space, sides[0], start, rule, id(run_sweep), (n, m), held, np.float64)
-            arguments = Dynamic.of(kernel, np.float64), work, *sides, PairArrays.of(batch, np.array([k]))
-            with denormals_flushed():
-                solve_by_corrections(*arguments, id(correct), rule, Output.of(solution))
+            pair = PairArrays.of(batch, np.array([k]), *sides, Output.of(solution))
+            run_loop(solve_by_corrections, kernel, work, pair, id(correct), rule)
 
         with one_blas_thread():  # More would gain nothing on such small products, and would change the bits.
             for k in range(batch.size):

@@ -10,17 +10,15 @@ from dsink.solvers.acceleration.anderson import HISTORY, LONG_HISTORY
 from dsink.solvers.acceleration.scaling import SCALING_PATIENCE
 from dsink.solvers.acceleration.summaries import Summaries
 from dsink.solvers.base import CheckCancelled, PairBatch, Solution
-from dsink.solvers.cpu.denormals import denormals_flushed
 from dsink.solvers.cpu.loops.arguments import Output, PairArrays, RowArrays
 from dsink.solvers.cpu.loops.fixed_loop import run_fixed
-from dsink.solvers.cpu.loops.late_binding import Dynamic
 from dsink.solvers.cpu.loops.point_costs import Space
 from dsink.solvers.cpu.loops.point_kernel import PointKernel
 from dsink.solvers.cpu.loops.point_start import NO_POTENTIAL, CoarseStart
-from dsink.solvers.cpu.loops.scaling_loop import count_steps
+from dsink.solvers.cpu.loops.scaling_loop import count_steps, solve_by_scaling
 from dsink.solvers.cpu.loops.simd import padded
 from dsink.solvers.cpu.loops.workspace import Workspace
-from dsink.solvers.cpu.staging import run_scaling
+from dsink.solvers.cpu.staging import run_loop
 from dsink.solvers.cpu.sweeps import sweep
 from dsink.solvers.point_forms import has_form
 from dsink.solvers.rule import Rule, suits_pair_loop
@@ -57,7 +55,7 @@ class PointSolver:
         rule = Rule.of(batch, stop, self.dtype, SCALING_PATIENCE if self.scaling else PATIENCE)
         sources = RowArrays.of(batch.sources)
         targets = RowArrays.of(batch.targets)
-        pairs = PairArrays.of(batch, np.arange(batch.size))
+        pairs = PairArrays.of(batch, np.arange(batch.size), sources, targets, Output.of(solution))
         if self.scaling or stop.fixed_iterations or cost.coordinates.shape[1] > MAX_START_FEATURES:
             space = Space.of(cost, batch.geometry.reg, cost.embedded)
             start = CoarseStart(RowArrays.of(batch.targets[:0]), np.empty(0), np.empty(0, np.int64))
@@ -65,7 +63,7 @@ class PointSolver:
             summaries = Summaries.of(batch)
             space = Space.of(cost, batch.geometry.reg, summaries.points)
             start = self._coarse_start(space, summaries, batch, rule, check_cancelled)
-        self._run(space, sources, targets, pairs, start, rule, Output.of(solution), check_cancelled)
+        self._run(space, pairs, start, rule, check_cancelled)
         return solution.flagged_where_nan()
 
     def _coarse_start(
@@ -82,25 +80,16 @@ class PointSolver:
         output = Output(
             np.empty(batch.size), np.empty(batch.size, np.int32), np.empty(m[large].sum()), potential_starts
         )
-        pairs = PairArrays.of(
-            batch._replace(source=batch.target, target=batch.source, offset=np.zeros(batch.size)), large
-        )
-        self._run(space, targets, sources, pairs, no_potentials, rule.for_summaries(), output, check_cancelled)
+        turned = batch._replace(source=batch.target, target=batch.source, offset=np.zeros(batch.size))
+        pairs = PairArrays.of(turned, large, targets, sources, output)
+        self._run(space, pairs, no_potentials, rule.for_summaries(), check_cancelled)
         return CoarseStart(targets, output.potentials, potential_starts)
 
     def _run(
-        self,
-        space: Space,
-        sources: RowArrays,
-        targets: RowArrays,
-        pairs: PairArrays,
-        start: CoarseStart,
-        rule: Rule,
-        output: Output,
-        check_cancelled: CheckCancelled,
+        self, space: Space, pairs: PairArrays, start: CoarseStart, rule: Rule, check_cancelled: CheckCancelled
     ) -> None:
-        n = padded(np.diff(sources.indptr)[pairs.source])
-        m = padded(np.diff(targets.indptr)[pairs.target])
+        n = padded(np.diff(pairs.sources.indptr)[pairs.source])
+        m = padded(np.diff(pairs.targets.indptr)[pairs.target])
         entries = n * m
         max_held = self.max_held_bytes // (np.dtype(self.dtype).itemsize * (1 + rule.stop.transport))
 
@@ -113,16 +102,9 @@ class PointSolver:
             shape = int(n[chosen].max()), int(m[chosen].max())
             held = int(entries.max(where=chosen & (entries <= max_held), initial=0))
             work = Workspace.allocate(1, *shape, self.dtype, depth, check_cancelled)
-            kernel = PointKernel.allocate(space, sources, start, rule, id(run_sweep), shape, held, self.dtype)
-            arguments = (
-                Dynamic.of(kernel, self.dtype),
-                work,
-                sources,
-                targets,
-                PairArrays(*(array[chosen] for array in pairs)),
-            )
+            kernel = PointKernel.allocate(space, pairs.sources, start, rule, id(run_sweep), shape, held, self.dtype)
             if rule.stop.fixed_iterations:
-                with denormals_flushed():
-                    run_fixed(*arguments, rule, output)
+                run_loop(run_fixed, kernel, work, pairs.take(chosen), rule)
             else:
-                run_scaling(arguments, rule, count_steps(rule.max_cost) if self.scaling else 0, output)
+                n_steps = count_steps(rule.max_cost) if self.scaling else 0
+                run_loop(solve_by_scaling, kernel, work, pairs.take(chosen), n_steps, rule.for_scaling_steps(), rule)

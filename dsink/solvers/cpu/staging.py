@@ -1,6 +1,6 @@
 """Handing a batch to the compiled loops."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -43,13 +43,23 @@ class Stage(NamedTuple):
     def dtype(self) -> Any:
         return self.work.states.dtype
 
-    def arguments(
-        self, batch: PairBatch, which: np.ndarray
-    ) -> tuple[Dynamic, Workspace, RowArrays, RowArrays, PairArrays]:
-        """The arguments with which every loop begins."""
+    def pairs(self, batch: PairBatch, which: np.ndarray, solution: Solution) -> PairArrays:
+        """Some pairs on this stage's block of the cost, whose results go to `solution`."""
         sources = RowArrays.on(batch.sources, self.group.source_bins)
         targets = RowArrays.on(batch.targets, self.group.target_bins)
-        return Dynamic.of(self.kernel, self.dtype), self.work, sources, targets, PairArrays.of(batch, which)
+        return PairArrays.of(batch, which, sources, targets, Output.of(solution))
+
+    def run(self, loop: Callable[..., None], batch: PairBatch, solution: Solution, *arguments: Any) -> None:
+        """Run a loop on all of the stage's pairs."""
+        run_loop(loop, self.kernel, self.work, self.pairs(batch, self.group.which, solution), *arguments)
+
+
+def run_loop(
+    loop: Callable[..., None], kernel: LoopKernel, work: Workspace, pairs: PairArrays, *arguments: Any
+) -> None:
+    """Run a compiled loop. The `arguments` are those that follow the three with which every loop begins."""
+    with denormals_flushed():
+        loop(Dynamic.of(kernel, work.states.dtype), work, pairs, *arguments)
 
 
 def slab_stages(
@@ -87,8 +97,7 @@ def solve_stage(stage: Stage, batch: PairBatch, stop: StoppingRule, solution: So
     """Solve a stage's pairs into `solution`."""
     which = stage.group.which
     if stop.fixed_iterations:
-        with denormals_flushed():
-            run_fixed(*stage.arguments(batch, which), Rule.of(batch, stop, stage.dtype), Output.of(solution))
+        stage.run(run_fixed, batch, solution, Rule.of(batch, stop, stage.dtype))
         return
 
     pairs = batch.take(which)
@@ -100,11 +109,10 @@ def solve_stage(stage: Stage, batch: PairBatch, stop: StoppingRule, solution: So
 
     def run(batch: PairBatch, which: np.ndarray, start: WarmStart, stop: StoppingRule, solution: Solution) -> Solution:
         order = which[np.argsort(batch.source[which] * len(ranks) + ranks[batch.target[which]], kind="stable")]
-        *arguments, ordered = stage.arguments(batch, order)
+        ordered = stage.pairs(batch, order, solution)
         if batch.hints:
             ordered = ordered.with_hints(batch.hints, starts_from_planes=planes is not None)
-        with denormals_flushed():
-            solve_pairs(*arguments, ordered, start, Rule.of(batch, stop, stage.dtype), Output.of(solution))
+        run_loop(solve_pairs, stage.kernel, stage.work, ordered, start, Rule.of(batch, stop, stage.dtype))
         return solution
 
     def potentials_of(batch: PairBatch, stop: StoppingRule) -> Solution:
@@ -134,13 +142,4 @@ def _planes_for(stage: Stage, batch: PairBatch) -> np.ndarray | None:
 def solve_stage_by_scaling(stage: Stage, batch: PairBatch, stop: StoppingRule, solution: Solution) -> None:
     """Solve a stage's pairs into `solution` by epsilon scaling."""
     rule = Rule.of(batch, stop, stage.dtype, SCALING_PATIENCE)
-    run_scaling(stage.arguments(batch, stage.group.which), rule, count_steps(rule.max_cost), Output.of(solution))
-
-
-def run_scaling(
-    arguments: tuple[Dynamic, Workspace, RowArrays, RowArrays, PairArrays], rule: Rule, n_steps: int, output: Output
-) -> None:
-    """Run the loop of epsilon scaling, with this many steps before the last."""
-    previous_f = np.empty_like(arguments[1].absorbed)
-    with denormals_flushed():
-        solve_by_scaling(*arguments, previous_f, n_steps, rule.for_scaling_steps(), rule, output)
+    stage.run(solve_by_scaling, batch, solution, count_steps(rule.max_cost), rule.for_scaling_steps(), rule)

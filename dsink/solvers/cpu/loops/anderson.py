@@ -137,14 +137,14 @@ def _dual_decreased(scalars: np.ndarray, dual: float, precision: Precision) -> b
 
 
 @inlined
-def range_on_support(state: np.ndarray, field: int, n: int) -> float:
-    """The range of a field over the bins with mass."""
+def range_on_support(state: np.ndarray, values: np.ndarray, n: int) -> float:
+    """The range of the `values` over the bins with mass."""
     low = np.inf
     high = -np.inf
     for i in range(n):
         if state[A * n + i] > 0:
-            low = min(low, state[field * n + i])
-            high = max(high, state[field * n + i])
+            low = min(low, values[i])
+            high = max(high, values[i])
     return high - low
 
 
@@ -159,7 +159,7 @@ def _go_back(state: np.ndarray, scalars: np.ndarray, n: int) -> None:
     """Shorten a long correction that lowered the dual. Drop a short one, and the history with it."""
     for i in range(0, n, LANES):
         store(state, WORK * n + i, load(state, F * n + i) - load(state, PLAIN * n + i))
-    length = range_on_support(state, WORK, n)
+    length = range_on_support(state, state[WORK * n :], n)
     if LONG_CORRECTION < length < np.inf:
         share = min(SHORTENED_SHARE, LONG_CORRECTION / length)
         for i in range(0, n, LANES):

@@ -40,27 +40,6 @@ def entries_of(rows: RowArrays, row: int) -> slice:
     return slice(rows.indptr[row], rows.indptr[row + 1])
 
 
-class PairArrays(NamedTuple):
-    """The pairs of one call, as in `PairBatch`."""
-
-    source: np.ndarray
-    target: np.ndarray
-    offset: np.ndarray
-    position: np.ndarray  # Where each pair's results go in the `Output`.
-    limit: np.ndarray  # A pair is dropped once its dual passes this.
-    term: np.ndarray  # The row of a warm start's terms that each pair starts from.
-
-    @classmethod
-    def of(cls, batch: PairBatch, which: np.ndarray) -> "PairArrays":
-        target = batch.target[which]
-        return cls(batch.source[which], target, batch.offset[which], which, np.full(len(which), np.inf), target)
-
-    def with_hints(self, hints: SearchHints, starts_from_planes: bool) -> "PairArrays":
-        limits = np.maximum(hints.source_limits[self.source], hints.target_limits[self.target])
-        term = hints.plane_rows[self.target] if starts_from_planes else self.term
-        return self._replace(limit=limits + self.offset, term=term)
-
-
 class Output(NamedTuple):
     """The arrays of a `Solution` that a loop writes to."""
 
@@ -76,3 +55,34 @@ class Output(NamedTuple):
         return cls(
             solution.values, solution.n_iter, solution.potentials.data, solution.potentials.indptr.astype(np.int64)
         )
+
+
+class PairArrays(NamedTuple):
+    """The pairs of one call, as in `PairBatch`, and where their results go."""
+
+    sources: RowArrays
+    targets: RowArrays
+    output: Output
+    source: np.ndarray  # This and the rest have an entry for each pair.
+    target: np.ndarray
+    offset: np.ndarray
+    position: np.ndarray  # Where each pair's results go in the `output`.
+    limit: np.ndarray  # A pair is dropped once its dual passes this.
+    term: np.ndarray  # The row of a warm start's terms that each pair starts from.
+
+    @classmethod
+    def of(
+        cls, batch: PairBatch, which: np.ndarray, sources: RowArrays, targets: RowArrays, output: Output
+    ) -> "PairArrays":
+        target = batch.target[which]
+        limit = np.full(len(which), np.inf)
+        return cls(sources, targets, output, batch.source[which], target, batch.offset[which], which, limit, target)
+
+    def take(self, which: np.ndarray) -> "PairArrays":
+        """Some of the pairs, whose results keep their places."""
+        return self._make([*self[:3], *(array[which] for array in self[3:])])
+
+    def with_hints(self, hints: SearchHints, starts_from_planes: bool) -> "PairArrays":
+        limits = np.maximum(hints.source_limits[self.source], hints.target_limits[self.target])
+        term = hints.plane_rows[self.target] if starts_from_planes else self.term
+        return self._replace(limit=limits + self.offset, term=term)

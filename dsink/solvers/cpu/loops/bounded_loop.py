@@ -13,7 +13,7 @@ from dsink.solvers.acceleration.scale_search import (
     OVERSHOOT,
 )
 from dsink.solvers.cpu.loops.anderson import A, F, S, U
-from dsink.solvers.cpu.loops.arguments import Output, PairArrays, RowArrays
+from dsink.solvers.cpu.loops.arguments import PairArrays
 from dsink.solvers.cpu.loops.convergence import is_accurate
 from dsink.solvers.cpu.loops.jit import compiled, entry_point, inlined
 from dsink.solvers.cpu.loops.pair_loop import assign, place_source
@@ -24,46 +24,30 @@ from dsink.solvers.stopping import COST_TO_DUAL_RATIO, SOLVED
 
 
 @entry_point
-def solve_bounded(
-    kernel: LoopKernel,
-    work: Workspace,
-    sources: RowArrays,
-    targets: RowArrays,
-    pairs: PairArrays,
-    round_rule: Rule,
-    rule: Rule,
-    output: Output,
-) -> None:
+def solve_bounded(kernel: LoopKernel, work: Workspace, pairs: PairArrays, round_rule: Rule, rule: Rule) -> None:
     """`round_rule` ends each round. A pair's search begins at the scale of the last pair that was solved."""
     first_scale = FIRST_SCALE
     for k in range(len(pairs.source)):
-        n = place_source(kernel, work, sources, pairs.source[k])
-        assign(work, 0, sources, targets, pairs, k)
-        value, scale = _search(first_scale, kernel, work, n, targets, pairs.target[k : k + 1], round_rule, rule)
+        n = place_source(kernel, work, pairs.sources, pairs.source[k])
+        assign(work, 0, pairs, k)
+        value, scale = _search(first_scale, kernel, work, n, pairs, k, round_rule, rule)
         first_scale = first_scale if np.isnan(value) else min(scale, MAX_FIRST_SCALE)
-        output.values[pairs.position[k]] = value
-        output.n_iter[pairs.position[k]] = work.slots[0].n_iter
+        pairs.output.values[pairs.position[k]] = value
+        pairs.output.n_iter[pairs.position[k]] = work.slots[0].n_iter
 
 
 @compiled
 def _search(
-    scale: float,
-    kernel: LoopKernel,
-    work: Workspace,
-    n: int,
-    targets: RowArrays,
-    target: np.ndarray,
-    round_rule: Rule,
-    rule: Rule,
+    scale: float, kernel: LoopKernel, work: Workspace, n: int, pairs: PairArrays, k: int, round_rule: Rule, rule: Rule
 ) -> tuple[float, float]:
-    """A pair's value, or NaN, and the scale at which its search ended."""
+    """Pair k's value, or NaN, and the scale at which its search ended."""
     slot = work.slots[0]
     alpha = rule.max_kl
     lower_bound = 0.0
     below_kl = below_cost = above_kl = above_cost = last_kl = last_scale = np.nan
     for _ in range(MAX_ROUNDS):
         slot.ratio = COST_TO_DUAL_RATIO / scale
-        solve_at(scale, kernel, work, n, targets, target, round_rule, True)
+        solve_at(scale, kernel, work, n, pairs, k, round_rule, True)
         if slot.status != SOLVED:
             break
         rounding = rule.precision.rounding * (1 + abs(slot.dual) + scale * slot.cost_range) + slot.underflow

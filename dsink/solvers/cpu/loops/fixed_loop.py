@@ -3,7 +3,7 @@
 import numpy as np
 
 from dsink.solvers.cpu.loops.anderson import A, S, U
-from dsink.solvers.cpu.loops.arguments import Output, PairArrays, RowArrays
+from dsink.solvers.cpu.loops.arguments import PairArrays, entries_of
 from dsink.solvers.cpu.loops.cancellation import count_work
 from dsink.solvers.cpu.loops.convergence import is_accurate, underflow_bound, value_error
 from dsink.solvers.cpu.loops.jit import compiled, entry_point
@@ -14,31 +14,23 @@ from dsink.solvers.rule import Rule
 
 
 @entry_point
-def run_fixed(
-    kernel: LoopKernel,
-    work: Workspace,
-    sources: RowArrays,
-    targets: RowArrays,
-    pairs: PairArrays,
-    rule: Rule,
-    output: Output,
-) -> None:
+def run_fixed(kernel: LoopKernel, work: Workspace, pairs: PairArrays, rule: Rule) -> None:
     end = 0
     while end < len(pairs.source):
         first = end
         end = end_of_source(pairs, first)
         source = pairs.source[first]
-        n = place_source(kernel, work, sources, source)
-        kernel.fill(work, n, targets, pairs.target[first:end], 1.0)
+        n = place_source(kernel, work, pairs.sources, source)
+        kernel.fill(work, n, pairs.targets, pairs.target[first:end], 1.0)
         for k in range(first, end):
             for i in range(0, n, LANES):
                 store(work.states, U * n + i, 0.0)
-            for i, source_bin in enumerate(sources.bins[sources.indptr[source] : sources.indptr[source + 1]]):
+            for i, source_bin in enumerate(pairs.sources.bins[entries_of(pairs.sources, source)]):
                 work.states[0, U * n + kernel.place_of(i, source_bin)] = 1.0
-            assign(work, 0, sources, targets, pairs, k)
-            m = kernel.place_targets(work, n, targets, rule)
-            output.values[pairs.position[k]] = _value_after_iterations(kernel, work, n, m, rule)
-            output.n_iter[pairs.position[k]] = rule.stop.fixed_iterations
+            assign(work, 0, pairs, k)
+            m = kernel.place_targets(work, n, pairs.targets, rule)
+            pairs.output.values[pairs.position[k]] = _value_after_iterations(kernel, work, n, m, rule)
+            pairs.output.n_iter[pairs.position[k]] = rule.stop.fixed_iterations
 
 
 @compiled

@@ -55,7 +55,7 @@ def measure_balanced(
     slot.gap = np.inf
     slot.relative_error = slot.error
     if not rule.stop.transport and _seems_accurate(slot, rule):
-        slot.f_range = range_on_support(state, F, n)
+        slot.f_range = range_on_support(state, state[F * n :], n)
     if laplacian.source[0].form != UNKNOWN and not _seems_accurate(slot, rule):
         slot.gap = EXPECTED_ENERGY_SHARE * slot.energy_ratio * slot.error**2.0 / 2
         if _seems_accurate(slot, rule):

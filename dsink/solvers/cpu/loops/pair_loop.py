@@ -5,7 +5,7 @@ import numpy as np
 from dsink.solvers.acceleration.preconditioner import MIN_PAIRS, MODE_TRIES, MODES, PROBE_MOVE
 from dsink.solvers.acceleration.warm_start import FOLLOWED_SHARE, WarmStart
 from dsink.solvers.cpu.loops.anderson import PLAIN, TERM, WORK, A, F, S, U, cold_start, warm_start
-from dsink.solvers.cpu.loops.arguments import Output, PairArrays, RowArrays
+from dsink.solvers.cpu.loops.arguments import PairArrays, RowArrays, entries_of
 from dsink.solvers.cpu.loops.iteration import converge
 from dsink.solvers.cpu.loops.jit import compiled, entry_point, inlined
 from dsink.solvers.cpu.loops.laplacian import place_laplacian
@@ -24,34 +24,26 @@ RETRY_INTERVAL = 8
 
 
 @entry_point
-def solve_pairs(
-    kernel: LoopKernel,
-    work: Workspace,
-    sources: RowArrays,
-    targets: RowArrays,
-    pairs: PairArrays,
-    start: WarmStart,
-    rule: Rule,
-    output: Output,
-) -> None:
+def solve_pairs(kernel: LoopKernel, work: Workspace, pairs: PairArrays, start: WarmStart, rule: Rule) -> None:
     n_slots = len(work.slots)
     failures = 0
     end = 0
     while end < len(pairs.source):
         first = end
         end = end_of_source(pairs, first)
-        n = place_source(kernel, work, sources, pairs.source[first])
-        kernel.fill(work, n, targets, pairs.target[first:end], 1.0)
+        source = pairs.source[first]
+        n = place_source(kernel, work, pairs.sources, source)
+        kernel.fill(work, n, pairs.targets, pairs.target[first:end], 1.0)
         if work.laplacian.bins_per_pair or len(work.laplacian.known_resistances):
             a = work.states[0, A * n :]
-            place_laplacian(work.laplacian, sources, pairs.source[first], end - first, a, work.states[0, WORK * n :], n)
+            place_laplacian(work.laplacian, pairs.sources, source, end - first, a, work.states[0, WORK * n :], n)
 
         mode_tries = 0
         followed = 0
         if len(start.basis) and end - first >= MIN_PAIRS and failures <= MAX_FAILURES:
             for number in range(n_slots):
-                _start_pair(work, number, n, sources, targets, pairs, (first + end) // 2, start, rule, mode_tries)
-            m = kernel.place_targets(work, n, targets, rule)
+                _start_pair(work, number, n, pairs, (first + end) // 2, start, rule, mode_tries)
+            m = kernel.place_targets(work, n, pairs.targets, rule)
             converge(kernel, work, n, m, rule, min(PROBE_ITERATIONS, rule.stop.max_iter))
             if work.slots[0].status != FAILED:
                 _follow_pair(work, 0, n, 1.0)
@@ -63,13 +55,13 @@ def solve_pairs(
             if failures > MAX_FAILURES and failures // n_slots % RETRY_INTERVAL:
                 continue
             for number in range(n_slots):  # A slot with no pair of its own repeats the last, and does not move.
-                _start_pair(work, number, n, sources, targets, pairs, min(k + number, end - 1), start, rule, mode_tries)
+                _start_pair(work, number, n, pairs, min(k + number, end - 1), start, rule, mode_tries)
                 if k + number >= end:
                     work.slots[number].status = FAILED
-            m = kernel.place_targets(work, n, targets, rule)
+            m = kernel.place_targets(work, n, pairs.targets, rule)
             converge(kernel, work, n, m, rule, rule.stop.max_iter)
             for number in range(min(n_slots, end - k)):
-                write_result(kernel, work, number, n, sources, pairs, k + number, output)
+                write_result(kernel, work, number, n, pairs, k + number)
                 if work.slots[number].status == SOLVED:
                     failures = 0
                     if len(start.terms) and start.follows and work.slots[number].value < np.inf:
@@ -103,14 +95,14 @@ def place_source(kernel: LoopKernel, work: Workspace, sources: RowArrays, source
 
 
 @inlined
-def assign(work: Workspace, number: int, sources: RowArrays, targets: RowArrays, pairs: PairArrays, k: int) -> None:
+def assign(work: Workspace, number: int, pairs: PairArrays, k: int) -> None:
     """Make pair k the one that a slot is to solve."""
     slot = work.slots[number]
     slot.target = pairs.target[k]
     slot.offset = pairs.offset[k]
     slot.limit = pairs.limit[k]
-    slot.source_total = sources.totals[pairs.source[k]]
-    slot.target_total = targets.totals[pairs.target[k]]
+    slot.source_total = pairs.sources.totals[pairs.source[k]]
+    slot.target_total = pairs.targets.totals[pairs.target[k]]
     slot.status = RUNNING
     slot.n_iter = 0
     slot.a_dot_absorbed = 0.0
@@ -119,22 +111,13 @@ def assign(work: Workspace, number: int, sources: RowArrays, targets: RowArrays,
 
 
 @inlined
-def write_result(
-    kernel: LoopKernel,
-    work: Workspace,
-    number: int,
-    n: int,
-    sources: RowArrays,
-    pairs: PairArrays,
-    k: int,
-    output: Output,
-) -> None:
+def write_result(kernel: LoopKernel, work: Workspace, number: int, n: int, pairs: PairArrays, k: int) -> None:
+    output = pairs.output
     position = pairs.position[k]
     output.values[position] = work.slots[number].value
     output.n_iter[position] = work.slots[number].n_iter
     if len(output.potentials):
-        source = pairs.source[k]
-        for i, source_bin in enumerate(sources.bins[sources.indptr[source] : sources.indptr[source + 1]]):
+        for i, source_bin in enumerate(pairs.sources.bins[entries_of(pairs.sources, pairs.source[k])]):
             place = kernel.place_of(i, source_bin)
             f = work.states[number, F * n + place] + work.absorbed[place]
             output.potentials[output.potential_starts[position] + i] = f
@@ -142,16 +125,7 @@ def write_result(
 
 @compiled
 def _start_pair(
-    work: Workspace,
-    number: int,
-    n: int,
-    sources: RowArrays,
-    targets: RowArrays,
-    pairs: PairArrays,
-    k: int,
-    start: WarmStart,
-    rule: Rule,
-    mode_tries: int,
+    work: Workspace, number: int, n: int, pairs: PairArrays, k: int, start: WarmStart, rule: Rule, mode_tries: int
 ) -> None:
     """Start pair k in a slot, from its two terms if there are any. A pair that failed leaves no history."""
     state = work.states[number]
@@ -159,7 +133,7 @@ def _start_pair(
         cold_start(state, work.scalars[number], n)
     if not start.follows:
         work.slots[number].energy_ratio = 0.0
-    assign(work, number, sources, targets, pairs, k)
+    assign(work, number, pairs, k)
     if len(start.terms):
         term = start.terms[pairs.term[k]]
         next_term = start.terms[pairs.term[min(k + 1, len(pairs.term) - 1)]]

@@ -8,7 +8,7 @@ import numpy as np
 
 from dsink.solvers.acceleration.scaling import ABSORPTIONS, FIRST_COST, SCALE_FACTOR, STEP_MAX_ITER
 from dsink.solvers.cpu.loops.anderson import PLAIN, A, F, cold_start, range_on_support, warm_start
-from dsink.solvers.cpu.loops.arguments import Output, PairArrays, RowArrays
+from dsink.solvers.cpu.loops.arguments import PairArrays
 from dsink.solvers.cpu.loops.cancellation import call_python
 from dsink.solvers.cpu.loops.iteration import converge
 from dsink.solvers.cpu.loops.jit import compiled, entry_point, inlined
@@ -26,61 +26,41 @@ def count_steps(max_cost: float) -> int:
 
 @entry_point
 def solve_by_scaling(
-    kernel: LoopKernel,
-    work: Workspace,
-    sources: RowArrays,
-    targets: RowArrays,
-    pairs: PairArrays,
-    previous_f: np.ndarray,
-    n_steps: int,
-    step_rule: Rule,
-    rule: Rule,
-    output: Output,
+    kernel: LoopKernel, work: Workspace, pairs: PairArrays, n_steps: int, step_rule: Rule, rule: Rule
 ) -> None:
-    """`step_rule` ends each of the `n_steps` before the last. `previous_f` is memory for one f."""
+    """`step_rule` ends each of the `n_steps` before the last."""
     slot = work.slots[0]
+    previous_f = work.source_term  # This loop has no warm start to keep there, and `place_source` clears it.
     for k in range(len(pairs.source)):
-        target = pairs.target[k : k + 1]
-        n = place_source(kernel, work, sources, pairs.source[k])
-        assign(work, 0, sources, targets, pairs, k)
+        n = place_source(kernel, work, pairs.sources, pairs.source[k])
+        assign(work, 0, pairs, k)
         if n_steps == 0:
             kernel.absorb_start(work, n, pairs.position[k], rule)
             _centre_absorbed(work, n)
-        for i in range(n):
-            previous_f[i] = 0.0
         previous_scale = 0.0
         for steps_left in range(n_steps, -ABSORPTIONS, -1):
             is_final = steps_left <= 0
             scale = SCALE_FACTOR ** -max(steps_left, 0)
-            solve_at(scale, kernel, work, n, targets, target, rule if is_final else step_rule, is_final)
+            solve_at(scale, kernel, work, n, pairs, k, rule if is_final else step_rule, is_final)
             if is_final and slot.status == SOLVED:
                 break
             absorb(work, n)
             if not is_final:
                 _extrapolate(work.absorbed, previous_f, n, (SCALE_FACTOR - 1) * scale / (scale - previous_scale))
             previous_scale = scale
-        write_result(kernel, work, 0, n, sources, pairs, k, output)
+        write_result(kernel, work, 0, n, pairs, k)
 
 
 @entry_point
-def solve_by_corrections(
-    kernel: LoopKernel,
-    work: Workspace,
-    sources: RowArrays,
-    targets: RowArrays,
-    pairs: PairArrays,
-    corrector: int,
-    rule: Rule,
-    output: Output,
-) -> None:
+def solve_by_corrections(kernel: LoopKernel, work: Workspace, pairs: PairArrays, corrector: int, rule: Rule) -> None:
     """Solve one pair. `corrector` is the address of a Python function, which adds a correction to the field PLAIN."""
     slot = work.slots[0]
     state = work.states[0]
-    n = place_source(kernel, work, sources, pairs.source[0])
-    assign(work, 0, sources, targets, pairs, 0)
+    n = place_source(kernel, work, pairs.sources, pairs.source[0])
+    assign(work, 0, pairs, 0)
     kernel.absorb_start(work, n, pairs.position[0], rule)
     _centre_absorbed(work, n)
-    m = _place_pair(1.0, kernel, work, n, targets, pairs.target, rule)
+    m = _place_pair(1.0, kernel, work, n, pairs, 0, rule)
     best_error = np.inf
     stalled = 0
     while True:
@@ -93,30 +73,23 @@ def solve_by_corrections(
         if slot.status == SOLVED or slot.n_iter >= rule.stop.max_iter or stalled > MAX_STALLED_CYCLES:
             break
         call_python(corrector)
-        if range_on_support(state, PLAIN, n) < MAX_KEPT_POTENTIAL:
+        if range_on_support(state, state[PLAIN * n :], n) < MAX_KEPT_POTENTIAL:
             for i in range(n):
                 state[F * n + i] = state[PLAIN * n + i]
             warm_start(state, work.scalars[0], n, rule.step_precision, 0)
         else:
             absorb(work, n)
-            m = _place_pair(1.0, kernel, work, n, targets, pairs.target, rule)
-    write_result(kernel, work, 0, n, sources, pairs, 0, output)
+            m = _place_pair(1.0, kernel, work, n, pairs, 0, rule)
+    write_result(kernel, work, 0, n, pairs, 0)
 
 
 @compiled
 def solve_at(
-    scale: float,
-    kernel: LoopKernel,
-    work: Workspace,
-    n: int,
-    targets: RowArrays,
-    target: np.ndarray,
-    rule: Rule,
-    is_final: bool,
+    scale: float, kernel: LoopKernel, work: Workspace, n: int, pairs: PairArrays, k: int, rule: Rule, is_final: bool
 ) -> None:
     """Iterate from the f that is absorbed, within what is left of the pair's iterations."""
     slot = work.slots[0]
-    m = _place_pair(scale, kernel, work, n, targets, target, rule)
+    m = _place_pair(scale, kernel, work, n, pairs, k, rule)
     slot.status = RUNNING
     slot.value = np.nan
     max_iter = rule.stop.max_iter - slot.n_iter
@@ -125,23 +98,19 @@ def solve_at(
 
 @compiled
 def _place_pair(
-    scale: float, kernel: LoopKernel, work: Workspace, n: int, targets: RowArrays, target: np.ndarray, rule: Rule
+    scale: float, kernel: LoopKernel, work: Workspace, n: int, pairs: PairArrays, k: int, rule: Rule
 ) -> int:
-    """Build the kernel at this scale, on the f that is absorbed. Returns m."""
+    """Build pair k's kernel at this scale, on the f that is absorbed. Returns m."""
     slot = work.slots[0]
-    kernel.fill(work, n, targets, target, scale)
+    kernel.fill(work, n, pairs.targets, pairs.target[k : k + 1], scale)
     cold_start(work.states[0], work.scalars[0], n)
-    m = kernel.place_targets(work, n, targets, rule)
-    low = np.inf
-    high = -np.inf
+    m = kernel.place_targets(work, n, pairs.targets, rule)
     slot.a_dot_absorbed = 0.0
     for i in range(n):
         if work.states[0, A * n + i] > 0:
-            low = min(low, work.absorbed[i])
-            high = max(high, work.absorbed[i])
             slot.a_dot_absorbed += work.states[0, A * n + i] * work.absorbed[i]
     if not rule.stop.transport:  # The bound on an objective must allow for the whole range of f.
-        slot.cost_range = max(slot.cost_range, high - low)
+        slot.cost_range = max(slot.cost_range, range_on_support(work.states[0], work.absorbed, n))
     return m
 
 
