@@ -4,7 +4,7 @@ Most use a *slab*: the kernel K between one source's support and every bin that 
 transposed, with a row for each target bin. The kernel of a pair is some rows of the slab, so the slab is built once
 for a source, and nothing is gathered for a pair.
 
-The solvers here differ in their `Kernel`, and share the loops in `loops`. `staging.py` joins the two.
+The solvers here differ in their `LoopKernel`, and share the loops in `loops`. `staging.py` joins the two.
 
 Here a *vector* is a SIMD vector, of `LANES` numbers. Arrays are padded to a whole number of vectors.
 """

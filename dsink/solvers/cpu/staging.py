@@ -20,7 +20,7 @@ from dsink.solvers.cpu.loops.pair_loop import solve_pairs
 from dsink.solvers.cpu.loops.scaling_loop import count_steps, solve_by_scaling
 from dsink.solvers.cpu.loops.simd import LANES, in_strips
 from dsink.solvers.cpu.loops.slab_kernel import SlabKernel
-from dsink.solvers.cpu.loops.workspace import LoopKernel, Workspace
+from dsink.solvers.cpu.loops.workspace import BasicKernel, Workspace
 from dsink.solvers.rule import Rule
 from dsink.solvers.second_order import has_second_order
 from dsink.solvers.stopping import StoppingRule
@@ -35,7 +35,7 @@ class Stage(NamedTuple):
     """Some pairs of a batch, with a kernel and a workspace that have room for them."""
 
     group: PairGroup
-    kernel: LoopKernel
+    kernel: BasicKernel
     work: Workspace
     starts_warm: bool  # Whether warm starts would repay their set-up.
 
@@ -55,7 +55,7 @@ class Stage(NamedTuple):
 
 
 def run_loop(
-    loop: Callable[..., None], kernel: LoopKernel, work: Workspace, pairs: PairArrays, *arguments: Any
+    loop: Callable[..., None], kernel: BasicKernel, work: Workspace, pairs: PairArrays, *arguments: Any
 ) -> None:
     """Run a compiled loop. The `arguments` are those that follow the three with which every loop begins."""
     with denormals_flushed():
@@ -85,7 +85,7 @@ def slab_stages(
         yield Stage(group, SlabKernel.allocate(cost, n, stop.transport), work, has_terms)
 
 
-def grid_stage(batch: PairBatch, kernel: LoopKernel, dtype: Any, check_cancelled: CheckCancelled) -> Stage:
+def grid_stage(batch: PairBatch, kernel: BasicKernel, dtype: Any, check_cancelled: CheckCancelled) -> Stage:
     """The one stage of a batch whose kernel is on every bin of a grid."""
     check_cancelled()
     every_bin = np.arange(batch.geometry.cost.bins)

@@ -75,7 +75,12 @@ def test_a_constant_index_may_count_from_the_end():
 
 @dynamic_methods
 class Shape(Protocol):
-    def area(self, scale) -> float: ...
+    def area(self, scale) -> float:
+        return 0.0
+
+
+class Segment(NamedTuple):
+    length: float
 
 
 class Square(NamedTuple):
@@ -100,6 +105,7 @@ def doubled_area(shape):
 def test_one_caller_serves_every_type_behind_a_dynamic():
     shapes = Square(3.0), Rectangle(np.array([2, 5])), Square(1.0), Rectangle(np.array([0.5, 3.0]))
     assert [doubled_area(Dynamic.of(shape, np.float64)) for shape in shapes] == [18, 20, 2, 3]
+    assert doubled_area(Dynamic.of(Segment(1.0), np.float64)) == 0
     assert len(doubled_area.overloads) == 1
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from dsink.devices import CPU
 from dsink.solvers.cpu.loops.anderson import A, S, U
-from dsink.solvers.cpu.loops.arguments import RowArrays
+from dsink.solvers.cpu.loops.arguments import RowArrays, entries_of
 from dsink.solvers.cpu.loops.jit import compiled, inlined
 from dsink.solvers.cpu.loops.simd import LANES, aligned_zeros, fma, load, padded, splat, store, total, widen
 from dsink.solvers.cpu.loops.workspace import Workspace, fit_targets
@@ -20,7 +20,7 @@ NEGLIGIBLE_SHARE = 1 / 32  # Of the rounding of one iteration.
 
 
 class GridKernel(NamedTuple):
-    """A `Kernel` on every bin of the grid, filled or not. It cannot be scaled, and absorbs nothing."""
+    """A `LoopKernel` on every bin of the grid, filled or not. It cannot be scaled, and absorbs nothing."""
 
     lengths: np.ndarray  # Of the axes.
     factors: np.ndarray  # Each axis's K, as `stacked` lays it out.
@@ -54,9 +54,6 @@ class GridKernel(NamedTuple):
     def place_of(self, number: int, source_bin: int) -> int:
         return source_bin
 
-    def absorb_start(self, work: Workspace, n: int, position: int, rule: Rule) -> None:
-        pass
-
     def fill(self, work: Workspace, n: int, targets: RowArrays, target: np.ndarray, scale: float) -> None:
         """It is always ready."""
 
@@ -74,9 +71,6 @@ class GridKernel(NamedTuple):
         for length in self.lengths:
             products += n * length
         return products
-
-    def adjust_step(self, work: Workspace, n: int, rule: Rule) -> None:
-        pass
 
     def transport_costs(self, work: Workspace, n: int, m: int) -> None:
         work.slots[0].cost = _sum_over_axes(self, self.weighted, work, n)
@@ -148,7 +142,7 @@ def place_dense_target(work: Workspace, n: int, targets: RowArrays, cost_ranges:
     slot = work.slots[0]
     _make_dense(targets, slot.target, work.b, n)
     cost_range = 0.0
-    for j in targets.bins[targets.indptr[slot.target] : targets.indptr[slot.target + 1]]:
+    for j in targets.bins[entries_of(targets, slot.target)]:
         cost_range = max(cost_range, cost_ranges[j])
     slot.cost_range = cost_range
     slot.max_cost = cost_range  # Since mass that stays in its bin costs nothing.

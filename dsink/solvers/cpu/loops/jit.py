@@ -41,7 +41,7 @@ def inlined(function: Function) -> Function:
 
 
 def dynamic_methods(protocol: Interface) -> Interface:
-    """Let compiled code call the methods of a protocol on a `Dynamic`."""
+    """Let compiled code call the methods of a protocol on a `Dynamic`. A tuple that lacks one gets the protocol's."""
     _define_methods(protocol, Dynamic, signature_apart, call_apart)
     return protocol
 

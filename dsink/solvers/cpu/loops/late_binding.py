@@ -169,7 +169,7 @@ def _address(function: Any, arguments: Any, kind: int) -> int:
     result_type = _result_type(function)
     if _is_dynamic_call(function, arguments):
         receiver = _kinds[kind][0]
-        function = getattr(receiver.instance_class, function.__name__)
+        function = getattr(receiver.instance_class, function.__name__, function)
         arguments = Reference(receiver), *arguments[1:]
     dispatcher = dispatcher_of(function)
     dispatcher.compile(result_type(*arguments))

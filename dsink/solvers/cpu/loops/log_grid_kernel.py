@@ -45,7 +45,7 @@ WORK_PER_TERM = 4  # A term takes about as long as this many multiplications of 
 
 
 class LogGridKernel(NamedTuple):
-    """A `Kernel` in float64, for one slot and balanced pairs. Each iteration shifts its columns so that t is 1."""
+    """A `LoopKernel` in float64, for one slot and balanced pairs. Each iteration shifts its columns so that t is 1."""
 
     lengths: np.ndarray  # Of the axes. The next six have a row for each axis, and `stacked` lays out the matrices.
     costs: np.ndarray
@@ -86,9 +86,6 @@ class LogGridKernel(NamedTuple):
     def place_of(self, number: int, source_bin: int) -> int:
         return source_bin
 
-    def absorb_start(self, work: Workspace, n: int, position: int, rule: Rule) -> None:
-        pass
-
     def fill(self, work: Workspace, n: int, targets: RowArrays, target: np.ndarray, scale: float) -> None:
         for axis, length in enumerate(self.lengths):
             stride = row_stride(length)
@@ -126,12 +123,6 @@ class LogGridKernel(NamedTuple):
             store(work.states, S * n + i, exp(at_most(log_s, FLOAT64.max_potential)))
         work.slots[0].shift = total(b_dot_g)
         return WORK_PER_TERM * n * self.lengths.sum()
-
-    def bound_flushed_mass(self, work: Workspace, n: int, rule: Rule) -> float:
-        return np.inf
-
-    def adjust_step(self, work: Workspace, n: int, rule: Rule) -> None:
-        pass
 
     def transport_costs(self, work: Workspace, n: int, m: int) -> None:
         sums = splat(self.g, 0.0)

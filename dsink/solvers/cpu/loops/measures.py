@@ -31,7 +31,7 @@ EXPECTED_ENERGY_SHARE = 0.5
 def measure_balanced(
     slot: Slot, state: np.ndarray, n: int, m: int, flushed_mass: float, laplacian: Laplacian, rule: Rule
 ) -> None:
-    """`flushed_mass` is from `Kernel.bound_flushed_mass`. What takes another loop waits until the pair may be ready."""
+    """`flushed_mass` is from `bound_flushed_mass`. What takes another loop waits until the pair may be ready."""
     errors = u_sums = splat(state, 0.0)
     a_dot_f = widen(errors)
     for i in range(0, n, LANES):

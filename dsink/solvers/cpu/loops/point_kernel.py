@@ -57,7 +57,7 @@ PAIR = np.dtype(
 
 
 class PointKernel(NamedTuple):
-    """A `Kernel` for one slot. It serves one pair at a time, so `place_targets` does the filling."""
+    """A `LoopKernel` for one slot. It serves one pair at a time, so `place_targets` does the filling."""
 
     panels: Panels
     sources: RowArrays
@@ -113,9 +113,6 @@ class PointKernel(NamedTuple):
             pair.source = source
         place_masses(sources, source, work.states[0, A * pair.n :])
         return pair.n
-
-    def place_of(self, number: int, source_bin: int) -> int:
-        return number
 
     def absorb_start(self, work: Workspace, n: int, position: int, rule: Rule) -> None:
         if len(self.starts.summaries.totals):
@@ -182,9 +179,6 @@ class PointKernel(NamedTuple):
         for j in range(m):
             cost += self.row_costs[j] * work.v[j]
         work.slots[0].cost = cost
-
-    def bound_flushed_mass(self, work: Workspace, n: int, rule: Rule) -> float:
-        return np.inf
 
 
 @entry_point

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dsink.solvers.cpu.loops.anderson import A, S, U
-from dsink.solvers.cpu.loops.arguments import RowArrays
+from dsink.solvers.cpu.loops.arguments import RowArrays, entries_of
 from dsink.solvers.cpu.loops.blocks import FOUR_SLOTS, ONE_SLOT, add_rows, added_rows, row_products, transpose
 from dsink.solvers.cpu.loops.jit import compiled, inlined
 from dsink.solvers.cpu.loops.simd import (
@@ -31,7 +31,7 @@ FIRST_LEVEL_BYTES = 2**15  # Two blocks of rows, with each slot's u and s, shoul
 
 
 class SlabKernel(NamedTuple):
-    """A `Kernel` for any cost. A slab is flat, with one row of `n` entries for each target bin."""
+    """A `LoopKernel` for any cost. A slab is flat, with one row of `n` entries for each target bin."""
 
     cost: np.ndarray  # A block of C, flat.
     strip_stride: int
@@ -76,14 +76,36 @@ class SlabKernel(NamedTuple):
             self.cost_starts[i] = work.source_bins[i] * self.bin_stride
         return n
 
-    def place_of(self, number: int, source_bin: int) -> int:
-        return number
-
-    def absorb_start(self, work: Workspace, n: int, position: int, rule: Rule) -> None:
-        pass
-
     def fill(self, work: Workspace, n: int, targets: RowArrays, target: np.ndarray, scale: float) -> None:
-        _fill(self, work.absorbed, n, targets, target, scale)
+        """Rows that none of the targets uses may be overwritten."""
+        for index in target:
+            for row in targets.bins[entries_of(targets, index)]:
+                self.is_needed[row] = 1.0
+        costs = self.weighted if len(self.weighted) else self.entries
+        for first in range(0, len(self.is_needed), LANES):
+            if largest(load(self.is_needed, first)) == 0:
+                continue
+            # A vector of a strip has an entry of each of the slab's rows, so those are all measured at once.
+            columns = self.cost[first // LANES * self.strip_stride :]
+            low = least = splat(costs, np.inf)
+            high = splat(costs, 0.0)
+            for i in range(n):
+                cost = load(columns, self.cost_starts[i])
+                low = at_most(low, cost)
+                high = at_least(high, cost)
+                least = at_most(least, cost * scale - work.absorbed[i])
+            store(self.shifts, first, widen(least))
+            store(self.cost_ranges, first, widen(high) - at_most(widen(low), FORBIDDEN_COST))
+            for i in range(0, n, LANES):
+                transpose(columns, self.cost_starts, i, costs, first * n + i, n)
+            for row in range(first, first + LANES):
+                for i in range(row - first, n, LANES):  # The next strip arrives while the exponentials are computed.
+                    ahead = self.cost_starts[i] + self.strip_stride
+                    prefetch(columns, ahead, ahead + 1)
+                if self.is_needed[row]:
+                    entries = self.entries[row * n :]
+                    exponentiate_row(entries, costs[row * n :], work.absorbed, n, scale, self.shifts[row])
+            store(self.is_needed, first, 0.0)
 
     def place_targets(self, work: Workspace, n: int, targets: RowArrays, rule: Rule) -> int:
         """The padding repeats the first row."""
@@ -128,17 +150,11 @@ class SlabKernel(NamedTuple):
             iterate_on_slab(self.entries, self.row_starts, FOUR_SLOTS, work, n, m, rule)
         return n * m * len(work.slots)
 
-    def adjust_step(self, work: Workspace, n: int, rule: Rule) -> None:
-        pass
-
     def transport_costs(self, work: Workspace, n: int, m: int) -> None:
         if len(work.slots) == 1:
             transport_costs_on_slab(self.weighted, self.row_starts, ONE_SLOT, work, n, m)
         else:
             transport_costs_on_slab(self.weighted, self.row_starts, FOUR_SLOTS, work, n, m)
-
-    def bound_flushed_mass(self, work: Workspace, n: int, rule: Rule) -> float:
-        return np.inf
 
 
 @compiled
@@ -187,38 +203,6 @@ def transport_costs_on_slab(
         costs = costs + widen(products * load(work.v, j * n_slots))
     for number in range(n_slots):
         work.slots[number].cost = slot_total(work, costs, number)
-
-
-@inlined
-def _fill(slab: SlabKernel, absorbed: np.ndarray, n: int, targets: RowArrays, target: np.ndarray, scale: float) -> None:
-    """Rows that none of the targets uses may be overwritten."""
-    for index in target:
-        for row in targets.bins[targets.indptr[index] : targets.indptr[index + 1]]:
-            slab.is_needed[row] = 1.0
-    costs = slab.weighted if len(slab.weighted) else slab.entries
-    for first in range(0, len(slab.is_needed), LANES):
-        if largest(load(slab.is_needed, first)) == 0:
-            continue
-        # The slab is the transpose of a strip, where a vector has an entry of each row. So all are measured at once.
-        columns = slab.cost[first // LANES * slab.strip_stride :]
-        low = least = splat(costs, np.inf)
-        high = splat(costs, 0.0)
-        for i in range(n):
-            cost = load(columns, slab.cost_starts[i])
-            low = at_most(low, cost)
-            high = at_least(high, cost)
-            least = at_most(least, cost * scale - absorbed[i])
-        store(slab.shifts, first, widen(least))
-        store(slab.cost_ranges, first, widen(high) - at_most(widen(low), FORBIDDEN_COST))
-        for i in range(0, n, LANES):
-            transpose(columns, slab.cost_starts, i, costs, first * n + i, n)
-        for row in range(first, first + LANES):
-            for i in range(row - first, n, LANES):  # The next strip arrives while the exponentials are computed.
-                ahead = slab.cost_starts[i] + slab.strip_stride
-                prefetch(columns, ahead, ahead + 1)
-            if slab.is_needed[row]:
-                exponentiate_row(slab.entries[row * n :], costs[row * n :], absorbed, n, scale, slab.shifts[row])
-        store(slab.is_needed, first, 0.0)
 
 
 @inlined

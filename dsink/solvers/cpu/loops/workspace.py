@@ -72,17 +72,11 @@ class Workspace(NamedTuple):
 
 
 @dynamic_methods
-class LoopKernel(Protocol):
-    """K, as the loops use it. `n` and `m` are the padded lengths of the two sides, and the padding has no mass."""
+class BasicKernel(Protocol):
+    """The methods that every kernel has. `n` and `m` are the two sides' padded lengths. The padding has no mass."""
 
     def place_source(self, work: Workspace, sources: RowArrays, source: int) -> int:
         """Set `source_bins`, and the field A of the first slot. Returns n."""
-
-    def place_of(self, number: int, source_bin: int) -> int:
-        """Where a field has this bin, which has this number in the source's support."""
-
-    def absorb_start(self, work: Workspace, n: int, position: int, rule: Rule) -> None:
-        """If the kernel knows a start for the pair at this position of the batch, put it in `absorbed`."""
 
     def fill(self, work: Workspace, n: int, targets: RowArrays, target: np.ndarray, scale: float) -> None:
         """Become the kernel of the cost `scale * C - absorbed`, at least for the targets that `target` lists."""
@@ -93,14 +87,27 @@ class LoopKernel(Protocol):
     def iterate(self, work: Workspace, n: int, m: int, rule: Rule) -> int:
         """From each slot's u, compute t, v and s. Returns about how many multiplications that took."""
 
-    def adjust_step(self, work: Workspace, n: int, rule: Rule) -> None:
-        """If the kernel knows a better step than the plain one, set s so that it becomes the plain one."""
-
     def transport_costs(self, work: Workspace, n: int, m: int) -> None:
         """Set each slot's cost, from its u and v."""
 
+
+@dynamic_methods
+class LoopKernel(BasicKernel, Protocol):
+    """K, as the loops use it. A kernel that lacks one of these methods gets the one here."""
+
+    def place_of(self, number: int, source_bin: int) -> int:
+        """Where a field has this bin, which has this number in the source's support."""
+        return number
+
+    def absorb_start(self, work: Workspace, n: int, position: int, rule: Rule) -> None:
+        """If the kernel knows a start for the pair at this position of the batch, put it in `absorbed`."""
+
+    def adjust_step(self, work: Workspace, n: int, rule: Rule) -> None:
+        """If the kernel knows a better step than the plain one, set s so that it becomes the plain one."""
+
     def bound_flushed_mass(self, work: Workspace, n: int, rule: Rule) -> float:
         """A bound on the mass that u and v would move by the entries of K that were flushed. It may be infinite."""
+        return np.inf
 
 
 @inlined
