@@ -14,7 +14,6 @@ from dsink.solvers.cpu.denormals import denormals_flushed
 from dsink.solvers.cpu.update import DenseBatch, Update
 from dsink.solvers.geometry import COST_BLOCK_ENTRIES
 from dsink.solvers.kernels import DenseKernel, Kernel, SeparableKernel
-from dsink.solvers.rows import renumbered
 from dsink.solvers.rule import Rule
 from dsink.solvers.stopping import READY, RUNNING, StoppingRule
 
@@ -43,10 +42,12 @@ class BatchedSolver:
         solution = Solution.unsolved(batch, potentials)
         rule = Rule.of(batch, stop, self.dtype)
         for group, kernel in self._kernels(batch):
-            pairs = _on_own_rows(batch.take(group.which), group.source_bins, group.target_bins)
+            pairs = batch.take(group.which).on_own_rows()
+            sources = _on_bins(pairs.sources, group.source_bins)
+            pairs = pairs._replace(sources=sources, targets=_on_bins(pairs.targets, group.target_bins))
             for part in self._parts(pairs, kernel):
                 which = group.which[part]
-                dense, trimmed_kernel = _dense(_on_own_rows(pairs.take(part)), kernel, stop)
+                dense, trimmed_kernel = _dense(pairs.take(part).on_own_rows(), kernel, stop)
                 with denormals_flushed():
                     update = self._converge(dense, trimmed_kernel, rule, check_cancelled)
                 solution.values[which] = update.slots["value"]
@@ -90,9 +91,8 @@ class BatchedSolver:
         if are_self_terms:
             update.start_from(_symmetric_potentials(update.u, kernel, rule))
         for done in range(1, rule.stop.max_iter + 1):
-            if (
-                done == 1 and not are_self_terms
-            ):  # Since u starts at a, the pairs of a source share their first product.
+            # Since u starts at a, the pairs of a source share their first product.
+            if done == 1 and not are_self_terms:
                 t = kernel.to_targets(batch.a.astype(self.dtype))[batch.source]
             else:
                 t = kernel.to_targets(update.u)
@@ -138,22 +138,5 @@ def _dense(pairs: PairBatch, kernel: Kernel, stop: StoppingRule) -> tuple[DenseB
     return DenseBatch(a, b, source, target, shifts[target], cost_ranges[target], pairs.offset), kernel
 
 
-def _on_own_rows(
-    pairs: PairBatch, source_bins: np.ndarray | None = None, target_bins: np.ndarray | None = None
-) -> PairBatch:
-    """The same pairs, with only the rows that they use, and with only these bins."""
-    sources, source = _used_rows(pairs.sources, pairs.source, source_bins)
-    targets, target = _used_rows(pairs.targets, pairs.target, target_bins)
-    return pairs._replace(sources=sources, targets=targets, source=source, target=target)
-
-
-def _used_rows(
-    rows: sparse.csr_array, which: np.ndarray, bins: np.ndarray | None
-) -> tuple[sparse.csr_array, np.ndarray]:
-    """The rows that `which` names, each once, and where each of `which` is among them."""
-    used, which = renumbered(which)
-    if len(used) < rows.shape[0]:
-        rows = rows[used]
-    if bins is not None and len(bins) < rows.shape[1]:
-        rows = rows[:, bins]
-    return rows, which
+def _on_bins(rows: sparse.csr_array, bins: np.ndarray) -> sparse.csr_array:
+    return rows if len(bins) == rows.shape[1] else rows[:, bins]

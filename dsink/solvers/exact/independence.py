@@ -13,6 +13,7 @@ from scipy import sparse
 from dsink.devices import Array, Device
 from dsink.problem.flags import Flag
 from dsink.problem.formulation import Independent
+from dsink.solvers.array.bounds import on_used_bins
 from dsink.solvers.base import CheckCancelled, PairBatch, Solution
 from dsink.solvers.geometry import Geometry
 from dsink.solvers.rectangle import RectangleBatch, RectangleSolution, Started
@@ -42,12 +43,9 @@ class IndependenceSolver:
         used_sources, source = renumbered(batch.source)
         used_targets, target = renumbered(batch.target)
         rows = batch.sources[used_sources], batch.targets[used_targets]
-        if len(used_sources) * len(used_targets) <= MAX_WASTE * batch.size:
-            totals, forbidden_moves = self._products(batch.geometry, *rows, check_cancelled)
-            places: Any = source, target
-        else:
-            totals, forbidden_moves = self._products(batch.geometry, *rows, check_cancelled, (source, target))
-            places = slice(None)
+        only = (source, target) if len(used_sources) * len(used_targets) > MAX_WASTE * batch.size else None
+        totals, forbidden_moves = self._products(batch.geometry, *rows, check_cancelled, only)
+        places: Any = (source, target) if only is None else slice(None)
         solution = Solution.unsolved(batch)
         solution.values[:] = _factor(batch) * totals[places]
         solution.flags[:] = Flag.OK
@@ -64,11 +62,11 @@ class IndependenceSolver:
         sources = batch.corner.sources[batch.rectangle.rows]
         targets = batch.corner.targets[batch.rectangle.columns]
         totals, _ = self._products(batch.corner.geometry, sources, targets, check_cancelled)
-        if batch.corner.formulation.is_debiased:
+        is_debiased = batch.corner.formulation.is_debiased
+        if is_debiased:
             totals = _factor(batch.corner) * totals - batch.source_offset[:, None] - batch.target_offset
         values = np.empty(totals.shape, batch.finishing.dtype)
         np.multiply(totals, batch.corner.geometry.reg, out=values, casting="same_kind")
-        is_debiased = batch.corner.formulation.is_debiased
         doubtful = int(np.count_nonzero(values <= batch.finishing.small)) if is_debiased else 0
         return Started(lambda _: RectangleSolution(values, doubtful=doubtful))
 
@@ -132,8 +130,7 @@ def _dense_parts(rows: sparse.csr_array, device: Device, wanted: np.ndarray | No
     if wanted is not None:
         first = int(wanted.min())
         rows = rows[first : wanted.max() + 1]
-    bins, places = renumbered(rows.indices)
-    compact = sparse.csr_array((rows.data, places, rows.indptr), (rows.shape[0], len(bins)))
+    bins, compact = on_used_bins(rows)
     by_bin = compact.tocsc() if len(bins) > BLOCK_SIDE_BINS else None
     for start in range(0, len(bins), BLOCK_SIDE_BINS):
         part = slice(start, start + BLOCK_SIDE_BINS)
