@@ -9,7 +9,7 @@ As r grows it becomes a.f - b.log(t), that of the balanced problem. Its gradient
 for, less that of the plan.
 """
 
-from typing import Any, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -31,34 +31,11 @@ def take(arrays: PerPair, which: Array) -> PerPair:
     return kind._make(None if array is None else array[which] for array in arrays)
 
 
-class PairKernel(Protocol):
-    """K for a batch in which each pair's vectors are on that pair's own support."""
-
-    @property
-    def precision(self) -> Precision: ...
-
-    def take(self, which: Array) -> Self: ...
-
-    def to_targets(self, u: Array) -> Array: ...
-
-    def to_sources(self, v: Array) -> Array: ...
-
-    def moment(self, u: Array, v: Array, power: int) -> Array:
-        """<P, C ** power> for each pair."""
-
-
 class StackedKernels(NamedTuple):
     """A kernel for each pair, which has absorbed the pair's a and f, so that nothing that matters underflows."""
 
     entries: Array  # pairs x n x m
     cost: Array  # It has 0 for a forbidden move.
-
-    @property
-    def precision(self) -> Precision:
-        return FLOAT64
-
-    def take(self, which: Array) -> "StackedKernels":
-        return take(self, which)
 
     def to_targets(self, u: Array) -> Array:
         return (u[:, None, :] @ self.entries)[:, 0]
@@ -67,6 +44,7 @@ class StackedKernels(NamedTuple):
         return (self.entries @ v[:, :, None])[:, :, 0]
 
     def moment(self, u: Array, v: Array, power: int) -> Array:
+        """<P, C ** power> for each pair."""
         weighted = self.entries * (self.cost if power == 1 else self.cost**power)
         return (u[:, None, :] @ weighted @ v[:, :, None])[:, 0, 0]
 
@@ -107,7 +85,7 @@ class SemiDual(NamedTuple):
     """The semi-duals of a batch of pairs, on kernels that stay as they are while f moves."""
 
     xp: Any
-    kernel: PairKernel
+    kernel: StackedKernels
     u_at_zero: Array  # u is this times exp(f).
     source: DualTerm
     target: DualTerm
@@ -116,7 +94,7 @@ class SemiDual(NamedTuple):
     def of(
         cls,
         xp: Any,
-        kernel: PairKernel,
+        kernel: StackedKernels,
         u_at_zero: Array,
         a: Array,
         b: Array,
@@ -134,15 +112,14 @@ class SemiDual(NamedTuple):
         return self.source.penalty
 
     def take(self, which: Array) -> "SemiDual":
-        kernel = self.kernel.take(which)
+        kernel = take(self.kernel, which)
         return SemiDual(self.xp, kernel, self.u_at_zero[which], take(self.source, which), take(self.target, which))
 
     def at(self, f: Array) -> Iterate:
         """The two products of one iteration, and all that follows from them."""
         xp = self.xp
-        precision = self.kernel.precision
         u = self.u_at_zero * xp.exp(f)
-        t = xp.maximum(self.kernel.to_targets(u), precision.tiny)
+        t = xp.maximum(self.kernel.to_targets(u), FLOAT64.tiny)
         wanted, source_term = self.source.at(xp, -f)
         received, target_term = self.target.at(xp, xp.log(t))
         v = received / t
@@ -164,10 +141,10 @@ class SemiDual(NamedTuple):
             dual=-source_term - target_term,
             error=xp.abs(shortfall).sum(axis=1),
             gap=gap,
-            underflow=underflow_bound(precision, u.sum(axis=1), v.sum(axis=1)),
+            underflow=underflow_bound(FLOAT64, u.sum(axis=1), v.sum(axis=1)),
         )
 
     def rounding(self, iterate: Iterate) -> Array:
         """How far rounding may have moved the dual."""
-        rounding = self.kernel.precision.rounding * (1 + self.xp.abs(iterate.dual))
+        rounding = FLOAT64.rounding * (1 + self.xp.abs(iterate.dual))
         return rounding if self.rho_over_reg is None else rounding + FLOAT64.rounding * self.rho_over_reg

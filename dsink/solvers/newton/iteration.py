@@ -7,7 +7,7 @@ import numpy as np
 from dsink.devices import Array, Device
 from dsink.solvers.acceleration.anderson import HISTORY, RIDGE
 from dsink.solvers.base import CheckCancelled
-from dsink.solvers.newton.dual import TINY_MASS, Iterate, SemiDual, take
+from dsink.solvers.newton.dual import MAX_MOVE, TINY_MASS, Iterate, SemiDual, take
 from dsink.solvers.stopping import MAX_UNDERFLOW_MASS
 
 MIN_STOPPED_SHARE = 1 / 3  # Dropping the pairs that have stopped copies the rest, so it waits for this share of them.
@@ -33,14 +33,13 @@ class History(NamedTuple):
 
 
 def iterate_until(
-    problem: SemiDual, f: Array, inner: InnerTolerance, max_iter: int, device: Device, check_cancelled: CheckCancelled
-) -> tuple[Iterate, Array]:
-    """Iterate from f until each pair meets its tolerance or is stuck. Returns its last iterate and its `n_iter`."""
+    problem: SemiDual, inner: InnerTolerance, max_iter: int, device: Device, check_cancelled: CheckCancelled
+) -> Iterate:
+    """Iterate from f = 0 until each pair meets its tolerance or is stuck. Returns its last iterate."""
     xp = device.xp
-    limit = problem.kernel.precision.max_potential
+    f = xp.zeros_like(problem.u_at_zero)
     iterate = problem.at(f)
     final = Iterate._make(array.copy() for array in iterate)
-    n_iter = xp.zeros(len(f), dtype="int32")
     active = xp.arange(len(f))
     changes = xp.zeros((2, len(f), HISTORY, f.shape[1]))
     history = History(xp.sqrt(iterate.wanted + iterate.sent), changes[0], changes[1], xp.zeros(len(f)))
@@ -51,7 +50,6 @@ def iterate_until(
             stuck = (history.rejections > 1) | ~_is_in_range(xp, iterate)
             stopped = device.download(inner.is_met(iterate) | stuck) | (done == max_iter)
             if stopped.mean() >= MIN_STOPPED_SHARE:
-                n_iter[active] = done
                 for whole, part in zip(final, iterate, strict=True):
                     whole[active] = part
                 if stopped.all():
@@ -66,7 +64,7 @@ def iterate_until(
                 residual = residual[remaining]
 
         f = _mixed_step(xp, history, plain, residual)
-        trial = problem.at(xp.clip(f - (iterate.wanted * f).sum(axis=1, keepdims=True), -limit, limit))
+        trial = problem.at(xp.clip(f - (iterate.wanted * f).sum(axis=1, keepdims=True), -MAX_MOVE, MAX_MOVE))
         accepted = (trial.dual >= iterate.dual - problem.rounding(iterate)) & _is_in_range(xp, trial)
         history.rejections[:] = xp.where(accepted, 0.0, history.rejections + 1)
         rejected = device.upload(np.flatnonzero(~device.download(accepted)))
@@ -81,7 +79,7 @@ def iterate_until(
         history.residual_changes[:, done % HISTORY] = new_residual - residual
         plain = new_plain
         residual = new_residual
-    return final, n_iter
+    return final
 
 
 def _is_in_range(xp: Any, iterate: Iterate) -> Array:

@@ -12,7 +12,7 @@ import numpy as np
 
 from dsink.devices import Array, Device
 from dsink.problem.flags import Flag
-from dsink.solvers.base import CheckCancelled, PairBatch
+from dsink.solvers.base import CheckCancelled, PairBatch, Solution
 from dsink.solvers.feasibility import has_isolated_bin, violates_hall_condition
 from dsink.solvers.newton.dual import MIN_LOG_ENTRY, Iterate, SemiDual, StackedKernels, take
 from dsink.solvers.newton.iteration import InnerTolerance, iterate_until
@@ -38,16 +38,6 @@ class Verdict(NamedTuple):
     next_scale: Array
 
 
-class LoopResult(NamedTuple):
-    """The arrays of a `Solution`, on the device."""
-
-    values: Array
-    flags: Array
-    n_iter: Array
-    marginal_errors: Array
-    potentials: Array | None  # They are padded, like the stack's a.
-
-
 class NewtonLoop(ABC):
     """One run on a stack of pairs. Every array among the attributes has one row for each pair that is still going."""
 
@@ -63,7 +53,6 @@ class NewtonLoop(ABC):
         a, b, cost, self.offset = Stack.of(batch, device)
         self.stop = stop
         self.device = device
-        self.source_width = a.shape[1]
         # Newton's system has a row for each source bin, so the smaller side is taken as the source.
         self.is_transposed = a.shape[1] > b.shape[1]
         self.a = b if self.is_transposed else a
@@ -85,7 +74,6 @@ class NewtonLoop(ABC):
 
         self.f = xp.zeros_like(self.a)
         self.damping = xp.ones(batch.size)
-        self.active = xp.arange(batch.size)
         self.least_error = xp.full(batch.size, xp.inf)
         self.stalled_rounds = xp.zeros(batch.size)
 
@@ -93,17 +81,10 @@ class NewtonLoop(ABC):
     def judge(self, problem: SemiDual, iterate: Iterate) -> Verdict:
         """Apply the formulation's stopping rule. It may also set `inner`, the tolerance of the next round."""
 
-    def run(self, check_cancelled: CheckCancelled, potentials: bool = False) -> LoopResult:
+    def run(self, solution: Solution, positions: np.ndarray, check_cancelled: CheckCancelled) -> None:
+        """Solve the pairs into these `positions` of a solution."""
         device = self.device
         xp = device.xp
-        count = len(self.a)
-        result = LoopResult(
-            values=xp.full(count, xp.nan),
-            flags=xp.full(count, int(Flag.NOT_CONVERGED)),
-            n_iter=xp.zeros(count, dtype="int32"),
-            marginal_errors=xp.full(count, xp.nan),
-            potentials=xp.zeros((count, self.source_width)) if potentials else None,
-        )
         iterations = ITERATIONS_PER_ROUND
         max_rounds = self.stop.shortened().max_iter  # A round is as much work as dozens of iterations.
         for rounds in range(1, max_rounds + 1):
@@ -122,7 +103,8 @@ class NewtonLoop(ABC):
             going &= rounds < max_rounds
             remaining = np.flatnonzero(device.download(going))
             if len(remaining) < len(going):
-                self._record(result, rounds, xp.where(solved, verdict.value, xp.nan), solved, infeasible, going)
+                solution.n_iter[positions] = rounds
+                self._record(solution, positions, verdict.value, solved, infeasible, going)
             if not len(remaining):
                 break
 
@@ -138,17 +120,15 @@ class NewtonLoop(ABC):
             self.scale = verdict.next_scale
             if len(remaining) < len(going):
                 self._keep(device.upload(remaining))
-        return result
+                positions = positions[remaining]
 
     def iterate(self, problem: SemiDual, max_iter: int, check_cancelled: CheckCancelled) -> Iterate:
         """The Sinkhorn iterations of one round."""
-        start = self.device.xp.zeros_like(self.f)
-        return iterate_until(problem, start, self.inner, max_iter, self.device, check_cancelled)[0]
+        return iterate_until(problem, self.inner, max_iter, self.device, check_cancelled)
 
     def plan(self) -> Array:
         """The plan, after a run on a single pair."""
         problem, iterate = self.last_round
-        assert isinstance(problem.kernel, StackedKernels)
         plan = iterate.u[0, :, None] * problem.kernel.entries[0] * iterate.v[0] * self.allowed[0]
         return plan.T if self.is_transposed else plan
 
@@ -189,21 +169,23 @@ class NewtonLoop(ABC):
         self.stalled_rounds = xp.where(is_halved & ~is_rescaled, 0.0, self.stalled_rounds + 1)
 
     def _record(
-        self, result: LoopResult, rounds: int, values: Array, solved: Array, infeasible: Array, going: Array
+        self, solution: Solution, positions: np.ndarray, values: Array, solved: Array, infeasible: Array, going: Array
     ) -> None:
         """Write the outcome of this round. That of a pair which goes on is overwritten later."""
         xp = self.device.xp
+        download = self.device.download
         flags = xp.where(solved, int(Flag.OK), int(Flag.NOT_CONVERGED))
-        result.values[self.active] = values
-        result.flags[self.active] = xp.where(infeasible, int(Flag.INFEASIBLE), flags)
-        result.n_iter[self.active] = rounds
+        solution.values[positions] = download(xp.where(solved, values, xp.nan))
+        solution.flags[positions] = download(xp.where(infeasible, int(Flag.INFEASIBLE), flags))
         given_up = ~solved & ~infeasible & ~going
-        if self.device.download(given_up.any()):
-            result.marginal_errors[self.active] = xp.where(given_up, self.final_error(), xp.nan)
-        if result.potentials is not None:
+        if download(given_up.any()):
+            solution.marginal_errors[positions] = download(xp.where(given_up, self.final_error(), xp.nan))
+        if solution.potentials is not None:
             problem, iterate = self.last_round
             g = -xp.log(problem.kernel.to_targets(iterate.u)) - problem.target.absorbed
-            result.potentials[self.active] = g if self.is_transposed else self.f
+            f = download(g if self.is_transposed else self.f)
+            is_real = np.arange(f.shape[1]) < np.diff(solution.potentials.indptr)[positions, None]
+            solution.set_potentials(positions, f[is_real])
 
     def _keep(self, which: Array) -> None:
         """Drop all other pairs."""

@@ -31,24 +31,15 @@ class NewtonSolver:
     def solve(
         self, batch: PairBatch, stop: StoppingRule, check_cancelled: CheckCancelled, *, potentials: bool = False
     ) -> Solution:
-        download = self.device.download
-        potentials = potentials and isinstance(batch.formulation, Balanced)
-        solution = Solution.unsolved(batch, potentials)
+        solution = Solution.unsolved(batch, potentials and isinstance(batch.formulation, Balanced))
         for which in similar_sizes(batch, self.device):
-            pairs = batch.take(which)
-            result = self.loop(pairs, stop, self.device).run(check_cancelled, potentials)
-            solution.values[which] = download(result.values)
-            solution.flags[which] = download(result.flags)
-            solution.n_iter[which] = download(result.n_iter)
-            solution.marginal_errors[which] = download(result.marginal_errors)
-            if result.potentials is not None:
-                is_real = np.arange(result.potentials.shape[1]) < pairs.support_sizes()[0][:, None]
-                solution.set_potentials(which, download(result.potentials)[is_real])
+            self.loop(batch.take(which), stop, self.device).run(solution, which, check_cancelled)
         return solution
 
     def plan(self, pair: PairBatch, stop: StoppingRule) -> tuple[np.ndarray, Flag]:
         if not self.accepts(pair, stop).all():
             return np.empty((0, 0)), Flag.TOO_LARGE
         loop = self.loop(pair, stop, self.device)
-        flag = Flag(int(loop.run(never_cancelled).flags[0]))
-        return self.device.download(loop.plan()), flag
+        solution = Solution.unsolved(pair)
+        loop.run(solution, np.arange(1), never_cancelled)
+        return self.device.download(loop.plan()), Flag(solution.flags[0])

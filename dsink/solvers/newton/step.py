@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from dsink.devices import Array, Device
-from dsink.solvers.newton.dual import MAX_MOVE, TINY_MASS, Iterate, SemiDual, StackedKernels
+from dsink.solvers.newton.dual import MAX_MOVE, TINY_MASS, Iterate, SemiDual
 
 STEP_LENGTHS = 2.0 ** np.arange(3, -9, -1)  # The line search tries these multiples of Newton's direction.
 MAX_BATCHED_SIZE = 256  # CuPy solves a stack of larger systems one at a time, from Python.
@@ -14,7 +14,6 @@ MAX_BATCHED_SIZE = 256  # CuPy solves a stack of larger systems one at a time, f
 def newton_step(problem: SemiDual, iterate: Iterate, damping: Array, device: Device) -> tuple[Array, Array]:
     """The change in f that raises the dual most along Newton's direction, and the damping for the next step."""
     xp = device.xp
-    assert isinstance(problem.kernel, StackedKernels)
     column_shares = problem.kernel.entries * iterate.u[:, :, None]  # The plan, with each column scaled to sum 1.
     column_shares /= column_shares.sum(axis=1, keepdims=True)
     direction = _direction(device, problem, iterate, column_shares, damping)

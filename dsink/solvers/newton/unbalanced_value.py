@@ -20,13 +20,8 @@ from typing import Any, NamedTuple
 from dsink.devices import Array
 from dsink.problem.formulation import Unbalanced
 from dsink.solvers.base import PairBatch
-from dsink.solvers.newton.dual import Iterate, SemiDual
-from dsink.solvers.newton.iteration import InnerTolerance
 from dsink.solvers.stopping import StoppingRule
 
-# The first duality gaps to aim at. They are about what the relative tolerance needs.
-FIRST_TRANSPORT_GAP = 2e-7
-FIRST_OBJECTIVE_GAP = 1e-3
 MAX_UNDERFLOW_GAP = 1e-15  # Underflow may add this much to the gap, which is far below any gap that is aimed at.
 
 
@@ -94,31 +89,3 @@ class PairTerms(NamedTuple):
                 value = xp.maximum(value + mean_total**2, 0.0)
             error = gap + shape.dual_rounding
         return value, (stop.relative * xp.abs(value - self.offset) + self.absolute_tolerance(stop)) / (mass * error)
-
-    def first_tolerance(self, xp: Any, stop: StoppingRule, penalty: Penalty) -> InnerTolerance:
-        """What to aim at while the value is not yet known."""
-        gap = self.absolute_tolerance(stop) / (2 * self.plan_mass(xp, 0.0, penalty))
-        gap = xp.minimum(gap, FIRST_TRANSPORT_GAP if stop.transport else FIRST_OBJECTIVE_GAP)
-        return InnerTolerance(xp.full(len(gap), stop.max_marginal_error), gap)
-
-
-def normalised(rows: Array) -> tuple[Array, Array]:
-    """The rows scaled to sum 1, and their totals."""
-    totals = rows.sum(axis=1)
-    return rows / totals[:, None], totals
-
-
-def value_of(
-    problem: SemiDual, iterate: Iterate, terms: PairTerms, penalty: Penalty, stop: StoppingRule
-) -> tuple[Array, Array, InnerTolerance]:
-    """The pairs' values, whether each is accurate, and a tolerance that should make the others so."""
-    xp = problem.xp
-    r = penalty.rho_over_reg
-    moments = [problem.kernel.moment(iterate.u, iterate.v, power) if stop.transport else None for power in (1, 2)]
-    shape = Shape(iterate.dual, problem.rounding(iterate), iterate.gap, *moments)
-    value, allowed_over_error = terms.value(xp, shape, problem.kernel.precision.rounding, penalty, stop)
-    accurate = (allowed_over_error >= 1) & (iterate.error <= stop.max_marginal_error) & xp.isfinite(value)
-    accurate &= iterate.underflow * (r + 1) <= MAX_UNDERFLOW_GAP
-    # A transport cost's error falls only as the square root of the gap.
-    tighter_gap = iterate.gap * xp.minimum(allowed_over_error, 1.0) ** (2 if stop.transport else 1) / 2
-    return value, accurate, InnerTolerance(xp.full(len(value), stop.max_marginal_error), tighter_gap)
