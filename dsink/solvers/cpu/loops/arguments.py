@@ -80,7 +80,7 @@ class PairArrays(NamedTuple):
 
     def take(self, which: np.ndarray) -> "PairArrays":
         """Some of the pairs, whose results keep their places."""
-        return self._make([*self[:3], *(array[which] for array in self[3:])])
+        return PairArrays(self.sources, self.targets, self.output, *(array[which] for array in self[3:]))
 
     def with_hints(self, hints: SearchHints, starts_from_planes: bool) -> "PairArrays":
         limits = np.maximum(hints.source_limits[self.source], hints.target_limits[self.target])
