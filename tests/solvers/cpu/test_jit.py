@@ -63,14 +63,15 @@ def test_a_function_is_compiled_at_its_first_call_and_not_for_each_constant():
 
 
 @entry_point
-def copy_last(matrix, row):
-    matrix[row, -1] = matrix[row - 1][-1]
+def add_last(numbers, index):
+    numbers[index] += numbers[-1]
 
 
-def test_a_constant_index_may_count_from_the_end():
-    matrix = np.arange(6).reshape(3, 2)
-    copy_last(matrix, 2)
-    assert matrix.tolist() == [[0, 1], [2, 3], [4, 3]]
+def test_only_a_constant_index_counts_from_the_end():
+    """Any other is not tested for being negative, so here it reaches the entry before the slice."""
+    numbers = np.array([1, 20, 300])
+    add_last(numbers[1:], -1)
+    assert numbers.tolist() == [301, 20, 300]
 
 
 @dynamic_methods

@@ -95,7 +95,7 @@ class _Typing:
         return getattr(cpu_target.typing_context, name)
 
     def resolve_function_type(self, function: Any, arguments: Any, keywords: Any) -> Any:
-        if getattr(function, "typing_key", None) is operator.getitem and isinstance(arguments[0], types.Array):
+        if function is operator.getitem and isinstance(arguments[0], types.Array):
             arguments = arguments[0], _unsigned(arguments[1])
         key = function, tuple(arguments), tuple(dict(keywords).items())
         if key not in self._signatures:
