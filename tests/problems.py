@@ -173,7 +173,16 @@ def true_matrix(rows, cost, reg, value="sinkhorn", others=None):
 def on_joined_points(samples, masses, metric="sqeuclidean"):
     """Clouds as histograms whose bins are all of their points, and the cost between those bins."""
     points = np.concatenate(samples)
-    return block_diag(*masses), cdist(points, points, metric)
+    return block_diag(*masses), point_costs(points, metric)
+
+
+def point_costs(points, metric):
+    """SciPy's costs, but for its cosine, which cancels between points that lie in nearly one direction."""
+    if metric != "cosine":
+        return cdist(points, points, metric)
+    directions = points.astype(np.longdouble)
+    directions /= np.sqrt(np.square(directions).sum(axis=1, keepdims=True))
+    return np.array([np.square(directions - each).sum(axis=1) / 2 for each in directions], np.float64)
 
 
 def true_cloud_matrix(samples, masses, reg, value="sinkhorn", metric="sqeuclidean"):

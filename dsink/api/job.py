@@ -3,11 +3,11 @@
 import math
 import time
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any
 
 from dsink.api import store as stores
 from dsink.api.final_warning import warn_of_unusual_values
-from dsink.api.options import Place
+from dsink.api.options import DeviceName, Place
 from dsink.api.progress import showing_progress
 from dsink.errors import BusyError, JobError
 from dsink.kinds import TILES, open_store
@@ -191,7 +191,7 @@ class Job:
         max_iter: int | None = None,
         cluster: Any = None,
         workers: int | None = None,
-        device: Literal["auto", "cpu", "gpu"] = "auto",
+        device: DeviceName = "auto",
         progress: bool | None = None,
     ) -> "Job":
         """Start a stopped job again, in the background.

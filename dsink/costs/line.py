@@ -33,7 +33,7 @@ def line_of(cost: Cost, median: float) -> Line | None:
         return Line(np.arange(cost.bins), lambda i, j: values[i, j])
     if not isinstance(cost, Grid | Points) or not cost.definition.norm_and_power:
         return None
-    if isinstance(cost, PooledPoints) and cost.coordinates.shape[1] > 1:
+    if isinstance(cost, PooledPoints) and cost.dimensions > 1:
         return None  # The points that are not pooled may lie off the line.
     if isinstance(cost, Grid) and (max(cost.shape) < cost.bins or cost.periods):
         return None

@@ -42,8 +42,8 @@ class Metric(ABC):
     factor = 1.0
     periods: tuple[tuple[int, float], ...] = ()  # Each coordinate that wraps round, by its number, with its period.
 
-    def embedded(self, points: np.ndarray) -> np.ndarray:
-        """The points as `blocks` and compiled code take them."""
+    def embedded(self, points: np.ndarray, overwrite: bool = False) -> np.ndarray:
+        """The points as `blocks` and compiled code take them. With `overwrite`, their memory may be reused."""
         return points
 
     @abstractmethod
@@ -56,7 +56,7 @@ class Metric(ABC):
 
     @abstractmethod
     def ceiling(self, points: np.ndarray) -> float:
-        """A number that no cost between these points exceeds."""
+        """A number that no cost between these points exceeds. They may be embedded or not."""
 
     def require_features(self, count: int, names: Sequence[str] | None) -> None:  # noqa: B027
         """Refuse points with this many coordinates, and these names for them, if the metric needs others."""
@@ -136,12 +136,12 @@ class Cosine(_OfSquares):
     compiled_as = SquaredEuclidean.name
     factor = 1 / 2
 
-    def embedded(self, points: np.ndarray) -> np.ndarray:
+    def embedded(self, points: np.ndarray, overwrite: bool = False) -> np.ndarray:
         squared_lengths = np.einsum("ij,ij->i", points, points)
         if not _are_safe(squared_lengths, np.float64):
             points = points / np.abs(points).max(axis=1, keepdims=True)
             squared_lengths = np.einsum("ij,ij->i", points, points)
-        return points * (1 / np.sqrt(squared_lengths))[:, None]
+        return np.multiply(points, (1 / np.sqrt(squared_lengths))[:, None], out=points if overwrite else None)
 
     def from_squares(self, squares: np.ndarray) -> np.ndarray:
         return np.multiply(squares, self.factor, out=squares)
@@ -156,8 +156,9 @@ class Cosine(_OfSquares):
 class Correlation(Cosine):
     name = "correlation"
 
-    def embedded(self, points: np.ndarray) -> np.ndarray:
-        return super().embedded(points - points.mean(axis=1, keepdims=True))
+    def embedded(self, points: np.ndarray, overwrite: bool = False) -> np.ndarray:
+        centred = np.subtract(points, points.mean(axis=1, keepdims=True), out=points if overwrite else None)
+        return super().embedded(centred, overwrite=True)
 
     def faults(self, points: np.ndarray) -> dict[str, np.ndarray]:
         return {"is constant, so it has no correlation distance": np.asarray((points == points[:, :1]).all(axis=1))}
@@ -170,7 +171,7 @@ class Haversine(Metric):
     obeys_triangle_inequality = True
     periods = ((1, 360.0),)
 
-    def embedded(self, points: np.ndarray) -> np.ndarray:
+    def embedded(self, points: np.ndarray, overwrite: bool = False) -> np.ndarray:
         latitude, longitude = np.radians(points.T)
         across = np.cos(latitude)
         return np.column_stack([across * np.cos(longitude), across * np.sin(longitude), np.sin(latitude)])

@@ -70,10 +70,10 @@ class Points(Cost):
         if hasattr(coordinates, "column_names"):
             self.access = coordinates.origin.access
         self.is_metric = self.definition.obeys_triangle_inequality
-        self.bins = len(points)
+        self.bins, self.dimensions = points.shape
 
     def __repr__(self) -> str:
-        return f"Points(<{self.bins} x {self.coordinates.shape[1]}>, metric={self.metric!r})"
+        return f"Points(<{self.bins} x {self.dimensions}>, metric={self.metric!r})"
 
     @cached_property
     def embedded(self) -> np.ndarray:

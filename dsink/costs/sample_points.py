@@ -1,11 +1,13 @@
 """The cost between samples that each have their own points."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
+from dsink.costs.metrics import METRICS
 from dsink.costs.points import Points
 
 # What the solvers have worked out about single samples. A key is a hash of a sample's points and weights.
@@ -21,7 +23,7 @@ class SamplePoints(Points):
     Parameters
     ----------
     samples
-        A (points x features) array for each sample.
+        A (points x features) array for each sample. They were checked as they were read, and are not checked again.
     metric
         As for `Points`.
     summaries
@@ -41,16 +43,26 @@ class SamplePoints(Points):
         summaries: Summaries | None = None,
         origin: Points | None = None,
     ) -> None:
-        points = np.concatenate(samples, dtype=np.float64)
-        points.flags.writeable = False  # It is then not copied again.
-        super().__init__(points, metric)
+        self.definition = METRICS[metric]
+        self.metric = metric
+        self.is_metric = self.definition.obeys_triangle_inequality
+        self.dimensions = samples[0].shape[1]
         self.offsets = np.cumsum([0, *map(len, samples)])  # Sample i has the bins from `offsets[i]` to the next.
+        self.bins = int(self.offsets[-1])
+        # Solvers need only this one copy of the points, and fresh pages for a second would take as long as solving.
+        # Neither is a cached property, since Python 3.11 computes those of a class in one thread at a time.
+        self.embedded = self.definition.embedded(np.concatenate(samples, dtype=np.float64), overwrite=True)
+        self._ceiling = self.definition.ceiling(self.embedded)
         self.samples = samples
         self.origin = origin
         self.summaries: Summaries = {} if summaries is None else summaries
 
     def __repr__(self) -> str:
         return f"SamplePoints(<{len(self.offsets) - 1} samples, {self.bins} points>, metric={self.metric!r})"
+
+    @cached_property
+    def coordinates(self) -> np.ndarray:  # type: ignore[override]
+        return np.concatenate(self.samples, dtype=np.float64)
 
     def rows(self, weights: Sequence[np.ndarray], first: int = 0) -> sparse.csr_array:
         """The samples from number `first` on, with these weights, which are not scaled. A weight of 0 is left out."""
@@ -64,4 +76,4 @@ class SamplePoints(Points):
         return rows
 
     def identity(self, bins: np.ndarray) -> bytes:
-        return (self.coordinates[bins] + 0.0).tobytes()  # Adding zero turns -0.0 into 0.0.
+        return (self.embedded[bins] + 0.0).tobytes()  # Adding zero turns -0.0 into 0.0.

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from queue import Empty, SimpleQueue
 
+from dsink.devices.base import T
 from dsink.devices.forks import after_fork
 
 _cores: ContextVar[int] = ContextVar("cores", default=1)
@@ -33,12 +34,13 @@ def sharing_cores(cores: int) -> Iterator[None]:
         _cores.reset(token)
 
 
-def run_on_idle_cores(run: Callable[[int], None], count: int, check_cancelled: Callable[[], None]) -> None:
-    """Call `run` once for each number below `count`, in any order, on this thread and on one for each idle core.
+def run_on_idle_cores(run: Callable[[int], T], count: int, check_cancelled: Callable[[], None]) -> list[T]:
+    """What `run` gives for each number below `count`. It is called on this thread and on one for each idle core.
 
     A helping thread gives its core back between two calls, if a task has started on it.
     """
     cores = _cores.get()
+    results: dict[int, T] = {}
     numbers: SimpleQueue[int] = SimpleQueue()
     for number in range(count):
         numbers.put(number)
@@ -54,7 +56,7 @@ def run_on_idle_cores(run: Callable[[int], None], count: int, check_cancelled: C
         try:
             is_free = _count_busy(1) <= cores
             while is_free and (number := next(waiting(), None)) is not None:
-                run(number)
+                results[number] = run(number)
                 is_free = _busy_threads <= cores
         finally:
             _count_busy(-1)
@@ -65,11 +67,12 @@ def run_on_idle_cores(run: Callable[[int], None], count: int, check_cancelled: C
             helpers = [pool.submit(help_out) for _ in range(n_helpers)]
             for number in waiting():
                 check_cancelled()
-                run(number)
+                results[number] = run(number)
         finally:
             list(waiting())  # After an exception, this leaves the helpers nothing more to do.
     for helper in helpers:
         helper.result()
+    return [results[number] for number in range(count)]
 
 
 def _count_busy(change: int) -> int:

@@ -212,6 +212,5 @@ class SinkhornTransformer(TrainingRowsTransformer):
             sides = [job["cost"].place(job[side]) for side in ("x", "y") if side in job]
             contents = [(rows.stats.digest, rows.ids and [*rows.ids]) for rows in sides]
         given = {name: setting for name, setting in vars(self._settings).items() if setting is not None}
-        return hashlib.sha256(json.dumps([contents, job["cost"].digest, given], sort_keys=True).encode()).hexdigest()[
-            :32
-        ]
+        description = json.dumps([contents, job["cost"].digest, given], sort_keys=True)
+        return hashlib.sha256(description.encode()).hexdigest()[:32]

@@ -7,6 +7,7 @@ from dsink.devices import require_memory
 from dsink.errors import InputError
 from dsink.problem.flags import MAX_PLAN_ENTRIES
 from dsink.problem.formulation import KLBounded
+from dsink.problem.sizing import largest_support
 from dsink.problem.spec import DistanceSpec
 from dsink.samples.base import Collection
 from dsink.tiling import MAX_TILE, MAX_TILES, Tiling
@@ -31,8 +32,8 @@ def require_cost_memory(cost: Cost) -> None:
 def _require_pair_memory(spec: DistanceSpec, x: Collection, y: Collection) -> None:
     """Refuse a job whose largest pair cannot fit in memory."""
     cost = spec.cost
-    n = x.stats.largest_support
-    m = y.stats.largest_support
+    n = largest_support(x)
+    m = largest_support(y)
     if spec.is_solved_by_axes and n * m > MAX_PLAN_ENTRIES:
         needed = GRIDS_PER_PAIR * np.dtype(spec.settings.dtype).itemsize * cost.bins
         needed += BYTES_PER_PLAN_ENTRY * sum(length**2 for length in cost.axis_lengths)

@@ -9,7 +9,7 @@ import numpy as np
 
 from dsink.errors import InputError
 from dsink.outcomes import PairValues, PlacedValues
-from dsink.problem.settings import positive_count
+from dsink.problem.settings import number_from_zero, positive_count
 
 MAX_BAND_ROWS = 512  # The lower bounds of a band of queries against a group of candidates are all held at once.
 
@@ -25,10 +25,7 @@ class Neighborhood(NamedTuple):
         """The arguments as a user gave them, checked."""
         if k is None and radius is None:
             raise InputError("k must be given, or radius, to say which rows are neighbours; for all, use pairwise")
-        is_number = isinstance(radius, numbers.Real) and not isinstance(radius, bool)
-        if radius is not None and not (is_number and 0 <= radius < math.inf):
-            raise InputError(f"radius must be a finite number, 0 or more, in the cost's units, not {radius!r}")
-        return cls(positive_count(k, "k"), None if radius is None else abs(float(radius)))
+        return cls(positive_count(k, "k"), number_from_zero(radius, "radius", "; it is in the cost's units"))
 
     def require_candidates(self, count: int) -> None:
         """Refuse a k that `count` rows cannot fill. With a radius, k is only a limit."""

@@ -78,9 +78,9 @@ class Settings:
             value=one_of(_value_for(given.value, given.unbalanced), "value", Value),
             reg=positive_number(given.reg, "reg"),
             lam=positive_number(given.lam, "lam"),
-            alpha=_from_zero(given.alpha, "alpha", "; for no bound use value 'emd'"),
+            alpha=number_from_zero(given.alpha, "alpha", "; for no bound use value 'emd'"),
             unbalanced=positive_number(given.unbalanced, "unbalanced"),
-            extra_mass=_from_zero(given.extra_mass, "extra_mass"),
+            extra_mass=number_from_zero(given.extra_mass, "extra_mass"),
             tol=positive_number(given.tol, "tol"),
             iterations=positive_count(given.iterations, "iterations"),
             dtype=one_of(_dtype_name(given.dtype), "dtype", Dtype),
@@ -121,7 +121,7 @@ def _value_for(value: Value | None, unbalanced: float | None) -> Value:
     return "sinkhorn" if unbalanced is None else "divergence"
 
 
-def _from_zero(given: Any, name: str, advice: str = "") -> float | None:
+def number_from_zero(given: Any, name: str, advice: str = "") -> float | None:
     if given is None:
         return None
     if isinstance(given, bool) or not isinstance(given, numbers.Real) or not 0 <= float(given) < math.inf:

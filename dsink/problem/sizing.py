@@ -82,7 +82,13 @@ def row_sizes(rows: Collection) -> np.ndarray:
     """Each cloud's number of points. Of histograms' filled bins only the mean matters, so each is given that."""
     if isinstance(rows, CloudCollection | LoadedRows) and rows.place_shape:
         return rows.sizes
-    return np.broadcast_to(max(rows.stats.entries / len(rows), 1), len(rows))
+    entries = rows.block.weights.nnz if isinstance(rows, LoadedRows) else rows.stats.entries
+    return np.broadcast_to(max(entries / len(rows), 1), len(rows))
+
+
+def largest_support(rows: Collection) -> int:
+    """The most filled bins or points in any row. Rows in memory are checked already, so they need not be hashed."""
+    return int(rows.sizes.max()) if isinstance(rows, LoadedRows) else rows.stats.largest_support
 
 
 def _work_per_pair(spec: DistanceSpec, x_support: float, y_support: float) -> float:

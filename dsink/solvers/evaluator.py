@@ -6,13 +6,13 @@ The energy distance is made in the same way. No other module knows of those.
 
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 
 import numpy as np
 from scipy import sparse
 
 from dsink.costs.pooled import PooledPoints
 from dsink.devices import CPU, Device
+from dsink.devices.cores import run_on_idle_cores
 from dsink.outcomes import PairValues, SolverStats, total_stats
 from dsink.problem.flags import Flag
 from dsink.problem.settings import DEFAULT_MAX_ITER
@@ -33,6 +33,7 @@ SELF_TERM_ARRAYS = ("self_terms", "self_flags", "self_errors")  # An index store
 PLAN_MARGINAL_ERROR = 1e-9  # A plan's entries need a far smaller error than its value does. `tol` overrides it.
 MAX_LIST_PAIRS = 2**20  # A pair in a list takes about 100 bytes, so a large rectangle is listed a band at a time.
 SOURCES_PER_BATCH = 32  # Of a list, where a CPU computes the cost in blocks.
+QUERY_BATCH_COORDINATES = 2**20  # The many targets of a single cloud are cut into batches of about this size.
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,7 @@ class Evaluator:
     _unreported: list[dict[str, SolverStats]] = field(default_factory=list)  # The work of preparing rows.
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "geometry", Geometry(self.spec.cost, self.spec.reg))
-        if self.keeps_whole_cost is not None:
-            self.geometry.keeps_whole = self.keeps_whole_cost
+        object.__setattr__(self, "geometry", Geometry(self.spec.cost, self.spec.reg, self.keeps_whole_cost))
 
     @property
     def stop(self) -> StoppingRule:
@@ -206,11 +205,11 @@ class Evaluator:
         """The rows as histograms, and their evaluator. The bins of clouds are all of their points."""
         if not isinstance(self.spec.cost, PooledPoints):
             return self, x, y
-        both = [x] if y is x else [x, y]
-        cost = self.spec.cost.on_points_of([cloud for rows in both for cloud in rows.points or ()])
-        weights = cost.rows([weights for rows in both for weights in rows.split_weights()])
-        x = replace(x, weights=weights[: len(x)], points=None)
-        y = replace(y, weights=weights[-len(y) :], points=None)
+        cost = self.spec.cost.on_points_of([*(x.points or ()), *(() if y is x else y.points or ())])
+        sources = cost.rows(x.split_weights())
+        targets = sources if y is x else cost.rows(y.split_weights(), first=len(x))
+        x = replace(x, weights=sources, points=None)
+        y = replace(y, weights=targets, points=None)
         return replace(self, spec=replace(self.spec, cost=cost)), x, y
 
     # Rectangles.
@@ -273,26 +272,38 @@ class Evaluator:
         return PairValues.blank(len(source)).enter(~turned, forwards).enter(turned, backwards)
 
     def _solve_in_batches(self, x: Rows, y: Rows, pairs: PairList, check_cancelled: CheckCancelled) -> PairValues:
-        """A solver's set-up grows with the rows that it is given, so each batch has only those that it uses.
-
-        Where the cost is computed in blocks, a CPU sets them all up again for each block. So it is given a few sources
-        at a time.
-        """
+        """A solver's set-up grows with its rows, so each batch has only those that it uses. Idle cores share them."""
         count = len(pairs.source)
         is_sorted = (pairs.source[1:] >= pairs.source[:-1]).all()
         order = np.arange(count) if is_sorted else np.lexsort((pairs.target, pairs.source))
-        starts = np.flatnonzero(np.diff(pairs.source[order], prepend=-1))
-        is_one_batch = self.geometry.keeps_whole or not self.device.is_host
-        found = PairValues.blank(count)
-        for start, stop in pairwise([*(starts[:1] if is_one_batch else starts[::SOURCES_PER_BATCH]), count]):
-            check_cancelled()
-            which = order[start:stop]
+        batches = self._batches(y, pairs, order) if count else []
+
+        def solve(number: int) -> PairValues:
+            which = batches[number]
             used_sources, source = renumbered(pairs.source[which])
             used_targets, target = renumbered(pairs.target[which])
             evaluator, sources, targets = self._on_bins(x.take(used_sources), y.take(used_targets))
             batch = PairList(source, target, pairs.hints and pairs.hints.on_rows(used_sources, used_targets))
-            found = found.enter(which, evaluator._solve_batch(sources, targets, batch, check_cancelled))
+            return evaluator._solve_batch(sources, targets, batch, check_cancelled)
+
+        found = PairValues.blank(count)
+        for which, solved in zip(batches, run_on_idle_cores(solve, len(batches), check_cancelled), strict=True):
+            found = found.enter(which, solved)
         return found
+
+    def _batches(self, y: Rows, pairs: PairList, order: np.ndarray) -> list[np.ndarray]:
+        """Cut the `order` of the pairs into batches. A value's bits depend on these, so the cores do not decide them.
+
+        Where the cost is computed in blocks, a CPU sets all of a batch's rows up again for each block. So it is given
+        a few sources at a time.
+        """
+        if self.geometry.keeps_whole or not self.device.is_host:
+            return [order]
+        starts = np.flatnonzero(np.diff(pairs.source[order], prepend=-1))
+        if len(starts) > 1 or y.points is None:
+            return np.split(order, starts[SOURCES_PER_BATCH::SOURCES_PER_BATCH])
+        coordinates = y.sizes[pairs.target].sum() * y.points[0].shape[1]
+        return np.array_split(order, min(-(-coordinates // QUERY_BATCH_COORDINATES), len(order)))
 
     def _solve_batch(
         self, x: Rows, y: Rows, pairs: PairList, check_cancelled: CheckCancelled, failed: Solver | None = None

@@ -61,9 +61,7 @@ def _are_equal(first: Rows, second: Rows) -> bool:
 
 
 def _solve_pairs(evaluator: Evaluator, pairs: list[tuple[Rows, Rows]]) -> list[_Pair]:
-    found: dict[int, _Pair] = {}
-    run_on_idle_cores(lambda at: found.update({at: _solve(evaluator, *pairs[at])}), len(pairs), never_cancelled)
-    return [found[at] for at in range(len(pairs))]
+    return run_on_idle_cores(lambda at: _solve(evaluator, *pairs[at]), len(pairs), never_cancelled)
 
 
 def _solve(evaluator: Evaluator, x: Rows, y: Rows) -> _Pair:

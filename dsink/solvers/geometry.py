@@ -49,14 +49,15 @@ def _gather(matrix: np.ndarray, rows: np.ndarray, columns: np.ndarray, out: np.n
 class Geometry:
     """Every block has the source bins on its rows. A GPU keeps what it can, so that no cost is uploaded twice."""
 
-    def __init__(self, cost: Cost, reg: float, may_keep_whole: bool = True) -> None:
+    def __init__(self, cost: Cost, reg: float, keeps_whole: bool | None = None) -> None:
+        """Unless `keeps_whole` says otherwise, a small cost is computed once and kept."""
         self.cost = cost
         self.reg = reg
-        self.keeps_whole = may_keep_whole and cost.shares_bins and cost.bins <= WHOLE_BINS
+        self.keeps_whole = cost.shares_bins and cost.bins <= WHOLE_BINS if keeps_whole is None else keeps_whole
         self.kept: KeptCost | None = None  # Whoever sets it asks for no float32 block with other bins.
         self._derived: dict[str, np.ndarray] = {}
-        is_slow = isinstance(cost, Points) and cost.shares_bins and cost.coordinates.shape[1] >= PRODUCT_DIMENSIONS
-        self._may_keep_triangle = may_keep_whole and is_slow and cost.bins**2 / 2 <= MAX_TRIANGLE_ENTRIES
+        is_slow = isinstance(cost, Points) and cost.shares_bins and cost.dimensions >= PRODUCT_DIMENSIONS
+        self._may_keep_triangle = is_slow and cost.bins**2 / 2 <= MAX_TRIANGLE_ENTRIES
         self._begun_bands: set[int] = set()
 
     def derived(self, name: str, make: Callable[[], np.ndarray]) -> np.ndarray:

@@ -23,7 +23,7 @@ def has_form(cost: Cost) -> bool:
 def form_of(cost: Points) -> int:
     """A root would magnify the rounding of a product near 0, so only squared distances are taken from products."""
     form = FORMS[cost.definition.compiled_as]
-    return PRODUCTS if form == SQUARES and cost.coordinates.shape[1] >= MIN_PRODUCT_FEATURES else form
+    return PRODUCTS if form == SQUARES and cost.dimensions >= MIN_PRODUCT_FEATURES else form
 
 
 def scale_for(cost: Points, reg: float) -> float:
@@ -34,4 +34,4 @@ def scale_for(cost: Points, reg: float) -> float:
 
 def term_count(cost: Points) -> int:
     """How many terms are summed for one cost."""
-    return cost.coordinates.shape[1] + 2 * (form_of(cost) == PRODUCTS)
+    return cost.dimensions + 2 * (form_of(cost) == PRODUCTS)

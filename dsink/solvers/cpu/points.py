@@ -56,7 +56,7 @@ class PointSolver:
         sources = RowArrays.of(batch.sources)
         targets = RowArrays.of(batch.targets)
         pairs = PairArrays.of(batch, np.arange(batch.size), sources, targets, Output.of(solution))
-        if self.scaling or stop.fixed_iterations or cost.coordinates.shape[1] > MAX_START_FEATURES:
+        if self.scaling or stop.fixed_iterations or cost.dimensions > MAX_START_FEATURES:
             space = Space.of(cost, batch.geometry.reg, cost.embedded)
             start = CoarseStart(RowArrays.of(batch.targets[:0]), np.empty(0), np.empty(0, np.int64))
         else:
