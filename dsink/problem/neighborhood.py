@@ -1,7 +1,5 @@
 """Which rows count as a row's neighbours, and the lists that a search finds."""
 
-import math
-import numbers
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

@@ -33,7 +33,7 @@ SELF_TERM_ARRAYS = ("self_terms", "self_flags", "self_errors")  # An index store
 PLAN_MARGINAL_ERROR = 1e-9  # A plan's entries need a far smaller error than its value does. `tol` overrides it.
 MAX_LIST_PAIRS = 2**20  # A pair in a list takes about 100 bytes, so a large rectangle is listed a band at a time.
 SOURCES_PER_BATCH = 32  # Of a list, where a CPU computes the cost in blocks.
-QUERY_BATCH_COORDINATES = 2**20  # The many targets of a single cloud are cut into batches of about this size.
+QUERY_BATCH_COORDINATES = 2**21  # The many targets of a single cloud are cut into batches of about this size.
 
 
 @dataclass(frozen=True)

@@ -169,6 +169,21 @@ def test_a_plot_has_its_groups_in_the_clustered_order_and_a_tree(tmp_path):
             result.plot(groups=groups)
 
 
+def test_a_query_in_several_batches_has_the_same_bits_on_any_number_of_cores(monkeypatch):
+    monkeypatch.setattr("dsink.solvers.evaluator.QUERY_BATCH_COORDINATES", 100)
+    query, *texts = np.random.default_rng(1).normal(size=(10, 6, 8))
+    chosen = [8, 0, 3, 5, 2, 6, 1]
+    found = []
+    for cores in (1, 3):
+        monkeypatch.setattr("dsink.api.index.NUMBA_NUM_THREADS", cores)
+        index = dsink.Index.build(dsink.Clouds(texts), cost="cosine", reg=0.2)
+        found.append(index.query(dsink.Clouds([query]), candidates=chosen))
+    assert found[0].distances.tobytes() == found[1].distances.tobytes()
+    assert sorted(found[0].indices[0]) == sorted(chosen)
+    true = [ot.sinkhorn2([], [], cdist(query, texts[at], "cosine"), 0.2) for at in found[0].indices[0]]
+    np.testing.assert_allclose(found[0].distances[0], true, rtol=1e-3)
+
+
 def test_a_query_ranks_only_its_candidates_and_takes_a_padded_batch():
     texts = RNG.normal(size=(12, 6, 8))
     is_token = np.arange(6) < RNG.integers(2, 7, (12, 1))

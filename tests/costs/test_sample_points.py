@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from dsink.costs import SamplePoints
+from dsink.costs import Points, SamplePoints
+from dsink.costs.metrics import METRICS
 from dsink.problem.settings import Settings
 from dsink.problem.spec import DistanceSpec
 from dsink.solvers.evaluator import Evaluator
@@ -17,6 +18,17 @@ def test_a_row_has_its_weights_on_its_own_points():
     assert rows.nnz == 3
     with pytest.raises(ValueError, match="one weight for each"):
         cost.rows([np.ones(3), np.ones(2)])
+
+
+@pytest.mark.parametrize("metric", METRICS)
+def test_the_samples_stay_as_they_were_given(metric):
+    points = np.random.default_rng(0).standard_normal((9, 2))
+    given = points.copy()
+    cost = SamplePoints([given], metric)
+    every = np.arange(9)
+    np.testing.assert_allclose(cost.block(every, every), Points(points, metric).block(every, every), atol=1e-12)
+    np.testing.assert_array_equal(given, points)
+    np.testing.assert_array_equal(cost.coordinates, points)
 
 
 def test_equal_samples_on_different_bins_have_a_divergence_of_exactly_zero():

@@ -20,7 +20,7 @@ from dsink.solvers.stopping import Precision, underflow_bound
 TINY_MASS = 1e-200  # Two masses below this count as equal.
 MAX_MOVE = 100.0  # The furthest that f may move before it is absorbed into a new kernel.
 MIN_LOG_ENTRY = -500.0  # No move of f makes a smaller entry of such a kernel count, and this one is not denormal.
-FLOAT64 = Precision.of(np.float64)._replace(max_potential=MAX_MOVE)
+FLOAT64 = Precision.of(np.float64)
 
 PerPair = TypeVar("PerPair", bound=tuple[Any, ...])
 
