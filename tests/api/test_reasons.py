@@ -176,7 +176,7 @@ def test_a_query_in_several_batches_has_the_same_bits_on_any_number_of_cores(mon
     found = []
     for cores in (1, 3):
         monkeypatch.setattr("dsink.api.index.NUMBA_NUM_THREADS", cores)
-        index = dsink.Index.build(dsink.Clouds(texts), cost="cosine", reg=0.2)
+        index = dsink.Index.build(dsink.Clouds(texts), cost="cosine", value="sinkhorn", reg=0.2)
         found.append(index.query(dsink.Clouds([query]), candidates=chosen))
     assert found[0].distances.tobytes() == found[1].distances.tobytes()
     assert sorted(found[0].indices[0]) == sorted(chosen)

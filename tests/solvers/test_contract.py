@@ -221,7 +221,7 @@ def test_the_list_has_every_solver_in_the_package():
     for module in pkgutil.walk_packages(dsink.solvers.__path__, "dsink.solvers."):
         for _, kind in inspect.getmembers(importlib.import_module(module.name), inspect.isclass):
             is_solver = hasattr(kind, "accepts") and not getattr(kind, "_is_protocol", False)
-            if is_solver or (issubclass(kind, NewtonLoop) and not inspect.isabstract(kind)):
+            if (is_solver or issubclass(kind, NewtonLoop)) and not inspect.isabstract(kind):
                 defined.add(kind)
     solvers = [entry.make("float64", CPU) for entry in SOLVERS.values()]
     parts = {solver.loop for solver in solvers if hasattr(solver, "loop")}
