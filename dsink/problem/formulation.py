@@ -148,6 +148,11 @@ class Independent(_Traits):
     def is_debiased(self) -> bool:
         return self.is_energy
 
+    @property
+    def factor(self) -> float:
+        """What a solver multiplies the transport cost by."""
+        return 2.0 if self.is_energy else 1.0
+
     def relative_time(self, lam: float) -> float:
         return 0.01
 

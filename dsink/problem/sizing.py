@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from dsink.costs.pooled import PooledPoints
 from dsink.problem.spec import DistanceSpec
 from dsink.samples.base import Collection
 from dsink.samples.clouds import CloudCollection
@@ -14,6 +15,9 @@ ENTRIES_PER_AXIS_BIN = 100  # A bin of a separable grid, or of a line, takes as 
 ENTRIES_PER_PAIR = 5000  # However small a pair is, it takes as long as this many entries of a plan.
 ENTRIES_PER_SECOND = 1e9  # For one core, at the default settings.
 CLOUD_ENTRIES_PER_SECOND = 1e8
+# Each pair of clouds has its own costs. Computing them takes this share of its time at the default settings, or more.
+COST_TIME = 0.2
+COST_TIME_PER_FEATURE = 0.01
 MAX_TILES_ACROSS = 350  # By default. A mirrored matrix then has 184,000 chunks and records.
 
 # The heaviest tile of clouds has at most one part in CLOUD_TILES of the matrix's work, within these limits. They are in
@@ -96,6 +100,8 @@ def _work_per_pair(spec: DistanceSpec, x_support: float, y_support: float) -> fl
     if spec.is_exact_on_line:
         return ENTRIES_PER_AXIS_BIN * (x_support + y_support)
     entries = x_support * y_support
+    if isinstance(spec.cost, PooledPoints):
+        return entries * max(spec.relative_time, COST_TIME + COST_TIME_PER_FEATURE * spec.cost.dimensions)
     if spec.is_solved_by_axes:
         entries = min(entries, ENTRIES_PER_AXIS_BIN * spec.cost.bins)
     return entries * spec.relative_time

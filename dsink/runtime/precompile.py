@@ -8,7 +8,7 @@ from scipy import sparse
 
 from dsink.costs import Cost, Grid, SamplePoints
 from dsink.devices import CPU
-from dsink.problem.formulation import Balanced, Exact, Formulation, KLBounded
+from dsink.problem.formulation import Balanced, Exact, Formulation, Independent, KLBounded
 from dsink.problem.settings import Dtype
 from dsink.search.dual_loop import Strips, dual_bounds
 from dsink.solvers.array.bounds import DenseDualBounds
@@ -20,6 +20,7 @@ from dsink.solvers.cpu.grid import GridSolver
 from dsink.solvers.cpu.heavy_tails import HeavyTailSolver
 from dsink.solvers.cpu.laplacians import overlaps_of
 from dsink.solvers.cpu.loops.late_binding import compile_callees
+from dsink.solvers.cpu.mean_costs import MeanCostSolver
 from dsink.solvers.cpu.points import PointSolver
 from dsink.solvers.cpu.slab import SlabSolver
 from dsink.solvers.dealing import deal, energies
@@ -36,7 +37,13 @@ RULE = StoppingRule(
     max_iter=10,
     fixed_iterations=0,
 )
-FORMULATIONS: tuple[Formulation, ...] = (Balanced("sinkhorn"), Balanced("sinkhorn", 2), KLBounded(0.1), Exact())
+FORMULATIONS: tuple[Formulation, ...] = (
+    Balanced("sinkhorn"),
+    Balanced("sinkhorn", 2),
+    KLBounded(0.1),
+    Exact(),
+    Independent(),
+)
 
 
 def compile_solvers() -> None:
@@ -66,6 +73,7 @@ def _solvers() -> Iterator[Solver]:
         yield PointSolver(dtype, max_held_bytes=0)  # Its kernel is then streamed, which takes one more function.
     yield HeavyTailSolver(min_entries=0, min_cost_ratio=0)
     yield LogGridSolver()
+    yield MeanCostSolver()
     yield SimplexSolver()
 
 

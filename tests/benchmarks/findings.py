@@ -1,4 +1,4 @@
-"""Permutation tests and reranking on made-up data, beside what one would write without them.
+"""The energy distance, permutation tests and reranking on made-up data, beside what one would write without them.
 
 python -m tests.benchmarks.findings
 
@@ -7,6 +7,7 @@ Each time is the best of three runs, in seconds on the clock and in CPU-seconds.
 
 import tempfile
 import time
+from itertools import combinations_with_replacement
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +30,13 @@ def report(name, run):
 
 def screen(count, controls, features=30):
     return [RNG.normal(size=(size, features)) for size in [*RNG.integers(20, 401, count), controls]]
+
+
+def energy_matrix():
+    samples = list(RNG.normal(size=(40, 1000, 30)))
+    report("energy: the matrix of 40 samples", lambda: dsink.pairwise(dsink.Clouds(samples), value="energy"))
+    pairs = [*combinations_with_replacement(samples, 2)]
+    report("  SciPy's mean cost of each pair", lambda: [cdist(*pair).mean() for pair in pairs])
 
 
 def energy_test(store):
@@ -71,3 +79,4 @@ if __name__ == "__main__":
         energy_test(Path(folder) / "test.zarr")
     divergence_test()
     reranking()
+    energy_matrix()

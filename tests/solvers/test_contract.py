@@ -25,6 +25,7 @@ from dsink.solvers.cpu.bounded import BoundedSolver
 from dsink.solvers.cpu.epsilon_scaling import EpsilonScalingSolver, LogGridSolver
 from dsink.solvers.cpu.grid import GridSolver
 from dsink.solvers.cpu.heavy_tails import HeavyTailSolver
+from dsink.solvers.cpu.mean_costs import MeanCostSolver
 from dsink.solvers.cpu.points import PointSolver
 from dsink.solvers.cpu.slab import SlabSolver
 from dsink.solvers.cuda.block_per_pair import BlockPerPairSolver
@@ -116,6 +117,7 @@ SOLVERS = {
     "simplex": Entry(lambda *_: SimplexSolver(), "emd", dtypes="float64"),
     "extra_mass": Entry(lambda *_: ExtraMassSolver(), "extra_mass", dtypes="float64"),
     "line": Entry(lambda *_: LineSolver(make_evaluator(LINE).spec.line), "emd", dtypes="float64", cost=LINE),
+    "mean_costs": Entry(lambda *_: MeanCostSolver(), "independence", dtypes="float64", cost=SAMPLES),
     "independence": Entry(lambda _, device: IndependenceSolver(device), "independence", "cpu card", "float64"),
 }
 

@@ -148,4 +148,5 @@ def _product(device: Device, left: Array, right: Array, pairs: tuple[np.ndarray,
 
 
 def _factor(batch: PairBatch) -> float:
-    return 2.0 if batch.formulation.is_debiased else 1.0
+    assert isinstance(batch.formulation, Independent)
+    return batch.formulation.factor

@@ -9,6 +9,7 @@ from dsink.problem.settings import Dtype
 from dsink.problem.spec import DistanceSpec
 from dsink.solvers.base import PairBatch, Solver
 from dsink.solvers.cpu.bounded import BoundedSolver
+from dsink.solvers.cpu.mean_costs import MeanCostSolver
 from dsink.solvers.cuda.block_per_pair import BlockPerPairSolver
 from dsink.solvers.cuda.launch import ARRAYS
 from dsink.solvers.exact.independence import IndependenceSolver
@@ -31,6 +32,8 @@ def select_solvers(
     dtypes = _dtypes(spec, stop)
     if not batch.formulation.has_fixed_reg:
         fast: list[Attempt] = []
+        if isinstance(batch.formulation, Independent) and device.is_host and method != "last_resort":
+            fast = [(MeanCostSolver(),)]
         if isinstance(batch.formulation, KLBounded) and method != "last_resort":
             make = partial(BlockPerPairSolver, device=device) if isinstance(device, Gpu) else BoundedSolver
             fast = [(make(dtype),) for dtype in dtypes]
@@ -44,7 +47,7 @@ def select_solvers(
 def has_rectangle_solvers(spec: DistanceSpec, device: Device) -> bool:
     """Whether any solver may take a rectangle whole. A CPU takes lists, unless the value is one matrix product."""
     if isinstance(spec.formulation, Independent):
-        return not spec.cost.has_infinite
+        return not spec.cost.has_infinite and not (device.is_host and spec.is_between_clouds)
     return not device.is_host and spec.formulation.has_fixed_reg
 
 
