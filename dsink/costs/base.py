@@ -23,6 +23,7 @@ class Cost(ABC):
     bins: int
     symmetric: bool = True
     has_infinite: bool = False
+    max_diagonal: float = 0.0  # The most that it costs for mass to stay in its bin.
     is_metric: bool = False  # Whether M is known to obey the triangle inequality, with zeros on its diagonal.
     axis_lengths: tuple[int, ...] = ()  # A grid's shape, if it has several axes and M is a sum of one cost for each.
     is_separable: bool = False  # Whether M is such a sum on a grid so large that a whole plan is not held in memory.

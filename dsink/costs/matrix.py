@@ -44,6 +44,7 @@ class Matrix(Cost):
         self.values = dense_array(values, "cost")
         if not self.values.min() >= 0:
             self._round_up_to_zero()
+        self.max_diagonal = float(self.values.diagonal().max())
         self._ceiling = 0.0
         for band in self._bands():
             part = self.values[band]

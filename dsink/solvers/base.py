@@ -68,6 +68,10 @@ class PairBatch(NamedTuple):
         targets = self.targets if len(used_targets) == self.targets.shape[0] else self.targets[used_targets]
         return self._replace(sources=sources, targets=targets, source=source, target=target)
 
+    def are_self_terms(self) -> bool:
+        """Whether each pair is a row against itself."""
+        return self.sources is self.targets and np.array_equal(self.source, self.target)
+
     def support_sizes(self) -> tuple[np.ndarray, np.ndarray]:
         """The number of bins with mass in each pair's source, and in its target."""
         return np.diff(self.sources.indptr)[self.source], np.diff(self.targets.indptr)[self.target]

@@ -83,9 +83,8 @@ class Evaluator:
             return rows
         evaluator, on_bins, _ = self._on_bins(rows, rows)
         each = np.arange(len(rows))
-        stop = self.stop._replace(relative=0.0, absolute=SELF_TERM_SHARE * self.stop.absolute)
         batch = evaluator.batch(on_bins.weights, on_bins.weights, each, each)
-        solved = evaluator._dispatcher.solve(batch, stop, check_cancelled)
+        solved = evaluator._dispatcher.solve(batch, self._self_term_stop(rows), check_cancelled)
         if self.spec.settings.value == "energy" and rows.points is not None:
             # A point's cost of 0 to itself would make the term of a small sample too low.
             distinct = 1 - rows.weights.power(2).sum(axis=1)
@@ -183,6 +182,18 @@ class Evaluator:
     @property
     def _dispatcher(self) -> Dispatcher:
         return Dispatcher(self.spec, self.device, self.method)
+
+    def _self_term_stop(self, rows: Rows) -> StoppingRule:
+        """Under a symmetric cost, the best f has a range that far bins do not widen, as `self_term_range` derives.
+
+        A cost on the diagonal widens that range by as much as itself.
+        """
+        cost = self.spec.cost
+        stop = self.stop._replace(relative=0.0, absolute=SELF_TERM_SHARE * self.stop.absolute)
+        if not (cost.symmetric and self.spec.formulation.is_converged_balanced and rows.weights.nnz):
+            return stop
+        f_range = np.log(rows.sizes.max()) - np.log(rows.weights.data.min()) + cost.max_diagonal / self.spec.reg
+        return stop._replace(max_cost_range=min(stop.max_cost_range, float(f_range)))
 
     def _masses(self, weights: sparse.csr_array) -> np.ndarray:
         """The total of each scaled row. The absolute tolerance of a pair is multiplied by the mean of its two."""

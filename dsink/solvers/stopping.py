@@ -84,7 +84,7 @@ class StoppingRule(NamedTuple):
     relative: float  # The tolerance is `relative * |value - offset| + absolute`.
     absolute: float
     max_marginal_error: float
-    max_cost_range: float  # This replaces a cost range that a forbidden move has made infinite.
+    max_cost_range: float  # This replaces a wider cost range, such as one that a forbidden move has made infinite.
     max_iter: int  # This limits one solver's attempt at one pair.
     fixed_iterations: int  # If positive, exactly this many plain iterations are run, and convergence is not tested.
 

@@ -47,7 +47,8 @@ MIN_TURNED_PAIRS = 1000  # A smaller batch would not repay the second estimate.
 MAX_TURNED_SHARE = 0.95  # Of the time that the pairs should take as they were given.
 
 # With a higher cost than this, in units of reg, pairs are slow or fail. A slab is then the better choice on a CPU,
-# since it has the preconditioner, and stops trying where pair after pair fails.
+# since it has the preconditioner, and stops trying where pair after pair fails. Self terms stay easy in a batch, which
+# starts them from their symmetric potentials.
 MAX_BATCHED_COST = 200
 
 
@@ -129,8 +130,8 @@ def _nanoseconds(batch: PairBatch) -> dict[Method, float]:
         "slab": n * m * slab_ns_per_entry + fill_ns,
         "slab_x4": n * _bins_of_four_targets(batch) * idle_slots * x4_ns_per_entry + X4_NS_PER_BIN * all_m + fill_ns,
     }
-    is_converging = batch.formulation.is_converged_balanced
-    if is_converging and cost.ceiling() <= MAX_BATCHED_COST * batch.geometry.reg:
+    is_easy = cost.ceiling() <= MAX_BATCHED_COST * batch.geometry.reg or (cost.symmetric and batch.are_self_terms())
+    if batch.formulation.is_converged_balanced and is_easy:
         nanoseconds["batched"] = BATCHED_NS_PER_ENTRY * batched_n * all_m + BATCHED_NS_PER_BIN * (batched_n + all_m)
         nanoseconds["batched"] += BATCHED_NS_PER_CALL / batch.size
     if cost.axis_lengths:
