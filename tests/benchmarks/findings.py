@@ -49,12 +49,12 @@ def energy_test(store):
     print(f"  the store is {stored / sum(points.nbytes for points in [*samples, control]):.2f} times the data")
 
 
-def divergence_test(permutations=200):
-    *samples, control = screen(2, 2000)
+def divergence_test(features, permutations=200):
+    *samples, control = screen(2, 2000, features)
     x, y = dsink.Clouds(samples), dsink.Clouds([control])
-    options = {"value": "divergence", "reg": 6.0}
+    options = {"value": "divergence", "reg": features / 5}
     report(
-        "divergence: 2 samples, 200 permutations",
+        f"divergence: 2 samples x {features}, 200 permutations",
         lambda: dsink.permutation_test(x, y, permutations=permutations, **options),
     )
     pools = [np.vstack([sample, control]) for sample in samples]
@@ -77,6 +77,7 @@ def reranking(reg=0.1):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         energy_test(Path(folder) / "test.zarr")
-    divergence_test()
+    divergence_test(30)
+    divergence_test(2)
     reranking()
     energy_matrix()
