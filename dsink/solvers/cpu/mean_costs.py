@@ -41,7 +41,8 @@ class MeanCostSolver:
         panels = Panels(space, aligned(n * space.width, np.float64), aligned(m * space.width, np.float64))
         memory = aligned(n, np.float64), aligned(LANES * n, np.float64)
         _sum_costs(panels, pairs, *memory, Cancellation.of(check_cancelled))
-        solution.values[:] *= batch.formulation.factor
+        # A cost from products may be rounded to just below 0.
+        solution.values[:] = batch.formulation.factor * np.maximum(solution.values, 0)
         return solution.flagged_where_nan()
 
 
