@@ -234,7 +234,8 @@ class TileProgress:
         """The job's status, given whether a run holds the store."""
         activity = self.activity
         if running and activity.state in ("failed", "cancelled"):
-            activity = Activity()  # A new run has written no summary yet, so hide the previous run's failure.
+            # Either that run has yet to let go, or a new one has written no summary and has not failed.
+            activity = Activity(log=activity.log)
         tiles_done = int(self.done.sum())
         pairs_done = self.tiling.count_pairs(self.done)
 

@@ -62,6 +62,8 @@ def test_all_that_a_detached_driver_says_is_in_the_log_that_status_names(digits,
     with pytest.raises(dsink.JobError, match="a bug") as failure:
         job.result(120)
     assert log in str(failure.value)
+    with lease(files_at(store)):  # A driver holds the store for a moment after it has recorded its failure.
+        assert (job.status().state, job.status().error, job.status().log) == ("running", None, log)
     text = Path(log).read_text()
     for said in ("said at the start", "printed", "written by a library", "UserWarning: warned", "in fail", "INFO"):
         assert said in text

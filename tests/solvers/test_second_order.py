@@ -135,7 +135,8 @@ def test_the_estimate_of_a_transport_costs_error_holds_in_the_worst_direction_on
         for smoothing in np.logspace(-6, 2, 9):
             residual = np.linalg.solve(np.diag(1 / a) + smoothing * inverse, slopes - a @ slopes)
             estimate = np.sqrt(residual**2 @ (1 / a)) + np.sqrt(residual @ inverse @ residual / 2 / 8)
-            worst = max(worst, abs(slopes @ residual) / estimate)
+            if residual.any():
+                worst = max(worst, abs(slopes @ residual) / estimate)
     assert 0.2 < worst < 0.9
 
 
